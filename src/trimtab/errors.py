@@ -1,0 +1,102 @@
+"""Every exception that Trimtab raises on purpose."""
+
+from __future__ import annotations
+
+import reprlib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+
+class TrimtabError(Exception):
+    """The root of the tree. The message is written for the user, and safe to send in a reply."""
+
+
+class TrimtabWarning(UserWarning):
+    """A request is served, but not quite as it was written."""
+
+
+class RequestError(TrimtabError, ValueError):
+    """The caller's mistake: a 400, or exit status 2."""
+
+    def __init__(self, message: str, *, param: str | None = None, code: str | None = None, status: int = 400) -> None:
+        super().__init__(message)
+        self.param, self.code, self.status = param, code, status
+
+
+@dataclass(frozen=True)
+class Fault:
+    """One bad key: how the caller spelt it, what it held, and the rule that it breaks."""
+
+    key: str
+    value: object
+    rule: str
+
+    def __str__(self) -> str:
+        return f"{self.key[:100]}={brief(self.value)}: {self.rule}"
+
+
+class KnobError(RequestError):
+    """One or more knobs are wrong; `faults` lists them all."""
+
+    def __init__(self, faults: Iterable[Fault]) -> None:
+        self.faults = tuple(faults)
+        super().__init__("; ".join(map(str, self.faults)), param=self.faults[0].key, code="invalid_value")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.faults,)
+
+    def respelt(self, spelling: Mapping[str, str]) -> KnobError:
+        """The same faults under the names that the caller used."""
+        return KnobError(replace(fault, key=spelling.get(fault.key, fault.key)) for fault in self.faults)
+
+
+class OverloadedError(TrimtabError):
+    """There is no room for the request now; the same request may succeed later."""
+
+
+class GenerationError(TrimtabError, RuntimeError):
+    """A request that was accepted failed on its way."""
+
+
+class SamplingError(GenerationError):
+    """No token can be drawn: the logits are not numbers, or every token is masked."""
+
+
+class BatchSamplingError(SamplingError):
+    """Some rows of a batch failed. The others were drawn and recorded, and are in `tokens`."""
+
+    def __init__(self, tokens: list[int | None], errors: dict[int, SamplingError]) -> None:
+        super().__init__("; ".join(f"row {row}: {error}" for row, error in errors.items()))
+        self.tokens, self.errors = tokens, errors
+
+
+class ModelError(TrimtabError):
+    """A model cannot be found, fetched or loaded."""
+
+
+class UnsupportedModelError(ModelError):
+    """This engine cannot run the model, though another might."""
+
+
+class MissingExtraError(ModelError):
+    """An optional dependency is not installed."""
+
+    def __init__(self, extra: str, module: str | None) -> None:
+        super().__init__(
+            f"this needs the {extra} extra ({module} is not installed). "
+            f"In Trimtab's source folder, run: pip install '.[{extra}]'"
+        )
+
+
+_BRIEF = reprlib.Repr()
+_BRIEF.maxstring = _BRIEF.maxother = 60
+_BRIEF.maxlevel = 3
+
+
+def brief(value: object) -> str:
+    """`repr`, cut short so that a huge value cannot make a huge message."""
+    try:
+        return _BRIEF.repr(value)
+    except ValueError:  # Python refuses to print an integer of thousands of digits.
+        return "<a very long number>"

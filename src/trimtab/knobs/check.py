@@ -1,0 +1,92 @@
+"""The one check that every knob passes through, from the library, the command line or the server."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from trimtab.errors import Fault, KnobError, brief
+from trimtab.knobs.declaration import CONSTRAINTS, KNOBS
+from trimtab.knobs.names import join_key, likely_knob, parse_key
+
+Values = dict[str, Any]
+
+
+@dataclass
+class Checked:
+    """Values by stage ("" for all stages) and knob, how each was spelt, and what the caller should hear."""
+
+    stages: dict[str, Values] = field(default_factory=dict)
+    spelling: dict[str, str] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+
+    def spelt(self, stage: str, knob: str) -> str:
+        return self.spelling[join_key(stage if knob in self.stages.get(stage, ()) else "", knob)]
+
+
+def check(given: Mapping[str, object]) -> Checked:
+    """Check each key, then the keys together. Raises one KnobError that lists every fault."""
+    faults: list[Fault] = []
+    candidates: dict[tuple[str, str], list[tuple[int, str, Any]]] = {}
+    for spelt, value in given.items():
+        if value is None:
+            continue
+        if (key := parse_key(spelt)) is None:
+            faults.append(unknown_knob(spelt, value, likely_knob(spelt)))
+            continue
+        try:
+            entry = (key.rank, spelt, KNOBS[key.knob].check(value))
+        except ValueError as error:
+            faults.append(Fault(spelt, value, str(error)))
+        else:
+            candidates.setdefault((key.stage, key.knob), []).append(entry)
+
+    checked = Checked()
+    for (stage, knob), entries in candidates.items():
+        (_, spelt, value), *others = sorted(entries, key=lambda entry: entry[0])
+        checked.stages.setdefault(stage, {})[knob] = value
+        checked.spelling[join_key(stage, knob)] = spelt
+        checked.warnings += [
+            f"{spelt}={brief(value)} wins over its alias {alias}={brief(lost)}"
+            for _, alias, lost in others
+            if lost != value
+        ]
+    for stage, values in checked.stages.items():
+        effective = overlay(values, checked.stages.get("", {}))
+        for knob, rule, other in _conflicts(effective):
+            fault = Fault(checked.spelt(stage, knob), effective[knob], rule.format(checked.spelt(stage, other)))
+            if fault not in faults:
+                faults.append(fault)
+    if faults:
+        raise KnobError(faults)
+    return checked
+
+
+def unknown_knob(key: str, value: object, likely: str | None) -> Fault:
+    return Fault(key, value, f"is not a knob; did you mean {likely}?" if likely else "is not a knob")
+
+
+def overlay(upper: Values, lower: Values) -> Values:
+    """`lower` with `upper` on top. There is one constraint at most, so one above replaces any below."""
+    if any(name in upper for name in CONSTRAINTS):
+        lower = {name: value for name, value in lower.items() if name not in CONSTRAINTS}
+    return lower | upper
+
+
+def yielding(lower: Values, upper: Values) -> Values:
+    """`lower` without the values that would contradict `upper`."""
+    clashing = {name for knob, _, other in _conflicts(overlay(upper, lower)) for name in (knob, other)}
+    return {name: value for name, value in lower.items() if name not in clashing}
+
+
+def _conflicts(values: Values) -> Iterator[tuple[str, str, str]]:
+    """Each knob that contradicts another: its name, the rule with a place for the other's name, and the other."""
+    most = values.get("max_output_tokens")
+    if most is not None and values.get("min_output_tokens", 0) > most:
+        yield "min_output_tokens", f"must not exceed {{}}={brief(most)}", "max_output_tokens"
+    constraints = [name for name in CONSTRAINTS if name in values]
+    for name in constraints[1:]:
+        yield name, "cannot be combined with {}; give at most one constraint", constraints[0]
+    if (allowed := values.get("allowed_tokens")) and set(allowed) <= set(values.get("banned_tokens", ())):
+        yield "allowed_tokens", "are all in {}, which leaves nothing to draw", "banned_tokens"

@@ -1,0 +1,150 @@
+"""`Knobs`: a checked, frozen set of generation settings."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, NoReturn
+
+from trimtab.errors import Fault, KnobError, brief
+from trimtab.knobs.check import Checked, check, overlay, yielding
+from trimtab.knobs.declaration import CONSTRAINTS, KNOBS, Declaration
+from trimtab.knobs.names import STAGE_NAME, join_key, parse_key
+from trimtab.knobs.presets import PRESETS
+from trimtab.knobs.rules import thaw
+from trimtab.knobs.steps import CUSTOM_STEPS, DEFAULT_ORDER, PENALTY_STEPS, SWITCHES
+
+_ID_KNOBS = ("logit_bias", "banned_tokens", "allowed_tokens", "protected_tokens", "stop_token_ids")
+
+
+class Knobs(Declaration):
+    """Generation settings, checked once. Every knob is an attribute; docs/knobs.md lists them.
+
+    `None` is the same as leaving a key out, and `<stage>_<knob>` sets a knob for one stage.
+    Raises `KnobError`, which lists every fault.
+    """
+
+    _checked: Checked
+    stage: str  # The stage that `for_stage` chose, which has noise of its own; otherwise empty.
+
+    def __init__(self, /, **values: object) -> None:
+        self._adopt(check(values), "")
+
+    def _adopt(self, checked: Checked, stage: str) -> Knobs:
+        vars(self).update(checked.stages.get("", {}), _checked=checked, stage=stage)
+        return self
+
+    @classmethod
+    def _of(cls, checked: Checked, stage: str) -> Knobs:
+        return cls.__new__(cls)._adopt(checked, stage)
+
+    @classmethod
+    def preset(cls, name: str) -> Knobs:
+        """A built-in preset: "llamacpp" or "llamasharp"."""
+        if name not in PRESETS:
+            raise KnobError([Fault("preset", name, f"must be one of {', '.join(PRESETS)}")])
+        return cls(**PRESETS[name])
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        """What was accepted but may surprise, such as two aliases with different values."""
+        return tuple(self._checked.warnings)
+
+    @property
+    def stages(self) -> tuple[str, ...]:
+        """The stages that have knobs of their own."""
+        return tuple(stage for stage, values in self._checked.stages.items() if stage and values)
+
+    @property
+    def constraint(self) -> str | None:
+        """The name of the constraint knob that is set, if one is."""
+        return next((name for name in CONSTRAINTS if name in vars(self)), None)
+
+    @property
+    def steps(self) -> tuple[str, ...]:
+        """The steps that are on, in the order in which they run. Masks come before all of them."""
+        names = (*self.order, *(name for name in DEFAULT_ORDER if name not in self.order))
+        if self.temperature == 0:
+            names = tuple(name for name in names if name in PENALTY_STEPS or name in CUSTOM_STEPS)
+        return tuple(name for name in names if name not in SWITCHES or not all(map(self.is_off, SWITCHES[name])))
+
+    def is_off(self, knob: str) -> bool:
+        """Whether a knob holds its default, or a value that means the same."""
+        value = getattr(self, knob)
+        return bool(value == KNOBS[knob].default or (knob == "adaptive_target" and value < 0))
+
+    def to_dict(self) -> dict[str, Any]:
+        """Only what was set, under the knobs' own names, as plain data. `Knobs(**it)` equals these knobs."""
+        return {key: thaw(value) for key, value in self._flat().items()}
+
+    def replace(self, /, **changes: object) -> Knobs:
+        """A copy with some knobs changed. `None` unsets one."""
+        replaced = {join_key(key.stage, key.knob) for key in map(parse_key, changes) if key}
+        kept = {self.spelling(key): value for key, value in self._flat().items() if key not in replaced}
+        return self._of(check(kept | changes), self.stage)
+
+    def over(self, defaults: Knobs) -> Knobs:
+        """These knobs, with `defaults` filling in what they leave unset and do not contradict."""
+        upper, lower = self._checked, defaults._checked
+        merged = Checked({}, lower.spelling | upper.spelling, lower.warnings + upper.warnings)
+        shared = upper.stages.get("", {})
+        for stage in lower.stages | upper.stages:
+            own = upper.stages.get(stage, {})
+            above = overlay(own, shared)
+            filled = overlay(above, yielding(lower.stages.get(stage, {}), above))
+            merged.stages[stage] = {name: value for name, value in filled.items() if name in own or name not in shared}
+        return self._of(merged, self.stage or defaults.stage)
+
+    def for_stage(self, stage: str) -> Knobs:
+        """The knobs of one stage: `<stage>_<knob>` where it is set, and else `<knob>`."""
+        if not isinstance(stage, str) or not STAGE_NAME.fullmatch(stage):
+            raise KnobError([Fault("stage", stage, "must be lower-case letters, digits and underscores")])
+        checked = self._checked
+        values = overlay(checked.stages.get(stage, {}), checked.stages.get("", {}))
+        spelling = {name: checked.spelt(stage, name) for name in values}
+        return self._of(Checked({"": values}, spelling, checked.warnings), stage)
+
+    def stage_keys(self, stage: str) -> dict[str, str]:
+        """The knobs that one stage sets for itself, each with its full key."""
+        return {knob: join_key(stage, knob) for knob in self._checked.stages.get(stage, ())}
+
+    def spelling(self, key: str) -> str:
+        """How the caller spelt a key of `to_dict`."""
+        return self._checked.spelling.get(key, key)
+
+    def fault(self, key: str, rule: str) -> Fault:
+        """A fault in one of these knobs that shows only later, against a model or an engine."""
+        return Fault(self.spelling(key), thaw(self._flat().get(key, getattr(self, key, None))), rule)
+
+    def check_ids(self, vocab_size: int) -> None:
+        """Raise KnobError unless every token id, in every stage, is in the vocabulary."""
+        faults = []
+        for stage, values in self._checked.stages.items():
+            breakers = (run for run in values.get("dry_sequence_breakers", ()) if not isinstance(run, str))
+            lists: dict[str, Iterable[int]] = {name: values.get(name, ()) for name in _ID_KNOBS}
+            lists["dry_sequence_breakers"] = (token for run in breakers for token in run)
+            for name, ids in lists.items():
+                if (largest := max(ids, default=0)) >= vocab_size:
+                    rule = f"token {brief(largest)} does not exist; ids go from 0 to {vocab_size - 1}"
+                    faults.append(self.fault(join_key(stage, name), rule))
+        if faults:
+            raise KnobError(faults)
+
+    def _flat(self) -> dict[str, Any]:
+        stages = self._checked.stages
+        return {join_key(stage, name): value for stage in stages for name, value in stages[stage].items()}
+
+    def __setattr__(self, name: str, value: object) -> NoReturn:
+        raise AttributeError(f"Knobs are frozen; use knobs.replace({name}=...)")
+
+    def __delattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"Knobs are frozen; use knobs.replace({name}=None)")
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Knobs) and (self.stage, self._flat()) == (other.stage, other._flat())
+
+    def __hash__(self) -> int:
+        return hash((self.stage, frozenset(self._flat().items())))
+
+    def __repr__(self) -> str:
+        values = ", ".join(f"{key}={value!r}" for key, value in self.to_dict().items())
+        return f"Knobs({values})" + (f".for_stage({self.stage!r})" if self.stage else "")
