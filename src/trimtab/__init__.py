@@ -1,0 +1,63 @@
+"""Trimtab: everything between an LLM request and its next token."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from trimtab.errors import (
+    BatchSamplingError,
+    GenerationError,
+    KnobError,
+    ModelError,
+    RequestError,
+    SamplingError,
+    TrimtabError,
+    TrimtabWarning,
+)
+from trimtab.knobs import Knobs, register_step
+
+if TYPE_CHECKING:
+    from trimtab.model import Model, load
+    from trimtab.sampling.batch import sample_batch
+    from trimtab.sampling.sampler import Sampler
+    from trimtab.text.tokenizer import Tokenizer
+
+__version__ = "0.1.0"
+__all__ = [
+    "BatchSamplingError",
+    "GenerationError",
+    "KnobError",
+    "Knobs",
+    "Model",
+    "ModelError",
+    "RequestError",
+    "Sampler",
+    "SamplingError",
+    "Tokenizer",
+    "TrimtabError",
+    "TrimtabWarning",
+    "load",
+    "register_step",
+    "sample_batch",
+]
+
+# Loaded on first use, so that `import trimtab` brings no JIT and no engine.
+_LAZY = {
+    "Model": "model",
+    "load": "model",
+    "Sampler": "sampling.sampler",
+    "sample_batch": "sampling.batch",
+    "Tokenizer": "text.tokenizer",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'trimtab' has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f"trimtab.{_LAZY[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

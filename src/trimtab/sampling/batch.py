@@ -1,0 +1,87 @@
+"""Sampling many rows in one call, each with its own knobs."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trimtab.errors import BatchSamplingError, SamplingError
+from trimtab.sampling import native
+from trimtab.sampling.kernels import entries
+from trimtab.sampling.sampler import Sampler
+
+
+def sample_batch(samplers: Sequence[Sampler], rows: Any, *, threads: int = 1) -> list[int]:
+    """Draw one token for each sampler from its row: the same tokens that `sample` gives one at a time.
+
+    `rows` is a 2-D array or tensor, or a sequence of rows. If some rows fail, the others are still drawn,
+    and `BatchSamplingError` holds both.
+    """
+    if len(rows) != len(samplers):
+        raise ValueError(f"{len(samplers)} samplers need as many rows, not {len(rows)}")
+    if len(set(samplers)) != len(samplers):
+        raise ValueError("a sampler appears twice in the batch")
+    if threads < 1:
+        raise ValueError(f"threads must be at least 1, not {threads}")
+    if not samplers:
+        return []
+    rows, addresses = _addressed(samplers, rows)
+    tokens: list[Any] = [None] * len(samplers)
+    errors: dict[int, SamplingError] = {}
+    indices, states = [], []
+    for index, sampler in enumerate(samplers):
+        try:
+            if sampler._program.in_python:
+                tokens[index] = sampler.sample(rows[index])
+            else:
+                states.append(sampler._prepare())
+                indices.append(index)
+        except SamplingError as error:
+            errors[index] = error
+
+    jobs = np.empty((len(indices), 3), np.int64)
+    jobs[:, 0], jobs[:, 1] = states, addresses[indices]
+    _run(jobs, max([sampler.vocab_size for sampler in samplers]), threads)
+    for index, result in zip(indices, jobs[:, 2].tolist(), strict=True):
+        try:
+            tokens[index] = samplers[index]._record(result)
+        except SamplingError as error:
+            errors[index] = error
+    if errors:
+        raise BatchSamplingError(tokens, dict(sorted(errors.items())))
+    return tokens
+
+
+def _addressed(samplers: Sequence[Sampler], rows: Any) -> tuple[Any, NDArray[np.int64]]:
+    """The rows as float32, which the caller must keep alive, and the address of each."""
+    if getattr(rows, "ndim", None) == 2 and {sampler.vocab_size for sampler in samplers} == {rows.shape[1]}:
+        matrix = native.as_float32(rows)
+        return matrix, matrix.ctypes.data + np.arange(len(matrix)) * (matrix.shape[1] * matrix.itemsize)
+    listed = [native.as_row(row, sampler.vocab_size) for row, sampler in zip(rows, samplers, strict=True)]
+    return listed, np.array([row.ctypes.data for row in listed], np.int64)
+
+
+@cache
+def _pool(process: int) -> ThreadPoolExecutor:
+    """One for each process, since threads do not survive a fork."""
+    return ThreadPoolExecutor(thread_name_prefix="trimtab-sampler")
+
+
+def _run(jobs: NDArray[np.int64], vocab_size: int, threads: int) -> None:
+    next_job = np.zeros(1, np.int64)
+
+    def work() -> None:
+        entries.run_many(jobs, next_job.ctypes.data, native.workspace(vocab_size).address)
+
+    helpers = [_pool(os.getpid()).submit(work) for _ in range(min(threads, len(jobs)) - 1)]
+    try:
+        work()
+    finally:
+        for helper in helpers:
+            helper.result()

@@ -1,0 +1,116 @@
+"""Following one sequence through a compiled grammar."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from llguidance import LLMatcher
+
+from trimtab.errors import SamplingError
+from trimtab.knobs import Knobs
+from trimtab.sampling.grammar import Grammar, describe
+from trimtab.sampling.native import bits_for
+
+
+class Constraint:
+    """The mask for the next token. End tokens and stop ids are in it only while the grammar accepts."""
+
+    def __init__(self, grammar: Grammar, knobs: Knobs, ends: Sequence[int], vocab_size: int) -> None:
+        if len(grammar.tokenizer) != vocab_size:
+            raise ValueError(f"the grammar was compiled for {len(grammar.tokenizer)} tokens, not {vocab_size}")
+        self.bits = bits_for((), vocab_size)
+        self._grammar, self._matcher = grammar, grammar.matcher.deep_copy()
+        self._ends = frozenset((*ends, *grammar.tokenizer.end_tokens, *knobs.stop_token_ids))
+        self._may_end = frozenset((*(() if knobs.ignore_eos else ends), *knobs.stop_token_ids))
+        self._offsets = [0]  # The output's length in bytes, before each token and after the last.
+        self._matched = 0  # How many tokens the matcher has been given; it never sees those after an end or a lapse.
+        self._fresh = False
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Constraint:
+        twin = copy.copy(self)
+        twin.bits, twin._offsets = copy.deepcopy(self.bits, memo), list(self._offsets)
+        twin._matcher = self._matcher.deep_copy()
+        return twin
+
+    @property
+    def _lapsed(self) -> bool:
+        return self._grammar.lapses_after is not None and self._offsets[-1] >= self._grammar.lapses_after
+
+    @property
+    def _ended(self) -> bool:
+        return self._matched < len(self._offsets) - 1
+
+    @property
+    def finished(self) -> bool:
+        if self._grammar.lapses_after is not None:
+            return False
+        self.refresh()  # The matcher may learn only from a mask that nothing can follow.
+        return self._ended or self._matcher.is_stopped()
+
+    def refresh(self) -> None:
+        if self._fresh:
+            return
+        self._fresh = True
+        if self._lapsed:
+            self.bits.fill(0xFF)
+            return
+        matcher = self._matcher
+        if not (self._ended or matcher.is_stopped()):
+            matcher.unsafe_compute_mask_ptr(self.bits.ctypes.data, -(-len(self._grammar.tokenizer) // 32) * 4)
+        _check(matcher)
+        if self._ended or matcher.is_stopped():
+            self.bits.fill(0)
+            allowed = self._ends
+        else:
+            allowed = self._may_end if matcher.is_accepting() else frozenset()
+        for token in self._ends:
+            bit = np.uint8(1 << token % 8)
+            self.bits[token // 8] = self.bits[token // 8] | bit if token in allowed else self.bits[token // 8] & ~bit
+
+    def forced(self) -> list[int]:
+        return [] if self._grammar.lapses_after is not None or self._ended else self._matcher.compute_ff_tokens()
+
+    def consume(self, token: int) -> None:
+        matcher = self._matcher
+        if not (self._lapsed or (token in self._ends and matcher.is_accepting())):
+            if self._ended or matcher.try_consume_tokens([token]) != 1:
+                _check(matcher)
+                raise SamplingError(f"the constraint does not allow token {token} here")
+            self._matched += 1
+        self._offsets.append(self._offsets[-1] + len(self._grammar.tokenizer.pieces[token]))
+        self._fresh = False
+
+    def rewind(self, count: int) -> None:
+        del self._offsets[len(self._offsets) - count :]
+        if (excess := self._matched - (len(self._offsets) - 1)) > 0:
+            self._matcher.rollback(excess)
+            self._matched -= excess
+            _check(self._matcher)
+        self._fresh = False
+
+
+class Acceptor:
+    """Tells whether the output, cut at some point, would satisfy the grammar. Each byte is read about once."""
+
+    def __init__(self, grammar: Grammar) -> None:
+        self._vocabulary, self._matcher = grammar.vocabulary, grammar.matcher.deep_copy()
+        self._unread: list[str] = []
+
+    def advance(self, text: str) -> None:
+        """Add text that is certain to be in the output."""
+        self._unread.append(text)
+
+    def accepts(self, ending: str) -> bool:
+        self._matcher.consume_tokens(self._vocabulary.greedy_tokenize("".join(self._unread)))
+        self._unread.clear()
+        trial = self._matcher.deep_copy()
+        return trial.consume_tokens(self._vocabulary.greedy_tokenize(ending)) and trial.is_accepting()
+
+
+def _check(matcher: LLMatcher) -> None:
+    """llguidance latches its errors and raises none."""
+    if matcher.is_error():
+        raise SamplingError(f"the constraint failed: {describe(matcher.get_error())}")

@@ -1,0 +1,5 @@
+"""The compiled sampler: a few operations on a row of candidates, and one small function for each step.
+
+`run` walks a list of steps, so any order of any steps needs no new kernel.
+Kernels avoid `:=`, which Numba fails to type.
+"""

@@ -1,0 +1,96 @@
+"""The tokens so far, and what the penalties need to know of them. Adding or removing a token is O(1)."""
+
+from __future__ import annotations
+
+import numpy as np
+from numba import carray
+
+from trimtab.sampling.kernels.intrinsics import pointer
+from trimtab.sampling.kernels.jit import kernel
+from trimtab.sampling.kernels.layout import Array, State, integers
+
+TOKEN, SEEN, COUNTED = 0, 1, 2  # The tally's columns.
+MU, AVERAGE = 0, 1  # The columns of `memory`, and the rows of `noted`.
+
+
+@kernel
+def tally_of(state: State) -> Array:
+    return carray(pointer(state.tally), (state.tally_count, 3), np.int32)
+
+
+@kernel
+def memory_of(state: State) -> Array:
+    """What the feedback steps remember now."""
+    return carray(pointer(state.memory), (state.length + 1, 2), np.float64)[state.length]
+
+
+@kernel
+def noted_of(state: State) -> Array:
+    return carray(pointer(state.noted), (2, state.vocab_size), np.float32)
+
+
+@kernel
+def _count(state: State, index: int, change: int) -> None:
+    """Add the token at `index` of the history to the tally, or take it out."""
+    generated = index >= state.prompt_length
+    seen, counted = generated or state.penalize_prompt != 0, generated or state.count_prompt != 0
+    if index < 0 or state.tally_place == 0 or not (seen or counted):
+        return
+    token, places = integers(state.history, index + 1)[index], integers(state.tally_place, state.vocab_size)
+    if places[token] == 0:
+        state.tally_count += 1
+        places[token] = state.tally_count
+        fresh = tally_of(state)[-1]
+        fresh[TOKEN], fresh[SEEN], fresh[COUNTED] = token, 0, 0
+    line, last = tally_of(state)[places[token] - 1], tally_of(state)[-1]
+    line[SEEN] += change * seen
+    line[COUNTED] += change * counted
+    if line[SEEN] == 0 and line[COUNTED] == 0:  # The last line takes its place.
+        places[last[TOKEN]] = places[token]
+        places[token] = 0
+        line[TOKEN], line[SEEN], line[COUNTED] = last[TOKEN], last[SEEN], last[COUNTED]
+        state.tally_count -= 1
+
+
+@kernel
+def _slide(state: State, index: int, change: int) -> None:
+    _count(state, index, change)
+    if state.penalty_window > 0:
+        _count(state, index - state.penalty_window, -change)
+
+
+@kernel
+def push(state: State, token: int) -> None:
+    before = memory_of(state)
+    state.length += 1
+    integers(state.history, state.length)[-1] = token
+    now = memory_of(state)
+    now[MU], now[AVERAGE] = before[MU], before[AVERAGE]
+    _slide(state, state.length - 1, np.int64(1))
+
+
+@kernel
+def pop(state: State) -> None:
+    _slide(state, state.length - 1, np.int64(-1))
+    state.length -= 1
+
+
+@kernel
+def visible(state: State, window: int) -> Array:
+    """The part of the history in which repeats count."""
+    start = 0 if state.penalize_prompt else state.prompt_length
+    return integers(state.history, state.length)[max(start, state.length - window) if window else start :]
+
+
+@kernel
+def match_lengths(state: State, tokens: Array) -> Array:
+    """Entry k, for k ≥ 1, is how many of the last tokens also ended k tokens ago. The Z-algorithm, run backwards."""
+    lengths, last, left, right = integers(state.matches, len(tokens)), len(tokens) - 1, 0, 0
+    for shift in range(1, len(tokens)):
+        length = min(right - shift, lengths[np.uint64(shift - left)]) if shift < right else 0
+        while shift + length <= last and tokens[np.uint64(last - length)] == tokens[np.uint64(last - shift - length)]:
+            length += 1
+        lengths[np.uint64(shift)] = length
+        if length and shift + length > right:
+            left, right = shift, shift + length
+    return lengths

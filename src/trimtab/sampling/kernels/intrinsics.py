@@ -1,0 +1,120 @@
+"""What Numba cannot say, written in LLVM's portable vector types. LLVM picks the host's instructions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+BLOCK = 256  # Logits under one maximum.
+LANES = 64  # Logits under one bit mask.
+_FLOAT, _INDEX = ir.FloatType(), ir.IntType(32)
+_FLOATS = types.Array(types.float32, 1, "C")
+
+
+def _unary(signature: Any) -> Callable[[Callable[[Any, Any], Any]], Any]:
+    def define(build: Callable[[Any, Any], Any]) -> Any:
+        def resolve(typing: Any, value: Any) -> Any:
+            return signature, lambda context, builder, _, arguments: build(builder, arguments[0])
+
+        return intrinsic(resolve)
+
+    return define
+
+
+@_unary(types.voidptr(types.int64))
+def pointer(builder: Any, address: Any) -> Any:
+    return builder.inttoptr(address, ir.IntType(8).as_pointer())
+
+
+@_unary(types.float32(types.int32))
+def float_from_bits(builder: Any, bits: Any) -> Any:
+    return builder.bitcast(bits, _FLOAT)
+
+
+@_unary(types.int64(types.float64))
+def bits_of_double(builder: Any, value: Any) -> Any:
+    return builder.bitcast(value, ir.IntType(64))
+
+
+@_unary(types.int64(types.uint64))
+def lowest_bit(builder: Any, bits: Any) -> Any:
+    return builder.cttz(bits, ir.Constant(ir.IntType(1), 1))
+
+
+@_unary(types.int64(types.int64))
+def claim(builder: Any, address: Any) -> Any:
+    """Atomically add one to the int64 at an address, and return what it held."""
+    counter = builder.inttoptr(address, ir.IntType(64).as_pointer())
+    return builder.atomic_rmw("add", counter, ir.Constant(ir.IntType(64), 1), "monotonic")
+
+
+def _vector_at(context: Any, builder: Any, array: Any, start: Any, offset: int, width: int) -> Any:
+    data = context.make_array(_FLOATS)(context, builder, array).data
+    element = builder.gep(data, [builder.add(start, ir.Constant(start.type, offset))])
+    return builder.bitcast(element, ir.VectorType(_FLOAT, width).as_pointer())
+
+
+def _larger(builder: Any, left: Any, right: Any) -> Any:
+    return builder.select(builder.fcmp_ordered(">", left, right), left, right)
+
+
+def _lanes(builder: Any, vector: Any, indices: Any) -> Any:
+    indices = list(indices)
+    return builder.shuffle_vector(vector, vector, ir.Constant(ir.VectorType(_INDEX, len(indices)), indices))
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def block_maximum(typing: Any, values: Any, start: Any) -> Any:
+    """The largest of `values[start : start + BLOCK]`, or NaN if one of them is."""
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        width, best, unordered = 16, None, None
+        for offset in range(0, BLOCK, 2 * width):
+            left, right = (
+                builder.load(_vector_at(context, builder, *arguments, at, width), align=4)
+                for at in (offset, offset + width)
+            )
+            pair, nan = _larger(builder, left, right), builder.fcmp_unordered("uno", left, right)
+            best = pair if best is None else _larger(builder, best, pair)
+            unordered = nan if unordered is None else builder.or_(unordered, nan)
+        nans = builder.bitcast(unordered, ir.IntType(width))
+        while (width := width // 2) >= 1:
+            best = _larger(builder, _lanes(builder, best, range(width)), _lanes(builder, best, range(width, 2 * width)))
+        is_nan = builder.icmp_unsigned("!=", nans, ir.Constant(nans.type, 0))
+        largest = builder.extract_element(best, ir.Constant(_INDEX, 0))
+        return builder.select(is_nan, ir.Constant(_FLOAT, float("nan")), largest)
+
+    return types.float32(_FLOATS, types.int64), build
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def lanes_at_least(typing: Any, values: Any, start: Any, floor: Any) -> Any:
+    """Bit i is set where `values[start + i] >= floor`, for LANES values."""
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        array, first, least = arguments
+        vector = builder.load(_vector_at(context, builder, array, first, 0, LANES), align=4)
+        single = builder.insert_element(ir.Constant(vector.type, ir.Undefined), least, ir.Constant(_INDEX, 0))
+        reached = builder.fcmp_ordered(">=", vector, _lanes(builder, single, [0] * LANES))
+        return builder.bitcast(reached, ir.IntType(LANES))
+
+    return types.uint64(_FLOATS, types.int64, types.float32), build
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def keep_lanes(typing: Any, values: Any, start: Any, bits: Any) -> Any:
+    """Set `values[start + i]` to -inf where bit i is clear, for LANES values."""
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        array, first, mask = arguments
+        address = _vector_at(context, builder, array, first, 0, LANES)
+        vector = builder.load(address, align=4)
+        kept = builder.bitcast(mask, ir.VectorType(ir.IntType(1), LANES))
+        builder.store(builder.select(kept, vector, ir.Constant(vector.type, [float("-inf")] * LANES)), address, align=4)
+        return context.get_dummy_value()
+
+    return types.void(_FLOATS, types.int64, types.uint64), build

@@ -1,0 +1,216 @@
+"""A row of candidates: loading it, editing it, and weighing it. Nothing here ranks."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from trimtab.sampling.kernels.intrinsics import BLOCK, LANES, block_maximum, float_from_bits, lanes_at_least
+from trimtab.sampling.kernels.jit import kernel, vectorised
+from trimtab.sampling.kernels.layout import Array, Row, floats, integers
+
+LARGEST = float(np.finfo(np.float32).max)
+MASKED = np.float32(-np.inf)
+_ZERO = np.float32(0)
+_DEEPEST = np.float32(-125)  # A weight below 2 ** this is zero.
+
+# 2 ** x on [-1/2, 1/2], as its Taylor series: exact at 0, and within 1e-8 elsewhere.
+_SERIES = tuple(np.float32(math.log(2) ** power / math.factorial(power)) for power in range(8))
+
+
+@kernel
+def logits_of(row: Row) -> Array:
+    return floats(row.logits, row.count)
+
+
+@kernel
+def maxima_of(row: Row) -> Array:
+    return floats(row.maxima, (row.count + BLOCK - 1) // BLOCK)
+
+
+@kernel
+def token_at(row: Row, index: int) -> int:
+    return int(integers(row.ids, row.count)[index]) if row.listed else index
+
+
+@kernel
+def index_of(row: Row, token: int) -> int:
+    """Where a token is among the candidates, or -1."""
+    if not row.listed:
+        return token
+    ids, low, high = integers(row.ids, row.count), 0, row.count
+    while low < high:
+        middle = (low + high) // 2
+        low, high = (middle + 1, high) if ids[middle] < token else (low, middle)
+    return low if low < row.count and ids[low] == token else -1
+
+
+@kernel
+def _maximum(logits: Array, start: int) -> np.float32:
+    best: np.float32 = MASKED
+    if start + BLOCK <= len(logits):
+        best = block_maximum(logits, start)
+    else:
+        for value in logits[start:]:
+            if math.isnan(value):
+                return np.float32(np.nan)
+            best = value if value > best else best
+    return best
+
+
+@kernel
+def reaching(logits: Array, start: int, floor: np.float32) -> np.uint64:
+    """A bit for each of the LANES logits from `start` that is at least `floor`."""
+    bits = np.uint64(0)
+    if start + LANES <= len(logits):
+        bits = lanes_at_least(logits, start, floor)
+    else:
+        for lane, value in enumerate(logits[start:]):
+            bits |= np.uint64(value >= floor) << np.uint64(lane)
+    return bits
+
+
+@kernel
+def scan(row: Row) -> None:
+    """Take each block's maximum, and the row's. `top` is NaN if any logit is."""
+    logits, maxima, top, broken = logits_of(row), maxima_of(row), MASKED, False
+    for block in range(len(maxima)):
+        best = maxima[block] = _maximum(logits, block * BLOCK)
+        broken |= math.isnan(best)
+        top = best if best > top else top
+    row.top, row.edited = np.nan if broken else top, False
+
+
+@kernel
+def load(row: Row, address: int, count: int) -> None:
+    row.logits, row.count, row.listed, row.scale, row.nucleus = address, count, False, 1.0, 1.0
+    scan(row)
+
+
+@kernel
+def settle(row: Row) -> None:
+    """Bring the maxima up to date after edits, reading only the blocks that changed."""
+    if row.edited:
+        logits, maxima, top = logits_of(row), maxima_of(row), MASKED
+        for block in range(len(maxima)):
+            if math.isnan(maxima[block]):
+                maxima[block] = _maximum(logits, block * BLOCK)
+            top = maxima[block] if maxima[block] > top else top
+        row.top, row.edited = top, False
+
+
+@kernel
+def writable(row: Row) -> Array:
+    """The logits, copied first if they are still the caller's."""
+    own = floats(row.own, row.count)
+    if row.logits != row.own:
+        given = logits_of(row)
+        for index in range(len(own)):
+            own[index] = given[index]
+        row.logits = row.own
+    return own
+
+
+@kernel
+def saturate(value: float) -> np.float32:
+    """Round to float32 without overflow, so that only a mask ever removes a token."""
+    return np.float32(LARGEST if value > LARGEST else -LARGEST if value < -LARGEST else value)
+
+
+@kernel
+def put(row: Row, index: int, value: np.float32) -> None:
+    """Change one entry of a row that is already `writable`."""
+    logits, maxima, block = logits_of(row), maxima_of(row), index // BLOCK
+    if max(logits[index], value) >= maxima[block]:
+        maxima[block], row.edited = np.nan, True
+    logits[index] = value
+
+
+@kernel
+def mask(row: Row, token: int) -> None:
+    index = index_of(row, token)
+    if index >= 0:
+        put(row, index, MASKED)
+
+
+@kernel
+def add(row: Row, token: int, amount: float) -> None:
+    """Add to a token's true logit, unless it is gone."""
+    logits, index = logits_of(row), index_of(row, token)
+    if index >= 0 and logits[index] != MASKED:
+        put(row, index, saturate(logits[index] + amount / row.scale))
+
+
+@kernel
+def rate_of(scale: float) -> np.float32:
+    """The factor that turns a gap below the top into a power of two. Never 0, as -inf × 0 is NaN."""
+    return saturate(max(scale / math.log(2), 1e-37))
+
+
+@vectorised
+def weight(logit: np.float32, top: np.float32, rate: np.float32) -> np.float32:
+    """A token's probability relative to the best: 2 ** ((logit − top) × rate)."""
+    exponent = (logit - top) * rate
+    bounded = exponent if exponent > _DEEPEST else _DEEPEST
+    whole = np.rint(bounded)
+    x, c = bounded - whole, _SERIES
+    series = c[0] + x * (c[1] + x * (c[2] + x * (c[3] + x * (c[4] + x * (c[5] + x * (c[6] + x * c[7]))))))
+    power = float_from_bits(np.int32(np.int32(np.int32(whole) + np.int32(127)) << np.int32(23)))
+    return np.float32(series * power) if exponent > _DEEPEST else _ZERO
+
+
+@vectorised
+def _weigh_block(logits: Array, top: np.float32, rate: np.float32, weights: Array) -> float:
+    total = _ZERO
+    for index in range(len(logits)):
+        value = weights[index] = weight(logits[index], top, rate)
+        total += value
+    return float(total)
+
+
+@kernel
+def weigh(row: Row, logits: Array) -> float:
+    """Fill `row.weights` for some of the row's logits, and return their sum. Blocks are added in float64."""
+    weights, rate, total = floats(row.weights, len(logits)), rate_of(row.scale), 0.0
+    for start in range(0, len(logits), BLOCK):
+        total += _weigh_block(logits[start : start + BLOCK], row.top, rate, weights[start : start + BLOCK])
+    return total
+
+
+@kernel
+def mass(row: Row) -> float:
+    """Z, the sum of all weights; the best token's probability is 1 / Z. Leaves the weights in `row.weights`."""
+    return weigh(row, logits_of(row))
+
+
+@vectorised
+def _weighted_gap(logits: Array, weights: Array, top: np.float32) -> float:
+    total = _ZERO
+    for index in range(len(logits)):
+        total += weights[index] * (top - logits[index] if weights[index] > 0 else _ZERO)
+    return float(total)
+
+
+@kernel
+def mean_gap(row: Row, total: float) -> float:
+    """The expected distance below the top, unscaled, just after `mass` gave `total`."""
+    logits, weights, gap = logits_of(row), floats(row.weights, row.count), 0.0
+    for start in range(0, len(logits), BLOCK):
+        gap += _weighted_gap(logits[start : start + BLOCK], weights[start : start + BLOCK], row.top)
+    return gap / total
+
+
+@kernel
+def entropy(row: Row, total: float) -> float:
+    """In nats, just after `mass` gave `total`."""
+    return float(math.log(total) + mean_gap(row, total) * row.scale)
+
+
+@vectorised
+def alive(row: Row) -> int:
+    """How many candidates are not masked."""
+    logits, count = logits_of(row), np.int32(0)
+    for index in range(len(logits)):
+        count = np.int32(count + np.int32(logits[index] != MASKED))
+    return int(count)

@@ -1,0 +1,98 @@
+"""Steps that reshape the whole distribution, two of which learn from what was drawn."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from trimtab.sampling.kernels.history import AVERAGE, MU, memory_of, noted_of
+from trimtab.sampling.kernels.jit import kernel, vectorised
+from trimtab.sampling.kernels.layout import Row, State, floats, integers
+from trimtab.sampling.kernels.ranking import keep_best, keep_weights_from, sorted_best
+from trimtab.sampling.kernels.row import MASKED, alive, entropy, logits_of, mass, saturate, scan
+
+
+@kernel
+def temperature(row: Row, state: State) -> None:
+    value, count = state.temperature, alive(row) if state.dynatemp_range > 0 else 0
+    if count > 1:
+        low, high = max(value - state.dynatemp_range, 0.0), min(value + state.dynatemp_range, 1e300)
+        value = low + (high - low) * (entropy(row, mass(row)) / math.log(count)) ** state.dynatemp_exponent
+    row.scale = min(row.scale / value, 1e300)
+
+
+@vectorised
+def smoothing(row: Row, state: State) -> None:
+    logits, own, top, scale = logits_of(row), floats(row.own, row.count), np.float64(row.top), min(row.scale, 1e60)
+    factor = min(state.smoothing_factor, 1e60)
+    square, cube = factor * (3 - state.smoothing_curve) / 2, factor * (state.smoothing_curve - 1) / 2
+    for index in range(len(logits)):
+        gap = top - logits[index]
+        bent = saturate(top - gap * gap * scale * (square + cube * gap * scale))
+        own[index] = bent if logits[index] != MASKED else MASKED
+    row.logits = row.own
+    scan(row)
+
+
+@kernel
+def _note(row: Row, state: State, which: int) -> float:
+    """Keep every candidate's probability, since later steps may change it before the draw. Returns the mass."""
+    total = mass(row)
+    noted, weights, share = noted_of(state)[which], floats(row.weights, row.count), np.float32(1 / total)
+    if row.listed:
+        for index, token in enumerate(integers(row.ids, row.count)):
+            noted[token] = weights[index] * share
+    else:
+        for index in range(len(weights)):
+            noted[index] = weights[index] * share
+    return total
+
+
+@kernel
+def _zipf_count(row: Row, state: State, mu: float) -> int:
+    """Mirostat 1: fit Zipf's exponent to the best hundred tokens, and solve for the k whose surprise is mu."""
+    logits, products, squares = sorted_best(row, np.int64(100)), 0.0, 0.0
+    for index in range(len(logits) - 1):
+        step = math.log((index + 2) / (index + 1))
+        products += step * (np.float64(logits[index]) - logits[index + 1]) * row.scale
+        squares += step * step
+    exponent = products / squares
+    count = ((exponent - 1) * 2.0**mu / (1 - float(state.vocab_size) ** (1 - exponent))) ** (1 / exponent)
+    return int(min(count, row.count)) if count >= 1 else 1
+
+
+@kernel
+def mirostat(row: Row, state: State) -> None:
+    mu = memory_of(state)[MU]
+    if state.mirostat == 1:
+        keep_best(row, max(_zipf_count(row, state, mu), state.min_keep))
+    else:
+        keep_weights_from(row, 2.0**-mu * mass(row), state.min_keep)
+    _note(row, state, np.int64(MU))
+
+
+@vectorised
+def adaptive_p(row: Row, state: State) -> None:
+    share = np.float32(1 / _note(row, state, np.int64(AVERAGE)))
+    aim = np.float32(min(max(2 * state.adaptive_target - memory_of(state)[AVERAGE], 0.0), 1.0))
+    logits, weights, own = logits_of(row), floats(row.weights, row.count), floats(row.own, row.count)
+    for index in range(len(logits)):
+        miss = abs(weights[index] * share - aim) * np.float32(1 / 0.3)
+        peaked = np.float32(5) - np.float32(10) * miss * miss / (np.float32(1) + miss)
+        own[index] = peaked if logits[index] != MASKED else MASKED
+    row.logits, row.scale = row.own, 1.0
+    scan(row)
+
+
+@kernel
+def learn(state: State, token: int) -> None:
+    """Update the feedback steps, just after a drawn token was pushed."""
+    if state.noted == 0:
+        return
+    memory, noted = memory_of(state), noted_of(state)
+    if state.mirostat:
+        surprise = -math.log2(max(np.float64(noted[MU, token]), 1e-38))
+        memory[MU] -= state.mirostat_eta * (surprise - state.mirostat_tau)
+    if state.adaptive_target >= 0:
+        memory[AVERAGE] += (1 - state.adaptive_decay) * (noted[AVERAGE, token] - memory[AVERAGE])

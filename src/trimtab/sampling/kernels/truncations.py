@@ -1,0 +1,172 @@
+"""Steps that remove candidates by rank or probability."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from trimtab.sampling.kernels.draw import coin
+from trimtab.sampling.kernels.jit import kernel, vectorised
+from trimtab.sampling.kernels.layout import Array, Row, State, floats, integers
+from trimtab.sampling.kernels.ranking import (
+    ALL,
+    LOWEST,
+    collect,
+    cut_by_count,
+    cut_by_weight,
+    floor_at_gap,
+    gap_of_weight,
+    keep,
+    keep_best,
+    keep_cut,
+    keep_weights_from,
+    peek,
+    sorted_best,
+)
+from trimtab.sampling.kernels.row import (
+    MASKED,
+    alive,
+    entropy,
+    logits_of,
+    mask,
+    mass,
+    mean_gap,
+    saturate,
+    scan,
+    weigh,
+    writable,
+)
+
+
+@kernel
+def _negligible_gap(row: Row, share: float, total: float) -> float:
+    """Tokens further below the top than this hold less than 1 − share of the mass, all together."""
+    return max(gap_of_weight(row, (1 - share) * total / row.count), 0.0)
+
+
+@kernel
+def top_p(row: Row, state: State) -> None:
+    total = mass(row)
+    scores = peek(row, floor_at_gap(row, _negligible_gap(row, state.top_p, total)))
+    weigh(row, scores)
+    floor, ties = cut_by_weight(row, scores, state.top_p * total)
+    keep_cut(row, floor, ties, state.min_keep)
+
+
+@kernel
+def top_a(row: Row, state: State) -> None:
+    keep_weights_from(row, state.top_a / mass(row), state.min_keep)
+
+
+@kernel
+def epsilon(row: Row, state: State) -> None:
+    keep_weights_from(row, state.epsilon_cutoff * mass(row), state.min_keep)
+
+
+@kernel
+def eta(row: Row, state: State) -> None:
+    total = mass(row)
+    floor = min(state.eta_cutoff, math.sqrt(state.eta_cutoff) * math.exp(-entropy(row, total)))
+    keep_weights_from(row, floor * total, state.min_keep)
+
+
+@vectorised
+def _gap_moments(logits: Array, top: float) -> tuple[float, float]:
+    first = second = 0.0
+    for index in range(len(logits)):
+        gap = top - np.float64(logits[index]) if logits[index] != MASKED else 0.0
+        first += gap
+        second += gap * gap
+    return first, second
+
+
+@kernel
+def top_n_sigma(row: Row, state: State) -> None:
+    count = alive(row)
+    first, second = _gap_moments(logits_of(row), np.float64(row.top))
+    deviation = math.sqrt(max(second / count - (first / count) ** 2, 0.0))
+    keep_cut(row, floor_at_gap(row, state.top_n_sigma * deviation), ALL, state.min_keep)
+
+
+@kernel
+def _typicality(row: Row, centre: float) -> Array:
+    scores = floats(row.scores, row.count)
+    for index, logit in enumerate(logits_of(row)):
+        scores[index] = saturate(-abs(logit - centre))
+    return scores
+
+
+@kernel
+def typical(row: Row, state: State) -> None:
+    """Surprise equals the entropy at the mean logit, so the survivors are a band around that mean."""
+    total = mass(row)
+    gap = mean_gap(row, total)
+    centre = row.top - gap
+    # A band that reaches past the top on one side, and past all but negligible mass on the other, is wide enough.
+    reach = max(2 * gap, _negligible_gap(row, state.typical_p, total))
+    keep(row, floor_at_gap(row, reach) if state.min_keep <= 1 else LOWEST, ALL)
+    mass(row)
+    floor, ties = cut_by_weight(row, _typicality(row, centre), state.typical_p * total)
+    if state.min_keep > 1:
+        wider, wider_ties = cut_by_count(row, _typicality(row, centre), state.min_keep)
+        if wider < floor or (wider == floor and wider_ties > ties):
+            floor, ties = wider, wider_ties
+    logits, ids, kept = logits_of(row), integers(row.ids, row.count), 0
+    for index, score in enumerate(_typicality(row, centre)):
+        logits[kept], ids[kept] = logits[index], ids[index]
+        ties -= score == floor
+        kept += (score > floor) | ((score == floor) & (ties >= 0))
+    row.count = kept
+    scan(row)
+
+
+@kernel
+def _curvature_passes(weights: Array, limit: float) -> tuple[int, float]:
+    """How many second differences it takes for their sum to exceed `limit`, or 0 if it never does; and the sum."""
+    total = 0.0
+    for index in range(len(weights) - 2):
+        total += abs(np.float64(weights[index]) - 2.0 * weights[index + 1] + weights[index + 2])
+        if total > limit:
+            return index + 1, total
+    return 0, total
+
+
+@kernel
+def tail_free(row: Row, state: State) -> None:
+    """Sorts only as many of the best as it takes for the rest to be unable to move the cut."""
+    wanted = np.int64(64)
+    while True:
+        logits = sorted_best(row, wanted)
+        weigh(row, logits)
+        weights = floats(row.weights, len(logits))
+        known = _curvature_passes(weights, np.inf)[1]
+        count = _curvature_passes(weights, state.tail_free_z * known)[0]
+        if len(weights) < wanted:
+            break
+        # A second difference is at most the sum of its two first differences, and those telescope.
+        unseen = np.float64(weights[-2]) + weights[-1]
+        if count and count == _curvature_passes(weights, state.tail_free_z * (known + unseen))[0]:
+            break
+        wanted *= 4
+    if count:
+        keep_best(row, max(count, state.min_keep))
+
+
+@kernel
+def xtc(row: Row, state: State) -> None:
+    if coin(state) >= state.xtc_probability:
+        return
+    least = state.xtc_threshold * mass(row)
+    if least > 1:
+        return
+    count = collect(row, floor_at_gap(row, gap_of_weight(row, least)), ALL, row.scores, row.spare)
+    if count < 2 or (state.min_keep > 1 and alive(row) - (count - 1) < state.min_keep):
+        return
+    logits, spared = floats(row.scores, count), 0
+    for index in range(count):
+        spared = index if logits[index] <= logits[spared] else spared
+    writable(row)
+    for index, token in enumerate(integers(row.spare, count)):
+        if index != spared:
+            mask(row, np.int64(token))

@@ -1,0 +1,203 @@
+"""The memory that the kernels work in. Every address and token id that reaches them passes through here."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trimtab.errors import SamplingError, brief
+from trimtab.knobs import Knobs
+from trimtab.sampling.kernels import entries, layout
+from trimtab.sampling.kernels.intrinsics import LANES
+
+Logits = NDArray[np.float32]
+_FLOAT32 = np.dtype(np.float32)
+_FAILURES = {
+    layout.NOT_A_NUMBER: "the logits hold NaN",
+    layout.INFINITE: "the logits hold +infinity",
+    layout.EMPTY: "every token is masked, so none can be drawn",
+}
+
+
+def failure(code: int) -> SamplingError:
+    return SamplingError(_FAILURES[code])
+
+
+def as_float32(logits: Any) -> Logits:
+    """A contiguous float32 array, which shares the caller's memory when it can."""
+    if type(logits) is not np.ndarray:
+        if hasattr(logits, "detach"):
+            if not logits.is_floating_point():
+                raise TypeError(f"logits must be floats, not {logits.dtype}")
+            logits = logits.detach().cpu().float().numpy()
+        logits = np.asarray(logits)
+    if logits.dtype is not _FLOAT32:
+        if logits.dtype.kind not in "fV":  # bfloat16 is a kind V.
+            raise TypeError(f"logits must be floats, not {logits.dtype}")
+        if logits.dtype.itemsize > 4:
+            largest = np.finfo(np.float32).max
+            logits = np.where(np.isinf(logits), logits, logits.clip(-largest, largest))
+        logits = logits.astype(np.float32)
+    flags = logits.flags
+    result: Logits = logits if flags.c_contiguous and flags.aligned else logits.copy()
+    return result
+
+
+def as_row(logits: Any, vocab_size: int) -> Logits:
+    row = as_float32(logits)
+    if row.shape != (vocab_size,):
+        if row.shape != (1, vocab_size):
+            raise ValueError(f"expected one row of {vocab_size} logits, not shape {row.shape}")
+        return row.reshape(vocab_size)
+    return row
+
+
+def as_ids(tokens: Any, vocab_size: int, name: str) -> NDArray[np.int32]:
+    listed = tokens.tolist() if hasattr(tokens, "detach") else tokens
+    ids = np.asarray(listed if isinstance(listed, Sequence | np.ndarray) else list(listed))
+    if ids.size == 0:
+        return np.empty(0, np.int32)
+    if ids.ndim != 1 or ids.dtype.kind not in "iu":
+        raise ValueError(f"{name} must be a flat sequence of token ids, not {brief(tokens)}")
+    if ids.min() < 0 or ids.max() >= vocab_size:
+        bad = ids[(ids < 0) | (ids >= vocab_size)][0]
+        raise ValueError(f"{name} holds token {bad}, but ids go from 0 to {vocab_size - 1}")
+    return ids.astype(np.int32)
+
+
+def bits_for(tokens: Iterable[int], vocab_size: int) -> NDArray[np.uint8]:
+    """A mask in the kernels' form: a bit for each token, in whole words."""
+    flags = np.zeros(-(-vocab_size // LANES) * LANES, bool)
+    flags[list(tokens)] = True
+    return np.packbits(flags, bitorder="little")
+
+
+class _Record:
+    """A record, and the arrays whose addresses it holds, which live as long as it does."""
+
+    def __init__(self, dtype: np.dtype[Any]) -> None:
+        self._storage = np.zeros(1, dtype)
+        self.arrays: dict[str, NDArray[Any]] = {}
+        self._link()
+
+    def _link(self) -> None:
+        self.fields, self.address = self._storage[0], self._storage.ctypes.data
+        for name, array in self.arrays.items():
+            self.fields[name] = array.ctypes.data
+
+    def attach(self, name: str, array: NDArray[Any]) -> None:
+        self.arrays[name] = array
+        self.fields[name] = array.ctypes.data
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._link()  # A copy must not point into the original.
+
+
+class Workspace(_Record):
+    """One thread's row of candidates."""
+
+    def __init__(self, vocab_size: int) -> None:
+        super().__init__(layout.ROW)
+        self.vocab_size = vocab_size
+        for name in layout.ROW_ARRAYS:
+            self.attach(name, np.zeros(max(vocab_size, 2 * layout.BINS), np.float32))
+
+    def survivors(self, given: Logits) -> tuple[NDArray[np.int64], NDArray[np.float64], float]:
+        """The candidates' ids, their true logits less the best, and that best. `given` is what was loaded."""
+        count, top, scale = self.fields["count"], float(self.fields["top"]), float(self.fields["scale"])
+        own = self.arrays["own"]
+        logits = (own if self.fields["logits"] == own.ctypes.data else given)[:count]
+        ids = self.arrays["ids"].view(np.int32)[:count].astype(np.int64) if self.fields["listed"] else np.arange(count)
+        alive = logits > -np.inf
+        with np.errstate(over="ignore"):
+            return ids[alive], (logits[alive].astype(np.float64) - top) * scale, top * scale
+
+
+class _PerThread(threading.local):
+    workspace: Workspace | None = None
+
+
+_PER_THREAD = _PerThread()
+
+
+def workspace(vocab_size: int) -> Workspace:
+    current = _PER_THREAD.workspace
+    if current is None or current.vocab_size < vocab_size:
+        current = _PER_THREAD.workspace = Workspace(vocab_size)
+    return current
+
+
+class State(_Record):
+    """One sampler's knobs, tables and history."""
+
+    def __init__(self, knobs: Knobs, vocab_size: int, key: int, prompt: NDArray[np.int32], ends: Sequence[int]) -> None:
+        super().__init__(layout.STATE)
+        knobs.check_ids(vocab_size)
+        fields, steps = self.fields, knobs.steps
+        for name, kind in layout.NUMERIC_KNOBS.items():
+            value = getattr(knobs, name)
+            fields[name] = min(value, 2**40) if kind is int else value
+        fields["vocab_size"], fields["key"], fields["prompt_length"] = vocab_size, key, len(prompt)
+        self._attach_ids("banned", "banned_count", as_ids(knobs.banned_tokens, vocab_size, "banned_tokens"))
+        self._attach_ids("ends", "end_count", as_ids(ends, vocab_size, "end_tokens"))
+        self._attach_ids("bias_tokens", "bias_count", as_ids(knobs.logit_bias, vocab_size, "logit_bias"))
+        self.attach("bias_values", np.array(list(knobs.logit_bias.values()), np.float64))
+        self.attach("exempt", np.zeros(vocab_size, np.uint8))
+        if knobs.allowed_tokens:
+            self.attach("allowed_bits", bits_for(knobs.allowed_tokens, vocab_size))
+        if "repetition" in steps or "frequency" in steps:
+            self.attach("tally_place", np.zeros(vocab_size, np.int32))
+        if "mirostat" in steps or "adaptive_p" in steps:
+            self.attach("noted", np.zeros((2, vocab_size), np.float32))
+        self.arrays |= {name: np.empty(0, np.int32) for name in ("history", "matches")}
+        self.arrays |= {
+            "tally": np.empty((0, 3), np.int32),
+            "memory": np.array([[2 * knobs.mirostat_tau, knobs.adaptive_target]]),
+        }
+        self.vocab_size, self.prompt_length = vocab_size, len(prompt)
+        self.length = self.capacity = 0  # Mirrors of the record's, which is slower to read.
+        self.extend(prompt)
+
+    def _attach_ids(self, name: str, count_name: str, ids: NDArray[np.int32]) -> None:
+        self.attach(name, ids)
+        self.fields[count_name] = len(ids)
+
+    def set_program(self, ops: Sequence[int], deferred: int) -> None:
+        self._attach_ids("ops", "op_count", np.array(ops, np.int32))
+        self.fields["deferred_op"] = deferred
+
+    def exempt(self, tokens: Iterable[int], flag: int) -> None:
+        self.arrays["exempt"][list(tokens)] |= flag
+
+    def reserve(self, extra: int) -> None:
+        """Make room for more tokens, doubling so that each costs O(1)."""
+        if self.length + extra < self.capacity:
+            return
+        self.capacity = 2 * (self.length + extra) + 64
+        for name in ("history", "matches", "tally", "memory"):
+            old = self.arrays[name]
+            grown = np.empty((self.capacity + 1, *old.shape[1:]), old.dtype)
+            grown[: len(old)] = old
+            self.attach(name, grown)
+
+    def extend(self, tokens: NDArray[np.int32]) -> None:
+        """Append ids that `as_ids` has checked."""
+        self.reserve(len(tokens))
+        entries.extend(self.address, tokens)
+        self.length += len(tokens)
+
+    def retract(self, count: int) -> None:
+        if not 0 <= count <= self.length - self.prompt_length:
+            raise ValueError(f"cannot rewind {count} tokens of {self.length - self.prompt_length}")
+        entries.retract(self.address, count)
+        self.length -= count
+
+    def history(self) -> NDArray[np.int32]:
+        view = self.arrays["history"][: self.length]
+        view.flags.writeable = False
+        return view

@@ -1,0 +1,249 @@
+"""`Sampler`: one sequence's knobs, history and noise."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trimtab.errors import KnobError, SamplingError
+from trimtab.knobs import History, Knobs
+from trimtab.sampling import native, noise
+from trimtab.sampling.breakers import Breakers
+from trimtab.sampling.constraint import Constraint
+from trimtab.sampling.grammar import Grammar, compile_grammar
+from trimtab.sampling.kernels import entries
+from trimtab.sampling.kernels.layout import BREAKER, DRAW, FILTERED, LOAD, PROTECTED
+from trimtab.sampling.logprobs import Logprobs, logprobs_in, raw_logprobs
+from trimtab.sampling.native import Logits, Workspace
+from trimtab.sampling.program import plan
+from trimtab.sampling.trace import Survivors, Trace, build_trace
+from trimtab.text.tokenizer import Tokenizer
+
+
+class Draw(NamedTuple):
+    """A token, with what the `logprobs` and `trace` knobs ask to know of it."""
+
+    token: int
+    logprobs: Logprobs | None = None
+    trace: Trace | None = None
+
+
+class Sampler:
+    """Draws one sequence's tokens from logits. Use each sampler from one thread at a time.
+
+    `tokenizer` is needed by the knobs that speak of text: constraints, `penalize_newline` and DRY's breakers.
+    `end_tokens`, by default the tokenizer's, are what `min_output_tokens` holds back. `choice` selects
+    independent noise under one seed. `output` is what an earlier stage has generated, which a constraint does
+    not see. `grammar` is an already compiled constraint, in place of the knobs' own.
+
+    Stop strings, banned phrases, the length limit and `n` belong to the loop that calls `sample`.
+    """
+
+    def __init__(
+        self,
+        knobs: Knobs,
+        vocab_size: int | None = None,
+        prompt: Iterable[int] = (),
+        *,
+        tokenizer: Tokenizer | None = None,
+        end_tokens: Iterable[int] | None = None,
+        choice: int = 0,
+        output: Iterable[int] = (),
+        grammar: Grammar | None = None,
+    ) -> None:
+        if not isinstance(knobs, Knobs):
+            raise TypeError(f"knobs must be a Knobs, not {type(knobs).__name__}")
+        self.knobs, self.vocab_size = knobs, _checked_size(vocab_size, tokenizer)
+        self.seed = noise.fresh_seed() if knobs.seed is None else knobs.seed
+        if end_tokens is None:
+            end_tokens = tokenizer.end_tokens if tokenizer else ()
+        ends = native.as_ids(end_tokens, self.vocab_size, "end_tokens").tolist()
+        _check_needs(knobs, tokenizer, ends)
+        if grammar is None and tokenizer is not None:
+            grammar = compile_grammar(knobs, tokenizer)
+
+        key = noise.stream_key(self.seed, operator.index(choice), knobs.stage)
+        held_back = [*(() if knobs.ignore_eos else ends), *knobs.stop_token_ids]
+        prompt_ids = native.as_ids(prompt, self.vocab_size, "prompt")
+        self._state = state = native.State(knobs, self.vocab_size, key, prompt_ids, held_back)
+        state.extend(native.as_ids(output, self.vocab_size, "output"))
+        self._inherited = state.length
+        self._program = plan(knobs, tokenizer, constrained=grammar is not None)
+        state.set_program(self._program.ops, self._program.deferred)
+        state.exempt(knobs.protected_tokens, PROTECTED)
+        if tokenizer and not knobs.penalize_newline:
+            state.exempt(tokenizer.newlines, PROTECTED)
+
+        self._breakers = Breakers(knobs, tokenizer) if "dry" in self._program.names else None
+        if self._breakers:
+            state.exempt(self._breakers.tokens, BREAKER)
+        self._constraint = Constraint(grammar, knobs, ends, self.vocab_size) if grammar else None
+        if self._constraint:
+            state.attach("grammar_bits", self._constraint.bits)
+        self._step_count = len(self._program.names)
+        self._compiled_only = not (self._program.in_python or self._breakers or self._constraint)
+
+    def sample(self, logits: Any) -> int:
+        """Draw a token and record it. `logits` is left as it was."""
+        row, state = native.as_row(logits, self.vocab_size), self._state
+        if self._compiled_only and state.length < state.capacity:
+            space = native.workspace(self.vocab_size)
+            return self._record(entries.run(state.address, space.address, row, 0, self._step_count, LOAD | DRAW))
+        return self._record(self._run(row, self._step_count, DRAW)[0])
+
+    def draw(self, logits: Any) -> Draw:
+        """`sample`, with the log probabilities and the trace that the knobs ask for."""
+        knobs, row = self.knobs, native.as_row(logits, self.vocab_size)
+        stages = self._stages(row) if knobs.trace else None
+        if knobs.logprobs is not None and knobs.logprobs_mode == "processed":
+            _, space, row = self._run(row, self._step_count, 0)
+            token = self._record(entries.run(self._state.address, space.address, row, 0, 0, DRAW))
+            logprobs: Logprobs | None = logprobs_in(space, token, knobs.logprobs)
+        else:
+            token = self.sample(row)
+            logprobs = None if knobs.logprobs is None else raw_logprobs(row, token, knobs.logprobs)
+        return Draw(token, logprobs, build_trace(self.steps, stages, knobs.trace, [token]) if stages else None)
+
+    def probabilities(self, logits: Any) -> NDArray[np.float64]:
+        """The distribution that the next draw would come from. Records nothing."""
+        ids, shares = self._survivors(native.as_row(logits, self.vocab_size), self._step_count)
+        probabilities = np.zeros(self.vocab_size)
+        probabilities[ids] = shares
+        return probabilities
+
+    def trace(self, logits: Any, top: int = 20) -> Trace:
+        """What each step would do to the `top` best candidates. Records nothing."""
+        if top < 1:
+            raise ValueError(f"top must be at least 1, not {top}")
+        return build_trace(self.steps, self._stages(native.as_row(logits, self.vocab_size)), top, ())
+
+    def accept(self, token: int) -> None:
+        """Record a token that was not drawn, such as a forced one."""
+        ids = native.as_ids([token], self.vocab_size, "token")
+        if self._constraint:
+            self._constraint.consume(int(token))
+        self._state.extend(ids)
+
+    def rewind(self, count: int) -> None:
+        """Forget the last `count` tokens, as if they had never been drawn."""
+        if not 0 <= count <= self._state.length - self._inherited:
+            raise ValueError(f"cannot rewind {count} tokens of {self._state.length - self._inherited}")
+        self._state.retract(count)
+        if self._breakers:
+            self._breakers.rewind(self._state.length)
+        if self._constraint:
+            self._constraint.rewind(count)
+
+    def forced_tokens(self) -> list[int]:
+        """Tokens that the constraint leaves no choice about. `accept` them, and skip their draws."""
+        knobs = self.knobs
+        if self._constraint is None or knobs.allowed_tokens or knobs.no_repeat_ngram_size or self._program.in_python:
+            return []  # Other masks have a say, which only a draw asks for.
+        forced = self._constraint.forced()
+        return forced if {*knobs.banned_tokens, *knobs.stop_token_ids}.isdisjoint(forced) else []
+
+    @property
+    def finished(self) -> bool:
+        """Whether the constraint is complete, so that nothing but an end token can follow."""
+        return self._constraint is not None and self._constraint.finished
+
+    @property
+    def tokens(self) -> list[int]:
+        """The output so far."""
+        tokens: list[int] = self._state.history()[self._state.prompt_length :].tolist()
+        return tokens
+
+    @property
+    def steps(self) -> tuple[str, ...]:
+        """The masks and steps that are on, in the order in which they run."""
+        return self._program.names
+
+    def _prepare(self) -> int:
+        """Bring up to date what Python keeps for the kernels. Returns the state's address."""
+        state = self._state
+        state.reserve(1)
+        if self._breakers:
+            state.fields["since_breaker"] = self._breakers.distance(state.history())
+        if self._constraint:
+            self._constraint.refresh()
+            state.fields["min_output_tokens"] = 0 if self.finished else min(self.knobs.min_output_tokens, 2**40)
+        return state.address
+
+    def _record(self, result: int) -> int:
+        """Follow a kernel that has drawn and pushed a token, or has failed."""
+        if result < 0:
+            raise native.failure(result)
+        self._state.length += 1
+        if self._constraint:
+            self._constraint.consume(result)
+        return result
+
+    def _run(self, row: Logits, until: int, actions: int) -> tuple[int, Workspace, Logits]:
+        """Run the steps before `until`. Returns the kernel's result, its workspace, and the logits last loaded."""
+        address, first = self._prepare(), 0
+        for index in self._program.in_python:
+            if index < until:
+                space = self._run_compiled(address, row, first, index, 0)[1]
+                row, first = self._run_in_python(index, *space.survivors(row)), index + 1
+        return *self._run_compiled(address, row, first, until, actions), row
+
+    def _run_compiled(self, address: int, row: Logits, first: int, last: int, actions: int) -> tuple[int, Workspace]:
+        space = native.workspace(self.vocab_size)
+        result = entries.run(address, space.address, row, first, last, LOAD | actions)
+        if result < FILTERED:
+            raise native.failure(result)
+        return result, space
+
+    def _run_in_python(self, index: int, ids: NDArray[np.int64], gaps: NDArray[np.float64], top: float) -> Logits:
+        logits = np.full(self.vocab_size, -np.inf, np.float32)
+        logits[ids] = np.maximum(gaps + min(max(top, -1e6), 1e6), -1e38)  # A tiny temperature would overflow.
+        history, split = self._state.history().copy(), self._state.prompt_length
+        history.flags.writeable = False
+        try:
+            returned = self._program.in_python[index](logits, History(history[:split], history[split:]))
+            changed = native.as_row(logits if returned is None else returned, self.vocab_size)
+        except Exception as error:
+            raise SamplingError(f"the step {self.steps[index]} failed: {error!r}") from error
+        result = np.full(self.vocab_size, -np.inf, np.float32)
+        result[ids] = changed[ids]
+        return result
+
+    def _survivors(self, row: Logits, until: int) -> Survivors:
+        _, space, row = self._run(row, until, 0)
+        ids, gaps, _ = space.survivors(row)
+        weights = np.exp(gaps)
+        return ids, weights / weights.sum()
+
+    def _stages(self, row: Logits) -> list[Survivors]:
+        return [self._survivors(row, until) for until in range(self._step_count + 1)]
+
+
+def _checked_size(vocab_size: int | None, tokenizer: Tokenizer | None) -> int:
+    if tokenizer is not None and not isinstance(tokenizer, Tokenizer):
+        raise TypeError("tokenizer must be a trimtab.Tokenizer; see Tokenizer.from_huggingface")
+    if vocab_size is None:
+        if tokenizer is None:
+            raise TypeError("a Sampler needs vocab_size or a tokenizer")
+        return len(tokenizer)
+    if not 1 <= operator.index(vocab_size) < 2**31:
+        raise ValueError(f"vocab_size must be at least 1 and fit 31 bits, not {vocab_size}")
+    if tokenizer is not None and vocab_size != len(tokenizer):
+        raise ValueError(f"the tokenizer has {len(tokenizer)} tokens, not {vocab_size}; build it with that vocab_size")
+    return int(vocab_size)
+
+
+def _check_needs(knobs: Knobs, tokenizer: Tokenizer | None, ends: Sequence[int]) -> None:
+    faults = []
+    if tokenizer is None and knobs.constraint:
+        faults.append(knobs.fault(knobs.constraint, "needs the Sampler's tokenizer"))
+    if tokenizer is None and not knobs.penalize_newline:
+        rule = "needs the Sampler's tokenizer; or set it to true, and put the newline's id in protected_tokens"
+        faults.append(knobs.fault("penalize_newline", rule))
+    if knobs.min_output_tokens and not (ends or knobs.stop_token_ids):
+        faults.append(knobs.fault("min_output_tokens", "needs the Sampler's end_tokens or tokenizer"))
+    if faults:
+        raise KnobError(faults)

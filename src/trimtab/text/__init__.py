@@ -1,0 +1,1 @@
+"""From text to tokens and back: tokenizers, templates, stops and tool calls."""
