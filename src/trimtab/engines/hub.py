@@ -1,0 +1,55 @@
+"""The Hugging Face Hub, with its failures put in words that help."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from huggingface_hub import constants
+
+from trimtab.errors import ModelError
+
+
+def cached_snapshot(repo: str) -> Path | None:
+    """The folder of the revision last downloaded, however little of it is there."""
+    if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", repo) or repo.endswith(".gguf"):
+        raise ModelError(f"{repo} is not a file, a folder, or a Hub id such as owner/name or owner/name:Q4_K_M")
+    home = Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}")
+    with suppress(OSError):
+        folder = home / "snapshots" / (home / "refs" / "main").read_text().strip()
+        return folder if folder.is_dir() else None
+    return None
+
+
+def list_files(repo: str) -> list[str]:
+    from huggingface_hub import list_repo_files
+
+    with explained(repo):
+        return list_repo_files(repo)
+
+
+def download(repo: str, names: Sequence[str]) -> Path:
+    """Fetch files, with a progress bar, and return their snapshot. A download that was cut off is fetched again."""
+    from huggingface_hub import snapshot_download
+
+    with explained(repo):
+        return Path(snapshot_download(repo, allow_patterns=list(names)))
+
+
+@contextmanager
+def explained(repo: str) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    try:
+        yield
+    except errors.GatedRepoError:
+        raise ModelError(f"{repo} is gated. Accept its terms on the Hub, and run: hf auth login") from None
+    except errors.RepositoryNotFoundError:
+        raise ModelError(f"{repo} is not a path here, nor a model on the Hub. If it is private: hf auth login") from None
+    except Exception as error:  # The client raises its HTTP library's errors as they are.
+        if isinstance(error, OSError) and error.filename:
+            raise ModelError(f"cannot store {repo}: {error}. Free some space, or point HF_HOME elsewhere.") from error
+        reason = str(error).strip().partition("\n")[0]
+        raise ModelError(f"{repo} is not a path here or in the cache, and fetching it failed: {reason}") from error

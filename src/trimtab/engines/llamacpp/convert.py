@@ -1,0 +1,129 @@
+"""Writing a Llama checkpoint's settings and tensors as GGUF, one tensor in memory at a time."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+from numpy.typing import NDArray
+from rich.console import Console
+from rich.progress import track
+from safetensors import SafetensorError, safe_open
+
+from trimtab.engines.llamacpp.checkpoint import read_json, rope_of, unsupported, weight_files
+from trimtab.engines.llamacpp.vocabulary import checked_vocabulary
+from trimtab.engines.llamacpp.weights import GENERATION_CONFIG_KEY
+from trimtab.errors import ModelError
+
+_STORED_AS = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
+_Type = gguf.GGMLQuantizationType
+
+
+@dataclass(frozen=True)
+class _Tensor:
+    name: str
+    path: Path
+    offset: int
+    shape: tuple[int, ...]
+    dtype: str
+
+    def read(self) -> NDArray[np.float32]:
+        stored = np.fromfile(self.path, _STORED_AS[self.dtype], int(np.prod(self.shape)), offset=self.offset)
+        if self.dtype == "BF16":  # The high half of a float32, and a type that NumPy lacks.
+            stored = (stored.astype(np.uint32) << 16).view(np.float32)
+        return stored.astype(np.float32, copy=False).reshape(self.shape)
+
+    def target_type(self, wanted: _Type) -> _Type:
+        if len(self.shape) == 1:
+            return _Type.F32
+        return _Type.F16 if self.shape[-1] % gguf.GGML_QUANT_SIZES[wanted][0] else wanted
+
+
+def write_gguf(folder: Path, target: Path, kind: str, title: str) -> None:
+    config = read_json(folder / "config.json")
+    with closing(gguf.GGUFWriter(target, "llama")) as writer:
+        try:
+            _describe(writer, config)
+        except KeyError as missing:
+            raise ModelError(f"{folder / 'config.json'} lacks {missing}") from None
+        checked_vocabulary(folder, config, scratch=target).write_to(writer)
+        generation = read_json(folder / "generation_config.json", optional=True)
+        writer.add_string(GENERATION_CONFIG_KEY, json.dumps({"eos_token_id": config.get("eos_token_id")} | generation))
+        writer.add_name(title)
+        writer.add_file_type(gguf.LlamaFileType["ALL_F32" if kind == "F32" else f"MOSTLY_{kind}"])
+        writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+        _write_tensors(writer, _named_tensors(folder, config), config, _Type[kind], title)
+
+
+def _heads(config: Mapping[str, Any]) -> tuple[int, int]:
+    return config["num_attention_heads"], config.get("num_key_value_heads") or config["num_attention_heads"]
+
+
+def _describe(writer: gguf.GGUFWriter, config: Mapping[str, Any]) -> None:
+    heads, kv_heads = _heads(config)
+    head_size = config.get("head_dim") or config["hidden_size"] // heads
+    writer.add_vocab_size(config["vocab_size"])
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_head_count(heads)
+    writer.add_head_count_kv(kv_heads)
+    writer.add_key_length(head_size)
+    writer.add_value_length(head_size)
+    writer.add_rope_dimension_count(head_size)
+    writer.add_rope_freq_base(float(rope_of(config)["rope_theta"]))
+    writer.add_layer_norm_rms_eps(config.get("rms_norm_eps", 1e-6))
+
+
+def _named_tensors(folder: Path, config: Mapping[str, Any]) -> dict[str, _Tensor]:
+    names, tensors = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"]), {}
+    for tensor in (tensor for file in weight_files(folder) for tensor in _index(folder / file)):
+        if not tensor.name.endswith("rotary_emb.inv_freq"):
+            name = names.get_name(tensor.name, try_suffixes=(".weight",))
+            if name is None or tensor.dtype not in _STORED_AS:
+                raise unsupported(f"this one has a {tensor.dtype} tensor {tensor.name}")
+            tensors[name] = tensor
+    return tensors
+
+
+def _index(path: Path) -> list[_Tensor]:
+    """The library checks the file, but cannot hand bfloat16 to NumPy; so the offsets come from the header."""
+    try:
+        with safe_open(path, "numpy"):
+            pass
+    except SafetensorError as error:
+        raise ModelError(f"{path} is damaged ({error}). Delete it and fetch it again.") from None
+    with path.open("rb") as file:
+        size = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(size))
+    return [
+        _Tensor(name, path, 8 + size + entry["data_offsets"][0], tuple(entry["shape"]), entry["dtype"])
+        for name, entry in header.items()
+        if name != "__metadata__"
+    ]
+
+
+def _write_tensors(
+    writer: gguf.GGUFWriter, tensors: Mapping[str, _Tensor], config: Mapping[str, Any], wanted: _Type, title: str
+) -> None:
+    for name, tensor in tensors.items():
+        kind = tensor.target_type(wanted)
+        shape = gguf.quant_shape_to_byte_shape(tensor.shape, kind)
+        writer.add_tensor_info(name, shape, np.dtype(np.uint8), int(np.prod(shape)), raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    heads = dict(zip(("attn_q", "attn_k"), _heads(config), strict=True))
+    for name in track(tensors, f"Importing {title}", console=Console(stderr=True)):
+        values = tensors[name].read()
+        if count := heads.get(name.split(".")[-2]):
+            # transformers rotates each head's two halves against each other; llama.cpp rotates neighbours.
+            values = values.reshape(count, 2, -1, values.shape[-1]).swapaxes(1, 2).reshape(values.shape)
+        writer.write_tensor_data(gguf.quantize(values, tensors[name].target_type(wanted)))

@@ -1,0 +1,76 @@
+"""Turning a plain Llama checkpoint into a cached GGUF file, without PyTorch."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from trimtab.engines.llamacpp.checkpoint import CHECKPOINT_EXTRAS, check_config, read_json, unsupported, weight_files
+from trimtab.errors import ModelError
+
+_VERSION = 1  # Raise it when an import would come out differently.
+_TYPES = {"auto": "Q8_0", "float32": "F32", "float16": "F16", "bfloat16": "BF16"}
+_log = logging.getLogger(__name__)
+
+
+def cache_folder() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "trimtab")
+    return Path(os.environ.get("TRIMTAB_CACHE") or default).expanduser()
+
+
+def import_checkpoint(folder: Path, dtype: str, title: str) -> Path:
+    """The checkpoint's GGUF file, written now if the cache lacks it. The file appears whole or not at all."""
+    check_config(read_json(folder / "config.json"))
+    for name in (*weight_files(folder), "tokenizer.json"):
+        if not (folder / name).is_file():
+            raise unsupported(f"this one has no {name}")
+    kind = _TYPES[dtype]
+    target = cache_folder() / f"{title}-{_identity(folder)}-{kind}.gguf"
+    if target.is_file():
+        return target
+    from trimtab.engines.llamacpp.convert import write_gguf
+
+    partial = target.with_suffix(".partial")  # One name will do under the lock, and a killed run's is overwritten.
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with _alone(target.with_suffix(".lock")):
+            if not target.is_file():
+                try:
+                    write_gguf(folder, partial, kind, title)
+                    with partial.open("r+b") as file:
+                        os.fsync(file.fileno())
+                    partial.replace(target)
+                finally:
+                    partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise ModelError(
+            f"cannot write the imported model to {target.parent}: {error.strerror or error}. "
+            "Free some space, or point TRIMTAB_CACHE at a folder that you can write to."
+        ) from error
+    return target
+
+
+def _identity(folder: Path) -> str:
+    paths = [(folder / name).resolve() for name in (*weight_files(folder), *CHECKPOINT_EXTRAS)]
+    stamps = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in paths if path.is_file()]
+    return hashlib.sha256(repr((_VERSION, stamps)).encode()).hexdigest()[:16]
+
+
+@contextmanager
+def _alone(path: Path) -> Iterator[None]:
+    lock = FileLock(path)
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        _log.warning("Waiting for another process that is importing the same model.")
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()

@@ -1,0 +1,153 @@
+"""A GGUF file that llama.cpp has loaded: its metadata and its tokenizer."""
+
+from __future__ import annotations
+
+import ctypes
+import json
+import logging
+import os
+import weakref
+from collections import deque
+from collections.abc import Callable, Sequence
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any
+
+import llama_cpp
+
+from trimtab.engines.protocol import ModelInfo
+from trimtab.errors import ModelError
+from trimtab.text.tokenizer import Tokenizer
+
+llama: Any = llama_cpp  # Its annotations describe Python values, where ctypes takes and gives pointers.
+GENERATION_CONFIG_KEY = "trimtab.generation_config"  # An import's generation_config.json.
+_SAMPLING_KEYS = {
+    "temp": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "xtc_probability": "xtc_probability",
+    "xtc_threshold": "xtc_threshold",
+    "penalty_last_n": "penalty_window",
+    "penalty_repeat": "repetition_penalty",
+    "mirostat": "mirostat",
+    "mirostat_tau": "mirostat_tau",
+    "mirostat_eta": "mirostat_eta",
+}
+_ERROR_LEVEL = 4
+_log = logging.getLogger(__name__)
+_errors: deque[str] = deque(maxlen=8)
+
+
+@llama.llama_log_callback  # type: ignore[untyped-decorator]
+def _on_log(level: int, text: bytes, _: object) -> None:
+    line = text.decode(errors="replace").strip()
+    if level == _ERROR_LEVEL:
+        _errors.append(line)
+    _log.debug(line)
+
+
+@cache
+def _start() -> None:
+    llama.llama_log_set(_on_log, None)
+    llama.llama_backend_init()
+
+
+def last_error() -> str:
+    """llama.cpp returns only a code or a null; the cause is the first error that it logged since the last call."""
+    cause = _errors[0].split(": ", 1)[-1] if _errors else "it gave no reason"
+    _errors.clear()
+    return cause
+
+
+class Weights:
+    """Freed by `close`, after which the tokenizer can no longer encode."""
+
+    def __init__(self, files: Sequence[Path], *, gpu: bool = False, repack: bool = True, vocab_only: bool = False):
+        _start()
+        params = llama.llama_model_default_params()
+        params.vocab_only, params.use_extra_bufts = vocab_only, repack
+        self.on_gpu = gpu and bool(llama.llama_supports_gpu_offload())
+        params.n_gpu_layers = -1 if self.on_gpu else 0
+        paths = (ctypes.c_char_p * len(files))(*map(os.fsencode, files))
+        _errors.clear()
+        self.handle = llama.llama_model_load_from_splits(paths, len(files), params)
+        if not self.handle:
+            raise ModelError(
+                f"llama.cpp cannot load {files[0].name}: {last_error()}. If the file is damaged, fetch it again."
+            )
+        self.close = weakref.finalize(self, llama.llama_model_free, self.handle)
+        self.close.atexit = False  # A context may still be running on another thread.
+        self._vocab = llama.llama_model_get_vocab(self.handle)
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        vocab, count = self._vocab, llama.llama_vocab_n_tokens(self._vocab)
+        control = llama.LLAMA_TOKEN_ATTR_CONTROL | llama.LLAMA_TOKEN_ATTR_UNKNOWN
+        special = [token for token in range(count) if llama.llama_vocab_get_attr(vocab, token) & control]
+        # llama.cpp guesses further end tokens from their names. An import knows the real ones.
+        named = self.info.generation_config.get("eos_token_id")
+        if named is None:
+            named = [token for token in range(count) if llama.llama_vocab_is_eog(vocab, token)]
+        ends = [llama.llama_vocab_eos(vocab), *([named] if isinstance(named, int) else named)]
+        bos = llama.llama_vocab_bos(vocab)
+        return Tokenizer(
+            self._pieces(count),
+            self.encode,
+            end_tokens=[token for token in dict.fromkeys(ends) if 0 <= token < count],
+            special=special,
+            bos=bos if bos >= 0 and llama.llama_vocab_get_add_bos(vocab) else None,
+        )
+
+    @cached_property
+    def info(self) -> ModelInfo:
+        sampling = {knob: self.metadata(f"general.sampling.{key}") for key, knob in _SAMPLING_KEYS.items()}
+        config = {knob: json.loads(value) for knob, value in sampling.items() if value}
+        ids = {"bos_token": llama.llama_vocab_bos(self._vocab), "eos_token": llama.llama_vocab_eos(self._vocab)}
+        description = _read_text(lambda *into: llama.llama_model_desc(self.handle, *into)) or ""
+        return ModelInfo(
+            architecture=self.metadata("general.architecture") or "",
+            title=self.metadata("general.name") or "",
+            quantization=description.split(" ", 2)[-1],
+            parameters=llama.llama_model_n_params(self.handle),
+            chat_template=self.metadata("tokenizer.chat_template"),
+            template_tokens={
+                name: llama.llama_vocab_get_text(self._vocab, token).decode(errors="replace")
+                for name, token in ids.items()
+                if token >= 0
+            },
+            generation_config=config | json.loads(self.metadata(GENERATION_CONFIG_KEY) or "{}"),
+        )
+
+    def metadata(self, key: str) -> str | None:
+        return _read_text(lambda *into: llama.llama_model_meta_val_str(self.handle, key.encode(), *into))
+
+    def _pieces(self, count: int) -> list[bytes]:
+        pieces, buffer = [], ctypes.create_string_buffer(128)
+        for token in range(count):
+            while (size := llama.llama_token_to_piece(self._vocab, token, buffer, len(buffer), 0, True)) < 0:
+                buffer = ctypes.create_string_buffer(-size)
+            pieces.append(buffer.raw[:size])
+        return pieces
+
+    def encode(self, text: str, parse_special: bool) -> list[int]:
+        if not self.close.alive:
+            raise ModelError("the model is closed")
+        data = text.encode()
+        size = len(data) + 8
+        while True:
+            tokens = (ctypes.c_int32 * size)()
+            count = llama.llama_tokenize(self._vocab, data, len(data), tokens, size, False, parse_special)
+            if count >= 0:
+                return tokens[:count]
+            size = -count
+
+
+def _read_text(read: Callable[[Any, int], int]) -> str | None:
+    """Call a function that works like snprintf."""
+    size = read(ctypes.create_string_buffer(1), 1)
+    if size < 0:
+        return None
+    buffer = ctypes.create_string_buffer(size + 1)
+    read(buffer, len(buffer))
+    return buffer.value.decode(errors="replace")

@@ -1,0 +1,106 @@
+"""What Trimtab needs from an engine: tokens in, logits out."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from trimtab.errors import RequestError
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+    from trimtab.text.tokenizer import Tokenizer
+
+ENGINES = ("auto", "llamacpp", "transformers")
+DEFAULT_CONTEXT = 8192  # Or the model's own, if that is less.
+
+
+@dataclass(frozen=True)
+class EngineOptions:
+    """`context` is for each slot. `repeatable` asks for logits that do not depend on batching or caching."""
+
+    engine: str = "auto"
+    slots: int = 4
+    context: int | None = None
+    threads: int | None = None
+    repeatable: bool = True
+    device: str = "auto"  # "auto" takes a GPU if the engine has one; "cpu" never does.
+    dtype: str = "auto"  # The weights' type: "auto", "float32", "float16" or "bfloat16".
+    trust_remote_code: bool = False
+
+    def __post_init__(self) -> None:
+        for name, least, most in (("slots", 1, 256), ("context", 8, 2**24), ("threads", 1, 512)):
+            value = getattr(self, name)
+            if (value is not None or name == "slots") and (type(value) is not int or not least <= value <= most):
+                raise RequestError(f"{name}={value!r}: must be an integer from {least} to {most}", param=name)
+        for name, words in (("engine", ENGINES), ("dtype", ("auto", "float32", "float16", "bfloat16"))):
+            if getattr(self, name) not in words:
+                raise RequestError(f"{name}={getattr(self, name)!r}: must be one of {', '.join(words)}", param=name)
+
+    def context_for(self, trained: int) -> int:
+        if self.context is not None and self.context > trained:
+            raise RequestError(f"context={self.context}: the model was trained on {trained} tokens", param="context")
+        return self.context or min(trained, DEFAULT_CONTEXT)
+
+    def thread_count(self) -> int:
+        """By default one for each physical core that this process may use; siblings only slow a matmul."""
+        if self.threads:
+            return self.threads
+        try:
+            topology = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+            return len({Path(topology.format(cpu)).read_text() for cpu in os.sched_getaffinity(0)})
+        except (AttributeError, OSError):
+            return max(1, (os.cpu_count() or 2) // 2)
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """What a model's files say of it, besides weights and vocabulary."""
+
+    architecture: str = ""
+    title: str = ""  # The name that the model gives itself.
+    quantization: str = ""
+    parameters: int = 0
+    chat_template: str | None = None
+    template_tokens: Mapping[str, str] = field(default_factory=dict)  # Such as "bos_token", for the template.
+    generation_config: Mapping[str, Any] = field(default_factory=dict)  # Under transformers' names.
+
+
+class Step(NamedTuple):
+    slot: int
+    position: int
+    token: int
+
+
+class Engine(Protocol):
+    """A KV cache for each of `slots` sequences, used from one thread at a time.
+
+    Logits are float32 with one column for each of the tokenizer's tokens, and valid until the next call.
+    A call that fails raises `GenerationError`; the caller then truncates the slots that it named.
+    """
+
+    name: str
+    tokenizer: Tokenizer
+    info: ModelInfo
+    slots: int
+    context: int
+    chunk: int  # The most tokens for one `prefill`.
+
+    def prefill(self, slot: int, start: int, tokens: Sequence[int], *, every_row: bool = False) -> NDArray[np.float32]:
+        """Append tokens to a slot that holds `start`. Returns the logits after the last, or after each."""
+
+    def decode(self, steps: Sequence[Step]) -> Sequence[NDArray[np.float32]]:
+        """Append one token to each of some slots, given in rising order. Returns a row for each."""
+
+    def truncate(self, slot: int, length: int) -> int:
+        """Forget all after `length` tokens. Returns how many remain: 0 for a model that cannot forget in part."""
+
+    def copy(self, source: int, target: int) -> None:
+        """Make one slot hold what another does."""
+
+    def close(self) -> None: ...
