@@ -51,6 +51,11 @@ class KnobError(RequestError):
         return KnobError(replace(fault, key=spelling.get(fault.key, fault.key)) for fault in self.faults)
 
 
+def bad_field(where: str, value: object, rule: str) -> RequestError:
+    """A fault in a field that is not a knob, worded as a knob's is."""
+    return RequestError(str(Fault(where, value, rule)), param=where)
+
+
 class OverloadedError(TrimtabError):
     """There is no room for the request now; the same request may succeed later."""
 

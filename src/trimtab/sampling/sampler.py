@@ -95,9 +95,13 @@ class Sampler:
             return self._record(entries.run(state.address, space.address, row, 0, self._step_count, LOAD | DRAW))
         return self._record(self._run(row, self._step_count, DRAW)[0])
 
-    def draw(self, logits: Any) -> Draw:
-        """`sample`, with the log probabilities and the trace that the knobs ask for."""
-        knobs, row = self.knobs, native.as_row(logits, self.vocab_size)
+    def draw(self, logits: Any, *, banned: Sequence[int] = ()) -> Draw:
+        """`sample`, with the log probabilities and trace that the knobs ask for. `banned` is for this draw alone."""
+        knobs = self.knobs
+        row = raw = native.as_row(logits, self.vocab_size)
+        if banned:
+            row = raw.copy()
+            row[native.as_ids(banned, self.vocab_size, "banned")] = -np.inf
         stages = self._stages(row) if knobs.trace else None
         if knobs.logprobs is not None and knobs.logprobs_mode == "processed":
             _, space, row = self._run(row, self._step_count, 0)
@@ -105,7 +109,7 @@ class Sampler:
             logprobs: Logprobs | None = logprobs_in(space, token, knobs.logprobs)
         else:
             token = self.sample(row)
-            logprobs = None if knobs.logprobs is None else raw_logprobs(row, token, knobs.logprobs)
+            logprobs = None if knobs.logprobs is None else raw_logprobs(raw, token, knobs.logprobs)
         return Draw(token, logprobs, build_trace(self.steps, stages, knobs.trace, [token]) if stages else None)
 
     def probabilities(self, logits: Any) -> NDArray[np.float64]:

@@ -82,14 +82,12 @@ class Tokenizer:
             raise RequestError(f"the text holds half of a surrogate pair, at character {error.start}") from None
         return self._encode(text, parse_special) if text else []
 
-    def encode_exactly(self, text: str, *, avoid: Collection[int] = ()) -> list[int]:
-        """Tokens that spell just `text`: no leading space is added, and no control token or id in `avoid` used."""
-        tokens = self.encode(text)
-        if self.adds_space and text:
-            shield = self.encode(_SHIELD)
-            shielded = self.encode(_SHIELD + text)
-            tokens = shielded[len(shield) :] if shielded[: len(shield)] == shield else self._spell(text.encode())
-        return self.avoiding(tokens, avoid)
+    def encode_exactly(self, text: str) -> list[int]:
+        """Tokens that spell just `text`, without the space that SentencePiece puts first."""
+        if not self.adds_space:
+            return self.encode(text)
+        shield, shielded = self.encode(_SHIELD), self.encode(_SHIELD + text)
+        return shielded[len(shield) :] if shielded[: len(shield)] == shield else self._spell(text.encode())
 
     def avoiding(self, tokens: list[int], avoid: Collection[int]) -> list[int]:
         """The same text with each id in `avoid` spelt out. Some markers are ordinary tokens that text can produce."""

@@ -1,0 +1,1 @@
+"""From a request to its events: planning, scheduling, and writing each choice out."""

@@ -1,0 +1,172 @@
+"""What a request produces: one `Start`, then for each choice any number of `Delta`s and one `Finish`.
+
+A plain reply is these events joined, so it cannot differ from the stream.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal, TypeAlias
+
+from trimtab.text.tool_calls import CallDelta
+
+if TYPE_CHECKING:
+    from trimtab.knobs import Knobs
+    from trimtab.sampling.trace import Trace
+
+Reason: TypeAlias = Literal["stop", "length", "tool_calls"]
+Cause: TypeAlias = Literal["end_token", "stop_string", "stop_token", "constraint", "length", "indent", "time"]
+
+
+@dataclass(frozen=True)
+class Token:
+    """`bytes` are the token's own, and may be part of a character. `top` are the best alternatives."""
+
+    id: int
+    bytes: bytes
+    special: bool = False
+    logprob: float | None = None
+    top: tuple[Token, ...] = ()
+    trace: Trace | None = None
+    candidates: tuple[Token, ...] = ()  # The tokens that `trace` speaks of, in its order.
+
+    @property
+    def text(self) -> str:
+        return self.bytes.decode(errors="replace")
+
+
+@dataclass(frozen=True)
+class Start:
+    """The prompt has been evaluated. `knobs` are the effective ones, with every default filled in."""
+
+    seed: int
+    knobs: Knobs
+    prompt_tokens: int
+    cached_tokens: int = 0
+    seconds: float = 0.0
+    warnings: tuple[str, ...] = ()
+    truncated: bool = False
+    prompt: tuple[Token, ...] = ()  # Only with `echo`,
+    prompt_text: str = ""  # as is this.
+
+
+@dataclass(frozen=True)
+class Delta:
+    """More of one choice. `tokens` are those whose text is now out, reasoning included."""
+
+    choice: int
+    text: str = ""
+    reasoning: str = ""
+    calls: tuple[CallDelta, ...] = ()
+    tokens: tuple[Token, ...] = ()
+
+
+@dataclass(frozen=True)
+class Finish:
+    """`tokens` counts all that the choice generated, with the end token or the stop that its text leaves out."""
+
+    choice: int
+    reason: Reason
+    cause: Cause
+    tokens: int = 0
+    reasoning_tokens: int = 0
+    seconds: float = 0.0
+    stop: str | None = None  # The stop string that matched.
+    last_token: Token | None = None  # The end token or stop id that was drawn.
+
+
+Event: TypeAlias = Start | Delta | Finish
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str  # JSON text, which is incomplete if the choice ended with "length".
+
+
+@dataclass(frozen=True)
+class Choice:
+    text: str
+    reasoning: str
+    tool_calls: tuple[ToolCall, ...]
+    tokens: tuple[Token, ...] = field(repr=False)
+    finish: Finish
+
+    @property
+    def finish_reason(self) -> Reason:
+        return self.finish.reason
+
+
+@dataclass(frozen=True)
+class Result:
+    """A whole reply. `text`, `reasoning`, `tool_calls`, `tokens` and `finish_reason` are the first choice's."""
+
+    start: Start
+    choices: tuple[Choice, ...]
+
+    @classmethod
+    def of(cls, events: Iterable[Event]) -> Result:
+        start, *rest = events
+        assert isinstance(start, Start)
+        deltas: dict[int, list[Delta]] = {}
+        choices: dict[int, Choice] = {}
+        for event in rest:
+            if isinstance(event, Delta):
+                deltas.setdefault(event.choice, []).append(event)
+            elif isinstance(event, Finish):
+                choices[event.choice] = _join(deltas.get(event.choice, []), event)
+        return cls(start, tuple(choices[index] for index in sorted(choices)))
+
+    @property
+    def text(self) -> str:
+        return self.choices[0].text
+
+    @property
+    def reasoning(self) -> str:
+        return self.choices[0].reasoning
+
+    @property
+    def tool_calls(self) -> tuple[ToolCall, ...]:
+        return self.choices[0].tool_calls
+
+    @property
+    def tokens(self) -> tuple[Token, ...]:
+        return self.choices[0].tokens
+
+    @property
+    def finish_reason(self) -> Reason:
+        return self.choices[0].finish_reason
+
+    @property
+    def seed(self) -> int:
+        return self.start.seed
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        return self.start.warnings
+
+    @property
+    def prompt_tokens(self) -> int:
+        return self.start.prompt_tokens
+
+    @property
+    def output_tokens(self) -> int:
+        return sum(choice.finish.tokens for choice in self.choices)
+
+
+def _join(deltas: list[Delta], finish: Finish) -> Choice:
+    calls: dict[int, list[CallDelta]] = {}
+    for piece in (piece for delta in deltas for piece in delta.calls):
+        calls.setdefault(piece.index, []).append(piece)
+    return Choice(
+        "".join(delta.text for delta in deltas),
+        "".join(delta.reasoning for delta in deltas),
+        tuple(
+            ToolCall(pieces[0].id or "", pieces[0].name or "", "".join(piece.arguments for piece in pieces))
+            for pieces in calls.values()
+        ),
+        tuple(token for delta in deltas for token in delta.tokens),
+        finish,
+    )

@@ -1,0 +1,200 @@
+"""Everything that can refuse a request, done on the caller's thread before the request takes a slot."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from trimtab.errors import KnobError, RequestError, bad_field
+from trimtab.generation.request import Chat, Request
+from trimtab.generation.stages import ANSWER_ONLY, reasoning_budget, stage_faults
+from trimtab.generation.tool_grammar import compile_calls
+from trimtab.knobs import Knobs
+from trimtab.sampling.grammar import Grammar, compile_grammar, parts_of
+from trimtab.sampling.noise import fresh_seed
+from trimtab.text.chat import ChatTemplate
+from trimtab.text.healing import Healer
+from trimtab.text.infill.prompt import Infill, InfillBuilder
+from trimtab.text.reasoning import ANSWER, REASONING, Markers
+from trimtab.text.tokenizer import Tokenizer
+from trimtab.text.tools import PLAIN, REQUIRED, Toolset, as_plain_text, format_of
+
+
+@dataclass(frozen=True)
+class Reasoning:
+    knobs: Knobs
+    close: str
+    opening: list[int]  # Tokens with which the model may open its reasoning; none if the prompt has opened it.
+    closing: list[int]
+    budget: int | None
+
+
+@dataclass
+class Plan:
+    """A request made concrete. `knobs` are the answer's."""
+
+    request: Request
+    tokenizer: Tokenizer
+    effective: Knobs
+    knobs: Knobs
+    seed: int
+    end_tokens: tuple[int, ...]
+    warnings: list[str]
+    prompt: list[int] = field(default_factory=list)
+    limit: int = 0  # The most tokens that each choice may generate,
+    room: int = 0  # and the most that the context holds, healed ones included.
+    taken_back: list[int] = field(default_factory=list)  # The prompt's last tokens, removed for healing.
+    truncated: bool = False
+    grammar: Grammar | None = None
+    tools: Toolset | None = None
+    reasoning: Reasoning | None = None
+
+    @property
+    def constrained(self) -> bool:
+        return self.grammar is not None and self.grammar.lapses_after is None
+
+    @property
+    def scores_prompt(self) -> bool:
+        return self.request.echo and self.knobs.logprobs is not None
+
+
+@dataclass
+class Planner:
+    """One model's text side. `defaults` are the server's knobs over the model's own."""
+
+    tokenizer: Tokenizer
+    context: int
+    defaults: Knobs = field(default_factory=Knobs)
+    chat_template: ChatTemplate | None = None
+    infill: InfillBuilder | None = None
+    markers: Markers | None = None
+    strict: bool = False
+
+    def __post_init__(self) -> None:
+        self._healer = Healer(self.tokenizer)
+        self.check(self.defaults)
+
+    @property
+    def stages(self) -> tuple[str, ...]:
+        return (REASONING, ANSWER) if self.markers else ()
+
+    def check(self, knobs: Knobs) -> None:
+        """Raise KnobError for knobs that this model cannot take."""
+        knobs.check_ids(len(self.tokenizer))
+        faults = stage_faults(knobs, self.stages)
+        if knobs.reasoning_budget_tokens and not self.markers:
+            faults.append(knobs.fault("reasoning_budget_tokens", "needs a model that reasons"))
+        if faults:
+            raise KnobError(faults)
+
+    def plan(self, request: Request) -> Plan:
+        self.check(request.knobs)
+        knobs = request.knobs.over(self.defaults).over(request.defaults)
+        seed = fresh_seed() if knobs.seed is None else knobs.seed
+        knobs = knobs.over(Knobs(seed=seed))
+        answer = knobs.for_stage(ANSWER) if self.markers else knobs
+        warnings = [*request.warnings, *request.knobs.warnings]
+        plan = Plan(request, self.tokenizer, knobs, answer, seed, self.tokenizer.end_tokens, warnings)
+
+        if isinstance(request.prompt, Chat):
+            self._plan_chat(plan, request.prompt)
+        elif isinstance(request.prompt, Infill):
+            self._plan_infill(plan, request.prompt)
+        else:
+            plan.prompt = self._raw_prompt(request.prompt)
+        if not isinstance(request.prompt, Chat) and request.knobs.stage_keys(REASONING):
+            warnings.append("only a chat has a reasoning stage, so the reasoning knobs do nothing here")
+        self._check_length(len(plan.prompt) + (not request.evaluate_only), f"is {len(plan.prompt)} tokens")
+        plan.limit = min(knobs.max_output_tokens or self.context, self.context - len(plan.prompt))
+        self._plan_grammar(plan)
+        plan.room = self.context - len(plan.prompt)
+        if self.strict and warnings:
+            raise RequestError(f"{'; '.join(warnings)} (an error, because the server is strict)", code="strict")
+        return plan
+
+    def _check_length(self, needed: int, size: str) -> None:
+        if needed > self.context:
+            message = f"the prompt {size}, which leaves no room in a context of {self.context} tokens"
+            raise RequestError(message, param="prompt", code="context_length_exceeded")
+
+    def _check_characters(self, count: int) -> None:
+        """Refuse what cannot fit however it is tokenized, without tokenizing it."""
+        self._check_length(count // self.tokenizer.longest_piece, f"is {count} characters")
+
+    def _raw_prompt(self, prompt: object) -> list[int]:
+        if isinstance(prompt, str):
+            self._check_characters(len(prompt))
+            tokens = self.tokenizer.start(self.tokenizer.encode(prompt, parse_special=True))
+            # Without a BOS, a model starts a new document after the end of the last.
+            return tokens or list(self.tokenizer.end_tokens[:1])
+        tokens = prompt.tolist() if hasattr(prompt, "tolist") else prompt
+        if not isinstance(tokens, Sequence) or isinstance(tokens, bytes) or not tokens:
+            raise bad_field("prompt", prompt, "must be a string, or a list of one or more token ids")
+        self.tokenizer.check_ids(tokens, "prompt")
+        return list(tokens)
+
+    def _plan_chat(self, plan: Plan, chat: Chat) -> None:
+        template, toolset = self.chat_template, chat.tools
+        if template is None:
+            message = "this model has no chat template; send a completion, or give one with --chat-template"
+            raise RequestError(message, param="messages")
+        self._check_characters(sum(len(message["content"]) for message in chat.messages))
+        messages = chat.messages if template.knows_tools else as_plain_text(chat.messages, toolset)
+        tools = toolset.tools if toolset and template.knows_tools else ()
+        text, plan.prompt = template.render(messages, tools, chat.variables, continue_final=chat.continue_final)
+        if not plan.prompt:
+            raise RequestError("the chat template made an empty prompt", param="messages")
+        plan.tools = toolset
+        plan.warnings += [f"the chat template does not use {name}" for name in chat.variables if name not in template.source]
+        markers = self.markers
+        if markers is None or (state := markers.state_of(text)) == ANSWER or (chat.continue_final and state is None):
+            return
+        opening = [] if state == REASONING else self._marker(markers.open)
+        if markers.always:
+            plan.prompt, opening = plan.prompt + opening, []
+        knobs = plan.effective.for_stage(REASONING).replace(**dict.fromkeys(ANSWER_ONLY))
+        if plan.knobs.constraint or (toolset and toolset.choice == REQUIRED):  # The reply must reach its answer.
+            knobs = knobs.replace(min_output_tokens=self.context, max_output_tokens=None)
+        budget = reasoning_budget(plan.effective)
+        plan.reasoning = Reasoning(knobs, markers.close, opening, self._marker(markers.close), budget)
+
+    def _marker(self, text: str) -> list[int]:
+        token = self.tokenizer.find(text)
+        return self.tokenizer.encode_exactly(text) if token is None else [token]
+
+    def _plan_infill(self, plan: Plan, infill: Infill) -> None:
+        if self.infill is None:
+            message = "suffix needs an infill template, and none fits this model; name one with --infill-template"
+            raise RequestError(message, param="suffix")
+        reserved = min(plan.knobs.max_output_tokens or self.context, self.context // 4)
+        plan.prompt, trimmed = self.infill.build(infill, self.context - reserved)
+        plan.end_tokens = tuple(dict.fromkeys((*plan.end_tokens, *self.infill.end_tokens)))
+        if trimmed:
+            plan.truncated = True
+            plan.warnings.append(f"to fit the context, the prompt leaves out {trimmed}")
+
+    def _plan_grammar(self, plan: Plan) -> None:
+        knobs, tools = plan.knobs, plan.tools
+        plan.grammar = compile_grammar(knobs, self.tokenizer)  # Alone first, so that its faults bear its name.
+        if tools and (tools.choice == REQUIRED or plan.grammar):
+            if tools.choice == REQUIRED and knobs.constraint:
+                plan.warnings.append(f"{knobs.spelling(knobs.constraint)} does nothing, since a tool must be called")
+            template = self.chat_template
+            form = format_of(template.source) if template and template.knows_tools else PLAIN
+            plan.grammar = compile_calls(tools, form, self.tokenizer, [] if tools.choice == REQUIRED else parts_of(knobs))
+        elif tools and any(function.get("strict") for function in tools.functions.values()):
+            plan.warnings.append('strict arguments are enforced only when tool_choice is "required" or names a tool')
+
+        if plan.constrained and (plan.request.min_indent or plan.request.time_limit is not None):
+            raise RequestError("a limit on indentation or time cannot be combined with a constraint")
+        if knobs.token_healing and not plan.request.evaluate_only:
+            self._plan_healing(plan)
+
+    def _plan_healing(self, plan: Plan) -> None:
+        if plan.scores_prompt or plan.tools or plan.reasoning:
+            rule = "cannot be combined with tools, reasoning, or the prompt's own logprobs"
+            raise KnobError([plan.knobs.fault("token_healing", rule)])
+        kept, tail = self._healer.split(plan.prompt, plan.end_tokens)
+        if tail:
+            plan.prompt, plan.taken_back = kept, plan.prompt[len(kept) :]
+            plan.grammar = compile_grammar(plan.knobs, self.tokenizer, prefix=tail)

@@ -1,0 +1,90 @@
+"""The engine's slots, and what each still holds that a later prompt can reuse."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trimtab.engines.protocol import Engine
+from trimtab.errors import GenerationError
+
+_WORTH_COPYING = 8  # Tokens. A copy costs about as much as evaluating one or two.
+_REFRESH_CHUNK = 16  # Small, since a request that arrives meanwhile has to wait for it.
+
+
+@dataclass(eq=False)
+class Slot:
+    index: int
+    length: int = 0  # Tokens that the engine holds,
+    prompt: list[int] = field(default_factory=list)  # of which these, the first, may serve another prompt.
+    reply: list[int] = field(default_factory=list)  # Tokens likely to follow `prompt` in the next request.
+    busy: bool = False
+    last_used: int = 0
+
+
+def common_length(left: Sequence[int], right: Sequence[int]) -> int:
+    low, high = 0, min(len(left), len(right))
+    while low < high:  # Comparing slices in C beats a Python loop by far.
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if left[low:middle] == right[low:middle] else (low, middle - 1)
+    return low
+
+
+class Slots:
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._clock = engine, itertools.count(1)
+        self._slots = [Slot(index) for index in range(engine.slots)]
+
+    def take(self, prompt: list[int], reusable: int) -> Slot:
+        """A free slot that holds as much as any does of the prompt's first `reusable` tokens, and nothing else."""
+
+        def shared(slot: Slot) -> int:
+            length = min(common_length(slot.prompt, prompt), reusable)
+            return length - (len(prompt) - length == 1 and length > 0)  # Leave no lone token to evaluate.
+
+        lengths = {slot: shared(slot) for slot in self._slots}
+        free = [slot for slot in self._slots if not slot.busy]
+        # A slot that is mostly this prompt, else the stalest: a shared preamble must not evict a whole chat.
+        mostly = [slot for slot in free if 2 * lengths[slot] > len(slot.prompt)]
+        slot = max(mostly, key=lengths.__getitem__) if mostly else min(free, key=lambda slot: slot.last_used)
+        source, length = max(lengths, key=lengths.__getitem__), lengths[slot]
+        slot.prompt, slot.reply, slot.length = [], [], 0  # True whatever fails below.
+        if lengths[source] >= length + _WORTH_COPYING or lengths[source] == len(prompt) > length:
+            self._engine.copy(source.index, slot.index)
+            length = lengths[source]
+        slot.length = self._engine.truncate(slot.index, length)
+        slot.prompt, slot.busy = prompt[: slot.length], True
+        return slot
+
+    def release(self, slot: Slot, reply: list[int]) -> None:
+        slot.busy, slot.reply, slot.last_used = False, reply, next(self._clock)
+
+    def extend_prompt(self, slot: Slot, tokens: list[int], *, every_row: bool = False) -> NDArray[np.float32]:
+        rows = self._engine.prefill(slot.index, slot.length, tokens, every_row=every_row)
+        if len(tokens) > 1:  # A one-token prompt went the lone token's way.
+            slot.prompt += tokens
+        slot.length += len(tokens)
+        return rows
+
+    def rewind(self, slot: Slot, length: int) -> None:
+        if slot.length > length:
+            slot.length = self._engine.truncate(slot.index, length)
+            if slot.length != length:
+                raise GenerationError("this model cannot take tokens back, which banned_phrases needs")
+
+    def refresh(self) -> bool:
+        """Evaluate a little of some reply again, as a prompt. Returns whether there was any."""
+        slot = max((slot for slot in self._slots if len(slot.reply) > 1), key=lambda slot: slot.last_used, default=None)
+        if slot is None:
+            return False
+        tokens, reply = slot.reply[:_REFRESH_CHUNK], slot.reply[_REFRESH_CHUNK:]
+        prompt, slot.prompt, slot.reply = slot.prompt, [], []  # True whatever fails below.
+        slot.length = self._engine.truncate(slot.index, len(prompt))
+        if prompt and slot.length == len(prompt):
+            self._engine.prefill(slot.index, slot.length, tokens)
+            slot.prompt, slot.reply, slot.length = prompt + tokens, reply, slot.length + len(tokens)
+        return True

@@ -1,0 +1,33 @@
+"""Which stages a served model has, and which knobs each of them can set for itself."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from trimtab.errors import Fault
+from trimtab.knobs import CONSTRAINTS, Knobs
+from trimtab.text.reasoning import REASONING
+
+_WHOLE_REPLY = ("n", "logprobs", "logprobs_mode", "trace", "token_healing", "reasoning_budget_tokens")
+# Reasoning ends at its marker or its budget, and is never constrained.
+ANSWER_ONLY = (*CONSTRAINTS, "stop", "stop_token_ids", "include_stop", "min_output_tokens")
+
+
+def stage_faults(knobs: Knobs, stages: Sequence[str]) -> list[Fault]:
+    faults = []
+    for stage in knobs.stages:
+        for knob, key in knobs.stage_keys(stage).items():
+            if stage not in stages:
+                listed = f"its stages are {', '.join(stages)}" if stages else "it has no stages"
+                faults.append(knobs.fault(key, f"sets {knob} for the stage {stage}, which this model lacks; {listed}"))
+            elif knob in _WHOLE_REPLY:
+                faults.append(knobs.fault(key, f"cannot differ by stage; set {knob}"))
+            elif stage == REASONING and knob in ANSWER_ONLY:
+                faults.append(knobs.fault(key, f"{knob} applies to the answer only"))
+    return faults
+
+
+def reasoning_budget(knobs: Knobs) -> int | None:
+    """`reasoning_max_tokens` is a budget too, and the smaller holds."""
+    own = knobs.for_stage(REASONING).max_output_tokens if "max_output_tokens" in knobs.stage_keys(REASONING) else None
+    return min((limit for limit in (own, knobs.reasoning_budget_tokens) if limit is not None), default=None)

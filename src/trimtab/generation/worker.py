@@ -1,0 +1,87 @@
+"""The thread that owns the engine."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections.abc import Sequence
+
+from trimtab.errors import GenerationError, OverloadedError
+from trimtab.generation.scheduler import Job, Scheduler
+
+_QUIET = 0.05  # Seconds without a request, after which idle work begins.
+_log = logging.getLogger(__name__)
+
+
+class Worker:
+    """Steps a scheduler while there is work. `submit` and `stop` are for any thread."""
+
+    def __init__(self, scheduler: Scheduler, *, works_when_idle: bool = False) -> None:
+        self.scheduler, self.works_when_idle = scheduler, works_when_idle
+        self._arrivals: list[Job] = []
+        self._stopping = False
+        self._changed = threading.Condition()
+        self._thread = threading.Thread(target=self._run, name="trimtab-generation", daemon=True)
+        self._thread.start()
+
+    @property
+    def alive(self) -> bool:
+        return self._thread.is_alive() and not self._stopping
+
+    @property
+    def waiting(self) -> int:
+        """Requests that have no slot yet."""
+        return sum(not job.over and not job.next_choice for job in (*self.scheduler.queue.copy(), *self._arrivals))
+
+    def submit(self, jobs: Sequence[Job], most_waiting: int | None = None) -> None:
+        """Queue all of the jobs, or none if `most_waiting` requests already wait."""
+        with self._changed:
+            if not self.alive:
+                raise GenerationError("the model is closed")
+            if most_waiting is not None and self.waiting >= most_waiting:
+                raise OverloadedError(f"the queue is full: {most_waiting} requests are waiting")
+            self._arrivals += jobs
+            self._changed.notify()
+
+    def stop(self) -> None:
+        """Fail what is unfinished, and wait until the engine is no longer in use."""
+        with self._changed:
+            self._stopping = True
+            self._changed.notify()
+        self._thread.join()
+
+    def _run(self) -> None:
+        try:
+            self._loop()
+        finally:
+            with self._changed:
+                self._stopping = True
+                self._collect()
+            self.scheduler.fail_all(GenerationError("the model was closed"))
+
+    def _loop(self) -> None:
+        wait: float | None = None  # How long to wait for a request before going on without one.
+        busy = False
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._arrivals or self._stopping, wait)
+                if self._stopping:
+                    return
+                busy = self._collect() or busy
+            if busy:
+                busy = self.scheduler.step()
+                wait = 0 if busy else _QUIET if self.works_when_idle else None
+            else:
+                wait = 0 if self._refresh() else None
+
+    def _collect(self) -> bool:
+        arrivals, self._arrivals = self._arrivals, []
+        self.scheduler.queue += arrivals
+        return bool(arrivals)
+
+    def _refresh(self) -> bool:
+        try:
+            return self.scheduler.refresh()
+        except Exception:
+            _log.exception("Evaluating a reply ahead of its next turn failed")
+            return False

@@ -1,0 +1,79 @@
+"""Ending a stream of text early: at a stop string, or at a line that is indented too little."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterable
+from typing import AnyStr, Generic
+
+
+class Patterns(Generic[AnyStr]):
+    """Strings to watch for in a stream."""
+
+    def __init__(self, patterns: Iterable[AnyStr]) -> None:
+        self._sorted: list[AnyStr] = sorted(set(patterns))
+        self._longest = max(map(len, self._sorted), default=0)
+
+    def matches(self, text: AnyStr, seen: int = 0) -> list[tuple[int, int]]:
+        """The start and end of each match that ends after `seen`: first to end first, and the longest on a tie."""
+        found = []
+        for pattern in self._sorted:
+            start = text.find(pattern, max(seen - len(pattern) + 1, 0))
+            while start >= 0:
+                found.append((start, start + len(pattern)))
+                start = text.find(pattern, start + 1)
+        return sorted(found, key=lambda span: (span[1], span[0]))
+
+    def safe_length(self, text: AnyStr) -> int:
+        """How much of `text` cannot be the start of a match that is still to end."""
+        for start in range(max(len(text) - self._longest + 1, 0), len(text)):
+            tail = text[start:]
+            index = bisect_left(self._sorted, tail)
+            if any(len(other) > len(tail) and other.startswith(tail) for other in self._sorted[index : index + 2]):
+                return start
+        return len(text)
+
+
+class StopMatcher:
+    """Feed text in, and get back the part that no stop can claim. Only the start of a possible stop is held."""
+
+    def __init__(self, stops: Patterns[str], *, include: bool = False) -> None:
+        self._stops, self._include, self._held = stops, include, ""
+        self.matched: str | None = None
+        self.after = ""  # What followed the match.
+
+    def feed(self, text: str, may_end: Callable[[str], bool] = lambda ending: True) -> str:
+        """`may_end` is asked about the unreleased text that a match would leave, and can veto the match."""
+        seen, text = len(self._held), self._held + text
+        for start, end in self._stops.matches(text, seen):
+            ending = text[: end if self._include else start]
+            if may_end(ending):
+                self._held, self.matched, self.after = "", text[start:end], text[end:]
+                return ending
+        safe = self._stops.safe_length(text)
+        self._held = text[safe:]
+        return text[:safe]
+
+    def flush(self) -> str:
+        held, self._held = self._held, ""
+        return held
+
+
+class IndentLimit:
+    """Ends at a later line whose text starts after fewer than `least` blanks. That line's blanks stay."""
+
+    def __init__(self, least: int) -> None:
+        self._least = least
+        self._blanks: int | None = None  # None once the line has text; the first line counts as having some.
+        self.reached = False
+
+    def feed(self, text: str) -> str:
+        for index, character in enumerate(text):
+            if character == "\n":
+                self._blanks = 0
+            elif self._blanks is not None and character != "\r":
+                if character not in " \t" and self._blanks < self._least:
+                    self.reached = True
+                    return text[:index]
+                self._blanks = self._blanks + 1 if character in " \t" else None
+        return text

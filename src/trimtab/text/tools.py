@@ -1,0 +1,113 @@
+"""Tools that a model may call, and the forms in which models write calls."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from trimtab.errors import bad_field
+from trimtab.text.messages import Message
+
+AUTO, NONE, REQUIRED = "auto", "none", "required"
+NAME = r"[\w.:-]{1,128}"
+
+
+@dataclass(frozen=True)
+class Toolset:
+    """`tools` are in OpenAI's chat form. A `required` call to one named tool has that name in `only`."""
+
+    tools: tuple[dict[str, Any], ...]
+    choice: str = AUTO
+    only: str | None = None
+    parallel: bool = True
+
+    @classmethod
+    def checked(cls, tools: object, choice: object = None, parallel: object = None) -> Toolset | None:
+        """From OpenAI's `tools`, `tool_choice` and `parallel_tool_calls`; None if no call can be made."""
+        if not isinstance(tools, list | tuple | None):
+            raise bad_field("tools", tools, "must be a list")
+        if not isinstance(parallel, bool | None):
+            raise bad_field("parallel_tool_calls", parallel, "must be true or false")
+        checked = tuple(_tool(tool, f"tools[{index}]") for index, tool in enumerate(tools or ()))
+        names = [tool["function"]["name"] for tool in checked]
+        if len(set(names)) < len(names):
+            raise bad_field("tools", names, "two tools have the same name")
+        only = None
+        if isinstance(choice, Mapping):
+            function = choice.get("function", choice)
+            only = function.get("name") if isinstance(function, Mapping) else None
+            if only not in names:
+                raise bad_field("tool_choice", only, f"must name one of the tools: {', '.join(names) or 'there are none'}")
+            choice = REQUIRED
+        if choice not in (None, AUTO, NONE, REQUIRED):
+            raise bad_field("tool_choice", choice, 'must be "auto", "none", "required" or a named function')
+        if choice == REQUIRED and not checked:
+            raise bad_field("tool_choice", choice, "needs tools")
+        if choice == NONE or not checked:
+            return None
+        return cls(checked, str(choice or AUTO), only, parallel is not False and only is None)
+
+    @property
+    def functions(self) -> dict[str, Mapping[str, Any]]:
+        """The functions that may be called, by name."""
+        functions = (tool["function"] for tool in self.tools)
+        return {function["name"]: function for function in functions if self.only in (None, function["name"])}
+
+
+def _tool(tool: object, where: str) -> dict[str, Any]:
+    if not isinstance(tool, Mapping) or tool.get("type", "function") != "function":
+        raise bad_field(where, tool, "only tools of type function are supported")
+    function = tool.get("function")
+    if not isinstance(function, Mapping):
+        raise bad_field(f"{where}.function", function, "must be an object")
+    name = function.get("name")
+    if not isinstance(name, str) or not re.fullmatch(NAME, name):
+        raise bad_field(f"{where}.function.name", name, "must be 1 to 128 letters, digits, _ . : or -")
+    if not isinstance(function.get("parameters"), Mapping | None):
+        raise bad_field(f"{where}.function.parameters", function["parameters"], "must be a JSON Schema object")
+    return {"type": "function", "function": {key: value for key, value in function.items() if value is not None}}
+
+
+class CallFormat(NamedTuple):
+    """Calls are written `start call (between call)* end`; `between` is None where a reply holds one call."""
+
+    start: tuple[str, ...]  # In pieces, since a marker may be a control token.
+    between: tuple[str, ...] | None
+    end: tuple[str, ...]
+    arguments_key: str
+
+
+HERMES = CallFormat(
+    ("<tool_call>", "\n"), ("\n", "</tool_call>", "\n", "<tool_call>", "\n"), ("\n", "</tool_call>"), "arguments"
+)
+MISTRAL = CallFormat(("[TOOL_CALLS]", "["), (", ",), ("]",), "arguments")
+LLAMA3 = CallFormat((), None, (), "parameters")
+PLAIN = CallFormat((), None, (), "arguments")
+
+
+def format_of(chat_template: str) -> CallFormat:
+    signs = (("<tool_call>", HERMES), ("[TOOL_CALLS]", MISTRAL), ("ipython", LLAMA3))
+    return next((form for sign, form in signs if sign in chat_template), PLAIN)
+
+
+def as_plain_text(messages: Sequence[Message], toolset: Toolset | None) -> list[Message]:
+    """The same conversation for a template that knows no tools, with tools, calls and results written out."""
+    plain: list[Message] = []
+    for message in messages:
+        calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", ())]
+        role, content = message["role"], "\n".join(filter(None, [message["content"], *calls]))
+        if role == "tool":
+            role, content = "user", f"Tool result: {content}"
+        if message["role"] == "tool" and plain and plain[-1]["role"] == role:  # Many templates insist on turns.
+            plain[-1]["content"] += f"\n{content}"
+        else:
+            plain.append({key: message[key] for key in message if key != "tool_calls"} | {"role": role, "content": content})
+    if toolset is not None:
+        listed = "\n".join(json.dumps(function, ensure_ascii=False) for function in toolset.functions.values())
+        form = '{"name": <its name>, "arguments": <a JSON object>}'
+        # In the first message, whatever its role: some templates have no system turn.
+        plain[0]["content"] = f"You can call these tools:\n{listed}\nTo call one, reply with only {form}.\n\n{plain[0]['content']}"
+    return plain
