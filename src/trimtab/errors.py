@@ -11,6 +11,11 @@ from typing import Any
 class TrimtabError(Exception):
     """The root of the tree. The message is written for the user, and safe to send in a reply."""
 
+    status = 500  # How a server answers.
+    param: str | None = None
+    code: str | None = None
+    retry_after: int | None = None  # Seconds.
+
 
 class TrimtabWarning(UserWarning):
     """A request is served, but not quite as it was written."""
@@ -59,13 +64,29 @@ def bad_field(where: str, value: object, rule: str) -> RequestError:
 class OverloadedError(TrimtabError):
     """There is no room for the request now; the same request may succeed later."""
 
+    status, code, retry_after = 429, "overloaded", 1
+
+
+class UnavailableError(TrimtabError):
+    """The server is shutting down, or its model is closed."""
+
+    status, code, retry_after = 503, "unavailable", 1
+
 
 class GenerationError(TrimtabError, RuntimeError):
     """A request that was accepted failed on its way."""
 
 
 class SamplingError(GenerationError):
-    """No token can be drawn: the logits are not numbers, or every token is masked."""
+    """No token can be drawn, as when the knobs and the constraint between them mask every one."""
+
+    status, code = 400, "nothing_to_draw"
+
+
+class BadLogitsError(SamplingError):
+    """The logits are not numbers, which is no fault of the request."""
+
+    status, code = 500, "bad_logits"
 
 
 class BatchSamplingError(SamplingError):

@@ -47,7 +47,9 @@ def explained(repo: str) -> Iterator[None]:
     except errors.GatedRepoError:
         raise ModelError(f"{repo} is gated. Accept its terms on the Hub, and run: hf auth login") from None
     except errors.RepositoryNotFoundError:
-        raise ModelError(f"{repo} is not a path here, nor a model on the Hub. If it is private: hf auth login") from None
+        raise ModelError(
+            f"{repo} is not a path here, nor a model on the Hub. If it is private: hf auth login"
+        ) from None
     except Exception as error:  # The client raises its HTTP library's errors as they are.
         if isinstance(error, OSError) and error.filename:
             raise ModelError(f"cannot store {repo}: {error}. Free some space, or point HF_HOME elsewhere.") from error

@@ -145,7 +145,9 @@ class Planner:
         if not plan.prompt:
             raise RequestError("the chat template made an empty prompt", param="messages")
         plan.tools = toolset
-        plan.warnings += [f"the chat template does not use {name}" for name in chat.variables if name not in template.source]
+        plan.warnings += [
+            f"the chat template does not use {name}" for name in chat.variables if name not in template.source
+        ]
         markers = self.markers
         if markers is None or (state := markers.state_of(text)) == ANSWER or (chat.continue_final and state is None):
             return
@@ -181,7 +183,9 @@ class Planner:
                 plan.warnings.append(f"{knobs.spelling(knobs.constraint)} does nothing, since a tool must be called")
             template = self.chat_template
             form = format_of(template.source) if template and template.knows_tools else PLAIN
-            plan.grammar = compile_calls(tools, form, self.tokenizer, [] if tools.choice == REQUIRED else parts_of(knobs))
+            plan.grammar = compile_calls(
+                tools, form, self.tokenizer, [] if tools.choice == REQUIRED else parts_of(knobs)
+            )
         elif tools and any(function.get("strict") for function in tools.functions.values()):
             plan.warnings.append('strict arguments are enforced only when tool_choice is "required" or names a tool')
 

@@ -17,7 +17,9 @@ def compile_calls(toolset: Toolset, form: CallFormat, tokenizer: Tokenizer, othe
 
     def spelt(pieces: Sequence[str]) -> str:
         tokens = [tokenizer.find(piece) for piece in pieces]
-        return " ".join(f"<[{t}]>" if t in tokenizer.special else literal(p) for t, p in zip(tokens, pieces, strict=True))
+        return " ".join(
+            f"<[{t}]>" if t in tokenizer.special else literal(p) for t, p in zip(tokens, pieces, strict=True)
+        )
 
     parts, calls = [], []
     for index, (name, function) in enumerate(toolset.functions.items()):

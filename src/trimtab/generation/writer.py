@@ -166,7 +166,9 @@ class Writer:
     def _emit(self, text: str = "", reasoning: str = "", calls: Sequence[CallDelta] = (), last: bool = False) -> None:
         """A token goes out with the end of its text; or last of all, if only its start was let out."""
         tokens = []
-        while self._waiting and (self._waiting[0][2] <= self._released or (last and self._waiting[0][1] < self._released)):
+        while self._waiting and (
+            self._waiting[0][2] <= self._released or (last and self._waiting[0][1] < self._released)
+        ):
             tokens.append(self._waiting.popleft()[0])
         if text or reasoning or calls or tokens:
             self.events.append(Delta(self._index, text, reasoning, tuple(calls), tuple(tokens)))
@@ -181,5 +183,7 @@ class Writer:
             reason = "tool_calls"
         seconds, self.finished = time.monotonic() - self._started, True
         self.events.append(
-            Finish(self._index, reason, cause, self.count, self.reasoning_count, seconds, self._stops.matched, last_token)
+            Finish(
+                self._index, reason, cause, self.count, self.reasoning_count, seconds, self._stops.matched, last_token
+            )
         )

@@ -25,14 +25,18 @@ class Checked:
         return self.spelling[join_key(stage if knob in self.stages.get(stage, ()) else "", knob)]
 
 
-def check(given: Mapping[str, object]) -> Checked:
-    """Check each key, then the keys together. Raises one KnobError that lists every fault."""
+def check(given: Mapping[str, object], spelling: Mapping[str, str]) -> Checked:
+    """Check each key, then the keys together. Raises one KnobError that lists every fault.
+
+    `spelling` holds the caller's own name for any key that stands in for it.
+    """
     faults: list[Fault] = []
     candidates: dict[tuple[str, str], list[tuple[int, str, Any]]] = {}
-    for spelt, value in given.items():
+    for name, value in given.items():
         if value is None:
             continue
-        if (key := parse_key(spelt)) is None:
+        spelt = spelling.get(name, name)
+        if (key := parse_key(name)) is None:
             faults.append(unknown_knob(spelt, value, likely_knob(spelt)))
             continue
         try:

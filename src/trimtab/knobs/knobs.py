@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn
 
 from trimtab.errors import Fault, KnobError, brief
@@ -27,7 +27,7 @@ class Knobs(Declaration):
     stage: str  # The stage that `for_stage` chose, which has noise of its own; otherwise empty.
 
     def __init__(self, /, **values: object) -> None:
-        self._adopt(check(values), "")
+        self._adopt(check(values, {}), "")
 
     def _adopt(self, checked: Checked, stage: str) -> Knobs:
         vars(self).update(checked.stages.get("", {}), _checked=checked, stage=stage)
@@ -36,6 +36,11 @@ class Knobs(Declaration):
     @classmethod
     def _of(cls, checked: Checked, stage: str) -> Knobs:
         return cls.__new__(cls)._adopt(checked, stage)
+
+    @classmethod
+    def spelt(cls, values: Mapping[str, object], spelling: Mapping[str, str]) -> Knobs:
+        """Knobs whose faults and warnings use other names, such as another API's: `spelling` maps a key to its name."""
+        return cls._of(check(values, spelling), "")
 
     @classmethod
     def preset(cls, name: str) -> Knobs:
@@ -79,8 +84,8 @@ class Knobs(Declaration):
     def replace(self, /, **changes: object) -> Knobs:
         """A copy with some knobs changed. `None` unsets one."""
         replaced = {join_key(key.stage, key.knob) for key in map(parse_key, changes) if key}
-        kept = {self.spelling(key): value for key, value in self._flat().items() if key not in replaced}
-        return self._of(check(kept | changes), self.stage)
+        kept = {key: value for key, value in self._flat().items() if key not in replaced}
+        return self._of(check(kept | changes, {key: self.spelling(key) for key in kept}), self.stage)
 
     def over(self, defaults: Knobs) -> Knobs:
         """These knobs, with `defaults` filling in what they leave unset and do not contradict."""

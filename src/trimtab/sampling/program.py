@@ -26,7 +26,13 @@ class Program:
 
 
 def plan(knobs: Knobs, tokenizer: Tokenizer | None, *, constrained: bool) -> Program:
-    masked = (knobs.allowed_tokens, constrained, knobs.banned_tokens, knobs.min_output_tokens, knobs.no_repeat_ngram_size)
+    masked = (
+        knobs.allowed_tokens,
+        constrained,
+        knobs.banned_tokens,
+        knobs.min_output_tokens,
+        knobs.no_repeat_ngram_size,
+    )
     names = [*(name for name, on in zip(MASKS, masked, strict=True) if on), *knobs.steps]
     if knobs.temperature == 0:
         names.append("greedy")

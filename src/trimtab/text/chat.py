@@ -86,7 +86,9 @@ class ChatTemplate:
         if not hidden:
             return Rendered(text, self._tokenizer.start(self._tokenizer.encode(text, parse_special=True)))
         parts = enumerate(pattern.split(text))  # Every second part is a control token.
-        tokens = [t for index, part in parts for t in self._tokenizer.encode(reveal(part), parse_special=index % 2 == 1)]
+        tokens = [
+            t for index, part in parts for t in self._tokenizer.encode(reveal(part), parse_special=index % 2 == 1)
+        ]
         return Rendered(reveal(text), self._tokenizer.start(tokens))
 
 

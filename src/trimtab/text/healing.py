@@ -17,7 +17,9 @@ class Healer:
 
     @cached_property
     def _sorted(self) -> list[bytes]:
-        return sorted(piece for token, piece in enumerate(self._tokenizer.pieces) if token not in self._tokenizer.special)
+        return sorted(
+            piece for token, piece in enumerate(self._tokenizer.pieces) if token not in self._tokenizer.special
+        )
 
     def split(self, tokens: Sequence[int], markers: Collection[int] = ()) -> tuple[list[int], str]:
         """The tokens to keep, and the text that the model must then write again. No marker is taken back."""

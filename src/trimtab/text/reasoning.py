@@ -28,4 +28,6 @@ _KNOWN = (
 
 
 def markers_in(chat_template: str) -> Markers | None:
-    return next((markers for markers in _KNOWN if markers.close in chat_template or markers.open in chat_template), None)
+    return next(
+        (markers for markers in _KNOWN if markers.close in chat_template or markers.open in chat_template), None
+    )

@@ -40,7 +40,9 @@ class Toolset:
             function = choice.get("function", choice)
             only = function.get("name") if isinstance(function, Mapping) else None
             if only not in names:
-                raise bad_field("tool_choice", only, f"must name one of the tools: {', '.join(names) or 'there are none'}")
+                raise bad_field(
+                    "tool_choice", only, f"must name one of the tools: {', '.join(names) or 'there are none'}"
+                )
             choice = REQUIRED
         if choice not in (None, AUTO, NONE, REQUIRED):
             raise bad_field("tool_choice", choice, 'must be "auto", "none", "required" or a named function')
@@ -104,10 +106,14 @@ def as_plain_text(messages: Sequence[Message], toolset: Toolset | None) -> list[
         if message["role"] == "tool" and plain and plain[-1]["role"] == role:  # Many templates insist on turns.
             plain[-1]["content"] += f"\n{content}"
         else:
-            plain.append({key: message[key] for key in message if key != "tool_calls"} | {"role": role, "content": content})
+            plain.append(
+                {key: message[key] for key in message if key != "tool_calls"} | {"role": role, "content": content}
+            )
     if toolset is not None:
         listed = "\n".join(json.dumps(function, ensure_ascii=False) for function in toolset.functions.values())
         form = '{"name": <its name>, "arguments": <a JSON object>}'
         # In the first message, whatever its role: some templates have no system turn.
-        plain[0]["content"] = f"You can call these tools:\n{listed}\nTo call one, reply with only {form}.\n\n{plain[0]['content']}"
+        plain[0]["content"] = (
+            f"You can call these tools:\n{listed}\nTo call one, reply with only {form}.\n\n{plain[0]['content']}"
+        )
     return plain

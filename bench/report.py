@@ -1,0 +1,36 @@
+"""How benchmarks print: Markdown tables, and whether each target was met."""
+
+import os
+import platform
+import re
+from pathlib import Path
+
+
+def hardware():
+    try:
+        info = Path("/proc/cpuinfo").read_text()
+    except OSError:
+        info = ""
+    name = re.search(r"model name\s*: (.*)", info)
+    vectors = next((flag for flag in ("avx512f", "avx2", "asimd") if flag in info.split()), platform.machine())
+    processor = name[1] if name else platform.processor()
+    return f"{processor}, {os.cpu_count()} cores, {vectors}, Python {platform.python_version()}"
+
+
+def _cell(value):
+    if not isinstance(value, float):
+        return "–" if value is None else str(value)
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.1f}" if abs(value) >= 10 else f"{value:.2f}"
+
+
+def table(title, header, rows):
+    print(f"\n### {title}\n")
+    for row in (header, ["---"] * len(header), *rows):
+        print(f"| {' | '.join(map(_cell, row))} |")
+    print(flush=True)
+
+
+def target(name, value, *, at_least=None, at_most=None):
+    met = value >= at_least if at_most is None else value <= at_most
+    goal = f"at least {at_least}" if at_most is None else f"at most {at_most}"
+    print(f"- {'met' if met else 'MISSED'}: {name}: {_cell(value)} ({goal})", flush=True)

@@ -1,0 +1,1 @@
+"""One module for each API: its names, ranges, defaults and reply shapes."""

@@ -1,0 +1,168 @@
+"""`load` and `Model`: a model that completes, chats and fills in, for any number of threads at once."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from trimtab.dialects.transformers import model_defaults
+from trimtab.engines import open_engine
+from trimtab.engines.protocol import Engine, EngineOptions
+from trimtab.generation.events import Result
+from trimtab.generation.plan import Planner
+from trimtab.generation.request import Chat, Request
+from trimtab.generation.scheduler import Scheduler
+from trimtab.generation.stream import Stream
+from trimtab.generation.worker import Worker
+from trimtab.knobs import Knobs
+from trimtab.sampling.sampler import Sampler
+from trimtab.settings import load_preset
+from trimtab.text.chat import ChatTemplate
+from trimtab.text.infill.prompt import File, Infill, InfillBuilder
+from trimtab.text.infill.registry import detect_template, resolve_template
+from trimtab.text.infill.template import InfillTemplate
+from trimtab.text.messages import checked_messages
+from trimtab.text.reasoning import Markers, markers_in
+from trimtab.text.tools import Toolset
+
+_log = logging.getLogger(__name__)
+_NO_KNOBS = Knobs()
+
+
+def load(
+    model: str | os.PathLike[str],
+    *,
+    engine: str = "auto",
+    slots: int = 4,
+    context: int | None = None,
+    threads: int | None = None,
+    repeatable: bool = True,
+    device: str = "auto",
+    dtype: str = "auto",
+    trust_remote_code: bool = False,
+    preset: Knobs | str | Path | None = None,
+    chat_template: str | None = None,
+    infill_template: InfillTemplate | str | Path | None = None,
+    reasoning_markers: tuple[str, str] | None = None,
+    strict: bool = False,
+) -> Model:
+    """Load a Hub id, `repo:quant`, GGUF file or folder. docs/library.md describes each option."""
+    options = EngineOptions(engine, slots, context, threads, repeatable, device, dtype, trust_remote_code)
+    # Whatever else can be wrong is read first, since a model may take minutes to fetch.
+    defaults = preset if isinstance(preset, Knobs) else _NO_KNOBS if preset is None else load_preset(preset)
+    template = None if infill_template is None else resolve_template(infill_template)
+    source = os.fspath(model)
+    opened = open_engine(source, options)
+    try:
+        return Model(
+            opened,
+            Path(source).resolve().name if Path(source).exists() else source,
+            preset=defaults,
+            chat_template=chat_template,
+            infill_template=template,
+            reasoning_markers=reasoning_markers,
+            repeatable=repeatable,
+            strict=strict,
+        )
+    except BaseException:
+        opened.close()
+        raise
+
+
+class Model:
+    """Calls from several threads are batched together. Close it, or use it in a `with` block."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        name: str,
+        *,
+        preset: Knobs = _NO_KNOBS,
+        chat_template: str | None = None,
+        infill_template: InfillTemplate | None = None,
+        reasoning_markers: tuple[str, str] | None = None,
+        repeatable: bool = True,
+        strict: bool = False,
+    ) -> None:
+        self.name, self.engine, self.tokenizer, self.context = name, engine, engine.tokenizer, engine.context
+        info, tokenizer = engine.info, engine.tokenizer
+        source = chat_template or info.chat_template
+        self.infill_template = infill_template or detect_template(tokenizer, f"{name} {info.title}")
+        if self.infill_template:
+            _log.info("Infill template: %s (%s)", self.infill_template.name, "given" if infill_template else "detected")
+        self.planner = Planner(
+            tokenizer,
+            engine.context,
+            preset.over(model_defaults(info.generation_config)),
+            ChatTemplate(source, tokenizer, info.template_tokens) if source else None,
+            InfillBuilder(self.infill_template, tokenizer) if self.infill_template else None,
+            Markers(*reasoning_markers, always=True) if reasoning_markers else markers_in(source or ""),
+            strict,
+        )
+        Sampler(Knobs(logprobs=1), len(tokenizer)).draw(np.zeros(len(tokenizer), np.float32))  # Loads the kernels.
+        self.worker = Worker(Scheduler(engine, repeatable=repeatable))
+
+    def complete(self, prompt: str | Sequence[int], knobs: Knobs = _NO_KNOBS, *, echo: bool = False) -> Result:
+        """Continue raw text or token ids. `echo` reports the prompt's tokens, scored if `logprobs` is set."""
+        return self.stream_complete(prompt, knobs, echo=echo).result()
+
+    def chat(self, messages: Sequence[Mapping[str, Any]], knobs: Knobs = _NO_KNOBS, **options: Any) -> Result:
+        """Reply to messages in OpenAI's form. The options are those of `stream_chat`."""
+        return self.stream_chat(messages, knobs, **options).result()
+
+    def infill(self, prefix: str, suffix: str, knobs: Knobs = _NO_KNOBS, **options: Any) -> Result:
+        """Write what goes between two texts. The options are those of `stream_infill`."""
+        return self.stream_infill(prefix, suffix, knobs, **options).result()
+
+    def stream_complete(self, prompt: str | Sequence[int], knobs: Knobs = _NO_KNOBS, *, echo: bool = False) -> Stream:
+        return self._start(Request(prompt, knobs, echo=echo))
+
+    def stream_chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        knobs: Knobs = _NO_KNOBS,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool | None = None,
+        variables: Mapping[str, Any] | None = None,
+        continue_final: bool = False,
+    ) -> Stream:
+        """`variables` go to the chat template. `continue_final` writes more of the last message."""
+        toolset = Toolset.checked(tools, tool_choice, parallel_tool_calls)
+        return self._start(Request(Chat(checked_messages(messages), toolset, variables or {}, continue_final), knobs))
+
+    def stream_infill(
+        self,
+        prefix: str,
+        suffix: str,
+        knobs: Knobs = _NO_KNOBS,
+        *,
+        files: Mapping[str, str] | None = None,
+        path: str = "",
+        repository: str = "",
+    ) -> Stream:
+        """`files` maps other files' paths to their text, the most relevant last. `path` is this file's."""
+        others = [File(*entry) for entry in (files or {}).items()]
+        return self._start(Request(Infill(prefix, suffix, others, path, repository), knobs))
+
+    def close(self) -> None:
+        """Fail what is unfinished, and free the engine."""
+        self.worker.stop()
+        self.engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _start(self, request: Request) -> Stream:
+        if not isinstance(request.knobs, Knobs):
+            raise TypeError(f"knobs must be a Knobs, not {type(request.knobs).__name__}")
+        return Stream(self.planner.plan(request), self.worker)

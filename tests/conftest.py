@@ -1,0 +1,16 @@
+import pytest
+from hypothesis import settings
+
+import trimtab
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def smol():
+    """The real model on llama.cpp. One thread, since more of them crawl on a busy machine."""
+    with trimtab.load(SMOL, context=1024, threads=1) as model:
+        yield model
