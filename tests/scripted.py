@@ -1,0 +1,192 @@
+"""A scripted engine, for faults and exact token sequences.
+
+    with scripted_model("Hello there") as model:
+        model.engine.reply = ["<think>", "Hm", "</think>", "Yes"]   # Exact tokens, where they are in the vocabulary.
+        model.engine.reply = lambda text: "B" if "second" in text else "A"
+        model.engine.reply = None                                   # Noise, which depends on the whole history.
+        model.engine.logits = lambda tokens: row                    # Or the logits themselves.
+        model.engine.fault = lambda call: call.kind == "decode" and GenerationError("the KV cache is full")
+        with model.engine.held(): ...                               # No prefill or decode returns meanwhile.
+
+A reply goes on from the longest end of the text so far that begins it, and is followed by an end token.
+So a prompt should not end with the reply's own first characters.
+"""
+
+import re
+import threading
+import time
+import zlib
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import numpy as np
+
+from trimtab.engines.protocol import ModelInfo
+from trimtab.model import Model
+from trimtab.text.tokenizer import Tokenizer
+
+CONTROLS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")  # Ids 256 to 258. Ids 0 to 255 are the bytes.
+INFILL_CONTROLS = ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>", "<|repo_name|>", "<|file_sep|>")
+WORDS = ("Hello", " there", " world", " the", "ing", "\n\n", "    ", '{"', '":', "é", "<think>", "</think>")
+CHATML = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+THINKING_CHATML = CHATML + "{# The model may open with <think> and close with </think>. #}"
+CERTAIN = 40.0  # The scripted token's logit. The others are in [0, 1).
+
+
+def small_tokenizer(words=WORDS, controls=CONTROLS, bos=None):
+    """Bytes, then control tokens, then words. Encoding takes the longest match. `bos` is a control token's name."""
+    pieces = [bytes([byte]) for byte in range(256)] + [text.encode() for text in (*controls, *words)]
+    ids = {piece: token for token, piece in enumerate(pieces)}
+
+    def pattern(texts):
+        longest_first = sorted((text.encode() for text in texts), key=len, reverse=True)
+        return re.compile(b"|".join([*map(re.escape, longest_first), b"."]), re.DOTALL)
+
+    patterns = {False: pattern(words), True: pattern([*controls, *words])}
+    return Tokenizer(
+        pieces,
+        lambda text, parse_special: [ids[piece] for piece in patterns[parse_special].findall(text.encode())],
+        end_tokens=[ids[name] for name in (b"<|endoftext|>", b"<|im_end|>") if name in ids],
+        special=range(256, 256 + len(controls)),
+        bos=bos and ids[bos.encode()],
+    )
+
+
+class Call(NamedTuple):
+    kind: str  # "prefill", "decode", "truncate" or "copy".
+    slots: tuple[int, ...]
+    tokens: tuple[int, ...] = ()
+
+
+class ScriptedEngine:
+    """Like llama.cpp, its noise differs if a token was evaluated alone, and its logits last until the next call.
+
+    `close` fails if it was ever driven against the protocol.
+    """
+
+    name = "scripted"
+
+    def __init__(self, reply="Hello there", *, slots=4, context=1024, chunk=32, tokenizer=None, **info):
+        self.reply, self.logits, self.fault, self.delay = reply, None, None, 0.0
+        self.slots, self.context, self.chunk = slots, context, chunk
+        self.tokenizer = tokenizer or small_tokenizer()
+        self.info = ModelInfo(**{"architecture": "scripted", "chat_template": CHATML, **info})
+        self.calls, self.closed, self.can_truncate = [], False, True
+        self.cache = [[] for _ in range(slots)]  # For each slot: each token, and whether it was evaluated alone.
+        self.waiting = threading.Event()  # Set while a call is being held.
+        self._open, self._violations, self._lent = threading.Event(), [], np.zeros(0)
+        self._open.set()
+
+    @contextmanager
+    def held(self):
+        self._open.clear()
+        try:
+            yield
+        finally:
+            self._open.set()
+
+    def evaluated(self, kind="prefill"):
+        """How many tokens have gone through calls of one kind."""
+        return sum(len(call.tokens) for call in self.calls if call.kind == kind)
+
+    def text_in(self, slot=0):
+        return self.tokenizer.decode(token for token, _ in self.cache[slot])
+
+    def prefill(self, slot, start, tokens, *, every_row=False):
+        self._require(0 < len(tokens) <= self.chunk, f"a prefill of {len(tokens)} tokens")
+        self._enter(Call("prefill", (slot,), tuple(tokens)))
+        self._append(slot, start, tokens, alone=len(tokens) == 1)
+        end = start + len(tokens)
+        return self._lend([self.cache[slot][:length] for length in range(start + 1 if every_row else end, end + 1)])
+
+    def decode(self, steps):
+        slots = tuple(step.slot for step in steps)
+        self._require(slots and list(slots) == sorted(set(slots)), f"a decode of the slots {slots}")
+        self._enter(Call("decode", slots, tuple(step.token for step in steps)))
+        for slot, position, token in steps:
+            self._append(slot, position, [token], alone=True)
+        return list(self._lend([self.cache[slot] for slot in slots]))
+
+    def truncate(self, slot, length):
+        self._require(length <= len(self.cache[slot]), f"slot {slot} truncated to {length}, past its end")
+        self._enter(Call("truncate", (slot,)))
+        del self.cache[slot][length if self.can_truncate or length == len(self.cache[slot]) else 0 :]
+        return len(self.cache[slot])
+
+    def copy(self, source, target):
+        self._require(source != target, "a slot copied onto itself")
+        self._enter(Call("copy", (source, target)))
+        self.cache[target] = list(self.cache[source])
+
+    def close(self):
+        self.closed = True
+        assert not self._violations, self._violations
+
+    def _require(self, lawful, violation):
+        if not lawful:
+            self._violations.append(violation)
+            raise AssertionError(violation)
+
+    def _enter(self, call):
+        self._require(not self.closed, "a call after close")
+        self.calls.append(call)
+        self._lent.fill(np.nan)
+        if call.tokens and not self._open.is_set():
+            self.waiting.set()
+            self._open.wait()
+            self.waiting.clear()
+        if call.tokens and self.delay:
+            time.sleep(self.delay)
+        if self.fault and (error := self.fault(call)):
+            raise error
+
+    def _append(self, slot, start, tokens, *, alone):
+        self._require(start == len(self.cache[slot]), f"slot {slot} holds {len(self.cache[slot])} tokens, not {start}")
+        self._require(start + len(tokens) <= self.context, f"slot {slot} overflows")
+        self._require(all(type(token) is int and 0 <= token < len(self.tokenizer) for token in tokens), f"ids {tokens}")
+        self.cache[slot] += [(token, alone) for token in tokens]
+
+    def _lend(self, histories):
+        self._lent = np.array([self._row(history) for history in histories], np.float32)
+        return self._lent
+
+    def _row(self, history):
+        tokens = [token for token, _ in history]
+        if self.logits:
+            return self.logits(tokens)
+        if self.reply is None:
+            row = 4 * self._noise(history)
+            row[[*range(32), *range(127, 256), *self.tokenizer.special]] -= CERTAIN  # Readable, and without an end.
+        else:
+            row = self._noise(tokens[-1:])
+            row[self._next(b"".join(self.tokenizer.pieces[token] for token in tokens))] = CERTAIN
+        return row
+
+    def _noise(self, key):
+        return np.random.default_rng(zlib.crc32(repr(key).encode())).random(len(self.tokenizer))
+
+    def _next(self, text):
+        reply = self.reply(text.decode(errors="replace")) if callable(self.reply) else self.reply
+        script = []
+        for part in [reply] if isinstance(reply, str) else reply:
+            script += [part] if isinstance(part, int) else self.tokenizer.encode(part, parse_special=True)
+        whole = b"".join(self.tokenizer.pieces[token] for token in script)
+        done = next(length for length in range(len(whole), -1, -1) if text.endswith(whole[:length]))
+        for token in script:
+            piece = self.tokenizer.pieces[token]
+            if done < len(piece):
+                return piece[done] if done else token
+            done -= len(piece)
+        return self.tokenizer.end_tokens[-1]
+
+
+def scripted_model(reply="Hello there", *, name="scripted", infill=False, **options):
+    """A real `Model` over a `ScriptedEngine`; each takes its own options. `infill` adds Qwen-Coder's markers."""
+    if infill:
+        options["tokenizer"] = small_tokenizer(controls=CONTROLS + INFILL_CONTROLS)
+    for_engine = ("slots", "context", "chunk", "tokenizer", "chat_template", "template_tokens", "generation_config")
+    engine = ScriptedEngine(reply, **{key: options.pop(key) for key in for_engine if key in options})
+    return Model(engine, name, **options)
