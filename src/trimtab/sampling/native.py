@@ -9,22 +9,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from trimtab.errors import SamplingError, brief
+from trimtab.errors import BadLogitsError, SamplingError, brief
 from trimtab.knobs import Knobs
 from trimtab.sampling.kernels import entries, layout
 from trimtab.sampling.kernels.intrinsics import LANES
 
 Logits = NDArray[np.float32]
 _FLOAT32 = np.dtype(np.float32)
-_FAILURES = {
-    layout.NOT_A_NUMBER: "the logits hold NaN",
-    layout.INFINITE: "the logits hold +infinity",
-    layout.EMPTY: "every token is masked, so none can be drawn",
-}
 
 
 def failure(code: int) -> SamplingError:
-    return SamplingError(_FAILURES[code])
+    if code == layout.EMPTY:
+        return SamplingError("every token is masked, so none can be drawn")
+    return BadLogitsError(f"the logits hold {'NaN' if code == layout.NOT_A_NUMBER else '+infinity'}")
 
 
 def as_float32(logits: Any) -> Logits:

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from trimtab.errors import SamplingError
+from trimtab.errors import BadLogitsError, SamplingError
 from trimtab.knobs import Knobs
 from trimtab.sampling import noise
 
@@ -73,7 +73,7 @@ class ReferenceSampler:
     def filtered(self, given: ArrayLike) -> Logits:
         logits = np.array(given, np.float64)
         if not np.all(logits < np.inf):
-            raise SamplingError("the logits hold NaN or +infinity")
+            raise BadLogitsError("the logits hold NaN or +infinity")
         logits = self.masked(logits)
         if logits.max() == -np.inf:
             raise SamplingError("every token is masked")
