@@ -23,7 +23,8 @@ from trimtab.knobs import Knobs
 from trimtab.sampling.sampler import Sampler
 from trimtab.settings import load_preset
 from trimtab.text.chat import ChatTemplate
-from trimtab.text.infill.prompt import File, Infill, InfillBuilder
+from trimtab.text.infill.builder import InfillBuilder
+from trimtab.text.infill.prompt import File, Infill
 from trimtab.text.infill.registry import detect_template, resolve_template
 from trimtab.text.infill.template import InfillTemplate
 from trimtab.text.messages import checked_messages

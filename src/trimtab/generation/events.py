@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, TypeAlias
 
-from trimtab.text.tool_calls import CallDelta
+from trimtab.text.tool_calls import CallDelta, CallParser
 
 if TYPE_CHECKING:
     from trimtab.knobs import Knobs
@@ -17,6 +17,13 @@ if TYPE_CHECKING:
 
 Reason: TypeAlias = Literal["stop", "length", "tool_calls"]
 Cause: TypeAlias = Literal["end_token", "stop_string", "stop_token", "constraint", "length", "indent", "time"]
+UNKNOWN_ID = -1  # Of a token from an upstream that reports no ids.
+
+
+def reason_for(cause: Cause, calls: CallParser | None) -> Reason:
+    if cause in ("length", "indent", "time") or (calls and calls.cut_short):
+        return "length"
+    return "tool_calls" if calls and calls.count else "stop"
 
 
 @dataclass(frozen=True)
@@ -74,6 +81,7 @@ class Finish:
     seconds: float = 0.0
     stop: str | None = None  # The stop string that matched.
     last_token: Token | None = None  # The end token or stop id that was drawn.
+    start: Start | None = None  # Replaces the first, for an upstream that counts the prompt only at the end.
 
 
 Event: TypeAlias = Start | Delta | Finish
@@ -117,6 +125,7 @@ class Result:
                 deltas.setdefault(event.choice, []).append(event)
             elif isinstance(event, Finish):
                 choices[event.choice] = _join(deltas.get(event.choice, []), event)
+                start = event.start or start
         return cls(start, tuple(choices[index] for index in sorted(choices)))
 
     @property

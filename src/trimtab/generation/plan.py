@@ -6,15 +6,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from trimtab.errors import KnobError, RequestError, bad_field
-from trimtab.generation.request import Chat, Request
+from trimtab.generation.request import Chat, Request, refuse_warnings
 from trimtab.generation.stages import ANSWER_ONLY, reasoning_budget, stage_faults
 from trimtab.generation.tool_grammar import compile_calls
 from trimtab.knobs import Knobs
 from trimtab.sampling.grammar import Grammar, compile_grammar, parts_of
-from trimtab.sampling.noise import fresh_seed
 from trimtab.text.chat import ChatTemplate
 from trimtab.text.healing import Healer
-from trimtab.text.infill.prompt import Infill, InfillBuilder
+from trimtab.text.infill.builder import InfillBuilder
+from trimtab.text.infill.prompt import Infill
 from trimtab.text.reasoning import ANSWER, REASONING, Markers
 from trimtab.text.tokenizer import Tokenizer
 from trimtab.text.tools import PLAIN, REQUIRED, Toolset, as_plain_text, format_of
@@ -89,12 +89,11 @@ class Planner:
 
     def plan(self, request: Request) -> Plan:
         self.check(request.knobs)
-        knobs = request.knobs.over(self.defaults).over(request.defaults)
-        seed = fresh_seed() if knobs.seed is None else knobs.seed
-        knobs = knobs.over(Knobs(seed=seed))
+        knobs = request.effective(self.defaults)
+        assert knobs.seed is not None
         answer = knobs.for_stage(ANSWER) if self.markers else knobs
         warnings = [*request.warnings, *request.knobs.warnings]
-        plan = Plan(request, self.tokenizer, knobs, answer, seed, self.tokenizer.end_tokens, warnings)
+        plan = Plan(request, self.tokenizer, knobs, answer, knobs.seed, self.tokenizer.end_tokens, warnings)
 
         if isinstance(request.prompt, Chat):
             self._plan_chat(plan, request.prompt)
@@ -108,8 +107,8 @@ class Planner:
         plan.limit = min(knobs.max_output_tokens or self.context, self.context - len(plan.prompt))
         self._plan_grammar(plan)
         plan.room = self.context - len(plan.prompt)
-        if self.strict and warnings:
-            raise RequestError(f"{'; '.join(warnings)} (an error, because the server is strict)", code="strict")
+        if self.strict:
+            refuse_warnings(warnings)
         return plan
 
     def _check_length(self, needed: int, size: str) -> None:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
+from trimtab.errors import RequestError
 from trimtab.knobs import Knobs
 from trimtab.text.infill.prompt import Infill
 from trimtab.text.messages import Message
@@ -37,3 +39,13 @@ class Request:
     min_indent: int = 0  # End at a later line that is indented less.
     time_limit: float | None = None  # End at the first newline that comes this many seconds after the first token.
     warnings: tuple[str, ...] = ()
+
+    def effective(self, server_defaults: Knobs) -> Knobs:
+        """The request's knobs over the server's, over the dialect's. A seed is drawn if none of them has one."""
+        return self.knobs.over(server_defaults).over(self.defaults).over(Knobs(seed=secrets.randbits(53)))
+
+
+def refuse_warnings(warnings: Sequence[str]) -> None:
+    """What a strict server does with them."""
+    if warnings:
+        raise RequestError(f"{'; '.join(warnings)} (an error, because strict is on)", code="strict")

@@ -7,7 +7,7 @@ import time
 from collections import deque
 from collections.abc import Sequence
 
-from trimtab.generation.events import Cause, Delta, Event, Finish, Reason, Token
+from trimtab.generation.events import Cause, Delta, Event, Finish, Token, reason_for
 from trimtab.generation.plan import Plan
 from trimtab.generation.request import Chat
 from trimtab.sampling.constraint import Acceptor
@@ -176,11 +176,7 @@ class Writer:
     def _end(self, cause: Cause, last_token: Token | None = None) -> None:
         calls = self._calls
         self._emit(calls.flush() if calls else "", last=True)
-        reason: Reason = "stop"
-        if cause in ("length", "indent", "time") or (calls and calls.cut_short):
-            reason = "length"
-        elif calls and calls.count:
-            reason = "tool_calls"
+        reason = reason_for(cause, calls)
         seconds, self.finished = time.monotonic() - self._started, True
         self.events.append(
             Finish(

@@ -7,6 +7,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+from trimtab.text.infill.prompt import Infill
+
 # In a layout, <role> is a marker and {name} is text that the request supplies. All else is literal.
 PART = re.compile(r"(<[a-z_]+>|\{[a-z_]+\})")
 _FIELDS = {
@@ -47,6 +49,13 @@ class InfillTemplate(BaseModel):
                 if part[1:-1] not in known:
                     raise ValueError(f"{key} holds {part}, which is not one of {', '.join(sorted(known))}")
         return self
+
+    def layout_for(self, infill: Infill) -> str:
+        """Without a form for projects, other files go before the prefix, which is then headed as they are."""
+        if self.project_layout and (infill.files or infill.path):
+            return self.project_layout
+        heading = self.file_layout.partition("{text}")[0]
+        return self.layout.replace("{prefix}", f"{{files}}{heading}{{prefix}}") if infill.files else self.layout
 
     def markers_in(self, *layouts: str | None) -> list[str]:
         parts = (part for layout in layouts for part in PART.findall(layout or ""))
