@@ -2,6 +2,7 @@ import pytest
 from hypothesis import settings
 
 import trimtab
+from tests.serving import serve
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -14,3 +15,9 @@ def smol():
     """The real model on llama.cpp. One thread, since more of them crawl on a busy machine."""
     with trimtab.load(SMOL, context=1024, threads=1) as model:
         yield model
+
+
+@pytest.fixture(scope="session")
+def smol_url(smol):
+    with serve(smol) as url:
+        yield url

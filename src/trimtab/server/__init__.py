@@ -1,0 +1,1 @@
+"""The HTTP server: every dialect's routes on one port, with limits, access checks and metrics."""

@@ -1,0 +1,79 @@
+"""Who may use the server."""
+
+from __future__ import annotations
+
+import hashlib
+import hmac
+import ipaddress
+import socket
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from urllib.parse import urlsplit
+
+from starlette.datastructures import Headers
+
+from trimtab.errors import RequestError, bad_field, brief
+
+_PRIVATE_SUFFIXES = (".localhost", ".local", ".internal", ".home.arpa")  # No stranger can register a name in these.
+
+
+@dataclass(frozen=True)
+class Access:
+    """`origins` are the web pages that may call the server, and `hosts` its public names. "*" allows any."""
+
+    api_key: str | None = field(default=None, repr=False)
+    origins: Sequence[str] = ()
+    hosts: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        key = self.api_key
+        if key is not None and not (key and key.isascii() and key.isprintable() and key == key.strip()):
+            raise RequestError("the API key must be printable ASCII, not empty, with no space at either end")
+        for origin in self.origins:
+            scheme, _, place = origin.partition("://")
+            if origin != "*" and not (scheme and place and "/" not in place):
+                raise bad_field("--cors", origin, 'must be like "https://example.com", with no path, or be "*"')
+
+    def check_source(self, headers: Headers) -> None:
+        """Refuse another site's page, whether it says where it is from or has pointed its own name here."""
+        host, origin = headers.get("host", "localhost").lower(), headers.get("origin")
+        if self.api_key is None and not self._is_own(host):
+            message = f"this server does not answer to {brief(host)}; allow the name with --allow-host, or set a key"
+            raise RequestError(message, code="host_not_allowed", status=403)
+        if origin is not None and origin.lower().partition("://")[2] != host and not {origin, "*"} & {*self.origins}:
+            message = f"a page on {brief(origin)} may not call this server; allow it with --cors"
+            raise RequestError(message, code="origin_not_allowed", status=403)
+
+    def check_key(self, headers: Headers) -> None:
+        if self.api_key is None:
+            return
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        given = bearer.strip() if scheme.lower() == "bearer" else headers.get("x-api-key", "")
+        if not hmac.compare_digest(_digest(given), _digest(self.api_key)):  # Digests hide the key's length too.
+            message = "the API key is wrong" if given else "this server needs an API key, as a Bearer token"
+            raise RequestError(message, code="invalid_api_key", status=401)
+
+    @cached_property
+    def _names(self) -> set[str]:
+        return {name.lower() for name in (*self.hosts, socket.gethostname())}
+
+    def _is_own(self, host: str) -> bool:
+        try:
+            name = urlsplit(f"//{host}").hostname or ""
+        except ValueError:
+            return False
+        private = "." not in name or name.endswith(_PRIVATE_SUFFIXES)
+        return private or bool({name, host, "*"} & self._names) or _is_address(name)
+
+
+def _is_address(name: str) -> bool:
+    try:
+        ipaddress.ip_address(name)
+    except ValueError:
+        return False
+    return True
+
+
+def _digest(key: str) -> bytes:
+    return hashlib.sha256(key.encode()).digest()

@@ -1,0 +1,38 @@
+"""What the server needs from whatever generates: a local model, or a gateway."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncGenerator, Mapping
+from typing import Protocol, TypeAlias
+
+from trimtab.dialects.route import Call, Served
+from trimtab.generation.events import Delta, Event, Finish, Start
+
+Batch: TypeAlias = list[tuple[int, Event]]  # Each event with the place of its request in the call.
+
+
+class Backend(Protocol):
+    @property
+    def served(self) -> Served:
+        """Valid once `start` has returned."""
+
+    async def start(self) -> None: ...
+
+    async def ready(self) -> bool: ...
+
+    def generate(self, call: Call) -> AsyncGenerator[Batch, None]:
+        """An error before the first batch is an HTTP error. Closing the generator cancels the call."""
+
+    def gauges(self) -> Mapping[str, float]:
+        """ "waiting" and "running" now; for a local model also "engine_seconds" and "sampling_seconds" so far."""
+
+    async def close(self) -> None: ...
+
+
+def weight(event: Event) -> int:
+    """How many tokens and alternatives an event holds, as a measure of its memory."""
+    if isinstance(event, Finish):
+        return 1
+    assert isinstance(event, Start | Delta)
+    tokens = event.prompt if isinstance(event, Start) else event.tokens
+    return sum(1 + len(token.top) + len(token.candidates) for token in tokens) or 1

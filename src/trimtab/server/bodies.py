@@ -1,0 +1,92 @@
+"""Receiving a request's body and parsing it, within the limits."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from starlette.requests import Request
+
+from trimtab.errors import OverloadedError, RequestError, brief
+from trimtab.server.limits import Limits, flag_for, nesting
+
+_BODIES_AT_ONCE = 16  # The memory for all unfinished uploads, in bodies of the largest size.
+
+
+class Uploads:
+    def __init__(self, limits: Limits) -> None:
+        self._limits, self._held = limits, 0
+
+    async def receive(self, request: Request) -> bytes:
+        limits, data = self._limits, bytearray()
+        if (encoding := request.headers.get("content-encoding", "identity")) != "identity":
+            raise RequestError(f"a body in the encoding {brief(encoding)} is not supported", status=415)
+        limits.hold("body_bytes", int(request.headers.get("content-length", 0)), "the body has {} bytes", status=413)
+        try:
+            async with asyncio.timeout(limits.stall_seconds):
+                async for chunk in request.stream():
+                    data += chunk
+                    self._held += len(chunk)
+                    limits.hold("body_bytes", len(data), "the body has {} bytes or more", status=413)
+                    if self._held > _BODIES_AT_ONCE * limits.body_bytes:
+                        raise OverloadedError("too many large requests are arriving at once")
+        except TimeoutError:
+            message = f"the body did not arrive within {limits.stall_seconds} seconds ({flag_for('stall_seconds')})"
+            raise RequestError(message, status=408) from None
+        finally:
+            self._held -= len(data)
+        return bytes(data)
+
+
+class Parsed(NamedTuple):
+    fields: dict[str, Any]
+    not_finite: list[str]
+
+    @contextmanager
+    def refusing_what_is_not_finite(self) -> Iterator[None]:
+        """Afterwards, so that a knob's own check has had the chance to name the field."""
+        yield
+        if self.not_finite:
+            raise RequestError(f"the body holds {self.not_finite[0]:.40}, which is not a finite number")
+
+
+def parse(data: bytes, limits: Limits) -> Parsed:
+    """JSON in UTF-8, 16 or 32, with or without a BOM, whatever the Content-Type says."""
+    not_finite: list[str] = []
+
+    def number(text: str) -> float:
+        if not math.isfinite(value := float(text)):
+            not_finite.append(text)
+        return value
+
+    try:
+        text = data.decode(json.detect_encoding(data))
+        fields = json.loads(text, parse_float=number, parse_constant=number, object_pairs_hook=_object)
+    except RecursionError:
+        raise RequestError(f"the body is nested too deeply ({flag_for('json_depth')})", code="limit_exceeded") from None
+    except UnicodeDecodeError as error:
+        raise RequestError(f"the body is not valid {error.encoding.upper()}, at byte {error.start}") from None
+    except json.JSONDecodeError as error:
+        raise RequestError(f"the body is not valid JSON: {error}") from None
+    except RequestError:
+        raise
+    except ValueError:
+        raise RequestError("the body holds an integer of thousands of digits") from None
+    if not isinstance(fields, dict):
+        raise RequestError(f"the body must be a JSON object, not {brief(fields)}")
+    if text.count("[") + text.count("{") > limits.json_depth:
+        limits.hold("json_depth", nesting(fields), "the body is nested {} levels deep")
+    return Parsed(fields, not_finite)
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
+        for key, value in pairs:
+            if value != fields[key]:
+                raise RequestError(f"the key {brief(key)} appears twice, with different values")
+    return fields

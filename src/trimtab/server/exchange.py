@@ -1,0 +1,212 @@
+"""One request and its reply: checked, read, generated and sent, or ended as soon as the client leaves."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
+from contextlib import aclosing, suppress
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import Receive, Scope, Send
+
+from trimtab.dialects.body import Body
+from trimtab.dialects.openai.replies import error_shape
+from trimtab.dialects.route import Call, Json, Reply, Route, compact
+from trimtab.errors import RequestError, TrimtabError, UnavailableError
+from trimtab.generation.events import Event, Result
+from trimtab.server.access import Access
+from trimtab.server.backend import Backend, Batch, weight
+from trimtab.server.bodies import Uploads, parse
+from trimtab.server.limits import Limits
+from trimtab.server.metrics import CLIENT_GONE, Metrics, Record
+
+T = TypeVar("T")
+_INLINE_BYTES, _INLINE_TOKENS = 2**15, 2**11  # More work than this leaves the event loop for a thread.
+_log = logging.getLogger(__name__)
+
+
+@dataclass
+class Service:
+    """What all exchanges share."""
+
+    backend: Backend
+    limits: Limits = field(default_factory=Limits)
+    access: Access = field(default_factory=Access)
+    log_prompts: bool = False
+
+    def __post_init__(self) -> None:
+        self.metrics, self.uploads = Metrics(self.backend.gauges), Uploads(self.limits)
+        self.draining = False
+        self.generating: set[asyncio.Task[None]] = set()
+
+    def abort(self) -> None:
+        """End every unfinished reply with an error."""
+        for task in self.generating:
+            task.cancel()
+
+
+class Exchange:
+    def __init__(self, service: Service, scope: Scope, receive: Receive, send: Send, name: str) -> None:
+        self._service, self._request, self._send = service, Request(scope, receive), send
+        self._record = Record(service.metrics, scope["method"], name, self._request.headers.get("x-request-id", ""))
+        self._route: Route | None = None
+        self._streaming: Reply | None = None  # Once a stream's headers are out.
+        self._answered = False
+
+    async def run_routes(self, routes: Sequence[Route]) -> None:
+        self._route = routes[0]
+        await self._guarded(lambda: self._answer(routes), needs_key=True)
+
+    async def run_page(
+        self, make: Callable[[], Awaitable[tuple[bytes, Mapping[str, str]]]], *, needs_key: bool
+    ) -> None:
+        """Answer with what `make` returns: a body and its headers."""
+
+        async def answer() -> None:
+            await self._respond(200, *await make())
+
+        await self._guarded(answer, needs_key=needs_key)
+
+    async def _guarded(self, answer: Callable[[], Awaitable[None]], *, needs_key: bool) -> None:
+        access, headers = self._service.access, self._request.headers
+        try:
+            access.check_source(headers)
+            if needs_key:
+                access.check_key(headers)
+            await answer()
+        except ClientDisconnect:
+            self._record.status = CLIENT_GONE
+        except TrimtabError as error:
+            await self._fail(error)
+        except Exception as error:
+            _log.exception("Request %s failed", self._record.id)
+            await self._fail(TrimtabError(f"{type(error).__name__} in request {self._record.id}; the log has more"))
+        finally:
+            self._record.end(routine=self._route is None)
+
+    async def _answer(self, routes: Sequence[Route]) -> None:
+        outcome = await self._read(routes)
+        if isinstance(outcome, Call):
+            await self._while_client_waits(outcome)
+        else:
+            await self._respond_json(200, _encoded(compact(outcome)))
+
+    async def _read(self, routes: Sequence[Route]) -> Call | Json:
+        service = self._service
+        data = await service.uploads.receive(self._request) if self._request.method == "POST" else b"{}"
+        if service.log_prompts:
+            self._record.log_body(data)
+
+        def handle() -> Call | Json:
+            parsed = parse(data, service.limits)
+            self._route = route = next((route for route in routes if route.claims(parsed.fields)), routes[-1])
+            with parsed.refusing_what_is_not_finite():
+                outcome = route.handle(Body(parsed.fields), service.backend.served)
+            if isinstance(outcome, Call):
+                service.limits.check(outcome.requests)
+            return outcome
+
+        return await _maybe_in_thread(handle, len(data) > _INLINE_BYTES)
+
+    async def _while_client_waits(self, call: Call) -> None:
+        async def until_gone() -> None:
+            while (await self._request.receive())["type"] != "http.disconnect":
+                pass
+            if not self._answered:
+                self._record.status = CLIENT_GONE
+                generating.cancel()
+
+        generating, watching = asyncio.create_task(self._generate(call)), asyncio.create_task(until_gone())
+        self._service.generating.add(generating)
+        try:
+            await generating
+        except asyncio.CancelledError:
+            if self._record.status != CLIENT_GONE:
+                raise UnavailableError("the server shut down before the reply was finished") from None
+        finally:
+            watching.cancel()
+            self._service.generating.discard(generating)
+
+    async def _generate(self, call: Call) -> None:
+        async with aclosing(self._service.backend.generate(call)) as batches:
+            await (self._stream if call.stream else self._gather)(call, batches)
+
+    async def _gather(self, call: Call, batches: AsyncGenerator[Batch, None]) -> None:
+        events: list[list[Event]] = [[] for _ in call.requests]
+        held = 0
+        async for batch in batches:
+            for index, event in batch:
+                self._record.see(event)
+                events[index].append(event)
+                held += weight(event)
+            self._service.limits.hold("reply_tokens", held, "the reply has grown to {} tokens, so stream it")
+
+        def encode() -> bytes:
+            return _encoded(compact(call.reply.whole([Result.of(each) for each in events])))
+
+        await self._respond_json(200, await _maybe_in_thread(encode, held > _INLINE_TOKENS))
+
+    async def _stream(self, call: Call, batches: AsyncGenerator[Batch, None]) -> None:
+        reply = call.reply
+        async for batch in batches:
+            chunks: list[str] = []
+            for index, event in batch:
+                self._record.see(event)
+                chunks += reply.chunks(index, event)
+            if self._streaming is None:
+                self._streaming = reply
+                headers = {"content-type": reply.stream_type, "cache-control": "no-cache", "x-accel-buffering": "no"}
+                await self._begin(200, headers)
+            if chunks:
+                await self._write(_encoded("".join(chunks)), last=False)
+        await self._write(_encoded("".join(reply.end())), last=True)
+
+    async def _fail(self, error: TrimtabError) -> None:
+        self._record.fail(error, self._route.dialect if self._route else None)
+        shaped = (self._route.error if self._route else error_shape)(error)
+        if self._answered:
+            return
+        with suppress(RequestError):  # The reader has stalled.
+            if self._streaming:
+                await self._write(_encoded(self._streaming.failed(shaped)), last=True)
+            else:
+                await self._respond_json(error.status, _encoded(compact(shaped)), **_advice(error))
+
+    async def _respond_json(self, status: int, data: bytes, **headers: str) -> None:
+        await self._respond(status, data, {"content-type": "application/json", **headers})
+
+    async def _respond(self, status: int, data: bytes, headers: Mapping[str, str]) -> None:
+        await self._begin(status, {**headers, "content-length": str(len(data))})
+        await self._write(data, last=True)
+
+    async def _begin(self, status: int, headers: Mapping[str, str]) -> None:
+        every = {**headers, "x-request-id": self._record.id, "x-content-type-options": "nosniff"}
+        encoded = [(name.encode(), value.encode()) for name, value in every.items()]
+        await self._send({"type": "http.response.start", "status": status, "headers": encoded})
+
+    async def _write(self, data: bytes, *, last: bool) -> None:
+        self._answered = last
+        try:
+            async with asyncio.timeout(self._service.limits.stall_seconds):
+                await self._send({"type": "http.response.body", "body": data, "more_body": not last})
+        except TimeoutError:
+            self._answered = True
+            raise RequestError("the client stopped reading", code="stalled", status=408) from None
+
+
+def _advice(error: TrimtabError) -> dict[str, str]:
+    if error.retry_after is not None:
+        return {"retry-after": str(error.retry_after)}
+    return {"www-authenticate": "Bearer"} if error.status == 401 else {}
+
+
+def _encoded(text: str) -> bytes:
+    """Half a surrogate pair, quoted from a request, goes back as the JSON escape that it came as."""
+    return text.encode(errors="backslashreplace")
+
+
+async def _maybe_in_thread(work: Callable[[], T], large: bool) -> T:
+    return await asyncio.to_thread(work) if large else work()

@@ -1,0 +1,132 @@
+"""A local model as a backend: the bridge between the event loop and the generation thread."""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+import time
+from collections.abc import AsyncGenerator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+from trimtab.dialects.route import Call, Served
+from trimtab.errors import TrimtabError
+from trimtab.generation.events import Event, Start
+from trimtab.generation.scheduler import Job
+from trimtab.model import Model
+from trimtab.server.backend import Batch, weight
+from trimtab.server.limits import Limits
+
+_PLANNERS = 4  # Threads that tokenize and compile grammars; so many can be slow at once and hold up nobody.
+_PLAIN_BATCH = 4096  # A plain reply wakes the event loop only this often, since each wake slows the engine.
+
+
+class LocalBackend:
+    """The model stays the caller's to close."""
+
+    def __init__(self, model: Model, limits: Limits) -> None:
+        self._model, self._limits = model, limits
+        self._planners = ThreadPoolExecutor(_PLANNERS, "trimtab-planner")
+        self._planning = 0
+        engine, planner, template = model.engine, model.planner, model.infill_template
+        self.served = Served(
+            model.name,
+            engine.context,
+            engine.slots,
+            engine.name,
+            model.tokenizer,
+            engine.info,
+            planner.defaults,
+            planner.stages,
+            template.name if template else None,
+            int(time.time()),
+        )
+
+    async def start(self) -> None:
+        self._model.worker.works_when_idle = True
+
+    async def ready(self) -> bool:
+        return self._model.worker.alive
+
+    async def generate(self, call: Call) -> AsyncGenerator[Batch, None]:
+        inbox = _Inbox(self._limits, streaming=call.stream)
+        self._planning += 1
+        try:
+            plans = await asyncio.wrap_future(
+                self._planners.submit(lambda: [*map(self._model.planner.plan, call.requests)])
+            )
+        finally:
+            self._planning -= 1
+        inbox.jobs = [Job(plan, partial(inbox.put, index)) for index, plan in enumerate(plans)]
+        try:
+            self._model.worker.submit(inbox.jobs, self._limits.queue - self._planning)
+            while batch := await inbox.take():
+                yield batch
+        finally:
+            inbox.cancel()
+
+    def gauges(self) -> Mapping[str, float]:
+        worker = self._model.worker
+        return {
+            "waiting": worker.waiting + self._planning,
+            "running": worker.scheduler.busy_slots,
+            "engine_seconds": worker.scheduler.timings.engine,
+            "sampling_seconds": worker.scheduler.timings.sampling,
+        }
+
+    async def close(self) -> None:
+        await asyncio.to_thread(self._planners.shutdown, cancel_futures=True)
+
+
+class _Inbox:
+    """One call's events. The generation thread never waits here: a reader that falls too far behind is dropped."""
+
+    def __init__(self, limits: Limits, *, streaming: bool) -> None:
+        self.jobs: list[Job] = []
+        self._limits, self._streaming = limits, streaming
+        self._loop, self._arrived, self._lock = asyncio.get_running_loop(), asyncio.Event(), threading.Lock()
+        self._batch: Batch = []
+        self._weight = self._ended = 0
+        self._woken = False
+        self._error: TrimtabError | None = None
+
+    def put(self, index: int, item: Event | TrimtabError | None) -> None:
+        with self._lock:
+            try:
+                urgent = self._accept(index, item)
+            except TrimtabError as error:
+                self._error, urgent = self._error or error, True
+                self.cancel()
+            wake, self._woken = urgent and not self._woken, urgent or self._woken
+        if wake and not self._loop.is_closed():
+            self._loop.call_soon_threadsafe(self._arrived.set)
+
+    def _accept(self, index: int, item: Event | TrimtabError | None) -> bool:
+        """Returns whether the reader should hear at once."""
+        if isinstance(item, TrimtabError):
+            raise item
+        if item is None:
+            self._ended += 1
+            return self._ended == len(self.jobs)
+        if self._streaming:
+            self._limits.hold("unread_tokens", self._weight, "the stream's reader is {} tokens behind", status=408)
+        self._batch.append((index, item))
+        self._weight += weight(item)
+        return self._streaming or isinstance(item, Start) or self._weight >= _PLAIN_BATCH
+
+    async def take(self) -> Batch:
+        """The events since the last call; none once all have been taken."""
+        while True:
+            with self._lock:
+                batch, self._batch, self._weight, self._woken = self._batch, [], 0, False
+                if self._error and not batch:
+                    raise self._error
+                if batch or self._ended == len(self.jobs):
+                    return batch
+                self._arrived.clear()
+            await self._arrived.wait()
+
+    def cancel(self) -> None:
+        jobs, self.jobs = self.jobs, []  # Each job's sink points back here, and a cycle would hold its memory.
+        for job in jobs:
+            job.cancel()

@@ -1,0 +1,54 @@
+"""The OpenAPI document, from the routes and the declaration of the knobs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from trimtab import __version__
+from trimtab.dialects.dialect import Dialect
+from trimtab.dialects.route import Json, Route
+from trimtab.knobs import KNOBS
+from trimtab.knobs.names import SPELLINGS
+
+_RESPONSES = {
+    "200": {"description": "The reply, whole or streamed, in this API's own shape."},
+    "4XX": {"description": "The request is refused. The message names each field at fault, its value and its rule."},
+    "5XX": {"description": "The engine or the upstream failed, or the server is shutting down."},
+}
+
+
+def document(routes: Sequence[Route]) -> Json:
+    shared: dict[tuple[str, str], list[Route]] = {}
+    for route in routes:
+        shared.setdefault((route.path, route.method.lower()), []).append(route)
+    paths: dict[str, Json] = {}
+    for (path, method), alike in shared.items():
+        operation: Json = {"summary": "; ".join(route.summary for route in alike), "responses": _RESPONSES}
+        if method == "post":
+            schema = _body(alike[0]) if len(alike) == 1 else {"anyOf": list(map(_body, alike))}
+            operation["requestBody"] = {"required": True, "content": {"application/json": {"schema": schema}}}
+        paths.setdefault(path, {})[method] = operation
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "Trimtab", "version": __version__},
+        "paths": paths,
+        "security": [{}, {"key": []}],
+        "components": {
+            "schemas": {name: knob.json_schema() for name, knob in KNOBS.items()},
+            "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
+        },
+    }
+
+
+def _body(route: Route) -> Json:
+    knobs = _knobs(route.dialect) if route.dialect else {}
+    if route.knobs_in:
+        knobs = {route.knobs_in: {"type": "object", "properties": knobs}}
+    return {"type": "object", "properties": {**knobs, **route.properties}}
+
+
+def _knobs(dialect: Dialect) -> Json:
+    """A field that the dialect adapts has the API's own rule, and not the knob's."""
+    core = {spelling: {"$ref": f"#/components/schemas/{knob}"} for spelling, (knob, _) in SPELLINGS.items()}
+    adapted = {name: {"description": f"{dialect.name}'s form of {spec.knob}."} for name, spec in dialect.fields.items()}
+    return core | adapted

@@ -1,0 +1,36 @@
+"""A real server on loopback, in a thread of the test's own process."""
+
+import threading
+import time
+from contextlib import contextmanager
+
+from trimtab import Model
+from trimtab.server.exchange import Service
+from trimtab.server.limits import Limits
+from trimtab.server.local import LocalBackend
+from trimtab.server.run import Server, listen, url_of
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came to hold"
+        time.sleep(0.005)
+
+
+@contextmanager
+def serve(model_or_backend, limits=None, **options):
+    """Yields the URL. `options` are the other fields of `Service`."""
+    limits = limits or Limits()
+    backend = LocalBackend(model_or_backend, limits) if isinstance(model_or_backend, Model) else model_or_backend
+    with listen("127.0.0.1", 0) as listener:
+        server = Server(Service(backend, limits, **options), listener, drain_seconds=0)
+        thread = threading.Thread(target=server.run_until_told, daemon=True)
+        thread.start()
+        wait_until(lambda: server.started or not thread.is_alive())
+        assert server.started
+        try:
+            yield url_of(listener)
+        finally:
+            server.should_exit = True
+            thread.join()
