@@ -1,0 +1,45 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/pip install --disable-pip-version-check --quiet --constraint constraints.txt
+# Trimtab uses none of llama.cpp's vision library.
+export CMAKE_ARGS := -DLLAVA_BUILD=OFF $(CMAKE_ARGS)
+
+.PHONY: serve test lint test-peers sweep bench constraints
+
+serve: .venv/served  ## Serve MODEL (by default a small one) with the flags in ARGS.
+	$(BIN)/trimtab serve $(MODEL) $(ARGS)
+
+test: lint  ## The linters and the quick suite, on the real model.
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/tested
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test-peers: .venv/tested  ## Against real llama-server, Ollama and Chromium.
+	$(BIN)/pytest -m peers $(ARGS)
+
+sweep: .venv/tested  ## The long tests: fuzzing, schemas, quantisations, installs.
+	$(INSTALL) --editable '.[sweep]'
+	$(BIN)/pytest -m sweep $(ARGS)
+
+bench: .venv/tested  ## Every benchmark, or those named in ARGS.
+	$(BIN)/python -m bench $(ARGS)
+
+constraints:  ## Pin what .venv holds now.
+	$(BIN)/pip list --format freeze --exclude trimtab --exclude pip | sed 's/+cpu$$//' > constraints.txt
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "Trimtab needs Python 3.11 or later; name one with PYTHON=")'
+	$(PYTHON) -m venv .venv
+
+.venv/served: pyproject.toml constraints.txt | $(BIN)/pip
+	@echo "Installing into .venv. The first time, this compiles llama.cpp, which takes several minutes."
+	$(INSTALL) --editable '.[llamacpp]'
+	@touch $@
+
+.venv/tested: .venv/served
+	$(INSTALL) --editable '.[llamacpp,transformers,dev]'
+	@touch $@

@@ -1,0 +1,62 @@
+"""What `run` and `serve` share: the flags that load a model, and where messages go."""
+
+from __future__ import annotations
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from trimtab.cli.flags import flag, flag_group, read_text
+from trimtab.engines.protocol import DEFAULT_CONTEXT, ENGINES, EngineOptions
+from trimtab.knobs import Knobs
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODEL_HELP = "A Hub id, repo:quant, a GGUF file or a folder."
+PRESET_HELP = "Default knobs: llamacpp, llamasharp, or a settings file."
+_DEFAULTS = EngineOptions()
+
+
+def _model_flag(name: str, kind: Any, words: str, *spellings: str, **option: Any) -> Any:
+    return flag(name, kind, getattr(_DEFAULTS, name, None), *spellings, help=words, rich_help_panel="Model", **option)
+
+
+def _load_options(flags: dict[str, Any]) -> dict[str, Any]:
+    path = flags["chat_template"]
+    return flags | {"chat_template": None if path is None else read_text(path)}
+
+
+with_model_flags = flag_group(
+    "loading",
+    [
+        _model_flag("engine", str, f"One of {', '.join(ENGINES)}. Auto takes llama.cpp wherever it can run the model."),
+        _model_flag("slots", int, "How many sequences are generated at once."),
+        _model_flag(
+            "context", int | None, f"Tokens for each request. By default the model's, up to {DEFAULT_CONTEXT}."
+        ),
+        _model_flag("threads", int | None, "The engine's threads. By default one for each physical core."),
+        _model_flag("repeatable", bool, "Keep a seed's text the same in any batch, at some cost in speed."),
+        _model_flag("device", str, "Auto takes a GPU if the engine has one; cpu never does."),
+        _model_flag("dtype", str, "The weights' type: auto, float32, float16 or bfloat16."),
+        _model_flag(
+            "trust_remote_code", bool, "Let transformers run code that comes with the model.", "--trust-remote-code"
+        ),
+        _model_flag("chat_template", Path | None, "A Jinja file, in place of the model's template.", metavar="FILE"),
+        _model_flag(
+            "infill_template", str | None, "By default it is detected from the vocabulary.", metavar="NAME|FILE"
+        ),
+        _model_flag("reasoning_markers", tuple[str, str] | None, "The texts around reasoning.", metavar="OPEN CLOSE"),
+    ],
+    _load_options,
+)
+
+
+def over_preset(knobs: Knobs, preset: str | None) -> Knobs:
+    from trimtab.settings import load_preset
+
+    return knobs if preset is None else knobs.over(load_preset(preset))
+
+
+def log_to_stderr(form: str, level: int = logging.INFO) -> None:
+    """Other libraries say only what is wrong."""
+    logging.basicConfig(format=form, datefmt="%Y-%m-%d %H:%M:%S", level=logging.WARNING)
+    logging.getLogger("trimtab").setLevel(level)

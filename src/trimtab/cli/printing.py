@@ -1,0 +1,49 @@
+"""Showing a reply in the terminal as it comes."""
+
+from __future__ import annotations
+
+import re
+import sys
+
+from rich.console import Console
+
+from trimtab.dialects.openai.replies import ChatReply
+from trimtab.dialects.route import compact
+from trimtab.generation.events import Result
+from trimtab.generation.stream import Stream
+from trimtab.knobs import Knobs
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")  # A model's text must not drive the terminal.
+
+
+class Printer:
+    def __init__(self, model: str, knobs: Knobs, *, as_json: bool) -> None:
+        self._model, self._knobs, self._as_json = model, knobs, as_json
+        self._aside = Console(stderr=True, style="dim", markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+    def show(self, stream: Stream) -> Result:
+        """The first choice streams, and any others follow it."""
+        with stream:
+            if self._as_json:
+                print(compact(ChatReply(self._model).whole([stream.result()])))
+                return stream.result()
+            for warning in stream.warnings:
+                self._aside.print(f"warning: {warning}")
+            for delta in stream:
+                if delta.choice == 0:
+                    self._write(delta.reasoning, delta.text)
+            result = stream.result()
+        self._write("", "\n")
+        for index, choice in enumerate(result.choices[1:], 2):
+            self._aside.print(f"--- choice {index}")
+            self._write(choice.reasoning, choice.text + "\n")
+        notes = [f"seed {result.seed}"] if self._knobs.seed is None else []
+        notes += ["cut short by the length limit"] if result.finish_reason == "length" else []
+        if notes:
+            self._aside.print(f"[{'; '.join(notes)}]")
+        return result
+
+    def _write(self, reasoning: str, text: str) -> None:
+        if reasoning:
+            self._aside.print(_CONTROL.sub("�", reasoning), end="")
+        print(_CONTROL.sub("�", text) if sys.stdout.isatty() else text, end="", flush=True)

@@ -1,0 +1,98 @@
+"""`trimtab run`."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from trimtab.cli.flags import with_knob_flags
+from trimtab.cli.loading import DEFAULT_MODEL, MODEL_HELP, PRESET_HELP, log_to_stderr, over_preset, with_model_flags
+from trimtab.errors import RequestError
+from trimtab.knobs import Knobs
+
+if TYPE_CHECKING:
+    from trimtab.cli.printing import Printer
+    from trimtab.model import Model
+
+
+@with_knob_flags
+@with_model_flags
+def run(
+    model: Annotated[str, Argument(help=MODEL_HELP)] = DEFAULT_MODEL,
+    prompt: Annotated[str | None, Argument(help="If absent: standard input, or a chat in a terminal.")] = None,
+    *,
+    system: Annotated[str | None, Option(help="The chat's system message.")] = None,
+    raw: Annotated[bool, Option("--raw", help="Continue the prompt as it is, without the chat template.")] = False,
+    suffix: Annotated[str | None, Option(help="Fill in between the prompt and this text.")] = None,
+    preset: Annotated[str | None, Option(help=PRESET_HELP, metavar="NAME|FILE")] = None,
+    strict: Annotated[bool, Option("--strict", help="Make every warning an error.")] = False,
+    as_json: Annotated[bool, Option("--json", help="Print one JSON reply, in the shape of OpenAI's chat.")] = False,
+    loading: dict[str, Any],
+    knobs: Knobs,
+) -> None:
+    """Answer a prompt, or chat, in the terminal. The text goes to stdout; reasoning, warnings and the seed to stderr."""
+    from trimtab.cli.printing import Printer
+    from trimtab.model import load
+
+    log_to_stderr("%(message)s")
+    knobs = over_preset(knobs, preset)
+    if not as_json and (knobs.logprobs is not None or knobs.trace):
+        raise RequestError("--logprobs and --trace need --json, since plain text has no place for them")
+    if prompt is None and not sys.stdin.isatty():
+        prompt = _piped()
+    with load(model, strict=strict, **loading) as loaded:
+        printer = Printer(loaded.name, knobs, as_json=as_json)
+        chatting = not raw and suffix is None and loaded.planner.chat_template is not None
+        if system is not None and not chatting:
+            raise RequestError("--system needs a chat: a model with a chat template, and neither --raw nor --suffix")
+        answer = _chatter(loaded, knobs, printer, system) if chatting else _completer(loaded, knobs, printer, suffix)
+        if prompt is None:
+            _converse(answer)
+        else:
+            answer(prompt)
+
+
+def _piped() -> str:
+    try:
+        return sys.stdin.buffer.read().decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise RequestError(f"standard input is not UTF-8, at byte {error.start}") from None
+
+
+def _chatter(model: Model, knobs: Knobs, printer: Printer, system: str | None) -> Callable[[str], None]:
+    history = [] if system is None else [{"role": "system", "content": system}]
+
+    def answer(text: str) -> None:
+        turn = {"role": "user", "content": text}
+        result = printer.show(model.stream_chat([*history, turn], knobs))
+        history.extend([turn, {"role": "assistant", "content": result.text}])
+
+    return answer
+
+
+def _completer(model: Model, knobs: Knobs, printer: Printer, suffix: str | None) -> Callable[[str], None]:
+    def answer(text: str) -> None:
+        printer.show(model.stream_complete(text, knobs) if suffix is None else model.stream_infill(text, suffix, knobs))
+
+    return answer
+
+
+def _converse(answer: Callable[[str], None]) -> None:
+    with suppress(ImportError):
+        import readline  # noqa: F401 - importing it gives `input` line editing.
+    print("Ctrl-C stops a reply, and Ctrl-D leaves.", file=sys.stderr)
+    while True:
+        try:
+            if text := input("> "):
+                answer(text)
+        except KeyboardInterrupt:
+            print()
+        except RequestError as error:
+            print(f"error: {error}", file=sys.stderr)
+        except EOFError:
+            print()
+            return
