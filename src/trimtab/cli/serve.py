@@ -59,7 +59,7 @@ def serve(
     upstream_dialect: Annotated[
         str | None, _option("Gateway", "vllm, sglang, tgi, llamacpp, ollama or openai.")
     ] = None,
-    upstream_timeout: Annotated[float, _option("Gateway", "Seconds that the upstream may be silent.", min=0.1)] = 300,
+    upstream_timeout: Annotated[float, _option("Gateway", "Seconds that the upstream may be silent.", min=0.1)] = 600,
     loading: dict[str, Any],
     limits: Limits,
     knobs: Knobs,

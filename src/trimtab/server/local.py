@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import AsyncGenerator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 
 from trimtab.dialects.route import Call, Served
@@ -35,7 +36,7 @@ class LocalBackend:
             engine.slots,
             engine.name,
             model.tokenizer,
-            engine.info,
+            replace(engine.info, chat_template=planner.chat_template.source if planner.chat_template else None),
             planner.defaults,
             planner.stages,
             template.name if template else None,

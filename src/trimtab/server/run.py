@@ -8,7 +8,7 @@ import ipaddress
 import logging
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import uvicorn
 
@@ -30,7 +30,17 @@ def listen(host: str, port: int) -> socket.socket:
         cause = "it is taken; choose another with --port" if taken else (error.strerror or "").partition(" (")[0]
         raise TrimtabError(f"cannot listen on port {port} of {host}: {cause}") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    _allow_many_connections()
     return listener
+
+
+def _allow_many_connections() -> None:
+    """The usual soft limit of 1,024 open files would run out before the queue is full."""
+    with suppress(ImportError, ValueError, OSError):
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, hard), hard))
 
 
 def url_of(listener: socket.socket) -> str:
