@@ -11,6 +11,8 @@ from trimtab.knobs.declaration import CONSTRAINTS, KNOBS
 from trimtab.knobs.names import join_key, likely_knob, parse_key
 
 Values = dict[str, Any]
+_MOST_STAGES = 64  # Each is checked with the shared knobs, so their number bounds the work.
+_MOST_GUESSES = 32  # Looking for a near miss is slow.
 
 
 @dataclass
@@ -32,13 +34,17 @@ def check(given: Mapping[str, object], spelling: Mapping[str, str]) -> Checked:
     """
     faults: list[Fault] = []
     candidates: dict[tuple[str, str], list[tuple[int, str, Any]]] = {}
+    stages = {""}
     for name, value in given.items():
         if value is None:
             continue
         spelt = spelling.get(name, name)
         if (key := parse_key(name)) is None:
-            faults.append(unknown_knob(spelt, value, likely_knob(spelt)))
+            faults.append(unknown_knob(spelt, value, likely_knob(spelt) if len(faults) < _MOST_GUESSES else None))
             continue
+        stages.add(key.stage)
+        if len(stages) - 1 > _MOST_STAGES:
+            raise KnobError([*faults, Fault(spelt, value, f"makes more than {_MOST_STAGES} stages")])
         try:
             entry = (key.rank, spelt, KNOBS[key.knob].check(value))
         except ValueError as error:
@@ -80,7 +86,7 @@ def overlay(upper: Values, lower: Values) -> Values:
 
 def yielding(lower: Values, upper: Values) -> Values:
     """`lower` without the values that would contradict `upper`."""
-    clashing = {name for knob, _, other in _conflicts(overlay(upper, lower)) for name in (knob, other)}
+    clashing = {name for knob, _, other in _conflicts(overlay(upper, lower)) for name in (knob, other)} - set(upper)
     return {name: value for name, value in lower.items() if name not in clashing}
 
 

@@ -6,7 +6,8 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Generic, Self, TypeVar, overload
 
 from trimtab.knobs import rules
-from trimtab.knobs.rules import FLAG, TEXT, TEXTS, TOKEN_IDS, FrozenDict, Rule, integer, number, one_of
+from trimtab.knobs.frozen import FrozenDict, thaw
+from trimtab.knobs.rules import FLAG, TEXT, TEXTS, TOKEN_IDS, Rule, integer, number, one_of
 
 T = TypeVar("T")
 Default = TypeVar("Default")
@@ -46,7 +47,7 @@ class Knob(Generic[T, Default]):
             raise
 
     def json_schema(self) -> dict[str, Any]:
-        default = {} if self.default is None else {"default": rules.thaw(self.default)}
+        default = {} if self.default is None else {"default": thaw(self.default)}
         return {**self.rule.json_schema(), "description": self.description, **default}
 
 

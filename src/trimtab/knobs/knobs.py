@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn
 
 from trimtab.errors import Fault, KnobError, brief
 from trimtab.knobs.check import Checked, check, overlay, yielding
 from trimtab.knobs.declaration import CONSTRAINTS, KNOBS, Declaration
+from trimtab.knobs.frozen import thaw
 from trimtab.knobs.names import STAGE_NAME, join_key, parse_key
 from trimtab.knobs.presets import PRESETS
-from trimtab.knobs.rules import thaw
 from trimtab.knobs.steps import CUSTOM_STEPS, DEFAULT_ORDER, PENALTY_STEPS, SWITCHES
 
 _ID_KNOBS = ("logit_bias", "banned_tokens", "allowed_tokens", "protected_tokens", "stop_token_ids")
@@ -45,7 +46,7 @@ class Knobs(Declaration):
     @classmethod
     def preset(cls, name: str) -> Knobs:
         """A built-in preset: "llamacpp" or "llamasharp"."""
-        if name not in PRESETS:
+        if not isinstance(name, str) or name not in PRESETS:
             raise KnobError([Fault("preset", name, f"must be one of {', '.join(PRESETS)}")])
         return cls(**PRESETS[name])
 
@@ -75,7 +76,8 @@ class Knobs(Declaration):
     def is_off(self, knob: str) -> bool:
         """Whether a knob holds its default, or a value that means the same."""
         value = getattr(self, knob)
-        return bool(value == KNOBS[knob].default or (knob == "adaptive_target" and value < 0))
+        same = (knob == "adaptive_target" and value < 0) or (knob == "min_keep" and value == 0)
+        return bool(same or value == KNOBS[knob].default)
 
     def to_dict(self) -> dict[str, Any]:
         """Only what was set, under the knobs' own names, as plain data. `Knobs(**it)` equals these knobs."""
@@ -92,17 +94,20 @@ class Knobs(Declaration):
         upper, lower = self._checked, defaults._checked
         merged = Checked({}, lower.spelling | upper.spelling, lower.warnings + upper.warnings)
         shared = upper.stages.get("", {})
-        for stage in lower.stages | upper.stages:
+        below = yielding(lower.stages.get("", {}), shared)
+        for stage in filter(None, lower.stages | upper.stages):
             own = upper.stages.get(stage, {})
             above = overlay(own, shared)
             filled = overlay(above, yielding(lower.stages.get(stage, {}), above))
             merged.stages[stage] = {name: value for name, value in filled.items() if name in own or name not in shared}
+            below = yielding(below, filled)  # A stage inherits the shared defaults, so they yield to it too.
+        merged.stages = {"": overlay(shared, below), **merged.stages}
         return self._of(merged, self.stage or defaults.stage)
 
     def for_stage(self, stage: str) -> Knobs:
         """The knobs of one stage: `<stage>_<knob>` where it is set, and else `<knob>`."""
         if not isinstance(stage, str) or not STAGE_NAME.fullmatch(stage):
-            raise KnobError([Fault("stage", stage, "must be lower-case letters, digits and underscores")])
+            raise KnobError([Fault("stage", stage, "must be lower-case words joined by underscores")])
         checked = self._checked
         values = overlay(checked.stages.get(stage, {}), checked.stages.get("", {}))
         spelling = {name: checked.spelt(stage, name) for name in values}
@@ -138,6 +143,11 @@ class Knobs(Declaration):
         stages = self._checked.stages
         return {join_key(stage, name): value for stage in stages for name, value in stages[stage].items()}
 
+    def _identity(self) -> tuple[str, dict[str, Any]]:
+        # A schema is compared as text: the order of its properties shapes the output, and its true is not 1.
+        flat = self._flat().items()
+        return self.stage, {key: json.dumps(value) if key.endswith("json_schema") else value for key, value in flat}
+
     def __setattr__(self, name: str, value: object) -> NoReturn:
         raise AttributeError(f"Knobs are frozen; use knobs.replace({name}=...)")
 
@@ -145,7 +155,7 @@ class Knobs(Declaration):
         raise AttributeError(f"Knobs are frozen; use knobs.replace({name}=None)")
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Knobs) and (self.stage, self._flat()) == (other.stage, other._flat())
+        return isinstance(other, Knobs) and self._identity() == other._identity()
 
     def __hash__(self) -> int:
         return hash((self.stage, frozenset(self._flat().items())))

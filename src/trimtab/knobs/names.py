@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from difflib import SequenceMatcher
 from functools import lru_cache
+from itertools import islice
 from typing import NamedTuple
 
 from trimtab.knobs.declaration import KNOBS
@@ -14,13 +15,18 @@ from trimtab.knobs.declaration import KNOBS
 SPELLINGS = {
     spelling: (name, rank) for name, knob in KNOBS.items() for rank, spelling in enumerate((name, *knob.aliases))
 }
-_LONGEST_FIRST = sorted(SPELLINGS, key=len, reverse=True)
+_LONG_SPELLINGS = [spelling for spelling in SPELLINGS if len(spelling) > 10]
 
 # Other engines' names. Most would otherwise read as a stage's knob, and do nothing.
 _FOREIGN = {
     "repeat_last_n": "penalty_window",
     "penalty_last_n": "penalty_window",
     "top_n": "top_k",
+    "top_p_min_keep": "min_keep",
+    "mirostat_mode": "mirostat",
+    "sampler_order": "order",
+    "sampler_seed": "seed",
+    "rep_pen": "repetition_penalty",
     "temp": "temperature",
     "tfs": "tail_free_z",
     "random_seed": "seed",
@@ -33,7 +39,20 @@ _FOREIGN = {
     "guided_choice": "choice",
     "guided_grammar": "grammar",
 }
-STAGE_NAME = re.compile(r"[a-z][a-z0-9_]*")
+# Other APIs' fields that only look like a stage's knob, or like a slip.
+_UNRELATED = frozenset(
+    {
+        "dynamic_temperature",
+        "encoder_no_repeat_ngram_size",
+        "encoder_repetition_penalty",
+        "prompt_logprobs",
+        "return_logprobs",
+        "speed",
+        "stop_regex",
+        "tool_choice",
+    }
+)
+STAGE_NAME = re.compile(r"[a-z][a-z0-9]*(_[a-z0-9]+)*")
 _LONGEST_KEY = 100
 
 
@@ -43,15 +62,29 @@ class Key(NamedTuple):
     rank: int  # Among aliases, the lowest wins.
 
 
+def _cuts(key: str) -> Iterator[tuple[str, str]]:
+    """Each way to read a key as a stage and a name, the longest name first."""
+    cuts = ((key[:at], key[at + 1 :]) for at, letter in enumerate(key[:_LONGEST_KEY]) if letter == "_")
+    return ((stage, name) for stage, name in cuts if STAGE_NAME.fullmatch(stage))
+
+
 @lru_cache(maxsize=1024)
 def _split(key: str) -> Key | None:
-    for spelling in _LONGEST_FIRST:
-        stage = key.removesuffix(f"_{spelling}")
-        if stage != key and STAGE_NAME.fullmatch(stage):
-            others = (other for other in SPELLINGS if SPELLINGS[other][0] != SPELLINGS[spelling][0])
+    longer = [key]
+    for stage, name in _cuts(key):
+        if name in SPELLINGS:
+            knob, rank = SPELLINGS[name]
             # "dry_penalty_lst_n" is a slip, and not the knob n of a stage "dry_penalty_lst".
-            slip = nearest(key, (other for other in others if other.endswith(f"_{spelling}")))
-            return None if slip else Key(stage, *SPELLINGS[spelling])
+            others = [other for other in SPELLINGS if other.endswith(f"_{name}") and SPELLINGS[other][0] != knob]
+            if any(tail in _FOREIGN or nearest(tail, others) for tail in longer):
+                return None
+            own = join_key(stage, knob)  # The key under which `to_dict` gives it back must mean the same.
+            return (
+                None
+                if own in _UNRELATED or (own != key and parse_key(own) != (stage, knob, 0))
+                else Key(stage, knob, rank)
+            )
+        longer.append(name)
     return None
 
 
@@ -59,7 +92,7 @@ def parse_key(key: str) -> Key | None:
     """The knob that `key` sets, if any. A known name or alias is never split into a stage and a knob."""
     if key in SPELLINGS:
         return Key("", *SPELLINGS[key])
-    return None if key in _FOREIGN or len(key) > _LONGEST_KEY else _split(key)
+    return None if len(key) > _LONGEST_KEY else _split(key)
 
 
 def join_key(stage: str, knob: str) -> str:
@@ -68,7 +101,13 @@ def join_key(stage: str, knob: str) -> str:
 
 def likely_knob(key: str, also: Iterable[str] = ()) -> str | None:
     """The knob, or the name in `also`, that an unknown key was probably meant to be."""
-    return _FOREIGN.get(key) or nearest(key, (*SPELLINGS, *also))
+    if key in _UNRELATED:
+        return None
+    if likely := _FOREIGN.get(key) or nearest(key, (*SPELLINGS, *also)):
+        return likely
+    # After a stage only a long name counts, since many honest fields end in something like a short one.
+    slips = ((stage, nearest(name, _LONG_SPELLINGS)) for stage, name in islice(_cuts(key), 2))
+    return next((meant for stage, name in slips if name and parse_key(meant := join_key(stage, name))), None)
 
 
 def nearest(key: str, names: Iterable[str]) -> str | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias, TypeVar
 
 if TYPE_CHECKING:
@@ -68,7 +68,7 @@ def register_step(name: str, *, override: bool = False) -> Callable[[_Step], _St
     return register
 
 
-def check_step_names(order: Sequence[str]) -> Sequence[str]:
+def check_step_names(order: tuple[str, ...]) -> tuple[str, ...]:
     known = [*DEFAULT_ORDER, INFILL, *CUSTOM_STEPS]
     for index, name in enumerate(order):
         if name not in known:
