@@ -2,7 +2,6 @@ import pytest
 from hypothesis import settings
 
 import trimtab
-from tests.serving import serve
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -19,5 +18,7 @@ def smol():
 
 @pytest.fixture(scope="session")
 def smol_url(smol):
+    from tests.serving import serve  # Here, so that tests of the lower layers load no server.
+
     with serve(smol) as url:
         yield url

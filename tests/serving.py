@@ -1,8 +1,14 @@
-"""A real server on loopback, in a thread of the test's own process."""
+"""A real server on loopback: in a thread of the test's own process, or as `trimtab serve`."""
 
+import os
+import re
+import subprocess
+import sys
+import tempfile
 import threading
 import time
 from contextlib import contextmanager
+from pathlib import Path
 
 from trimtab import Model
 from trimtab.server.exchange import Service
@@ -34,3 +40,20 @@ def serve(model_or_backend, limits=None, **options):
         finally:
             server.should_exit = True
             thread.join()
+
+
+@contextmanager
+def serve_process(**settings):
+    """Yields the process, whose `log()` is what it has said so far, and the URL. Settings go as variables."""
+    variables = {f"TRIMTAB_{name.upper()}": str(value) for name, value in {"port": 0, **settings}.items()}
+    with (
+        tempfile.NamedTemporaryFile() as log,
+        subprocess.Popen([sys.executable, "-m", "trimtab", "serve"], env=os.environ | variables, stderr=log) as process,
+    ):
+        process.log = Path(log.name).read_text
+        try:
+            wait_until(lambda: "Serving " in process.log() or process.poll() is not None, 600)
+            assert process.poll() is None, process.log()
+            yield process, re.search(r"Serving .* at (http://\S+)", process.log())[1]
+        finally:
+            process.kill()

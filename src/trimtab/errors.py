@@ -77,6 +77,16 @@ class GenerationError(TrimtabError, RuntimeError):
     """A request that was accepted failed on its way."""
 
 
+class UpstreamError(GenerationError):
+    """The server behind a gateway failed, or refused the request."""
+
+    def __init__(
+        self, message: str, code: str = "upstream_error", status: int = 502, retry_after: int | None = None
+    ) -> None:
+        super().__init__(message)
+        self.code, self.status, self.retry_after = code, status, retry_after
+
+
 class SamplingError(GenerationError):
     """No token can be drawn, as when the knobs and the constraint between them mask every one."""
 

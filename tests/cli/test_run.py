@@ -1,0 +1,71 @@
+import json
+
+import pytest
+
+from tests.conftest import SMOL
+from tests.scripted import scripted_model
+from trimtab import Knobs
+
+
+@pytest.fixture
+def engine(monkeypatch):
+    with scripted_model(infill=True) as model:
+        monkeypatch.setattr("trimtab.model.load", lambda *arguments, **options: model)
+        yield model.engine
+
+
+def test_the_real_model_answers_as_it_does_in_python(trimtab_command, smol):
+    flags = ["--threads", 1, "--context", 1024, "--seed", 5, "--max-tokens", 6]
+    status, out, _ = trimtab_command("run", SMOL, "Name a tree.", *flags)
+    expected = smol.chat([{"role": "user", "content": "Name a tree."}], Knobs(seed=5, max_tokens=6)).text
+    assert (status, out) == (0, expected + "\n")
+
+
+def test_standard_input_is_the_prompt_and_the_seed_is_reported(trimtab_command, engine):
+    status, out, err = trimtab_command("run", "any", "--system", "Be brief.", stdin="\ufeffHé".encode())
+    assert (status, out, "[seed " in err) == (0, "Hello there\n", True)
+    assert engine.text_in().startswith("<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>user\nHé<|im_end|>")
+
+
+@pytest.mark.parametrize(
+    ("flags", "prompt"), [(["--raw"], "a = "), (["--suffix", ";"], "<|fim_prefix|>a = <|fim_suffix|>;<|fim_middle|>")]
+)
+def test_raw_and_infill_prompts_skip_the_chat_template(trimtab_command, engine, flags, prompt):
+    assert trimtab_command("run", "any", "a = ", *flags).out == "Hello there\n"
+    assert engine.text_in().startswith(prompt + "Hello")
+
+
+def test_every_choice_is_printed(trimtab_command, engine):
+    assert trimtab_command("run", "any", "Hi", "-n", 3).out == "Hello there\n" * 3
+
+
+def test_logprobs_come_as_json(trimtab_command, engine):
+    assert trimtab_command("run", "any", "Hi", "--logprobs", 1).status == 2
+    [choice] = json.loads(trimtab_command("run", "any", "Hi", "--logprobs", 1, "--json").out)["choices"]
+    assert [entry["token"] for entry in choice["logprobs"]["content"]] == ["Hello", " there"]
+
+
+def test_a_chat_keeps_its_turns_and_outlives_a_mistake(trimtab_command, engine, monkeypatch):
+    typed = iter(["One", "x" * 2000, KeyboardInterrupt, "Two", EOFError])
+
+    def type_next(prompt):
+        if isinstance(line := next(typed), str):
+            return line
+        raise line
+
+    monkeypatch.setattr("builtins.input", type_next)
+    status, _, err = trimtab_command("run", "any", stdin=None)
+    assert (status, "leaves no room" in err) == (0, True)
+    turns = "user\nOne<|im_end|>\n<|im_start|>assistant\nHello there<|im_end|>\n<|im_start|>user\nTwo"
+    assert any(turns in engine.text_in(slot) for slot in range(engine.slots))
+
+
+def test_a_bad_knob_exits_with_2_before_any_model_is_sought(trimtab_command):
+    status, out, err = trimtab_command("run", "absent.gguf", "Hi", "--top-p", 0, "--min-p", 2)
+    assert (status, out) == (2, "")
+    assert [line.partition(":")[2].split(":")[0] for line in err.splitlines()] == [" --top-p=0", " --min-p=2"]
+
+
+def test_a_missing_model_exits_with_1_and_no_traceback(trimtab_command, tmp_path):
+    status, _, err = trimtab_command("run", tmp_path / "absent.gguf", "Hi")
+    assert (status, "absent.gguf" in err, "Traceback" in err) == (1, True, False)

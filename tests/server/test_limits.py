@@ -1,0 +1,68 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.server.conftest import CHAT, HELLO, message
+from tests.serving import wait_until
+from trimtab import RequestError
+from trimtab.server.limits import Limits, flag_for
+
+# For each limit: a value for it, and a body whose size is `size`.
+SIZED = [
+    ("n", 3, lambda size: {"n": size}),
+    ("stops", 4, lambda size: {"stop": [f"s{i}" for i in range(size)]}),
+    ("stops", 4, lambda size: {"dry_sequence_breakers": [f"s{i}" for i in range(size)]}),
+    ("phrases", 3, lambda size: {"banned_phrases": [f"s{i}" for i in range(size)]}),
+    ("stop_length", 5, lambda size: {"stop": "s" * size}),
+    ("token_ids", 3, lambda size: {"logit_bias": dict.fromkeys(range(size), 1)}),
+    ("token_ids", 3, lambda size: {"stop_token_ids": list(range(size))}),
+    ("grammar_size", 9, lambda size: {"regex": "a" * size}),
+    ("prompts", 3, lambda size: {"prompt": ["a"] * size}),
+    ("choices", 3, lambda size: {"prompt": ["a"] * size}),
+]
+
+
+@pytest.mark.parametrize(("limit", "most", "body"), SIZED)
+def test_a_request_may_reach_a_limit_and_not_pass_it(rig, limit, most, body):
+    server = rig(limits={limit: most})
+    refused = server.complete(**body(most + 1))
+    assert (refused.status_code, refused.json()["error"]["code"]) == (400, "limit_exceeded")
+    assert f"limit is {most} ({flag_for(limit)})" in message(refused)
+    assert not server.engine.calls
+    assert server.complete(**body(most)).status_code == 200
+
+
+def test_a_stage_cannot_pass_a_limit(rig):
+    assert message(rig(limits={"stop_length": 2}).complete(answer_stop="abc")).startswith("answer_stop has an entry")
+
+
+def test_messages_and_tools_have_limits(rig):
+    client = rig(limits={"messages": 2, "grammar_size": 50}).client
+    assert "3 messages" in message(client.post(CHAT, json={"messages": HELLO["messages"] * 3}))
+    tool = {"type": "function", "function": {"name": "f", "description": "x" * 50}}
+    assert "--limit-grammar-size" in message(client.post(CHAT, json=HELLO | {"tools": [tool]}))
+
+
+def test_a_reply_too_large_to_hold_can_be_streamed(rig):
+    server = rig(None, limits={"reply_tokens": 50})
+    assert "stream it" in message(server.complete(max_tokens=20, logprobs=5))
+    assert server.complete(max_tokens=20, logprobs=5, stream=True).text.endswith("data: [DONE]\n\n")
+
+
+def test_a_full_queue_is_a_429_and_those_in_it_are_served(rig):
+    server = rig(slots=1, limits={"queue": 2})
+    with ThreadPoolExecutor() as pool:
+        with server.engine.held():
+            accepted = [pool.submit(server.complete)]
+            server.engine.waiting.wait()
+            for count in (1, 2):
+                accepted.append(pool.submit(server.complete))
+                wait_until(lambda count=count: server.model.worker.waiting == count)
+            refused = server.complete()
+        assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
+        assert [reply.result().json()["choices"][0]["text"] for reply in accepted] == ["Hello there"] * 3
+
+
+def test_a_limit_must_be_positive():
+    with pytest.raises(RequestError, match="--limit-queue=0"):
+        Limits(queue=0)

@@ -1,0 +1,64 @@
+import logging
+
+from jsonschema import Draft202012Validator
+
+from tests.server.conftest import CHAT, TEXT
+from tests.serving import wait_until
+from trimtab.knobs import KNOBS
+
+
+def logged(caplog, count):
+    def lines():
+        return [record.getMessage() for record in caplog.records if record.name == "trimtab.requests"]
+
+    wait_until(lambda: len(lines()) >= count)
+    return lines()
+
+
+def test_metrics_count_tokens_cache_hits_and_time(rig):
+    server = rig()
+    for _ in range(2):
+        server.complete(prompt="0123456789")
+    wait_until(lambda: server.metric("requests_total", route=TEXT, status="200") == 2)
+    counts = [server.metric(f"{kind}_tokens_total") for kind in ("prompt", "cached", "output")]
+    assert counts == [20, 8, 6]
+    assert server.metric("time_to_first_token_seconds_count") == server.metric("time_per_token_seconds_count") == 2
+    assert server.metric("sampling_seconds_total") > 0 < server.metric("engine_seconds_total")
+
+
+def test_refusals_are_counted_under_the_knobs_own_name(rig):
+    server = rig()
+    server.complete(top_p=0, max_tokens=-5)
+    server.complete(top_pp=0.5)
+    server.complete(made_up_top_p=0.5)
+    assert [server.metric("refusals_total", knob=knob) for knob in ("top_p", "max_output_tokens")] == [3, 1]
+    assert server.metric("refusals_total") == 4
+
+
+def test_each_request_is_one_line_with_its_id_and_no_text(rig, caplog):
+    caplog.set_level(logging.INFO, "trimtab")
+    client = rig().client
+    client.get("/health")
+    kept = client.post(TEXT, json={"prompt": "secret", "flavour\nINFO": 1}, headers={"x-request-id": "abc-1"})
+    made = client.post(CHAT, json={"messages": "secret"}, headers={"x-request-id": "a b"})
+    served, refused = logged(caplog, 2)
+    assert kept.headers["x-request-id"] == "abc-1"
+    assert served.startswith(f"POST {TEXT} 200 ")
+    assert "id=abc-1 prompt=6 cached=0 output=3 warning=" in served
+    assert f"id={made.headers['x-request-id']} error='messages'" in refused
+    assert not any(text in served + refused for text in ("secret", "Hello", "\n", "a b"))
+
+
+def test_prompts_are_logged_on_request(rig, caplog):
+    caplog.set_level(logging.INFO, "trimtab")
+    rig(service={"log_prompts": True}).complete(prompt="secret")
+    assert "secret" in logged(caplog, 2)[0]
+
+
+def test_openapi_describes_every_knob(rig):
+    document = rig().client.get("/openapi.json").json()
+    schema = document["paths"][CHAT]["post"]["requestBody"]["content"]["application/json"]["schema"]
+    assert set(KNOBS) <= set(schema["properties"])
+    validator = Draft202012Validator(schema | {"components": document["components"]})
+    assert validator.is_valid({"top_p": 0.5, "top_k": -1, "max_tokens": 3})
+    assert not validator.is_valid({"top_p": 0})

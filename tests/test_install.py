@@ -1,0 +1,26 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.conftest import SMOL
+
+ROOT = Path(__file__).parent.parent
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_install_outside_the_checkout_runs_the_model(tmp_path, source):
+    def run(*command):
+        return subprocess.run(command, cwd=tmp_path, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+    location = f"git+{ROOT.as_uri()}"
+    if source == "wheel":
+        run(sys.executable, "-m", "build", "--outdir", tmp_path, ROOT)
+        location = next(tmp_path.glob("*.whl")).as_uri()
+    run(sys.executable, "-m", "venv", "env")
+    run("env/bin/pip", "install", "--constraint", ROOT / "constraints.txt", f"trimtab[llamacpp] @ {location}")
+    assert "torch" not in run("env/bin/pip", "list")
+    knobs = ["--temperature", "0", "--threads", "1", "--max-tokens", "12"]
+    assert "Paris" in run("env/bin/trimtab", "run", SMOL, "What is the capital of France?", *knobs)
