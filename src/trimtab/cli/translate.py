@@ -1,0 +1,49 @@
+"""`trimtab translate`."""
+
+from __future__ import annotations
+
+import json
+import sys
+from typing import Annotated
+
+from typer import Option
+
+from trimtab.cli.explain import Format, Source, read_source
+from trimtab.errors import RequestError
+
+_TARGET_HELP = "The API to write for: openai, vllm, sglang, tgi, llamacpp, ollama, transformers or trimtab."
+
+
+def translate(
+    source: Source = None,
+    *,
+    form: Format = None,
+    target: Annotated[str, Option("--to", help=_TARGET_HELP, metavar="API")],
+    strict: Annotated[bool, Option("--strict", help="Exit with 2, and print no body, on a loss or a warning.")] = False,
+    as_json: Annotated[bool, Option("--json", help="Print one JSON object: route, body, losses, warnings.")] = False,
+) -> None:
+    """Write the request that means the same on another API.
+
+    The body goes to stdout, with the neutral values that the other API's defaults would override. What that API can
+    only approximate, or cannot do, goes to stderr. It needs no model, and exits with 2 on a fault.
+
+    Example: trimtab translate request.json --from openai --to llamacpp
+    """
+    from trimtab.settings.translation import translate_settings
+
+    settings = read_source(source, form)
+    if settings is None:
+        raise RequestError("there is nothing to translate; give a file or standard input")
+    result = translate_settings(settings, target)
+    notes = [*(f"{loss.kind}: {loss}" for loss in result.losses), *(f"warning: {text}" for text in result.warnings)]
+    if strict and notes:
+        raise RequestError(f"{'; '.join(notes)} (an error, because of --strict)")
+    if as_json:
+        losses = [{"knob": loss.knob, "kind": loss.kind, "why": loss.why} for loss in result.losses]
+        whole = {"route": result.route, "body": result.body, "losses": losses, "warnings": result.warnings}
+        print(json.dumps({"from": settings.format, **whole}, indent=2))
+        return
+    print(json.dumps(result.body, indent=2))
+    guess = [] if form else [f"{settings.name}: read as {settings.title}"]
+    for line in (*guess, *([f"route: {result.route}"] if result.route else []), *notes):
+        print(line, file=sys.stderr)
