@@ -19,12 +19,16 @@ def open_engine(model: str, options: EngineOptions) -> Engine:
     try:
         return _open_llamacpp(model, options)
     except (UnsupportedModelError, MissingExtraError) as refusal:
-        if model.endswith(".gguf") or ":" in model.rpartition("/")[2]:
+        from trimtab.engines.hub import names_gguf
+
+        if names_gguf(model):
             raise
         try:
             engine = _open_transformers(model, options)
-        except MissingExtraError as missing:
-            raise ModelError(f"{refusal}\nThe transformers engine is not there either: {missing}") from None
+        except ModelError as failure:
+            if not any(isinstance(error, MissingExtraError) for error in (refusal, failure)):
+                raise
+            raise ModelError(f"no engine can run {model}.\nllama.cpp: {refusal}\ntransformers: {failure}") from None
         _log.info("Running on transformers, since llama.cpp cannot: %s", str(refusal).partition(". ")[0])
         return engine
 
@@ -40,13 +44,12 @@ def _needing(extra: str) -> Iterator[None]:
 def _open_llamacpp(model: str, options: EngineOptions) -> Engine:
     with _needing("llamacpp"):
         from trimtab.engines.llamacpp.engine import LlamaCppEngine
-        from trimtab.engines.llamacpp.sources import gguf_for
 
-        return LlamaCppEngine(gguf_for(model, options.dtype), options)
+        return LlamaCppEngine(model, options)
 
 
 def _open_transformers(model: str, options: EngineOptions) -> Engine:
     with _needing("transformers"):
-        from trimtab.engines.transformers.engine import TransformersEngine
+        from trimtab.engines.transformers.engine import open_transformers
 
-        return TransformersEngine(model, options)
+        return open_transformers(model, options)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import errno
+import glob
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -10,6 +12,14 @@ from pathlib import Path
 from huggingface_hub import constants
 
 from trimtab.errors import ModelError
+
+_DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
+
+
+def names_gguf(model: str) -> bool:
+    """Whether a source can only be a GGUF file: a file, or `repo:quant`."""
+    path = Path(model).expanduser()
+    return not path.is_dir() and (path.is_file() or model.endswith(".gguf") or ":" in path.name)
 
 
 def cached_snapshot(repo: str) -> Path | None:
@@ -35,7 +45,7 @@ def download(repo: str, names: Sequence[str]) -> Path:
     from huggingface_hub import snapshot_download
 
     with explained(repo):
-        return Path(snapshot_download(repo, allow_patterns=list(names)))
+        return Path(snapshot_download(repo, allow_patterns=[glob.escape(name) for name in names]))
 
 
 @contextmanager
@@ -51,7 +61,10 @@ def explained(repo: str) -> Iterator[None]:
             f"{repo} is not a path here, nor a model on the Hub. If it is private: hf auth login"
         ) from None
     except Exception as error:  # The client raises its HTTP library's errors as they are.
-        if isinstance(error, OSError) and error.filename:
-            raise ModelError(f"cannot store {repo}: {error}. Free some space, or point HF_HOME elsewhere.") from error
+        if isinstance(error, OSError) and (error.filename or error.errno in _DISK_FAULTS):
+            raise ModelError(
+                f"cannot store {repo} in {constants.HF_HUB_CACHE}: {error.strerror}. "
+                "Free some space, or point HF_HOME at a folder that you can write to."
+            ) from error
         reason = str(error).strip().partition("\n")[0]
         raise ModelError(f"{repo} is not a path here or in the cache, and fetching it failed: {reason}") from error

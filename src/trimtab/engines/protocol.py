@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -29,7 +30,7 @@ class EngineOptions:
     context: int | None = None
     threads: int | None = None
     repeatable: bool = True
-    device: str = "auto"  # "auto" takes a GPU if the engine has one; "cpu" never does.
+    device: str = "auto"  # "auto" takes a GPU if the engine has one; "cpu" never does; "cuda:1" insists on that one.
     dtype: str = "auto"  # The weights' type: "auto", "float32", "float16" or "bfloat16".
     trust_remote_code: bool = False
 
@@ -41,8 +42,16 @@ class EngineOptions:
         for name, words in (("engine", ENGINES), ("dtype", ("auto", "float32", "float16", "bfloat16"))):
             if getattr(self, name) not in words:
                 raise RequestError(f"{name}={getattr(self, name)!r}: must be one of {', '.join(words)}", param=name)
+        if not isinstance(self.device, str) or not re.fullmatch(r"auto|cpu|(cuda|mps|xpu)(:[0-9]{1,3})?", self.device):
+            rule = "must be auto, cpu, cuda, mps or xpu, or one of those GPUs by number, such as cuda:1"
+            raise RequestError(f"device={self.device!r}: {rule}", param="device")
+        for name in ("repeatable", "trust_remote_code"):  # The string "false" must not turn one on.
+            if type(getattr(self, name)) is not bool:
+                raise RequestError(f"{name}={getattr(self, name)!r}: must be True or False", param=name)
 
-    def context_for(self, trained: int) -> int:
+    def context_for(self, trained: int | None) -> int:
+        if trained is None:
+            return self.context or DEFAULT_CONTEXT
         if self.context is not None and self.context > trained:
             raise RequestError(f"context={self.context}: the model was trained on {trained} tokens", param="context")
         return self.context or min(trained, DEFAULT_CONTEXT)
@@ -81,7 +90,7 @@ class Engine(Protocol):
     """A KV cache for each of `slots` sequences, used from one thread at a time.
 
     Logits are float32 with one column for each of the tokenizer's tokens, and valid until the next call.
-    A call that fails raises `GenerationError`; the caller then truncates the slots that it named.
+    After a call that fails, the caller truncates the slots that it named. Only a `GenerationError` is fit for a reply.
     """
 
     name: str
@@ -90,6 +99,7 @@ class Engine(Protocol):
     slots: int
     context: int
     chunk: int  # The most tokens for one `prefill`.
+    repeatable: bool  # Whether its logits are the same to the bit, if the scheduler keeps to its rules.
 
     def prefill(self, slot: int, start: int, tokens: Sequence[int], *, every_row: bool = False) -> NDArray[np.float32]:
         """Append tokens to a slot that holds `start`. Returns the logits after the last, or after each."""

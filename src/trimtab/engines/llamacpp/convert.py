@@ -16,7 +16,8 @@ from rich.console import Console
 from rich.progress import track
 from safetensors import SafetensorError, safe_open
 
-from trimtab.engines.llamacpp.checkpoint import read_json, rope_of, unsupported, weight_files
+from trimtab.engines.checkpoint import read_json, weight_files
+from trimtab.engines.llamacpp.architecture import rope_of, unsupported
 from trimtab.engines.llamacpp.vocabulary import checked_vocabulary
 from trimtab.engines.llamacpp.weights import GENERATION_CONFIG_KEY
 from trimtab.errors import ModelError

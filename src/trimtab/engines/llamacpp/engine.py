@@ -2,100 +2,98 @@
 
 from __future__ import annotations
 
-import ctypes
+import logging
 from collections.abc import Sequence
-from pathlib import Path
+from contextlib import ExitStack, nullcontext
 
 import numpy as np
 from numpy.typing import NDArray
 
-from trimtab.engines.llamacpp.weights import Weights, last_error, llama
+from trimtab.engines.checked import CheckedEngine
+from trimtab.engines.llamacpp import invariance
+from trimtab.engines.llamacpp.context import Context
+from trimtab.engines.llamacpp.sources import gguf_for
+from trimtab.engines.llamacpp.weights import Weights, wants_gpu
 from trimtab.engines.protocol import EngineOptions, Step
-from trimtab.errors import GenerationError, ModelError
 
 _CPU_CHUNK, _GPU_CHUNK = 128, 512  # Small enough that a long prompt does not stall the other slots.
-_NO_ROOM = 1
+_PATIENCE = 4  # Scattered batches in a row, after which moving caches together is likely to pay.
+_log = logging.getLogger(__name__)
 
 
-class LlamaCppEngine:
-    """When repeatable, flash attention is off and each slot has its own KV cache. The scheduler does the rest."""
+class LlamaCppEngine(CheckedEngine):
+    """To be repeatable it keeps the caches separate and the weights unpacked. The scheduler does the rest.
+
+    With separate caches, llama.cpp reads all the weights once for each run of consecutive sequences in a batch.
+    So slots are mapped to sequences, which are swapped until those in use are neighbours.
+    """
 
     name = "llamacpp"
 
-    def __init__(self, files: Sequence[Path], options: EngineOptions) -> None:
-        self._weights = weights = Weights(files, gpu=options.device != "cpu", repack=not options.repeatable)
-        if llama.llama_model_has_encoder(weights.handle) or llama.llama_model_is_diffusion(weights.handle):
-            raise ModelError(f"{files[0].name} is not a causal language model")
-        self.tokenizer, self.info, self.slots = weights.tokenizer, weights.info, options.slots
-        self.context = options.context_for(llama.llama_model_n_ctx_train(weights.handle))
-        self.chunk = _GPU_CHUNK if weights.on_gpu else _CPU_CHUNK
+    def __init__(self, model: str, options: EngineOptions) -> None:
+        gpu = wants_gpu(options.device)
+        self.repeatable = options.repeatable and not gpu  # A GPU's kernels change with the batch regardless.
+        with ExitStack() as stack:
+            weights = Weights(gguf_for(model, options.dtype), options.device, repack=not self.repeatable)
+            stack.callback(weights.close)
+            weights.check_causal()
+            context, chunk = options.context_for(weights.trained_context), _GPU_CHUNK if gpu else _CPU_CHUNK
+            super().__init__(weights.tokenizer, weights.info, options.slots, context, chunk)
+            self._sequences, self._scattered, self.batches = list(range(self.slots)), 0, True
+            with invariance.without_tiles() if self.repeatable else nullcontext():
+                batch, threads = max(chunk, self.slots), options.thread_count()
+                self._native = Context(weights, self.slots, context, batch, threads, separate=self.repeatable)
+                stack.callback(self._native.close)
+                if self.repeatable:
+                    self._confirm_repeatable()
+            self._resources = stack.pop_all()
 
-        params = llama.llama_context_default_params()
-        params.n_ctx, params.n_seq_max = -(-self.context // 256) * 256 * self.slots, self.slots
-        # One micro-batch for each call, so that llama.cpp never splits off a lone token.
-        params.n_batch = params.n_ubatch = capacity = max(self.chunk, self.slots)
-        params.n_threads = params.n_threads_batch = options.thread_count()
-        params.kv_unified = not options.repeatable
-        params.offload_kqv = params.op_offload = weights.on_gpu
-        if options.repeatable:
-            params.flash_attn_type = llama.LLAMA_FLASH_ATTN_TYPE_DISABLED
-        self._context = llama.llama_init_from_model(weights.handle, params)
-        if not self._context:
-            raise ModelError(
-                f"llama.cpp cannot hold {self.slots} slots of {self.context} tokens: {last_error()}. "
-                "Try fewer slots or a smaller context."
-            )
-        self._memory, self._shares_cells = llama.llama_get_memory(self._context), params.kv_unified
-        self._batch = llama.llama_batch_init(capacity, 0, 1)
-        self._capacity = capacity
+    def _confirm_repeatable(self) -> None:
+        if not invariance.ignores_chunks(self._native, len(self.tokenizer)):
+            self.repeatable = False
+            _log.warning("This model's logits depend on batching on this CPU, so a seed may not give the same text.")
+        elif self.slots > 1 and not invariance.ignores_company(self._native, len(self.tokenizer)):
+            self.batches = False
+            _log.info("Decoding one slot at a time, to be repeatable with these weights. Not repeatable is faster.")
 
-    def prefill(self, slot: int, start: int, tokens: Sequence[int], *, every_row: bool = False) -> NDArray[np.float32]:
-        steps = [Step(slot, start + offset, token) for offset, token in enumerate(tokens)]
-        return self._evaluate(steps, len(steps) if every_row else 1)
+    def _prefill(self, slot: int, tokens: Sequence[int], outputs: int) -> NDArray[np.float32]:
+        sequence, start = self._sequences[slot], len(self._held[slot])
+        return self._native.evaluate([Step(sequence, start + n, token) for n, token in enumerate(tokens)], outputs)
 
-    def decode(self, steps: Sequence[Step]) -> Sequence[NDArray[np.float32]]:
-        return list(self._evaluate(steps, len(steps)))
+    def _decode(self, steps: Sequence[Step]) -> Sequence[NDArray[np.float32]]:
+        if not self.batches:
+            return [self._prefill(slot, [token], 1)[0].copy() for slot, _, token in steps]
+        if self._native.moves_states:
+            self._gather([step.slot for step in steps])
+        placed = [Step(self._sequences[slot], position, token) for slot, position, token in steps]
+        ordered = sorted(placed)
+        rows = dict(zip(ordered, self._native.evaluate(ordered, len(steps)), strict=True))
+        return [rows[step] for step in placed]
 
-    def truncate(self, slot: int, length: int) -> int:
-        if length and llama.llama_memory_seq_rm(self._memory, slot, length, -1):
-            return length
-        llama.llama_memory_seq_rm(self._memory, slot, -1, -1)
-        return 0
+    def _gather(self, slots: list[int]) -> None:
+        used = {self._sequences[slot] for slot in slots}
+        self._scattered = self._scattered + 1 if max(used) - min(used) >= len(used) else 0
+        if self._scattered > _PATIENCE:
+            runs = (set(range(first, first + len(used))) for first in range(self.slots - len(used) + 1))
+            run = max(runs, key=lambda run: len(run & used))
+            for outside, hole in zip(used - run, run - used, strict=True):
+                self._swap(self._sequences.index(outside), self._sequences.index(hole))
 
-    def copy(self, source: int, target: int) -> None:
-        self.truncate(target, 0)
-        if self._shares_cells:
-            llama.llama_memory_seq_cp(self._memory, source, target, -1, -1)
-            return
-        # Between separate caches, seq_cp would copy the whole context's worth; a saved state is only what is used.
-        size = llama.llama_state_seq_get_size(self._context, source)
-        state = np.empty(size, np.uint8)
-        pointer = state.ctypes.data_as(ctypes.POINTER(ctypes.c_uint8))
-        saved = llama.llama_state_seq_get_data(self._context, pointer, size, source)
-        if not saved or not llama.llama_state_seq_set_data(self._context, pointer, saved, target):
-            raise GenerationError(f"llama.cpp could not copy a slot: {last_error()}")
+    def _swap(self, left: int, right: int) -> None:
+        states = {slot: self._native.save(self._sequences[slot]) for slot in (left, right) if self._held[slot]}
+        self._sequences[left], self._sequences[right] = self._sequences[right], self._sequences[left]
+        held = {slot: self._held[slot].copy() for slot in states}
+        for slot in (left, right):  # Both count as empty until they are whole again, in case a restore fails.
+            self._forget(slot, 0)
+        for slot, state in states.items():
+            self._native.restore(self._sequences[slot], state)
+            self._held[slot] = held[slot]
 
-    def close(self) -> None:
-        if self._context:
-            llama.llama_batch_free(self._batch)
-            llama.llama_free(self._context)
-            self._context = None
-            self._weights.close()
+    def _truncate(self, slot: int, length: int) -> int:
+        return self._native.truncate(self._sequences[slot], length)
 
-    def _evaluate(self, steps: Sequence[Step], outputs: int) -> NDArray[np.float32]:
-        """Run one batch, and return the logits after its last `outputs` steps."""
-        batch, vocab_size = self._batch, len(self.tokenizer)
-        if not self._context or not 0 < len(steps) <= self._capacity:
-            raise GenerationError(f"the engine is closed, or cannot take {len(steps)} tokens at once")
-        for index, (slot, position, token) in enumerate(steps):
-            if not (0 <= token < vocab_size and 0 <= slot < self.slots and 0 <= position < self.context):
-                raise GenerationError(f"token {token} at position {position} of slot {slot} is out of range")
-            batch.token[index], batch.pos[index], batch.n_seq_id[index] = token, position, 1
-            batch.seq_id[index][0], batch.logits[index] = slot, index >= len(steps) - outputs
-        batch.n_tokens = len(steps)
-        if status := llama.llama_decode(self._context, batch):
-            cause = "the KV cache is full" if status == _NO_ROOM else last_error()
-            raise GenerationError(f"llama.cpp could not evaluate the tokens: {cause}")
-        address = ctypes.addressof(llama.llama_get_logits(self._context).contents)
-        logits = (ctypes.c_float * (outputs * vocab_size)).from_address(address)
-        return np.frombuffer(logits, np.float32).reshape(outputs, vocab_size)
+    def _copy(self, source: int, target: int) -> None:
+        self._native.copy(self._sequences[source], self._sequences[target])
+
+    def _free(self) -> None:
+        self._resources.close()

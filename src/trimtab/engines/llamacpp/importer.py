@@ -11,11 +11,13 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from trimtab.engines.llamacpp.checkpoint import CHECKPOINT_EXTRAS, check_config, read_json, unsupported, weight_files
+from trimtab.engines.checkpoint import weight_files
+from trimtab.engines.llamacpp.architecture import check_importable
 from trimtab.errors import ModelError
 
 _VERSION = 1  # Raise it when an import would come out differently.
 _TYPES = {"auto": "Q8_0", "float32": "F32", "float16": "F16", "bfloat16": "BF16"}
+_SETTINGS = ("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
 _log = logging.getLogger(__name__)
 
 
@@ -26,10 +28,7 @@ def cache_folder() -> Path:
 
 def import_checkpoint(folder: Path, dtype: str, title: str) -> Path:
     """The checkpoint's GGUF file, written now if the cache lacks it. The file appears whole or not at all."""
-    check_config(read_json(folder / "config.json"))
-    for name in (*weight_files(folder), "tokenizer.json"):
-        if not (folder / name).is_file():
-            raise unsupported(f"this one has no {name}")
+    check_importable(folder, {path.name for path in folder.iterdir() if path.is_file()})
     kind = _TYPES[dtype]
     target = cache_folder() / f"{title}-{_identity(folder)}-{kind}.gguf"
     if target.is_file():
@@ -57,7 +56,7 @@ def import_checkpoint(folder: Path, dtype: str, title: str) -> Path:
 
 
 def _identity(folder: Path) -> str:
-    paths = [(folder / name).resolve() for name in (*weight_files(folder), *CHECKPOINT_EXTRAS)]
+    paths = [(folder / name).resolve() for name in (*weight_files(folder), *_SETTINGS)]
     stamps = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in paths if path.is_file()]
     return hashlib.sha256(repr((_VERSION, stamps)).encode()).hexdigest()[:16]
 

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from trimtab.engines import hub
-from trimtab.engines.llamacpp.checkpoint import CHECKPOINT_EXTRAS, check_config, read_json, weight_files
-from trimtab.errors import ModelError, UnsupportedModelError
+from trimtab.engines import checkpoint, hub
+from trimtab.engines.llamacpp.architecture import check_importable
+from trimtab.errors import ModelError, RequestError, TrimtabError
 
 _SPLIT = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
 _PREFERRED = ("Q4_K_M", "Q8_0")  # Where a repository has several and the user names none.
@@ -18,14 +17,15 @@ _PREFERRED = ("Q4_K_M", "Q8_0")  # Where a repository has several and the user n
 def gguf_for(model: str, dtype: str = "auto") -> list[Path]:
     """The parts of a GGUF file, in order: found, downloaded, or imported from a checkpoint."""
     path = Path(model).expanduser()
+    if dtype != "auto" and hub.names_gguf(model):
+        raise _fixed_type(dtype, model)
     if path.is_file():
         return _existing(path.parent, parts_of(path.name))
     name, _, quant = (model, "", "") if path.is_dir() or ":" not in model else model.rpartition(":")
     folder = Path(name).expanduser()
     if not folder.is_dir():
-        folder = _from_hub(name, quant)
-    names = _listing(folder)
-    if chosen := choose_gguf(names, quant, name):
+        folder = _from_hub(name, quant, dtype)
+    if chosen := _choose(_listing(folder), quant, dtype, name):
         return _existing(folder, chosen)
     from trimtab.engines.llamacpp.importer import import_checkpoint
 
@@ -56,44 +56,51 @@ def choose_gguf(names: Sequence[str], quant: str, source: str) -> list[str]:
     raise ModelError(f"{source} has {problem}. {advice}.")
 
 
+def _choose(names: Sequence[str], quant: str, dtype: str, source: str) -> list[str]:
+    """A `dtype` asks for the checkpoint, where a source has both."""
+    if dtype == "auto":
+        return choose_gguf(names, quant, source)
+    if "config.json" not in names and any(name.endswith(".gguf") for name in names):
+        raise _fixed_type(dtype, source)
+    return []
+
+
+def _fixed_type(dtype: str, source: str) -> RequestError:
+    return RequestError(f"dtype={dtype!r}: is for checkpoints; {source} is GGUF, whose type is fixed", param="dtype")
+
+
 def _listing(folder: Path) -> list[str]:
-    return [Path(root, name).relative_to(folder).as_posix() for root, _, names in os.walk(folder) for name in names]
+    return [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
 
 
 def _existing(folder: Path, names: Sequence[str]) -> list[Path]:
     if missing := [name for name in names if not (folder / name).is_file()]:
         raise ModelError(f"a part of the model is missing: {missing[0]}")
-    with (folder / names[0]).open("rb") as file:
-        if file.read(4) != b"GGUF":
-            raise ModelError(f"{names[0]} is not a GGUF file. For a safetensors checkpoint, give its folder.")
+    try:
+        with (folder / names[0]).open("rb") as file:
+            magic = file.read(4)
+    except OSError as error:
+        raise ModelError(f"cannot read {folder / names[0]}: {error.strerror}") from None
+    if magic != b"GGUF":
+        raise ModelError(f"{names[0]} is not a GGUF file. For a safetensors checkpoint, give its folder.")
     return [folder / name for name in names]
 
 
-def _from_hub(repo: str, quant: str) -> Path:
+def _from_hub(repo: str, quant: str, dtype: str) -> Path:
     """A snapshot with all that the model needs. A whole one in the cache is used without asking the Hub."""
     cached = hub.cached_snapshot(repo)
-    if cached is not None and _is_whole(cached, quant):
+    if cached is not None and _is_whole(cached, quant, dtype):
         return cached
     names = hub.list_files(repo)
-    if chosen := choose_gguf(names, quant, repo):
+    if chosen := _choose(names, quant, dtype, repo):
         return hub.download(repo, chosen)
-    if "config.json" not in names:
-        raise ModelError(f"{repo} has neither a GGUF file nor a config.json")
-    folder = hub.download(repo, [name for name in names if name in CHECKPOINT_EXTRAS])
-    check_config(read_json(folder / "config.json"))  # Before gigabytes are fetched.
-    if not set(weight_files(folder)) <= set(names):
-        raise UnsupportedModelError(f"{repo} has no safetensors weights. Use the transformers engine.")
-    return hub.download(repo, weight_files(folder))
+    return checkpoint.fetch(repo, names, lambda folder: check_importable(folder, names))
 
 
-def _is_whole(folder: Path, quant: str) -> bool:
-    if not quant and (folder / "config.json").is_file():
-        check_config(read_json(folder / "config.json"))
+def _is_whole(folder: Path, quant: str, dtype: str) -> bool:
+    names = _listing(folder)
     try:
-        needed = choose_gguf(_listing(folder), quant, "") or [
-            *weight_files(folder),
-            *("config.json", "tokenizer.json", "tokenizer_config.json"),
-        ]
-    except ModelError:
+        chosen = _choose(names, quant, dtype, "")
+    except TrimtabError:
         return False
-    return all((folder / name).is_file() for name in needed)
+    return set(chosen) <= set(names) if chosen else checkpoint.is_whole(folder)

@@ -12,7 +12,8 @@ from typing import Any
 import gguf
 import tokenizers
 
-from trimtab.engines.llamacpp.checkpoint import read_json, unsupported
+from trimtab.engines.checkpoint import read_json
+from trimtab.engines.llamacpp.architecture import unsupported
 from trimtab.engines.llamacpp.weights import Weights
 from trimtab.errors import ModelError
 

@@ -16,7 +16,7 @@ from typing import Any
 import llama_cpp
 
 from trimtab.engines.protocol import ModelInfo
-from trimtab.errors import ModelError
+from trimtab.errors import ModelError, UnsupportedModelError
 from trimtab.text.tokenizer import Tokenizer
 
 llama: Any = llama_cpp  # Its annotations describe Python values, where ctypes takes and gives pointers.
@@ -56,29 +56,55 @@ def _start() -> None:
 def last_error() -> str:
     """llama.cpp returns only a code or a null; the cause is the first error that it logged since the last call."""
     cause = _errors[0].split(": ", 1)[-1] if _errors else "it gave no reason"
-    _errors.clear()
+    forget_errors()
     return cause
+
+
+def forget_errors() -> None:
+    _errors.clear()
+
+
+def wants_gpu(device: str) -> bool:
+    _start()
+    has_gpu = bool(llama.llama_supports_gpu_offload())
+    if device not in ("auto", "cpu") and not has_gpu:
+        raise UnsupportedModelError(
+            f"this build of llama.cpp finds no GPU for device={device!r}. Install llama-cpp-python again with "
+            "its backend, such as CMAKE_ARGS=-DGGML_CUDA=on, or use --engine transformers."
+        )
+    return has_gpu and device != "cpu"
 
 
 class Weights:
     """Freed by `close`, after which the tokenizer can no longer encode."""
 
-    def __init__(self, files: Sequence[Path], *, gpu: bool = False, repack: bool = True, vocab_only: bool = False):
-        _start()
+    def __init__(self, files: Sequence[Path], device: str = "cpu", *, repack: bool = True, vocab_only: bool = False):
+        self._name, self.on_gpu = files[0].name, wants_gpu(device)
         params = llama.llama_model_default_params()
         params.vocab_only, params.use_extra_bufts = vocab_only, repack
-        self.on_gpu = gpu and bool(llama.llama_supports_gpu_offload())
         params.n_gpu_layers = -1 if self.on_gpu else 0
+        if index := device.partition(":")[2]:
+            params.split_mode, params.main_gpu = llama.LLAMA_SPLIT_MODE_NONE, int(index)
         paths = (ctypes.c_char_p * len(files))(*map(os.fsencode, files))
-        _errors.clear()
+        forget_errors()
         self.handle = llama.llama_model_load_from_splits(paths, len(files), params)
         if not self.handle:
-            raise ModelError(
-                f"llama.cpp cannot load {files[0].name}: {last_error()}. If the file is damaged, fetch it again."
-            )
+            cause = last_error()
+            advice = "It needs a newer llama.cpp" if "unknown" in cause else "If it is damaged, delete it and try again"
+            raise ModelError(f"llama.cpp cannot load {files[0].resolve()}: {cause}. {advice}.")
         self.close = weakref.finalize(self, llama.llama_model_free, self.handle)
         self.close.atexit = False  # A context may still be running on another thread.
         self._vocab = llama.llama_model_get_vocab(self.handle)
+
+    def check_causal(self) -> None:
+        """llama.cpp also loads embedding, translation and diffusion models, and would abort on decoding them."""
+        causal = self.metadata(f"{self.metadata('general.architecture')}.attention.causal") != "false"
+        if not causal or llama.llama_model_has_encoder(self.handle) or llama.llama_model_is_diffusion(self.handle):
+            raise ModelError(f"{self._name} is not a causal language model")
+
+    @property
+    def trained_context(self) -> int | None:
+        return int(llama.llama_model_n_ctx_train(self.handle)) or None
 
     @cached_property
     def tokenizer(self) -> Tokenizer:

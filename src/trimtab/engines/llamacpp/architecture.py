@@ -1,23 +1,13 @@
-"""Reading a Hugging Face checkpoint, and deciding whether it is a plain Llama."""
+"""Whether a checkpoint is a plain Llama, which is all that the import takes."""
 
 from __future__ import annotations
 
-import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from trimtab.errors import ModelError, UnsupportedModelError
-
-_INDEX = "model.safetensors.index.json"
-CHECKPOINT_EXTRAS = (
-    "config.json",
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "chat_template.jinja",
-    _INDEX,
-)
+from trimtab.engines.checkpoint import read_json, weight_files
+from trimtab.errors import UnsupportedModelError
 
 
 def unsupported(reason: str) -> UnsupportedModelError:
@@ -27,32 +17,21 @@ def unsupported(reason: str) -> UnsupportedModelError:
     )
 
 
-def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
-    try:
-        value = json.loads(path.read_bytes())
-    except FileNotFoundError:
-        if optional:
-            return {}
-        raise ModelError(f"{path.parent} has no GGUF file, and no {path.name}") from None
-    except (OSError, ValueError) as error:
-        raise ModelError(f"cannot read {path}: {error}") from None
-    if not isinstance(value, dict):
-        raise ModelError(f"{path} must hold a JSON object")
-    return value
-
-
-def weight_files(folder: Path) -> list[str]:
-    shards = read_json(folder / _INDEX, optional=True).get("weight_map", {})
-    return sorted(set(shards.values())) or ["model.safetensors"]
-
-
 def rope_of(config: Mapping[str, Any]) -> dict[str, Any]:
     """transformers 5 moved `rope_theta` and `rope_scaling` into `rope_parameters`."""
     base = {"rope_theta": config.get("rope_theta", 10000.0)}
     return base | (config.get("rope_scaling") or {}) | (config.get("rope_parameters") or {})
 
 
-def check_config(config: Mapping[str, Any]) -> None:
+def check_importable(folder: Path, names: Collection[str]) -> None:
+    """`names` are the checkpoint's files, of which `folder` need only have the settings so far."""
+    _check_config(read_json(folder / "config.json"))
+    for name in (*weight_files(folder), "tokenizer.json"):
+        if name not in names:
+            raise unsupported(f"this one has no {name}")
+
+
+def _check_config(config: Mapping[str, Any]) -> None:
     if config.get("architectures") != ["LlamaForCausalLM"]:
         raise unsupported(f"this is {', '.join(config.get('architectures') or ['of no stated architecture'])}")
     rope = rope_of(config)

@@ -1,0 +1,91 @@
+"""A llama.cpp context: a KV cache for each of some sequences. Its caller has checked every id and position."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trimtab.engines.llamacpp.weights import Weights, forget_errors, last_error, llama
+from trimtab.engines.protocol import Step
+from trimtab.errors import GenerationError, ModelError
+
+_CELL_PADDING = 256  # llama.cpp sizes and reads its caches in multiples of this.
+_NO_ROOM = 1
+
+
+class Context:
+    """When `separate`, flash attention is off and no sequence shares cells, so a position is always at one address."""
+
+    def __init__(self, weights: Weights, sequences: int, length: int, batch: int, threads: int, *, separate: bool):
+        params = llama.llama_context_default_params()
+        params.n_ctx, params.n_seq_max = -(-length // _CELL_PADDING) * _CELL_PADDING * sequences, sequences
+        params.n_batch = params.n_ubatch = batch  # One micro-batch for each call: it never splits off a lone token.
+        params.n_threads = params.n_threads_batch = threads
+        params.kv_unified = not separate
+        params.offload_kqv = params.op_offload = weights.on_gpu
+        if separate:
+            params.flash_attn_type = llama.LLAMA_FLASH_ATTN_TYPE_DISABLED
+        forget_errors()
+        self._handle = llama.llama_init_from_model(weights.handle, params)
+        if not self._handle:
+            raise ModelError(
+                f"llama.cpp cannot hold {sequences} slots of {length} tokens: {last_error()}. "
+                "Try fewer slots or a smaller context."
+            )
+        self._memory, self._batch = llama.llama_get_memory(self._handle), llama.llama_batch_init(batch, 0, 1)
+        self._vocab_size, self._window = len(weights.tokenizer), llama.llama_model_n_swa(weights.handle)
+        # A saved state is only the cells in use, where `seq_cp` between separate caches copies all that there are.
+        # But it leaves out what has slid from a window, which a copy that is then cut back would need.
+        self.moves_states = separate and not self._window
+
+    def evaluate(self, steps: Sequence[Step], outputs: int) -> NDArray[np.float32]:
+        """Run one batch. Returns the logits after its last `outputs` steps, valid until the next call."""
+        batch = self._batch
+        for index, (sequence, position, token) in enumerate(steps):
+            batch.token[index], batch.pos[index], batch.n_seq_id[index] = token, position, 1
+            batch.seq_id[index][0], batch.logits[index] = sequence, index >= len(steps) - outputs
+        batch.n_tokens = len(steps)
+        forget_errors()
+        if status := llama.llama_decode(self._handle, batch):
+            cause = "the KV cache is full" if status == _NO_ROOM else last_error()
+            raise GenerationError(f"llama.cpp could not evaluate the tokens: {cause}")
+        address = ctypes.addressof(llama.llama_get_logits(self._handle).contents)
+        logits = (ctypes.c_float * (outputs * self._vocab_size)).from_address(address)
+        return np.frombuffer(logits, np.float32).reshape(outputs, self._vocab_size)
+
+    def truncate(self, sequence: int, length: int) -> int:
+        if length and llama.llama_memory_seq_rm(self._memory, sequence, length, -1):
+            # Cells that had slid from the window may have gone to another sequence.
+            first = llama.llama_memory_seq_pos_min(self._memory, sequence) if self._window else 0
+            if 0 <= first <= max(0, length - self._window):
+                return length
+        llama.llama_memory_seq_rm(self._memory, sequence, -1, -1)
+        return 0
+
+    def copy(self, source: int, target: int) -> None:
+        if self.moves_states:
+            self.restore(target, self.save(source))
+        else:
+            llama.llama_memory_seq_cp(self._memory, source, target, -1, -1)
+
+    def save(self, sequence: int) -> NDArray[np.uint8]:
+        state = np.empty(llama.llama_state_seq_get_size(self._handle, sequence), np.uint8)
+        if not llama.llama_state_seq_get_data(self._handle, _pointer(state), len(state), sequence):
+            raise GenerationError(f"llama.cpp could not read a slot: {last_error()}")
+        return state
+
+    def restore(self, sequence: int, state: NDArray[np.uint8]) -> None:
+        self.truncate(sequence, 0)
+        if not llama.llama_state_seq_set_data(self._handle, _pointer(state), len(state), sequence):
+            raise GenerationError(f"llama.cpp could not write a slot: {last_error()}")
+
+    def close(self) -> None:
+        llama.llama_batch_free(self._batch)
+        llama.llama_free(self._handle)
+
+
+def _pointer(state: NDArray[np.uint8]) -> object:
+    return state.ctypes.data_as(ctypes.POINTER(ctypes.c_uint8))

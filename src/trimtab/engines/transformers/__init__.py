@@ -1,0 +1,1 @@
+"""Any causal model that transformers can load, on a CPU or a GPU."""

@@ -1,0 +1,138 @@
+"""What the scheduler relies on, from both engines and from each kind of cache."""
+
+import random
+
+import numpy as np
+import pytest
+
+from tests.engines import tiny
+from trimtab.engines.protocol import Step
+from trimtab.errors import GenerationError
+
+NETWORKS = {
+    "gpt2": {},
+    "gemma3_text": {"sliding_window": 6, "head_dim": 16, "layer_types": ["sliding_attention", "full_attention"]},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "mamba": {},
+    "recurrent_gemma": {"num_hidden_layers": 3, "lru_width": 64},
+    "bart": {"decoder_layers": 2, "decoder_attention_heads": 4, "is_encoder_decoder": False},
+}
+KINDS = [
+    *(f"{engine}-{kind}" for engine in ("llamacpp", "llamacpp_fast") for kind in ("llama", "gemma2", "mamba")),
+    *(f"transformers-{kind}" for kind in ("llama", *NETWORKS)),
+]
+RECURRENT = ("mamba", "lfm2")
+
+
+@pytest.fixture
+def engine(request, checkpoint, opened, tmp_path):
+    name, kind = request.param.split("-")
+    if kind == "llama":
+        return opened(checkpoint, engine=name.removesuffix("_fast"), repeatable=name != "llamacpp_fast")
+    if name == "transformers":
+        tiny.write_network(tmp_path / kind, kind, **tiny.SIZES | NETWORKS[kind])
+        return opened(tmp_path / kind)
+    return opened(tiny.write_gguf(tmp_path / kind, kind), repeatable=name == "llamacpp")
+
+
+every_kind = pytest.mark.parametrize("engine", KINDS, indirect=True)
+both = pytest.mark.parametrize("engine", ["llamacpp-llama", "transformers-llama"], indirect=True)
+
+
+def assert_logits_of(engine, tokens, rows):
+    """Against one pass over all the tokens, in the last slot, which the tests keep free."""
+    engine.truncate(engine.slots - 1, 0)
+    expected = engine.prefill(engine.slots - 1, 0, tokens, every_row=True)[-len(rows) :]
+    tolerance = 1e-4 if engine.name == "transformers" else 0.03  # llama.cpp rounds activations and its cache.
+    np.testing.assert_allclose(rows, expected, atol=tolerance * abs(expected).max())
+
+
+@every_kind
+def test_any_order_of_calls_gives_the_logits_of_one_pass(engine, request):
+    chance, held = random.Random(7), [[], [], []]
+    for _ in range(40):
+        action, slot = chance.choice(["prefill", "decode", "decode", "truncate", "copy"]), chance.randrange(3)
+        if action == "truncate" or max(map(len, held)) > 48:
+            slot = max(range(3), key=lambda slot: len(held[slot]))
+            length = chance.randrange(len(held[slot]) + 1)
+            kept = engine.truncate(slot, length)
+            may_forget = any(kind in request.node.name for kind in (*RECURRENT, "fast-gemma2"))
+            assert kept == length or (may_forget and kept == 0)
+            del held[slot][kept:]
+        elif action == "copy":
+            source = chance.randrange(3)
+            engine.copy(source, slot)
+            held[slot] = held[source].copy()
+        elif action == "prefill":
+            tokens, every_row = tiny.tokens(chance.randint(1, 12), chance.randrange(999)), chance.random() < 0.5
+            rows = engine.prefill(slot, len(held[slot]), tokens, every_row=every_row).copy()
+            assert (rows.shape, rows.dtype) == ((len(tokens) if every_row else 1, len(engine.tokenizer)), np.float32)
+            held[slot] += tokens
+            assert_logits_of(engine, held[slot], rows)
+        else:
+            slots = sorted(chance.sample(range(3), chance.randint(1, 3)))
+            for _ in range(chance.choice([1, 2, 6])):
+                steps = [Step(slot, len(held[slot]), chance.randrange(tiny.VOCAB)) for slot in slots]
+                rows = np.array(engine.decode(steps))
+                for slot, _, token in steps:
+                    held[slot].append(token)
+            for slot, row in zip(slots, rows, strict=True):
+                assert_logits_of(engine, held[slot], row[None])
+
+
+@every_kind
+def test_a_copy_that_is_cut_back_past_a_window_is_right(engine):
+    tokens = tiny.tokens(30)
+    engine.prefill(0, 0, tokens)
+    engine.copy(0, 1)
+    kept = engine.truncate(1, 12)
+    assert_logits_of(engine, tokens[:14], engine.prefill(1, kept, tokens[kept:14]).copy())
+
+
+@both
+@pytest.mark.parametrize(
+    "call",
+    [
+        *(lambda engine, token=token: engine.prefill(1, 0, [1, token]) for token in (-1, tiny.VOCAB, 2**32 + 1, 1.0)),
+        lambda engine: engine.decode([Step(0, 3, 1), Step(1, 0, tiny.VOCAB)]),
+        lambda engine: engine.decode([Step(0, 3, 1), Step(0, 3, 1)]),
+        lambda engine: engine.decode([Step(0, 2, 1)]),
+        lambda engine: engine.decode([]),
+        lambda engine: engine.prefill(0, 3, []),
+        lambda engine: engine.prefill(0, 3, [1] * 62),
+        lambda engine: engine.prefill(4, 0, [1, 2]),
+        lambda engine: engine.truncate(-1, 0),
+        lambda engine: engine.truncate(0, -1),
+        lambda engine: engine.copy(0, 999),
+    ],
+)
+def test_a_bad_call_is_refused_and_changes_nothing(engine, call):
+    engine.prefill(0, 0, [5, 6, 7])
+    with pytest.raises(GenerationError):
+        call(engine)
+    assert_logits_of(engine, [5, 6, 7, 8], np.array(engine.decode([Step(0, 3, 8)])))
+
+
+@both
+def test_every_slot_holds_a_whole_context_at_once(engine):
+    for slot in range(engine.slots):
+        engine.prefill(slot, 0, tiny.tokens(engine.context - 1, slot))
+    assert np.isfinite(engine.decode([Step(slot, engine.context - 1, 1) for slot in range(engine.slots)])).all()
+
+
+@both
+def test_a_closed_engine_refuses_calls(engine):
+    engine.close()
+    for call in (lambda: engine.prefill(0, 0, [1, 2]), lambda: engine.truncate(0, 0), lambda: engine.copy(0, 1)):
+        with pytest.raises(GenerationError, match="closed"):
+            call()
+
+
+@both
+def test_the_text_side_describes_the_model(engine):
+    tokenizer, info = engine.tokenizer, engine.info
+    assert (len(tokenizer), tokenizer.end_tokens, tokenizer.bos) == (tiny.VOCAB, (0,), None)
+    assert tokenizer.decode(tokenizer.encode("the rain, naïve 🦊")) == "the rain, naïve 🦊"
+    assert tokenizer.encode(tiny.END, parse_special=True) == [0] != tokenizer.encode(tiny.END)
+    assert (info.architecture, info.chat_template, info.parameters) == ("llama", tiny.TEMPLATE, 115_008)
+    assert info.template_tokens["eos_token"] == tiny.END

@@ -1,0 +1,124 @@
+"""llama.cpp's logits are the same to the bit however the work is arranged, within the scheduler's rules."""
+
+import os
+import subprocess
+import sys
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.conftest import SMOL
+from tests.engines import tiny
+from trimtab.engines.llamacpp import invariance
+from trimtab.engines.llamacpp.sources import gguf_for
+from trimtab.engines.protocol import Step
+
+WIDE = {"hidden_size": 256, "intermediate_size": 512}  # K-quants need rows of 256.
+REPLY = 7
+
+
+def logits(engine, prompt, *, cuts=(), slot=0, mates=(), copied=False):
+    """After the prompt and after each token of a reply. `mates` maps other slots to their lengths."""
+    for each in range(engine.slots):
+        engine.truncate(each, 0)
+    first = engine.slots - 1 if copied else slot
+    if copied:  # From a longer prompt that starts the same.
+        extend(engine, first, prompt[: cuts[0]] + tiny.tokens(9))
+        engine.copy(first, slot)
+        engine.truncate(first, 0)
+        engine.truncate(slot, cuts[0])
+    for start, end in pairwise((*(() if copied else (0,)), *cuts, len(prompt))):
+        rows = [extend(engine, slot, prompt[start:end], start)]
+    for mate in mates:
+        extend(engine, mate, tiny.tokens(mates[mate], mate))
+    lengths = dict(sorted({slot: len(prompt), **dict(mates)}.items()))
+    for index, token in enumerate(tiny.tokens(REPLY)):
+        batch = engine.decode([Step(each, length + index, token) for each, length in lengths.items()])
+        rows.append(batch[list(lengths).index(slot)].copy())
+    return np.array(rows)
+
+
+def extend(engine, slot, tokens, start=0):
+    for offset in range(0, len(tokens), engine.chunk):
+        rows = engine.prefill(slot, start + offset, tokens[offset : offset + engine.chunk])
+    return rows[-1].copy()
+
+
+def assert_repeatable(engine, length, longest_mate):
+    assert engine.repeatable
+    prompt = tiny.tokens(length, 1)
+    alone = logits(engine, prompt)
+    for arrangement in (
+        {"cuts": (2, 5, 12), "slot": 1, "mates": {0: 3, 2: longest_mate}},
+        {"cuts": (length - 2,), "copied": True, "slot": 2, "mates": {0: 4}},  # Scattered, until they are moved.
+        {"mates": dict.fromkeys(range(1, engine.slots), 2)},
+    ):
+        np.testing.assert_array_equal(logits(engine, prompt, **arrangement), alone, err_msg=str(arrangement))
+
+
+def assert_repeatable_apart(path):
+    """In a process of its own, since the first model that a process runs settles which kernels ggml may use."""
+    subprocess.run([sys.executable, "-m", __name__, path], check=True, cwd=Path(__file__).parents[2])
+
+
+def test_the_real_model(opened):
+    engine = opened(SMOL)
+    assert engine.batches
+    assert_repeatable(engine, 24, 9)
+
+
+@pytest.mark.sweep
+def test_the_real_model_on_a_long_prompt_and_any_number_of_threads(opened):
+    engines = [opened(SMOL, context=768, slots=9, threads=threads) for threads in (1, 2)]
+    assert_repeatable(engines[0], 300, 600)
+    np.testing.assert_array_equal(*(logits(engine, tiny.tokens(40)) for engine in engines))
+
+
+@pytest.mark.parametrize("dtype", ["auto", "float32", "float16", "bfloat16"])
+def test_each_type_of_import(checkpoint, opened, dtype):
+    assert_repeatable(opened(checkpoint, dtype=dtype, context=768, slots=9), 300, 600)
+
+
+@pytest.mark.parametrize("architecture", ["gemma2", "mamba"])
+def test_a_sliding_window_and_a_recurrent_state(tmp_path, opened, architecture):
+    engine, prompt = opened(tiny.write_gguf(tmp_path, architecture)), tiny.tokens(30)
+    arranged = logits(engine, prompt, cuts=(2, 12), slot=2, mates={0: 5})
+    np.testing.assert_array_equal(arranged, logits(engine, prompt))
+
+
+SWEPT = ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K_M", "Q5_K_M", "Q6_K", "IQ4_NL", "IQ4_XS", "IQ3_S")
+
+
+@pytest.mark.parametrize("kind", ["Q4_K_M", *(pytest.param(kind, marks=pytest.mark.sweep) for kind in SWEPT)])
+def test_each_quantisation(tmp_path, import_cache, kind):
+    (source,) = gguf_for(str(tiny.write_llama(tmp_path / "wide", **WIDE)), "float16")
+    assert_repeatable_apart(tiny.quantize(source, tmp_path / "quantised.gguf", kind))
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("kind", ["Q4_0", "Q4_K_M"])
+def test_the_real_model_quantised(tmp_path, import_cache, kind):
+    assert_repeatable_apart(tiny.quantize(*gguf_for(SMOL, "float16"), tmp_path / "quantised.gguf", kind))
+
+
+def test_the_user_is_told_where_it_does_not_hold(checkpoint, opened, monkeypatch, caplog):
+    monkeypatch.setattr(invariance, "ignores_chunks", lambda *_: False)
+    assert not opened(checkpoint).repeatable
+    assert "a seed may not give the same text" in caplog.text
+
+
+def test_the_environment_is_left_as_it_was(checkpoint, opened):
+    before = dict(os.environ)
+    opened(checkpoint)
+    assert dict(os.environ) == before
+
+
+if __name__ == "__main__":
+    from trimtab.engines import open_engine
+    from trimtab.engines.protocol import EngineOptions
+
+    quantised = open_engine(sys.argv[1], EngineOptions(threads=1, context=512, slots=9))
+    assert quantised.batches
+    assert_repeatable(quantised, 140, 270)
