@@ -19,8 +19,7 @@ class Breakers:
         self._runs = [list(breaker) for breaker in knobs.dry_sequence_breakers if not isinstance(breaker, str)]
         self._texts = [breaker.encode() for breaker in knobs.dry_sequence_breakers if isinstance(breaker, str)]
         self._tokenizer = tokenizer
-        self._ends = [0]  # Lengths of the history at which a breaker had just ended.
-        self._read = 0
+        self._end = self._read = 0  # The history's length at the last breaker, and at the last look.
         self.tokens = {run[0] for run in self._runs if len(run) == 1}  # Whole breakers, which DRY never penalises.
         if tokenizer is not None:
             self.tokens.update(token for text in self._texts for token in tokenizer.containing(text))
@@ -34,15 +33,13 @@ class Breakers:
     def distance(self, history: NDArray[np.int32]) -> int:
         """How many tokens have come since the last breaker."""
         if self.tokens or self._runs or self._texts:
-            lengths = range(self._read + 1, len(history) + 1)
-            self._ends += [length for length in lengths if self._ends_with_breaker(history[:length])]
+            lengths = range(len(history), self._read, -1)
+            self._end = next((length for length in lengths if self._ends_with_breaker(history[:length])), self._end)
         self._read = len(history)
-        return len(history) - self._ends[-1]
+        return len(history) - self._end
 
     def rewind(self, length: int) -> None:
-        self._read = min(self._read, length)
-        while self._ends[-1] > length:
-            self._ends.pop()
+        self._end, self._read = (self._end, min(self._read, length)) if self._end <= length else (0, 0)
 
     def _ends_with_breaker(self, history: NDArray[np.int32]) -> bool:
         if int(history[-1]) in self.tokens or any(history[-len(run) :].tolist() == run for run in self._runs):

@@ -30,7 +30,8 @@ def as_float32(logits: Any) -> Logits:
         if hasattr(logits, "detach"):
             if not logits.is_floating_point():
                 raise TypeError(f"logits must be floats, not {logits.dtype}")
-            logits = logits.detach().cpu().float().numpy()
+            logits = logits.detach().cpu()
+            logits = (logits.float() if logits.element_size() < 4 else logits).numpy()
         logits = np.asarray(logits)
     if logits.dtype is not _FLOAT32:
         if logits.dtype.kind not in "fV":  # bfloat16 is a kind V.
@@ -73,6 +74,12 @@ def bits_for(tokens: Iterable[int], vocab_size: int) -> NDArray[np.uint8]:
     return np.packbits(flags, bitorder="little")
 
 
+def _aligned_zeros(count: int) -> NDArray[np.float32]:
+    """On a cache line, so that no vector straddles two."""
+    padded = np.zeros(count + 16, np.float32)
+    return padded[-padded.ctypes.data % 64 // 4 :][:count]
+
+
 class _Record:
     """A record, and the arrays whose addresses it holds, which live as long as it does."""
 
@@ -102,7 +109,7 @@ class Workspace(_Record):
         super().__init__(layout.ROW)
         self.vocab_size = vocab_size
         for name in layout.ROW_ARRAYS:
-            self.attach(name, np.zeros(max(vocab_size, 2 * layout.BINS), np.float32))
+            self.attach(name, _aligned_zeros(max(vocab_size, 2 * layout.BINS)))
 
     def survivors(self, given: Logits) -> tuple[NDArray[np.int64], NDArray[np.float64], float]:
         """The candidates' ids, their true logits less the best, and that best. `given` is what was loaded."""
@@ -139,6 +146,7 @@ class State(_Record):
         for name, kind in layout.NUMERIC_KNOBS.items():
             value = getattr(knobs, name)
             fields[name] = min(value, 2**40) if kind is int else value
+        fields["since_breaker"] = 2**40
         fields["vocab_size"], fields["key"], fields["prompt_length"] = vocab_size, key, len(prompt)
         self._attach_ids("banned", "banned_count", as_ids(knobs.banned_tokens, vocab_size, "banned_tokens"))
         self._attach_ids("ends", "end_count", as_ids(ends, vocab_size, "end_tokens"))
@@ -149,9 +157,11 @@ class State(_Record):
             self.attach("allowed_bits", bits_for(knobs.allowed_tokens, vocab_size))
         if "repetition" in steps or "frequency" in steps:
             self.attach("tally_place", np.zeros(vocab_size, np.int32))
+        if "dry" in steps or knobs.no_repeat_ngram_size:
+            self.attach("latest", np.zeros(vocab_size, np.int32))
         if "mirostat" in steps or "adaptive_p" in steps:
             self.attach("noted", np.zeros((2, vocab_size), np.float32))
-        self.arrays |= {name: np.empty(0, np.int32) for name in ("history", "matches")}
+        self.arrays |= {name: np.empty(0, np.int32) for name in ("history", "earlier", "matches")}
         self.arrays |= {
             "tally": np.empty((0, 3), np.int32),
             "memory": np.array([[2 * knobs.mirostat_tau, knobs.adaptive_target]]),
@@ -176,7 +186,7 @@ class State(_Record):
         if self.length + extra < self.capacity:
             return
         self.capacity = 2 * (self.length + extra) + 64
-        for name in ("history", "matches", "tally", "memory"):
+        for name in ("history", "earlier", "matches", "tally", "memory"):
             old = self.arrays[name]
             grown = np.empty((self.capacity + 1, *old.shape[1:]), old.dtype)
             grown[: len(old)] = old
@@ -189,8 +199,7 @@ class State(_Record):
         self.length += len(tokens)
 
     def retract(self, count: int) -> None:
-        if not 0 <= count <= self.length - self.prompt_length:
-            raise ValueError(f"cannot rewind {count} tokens of {self.length - self.prompt_length}")
+        """Remove tokens, no more than were appended."""
         entries.retract(self.address, count)
         self.length -= count
 

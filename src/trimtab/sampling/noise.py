@@ -10,7 +10,6 @@ and each other token exceeds it by a fresh Exp(1), because the exponential has n
 from __future__ import annotations
 
 import hashlib
-import secrets
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -18,11 +17,6 @@ from numpy.typing import ArrayLike, NDArray
 GROUP = 256
 GOLDEN, MULTIPLIERS = 0x9E3779B97F4A7C15, (0xBF58476D1CE4E5B9, 0x94D049BB133111EB)  # SplitMix64's.
 EXCESS, LEAST, COIN = 0, 1, 2  # Counters are 4 × index + purpose.
-
-
-def fresh_seed() -> int:
-    """Within 53 bits, so that a JavaScript client can send it back unchanged."""
-    return secrets.randbits(53)
 
 
 def stream_key(seed: int, choice: int, stage: str) -> int:

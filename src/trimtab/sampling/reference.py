@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from trimtab.errors import BadLogitsError, SamplingError
 from trimtab.knobs import Knobs
+from trimtab.knobs.seeds import fresh_seed
 from trimtab.sampling import noise
 
 Logits = NDArray[np.float64]
@@ -52,7 +53,7 @@ class ReferenceSampler:
     ) -> None:
         self.knobs, self.vocab_size, self.prompt, self.end_tokens = knobs, vocab_size, list(prompt), list(end_tokens)
         self.output: list[int] = []
-        self.key = noise.stream_key(noise.fresh_seed() if knobs.seed is None else knobs.seed, choice, knobs.stage)
+        self.key = noise.stream_key(fresh_seed() if knobs.seed is None else knobs.seed, choice, knobs.stage)
         self.mu, self.average = 2 * knobs.mirostat_tau, knobs.adaptive_target
         self._learned_from: dict[str, Logits] = {}
 
@@ -140,8 +141,8 @@ class ReferenceSampler:
                 run += 1
             longest[token] = max(longest[token], run)
         for token in self.unprotected(longest):
-            if longest[token] >= k.dry_allowed_length and [token] not in breakers:
-                logits[token] -= k.dry_multiplier * k.dry_base ** (longest[token] - k.dry_allowed_length)
+            if (excess := longest[token] - k.dry_allowed_length) >= 0 and [token] not in breakers:
+                logits[token] -= min(k.dry_multiplier * np.float64(k.dry_base) ** excess, 1e38)
         return logits
 
     def temperature(self, logits: Logits) -> Logits:

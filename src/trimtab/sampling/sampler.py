@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +13,7 @@ from numpy.typing import NDArray
 
 from trimtab.errors import KnobError, SamplingError
 from trimtab.knobs import History, Knobs
+from trimtab.knobs.seeds import fresh_seed
 from trimtab.sampling import native, noise
 from trimtab.sampling.breakers import Breakers
 from trimtab.sampling.constraint import Constraint
@@ -18,6 +21,7 @@ from trimtab.sampling.grammar import Grammar, compile_grammar
 from trimtab.sampling.kernels import entries
 from trimtab.sampling.kernels.layout import BREAKER, DRAW, FILTERED, LOAD, PROTECTED
 from trimtab.sampling.logprobs import Logprobs, logprobs_in, raw_logprobs
+from trimtab.sampling.moment import Moment
 from trimtab.sampling.native import Logits, Workspace
 from trimtab.sampling.program import plan
 from trimtab.sampling.trace import Survivors, Trace, build_trace
@@ -38,7 +42,8 @@ class Sampler:
     `tokenizer` is needed by the knobs that speak of text: constraints, `penalize_newline` and DRY's breakers.
     `end_tokens`, by default the tokenizer's, are what `min_output_tokens` holds back. `choice` selects
     independent noise under one seed. `output` is what an earlier stage has generated, which a constraint does
-    not see. `grammar` is an already compiled constraint, in place of the knobs' own.
+    not see. `grammar` is an already compiled constraint, in place of the knobs' own. `remember` is given the
+    `Moment` of each trace, and returns a name for it.
 
     Stop strings, banned phrases, the length limit and `n` belong to the loop that calls `sample`.
     """
@@ -54,11 +59,12 @@ class Sampler:
         choice: int = 0,
         output: Iterable[int] = (),
         grammar: Grammar | None = None,
+        remember: Callable[[Moment], str] | None = None,
     ) -> None:
         if not isinstance(knobs, Knobs):
             raise TypeError(f"knobs must be a Knobs, not {type(knobs).__name__}")
         self.knobs, self.vocab_size = knobs, _checked_size(vocab_size, tokenizer)
-        self.seed = noise.fresh_seed() if knobs.seed is None else knobs.seed
+        self.seed = fresh_seed() if knobs.seed is None else knobs.seed
         if end_tokens is None:
             end_tokens = tokenizer.end_tokens if tokenizer else ()
         ends = native.as_ids(end_tokens, self.vocab_size, "end_tokens").tolist()
@@ -71,14 +77,15 @@ class Sampler:
         prompt_ids = native.as_ids(prompt, self.vocab_size, "prompt")
         self._state = state = native.State(knobs, self.vocab_size, key, prompt_ids, held_back)
         state.extend(native.as_ids(output, self.vocab_size, "output"))
-        self._inherited = state.length
+        self._inherited, self._choice, self._remember = state.length, choice, remember
         self._program = plan(knobs, tokenizer, constrained=grammar is not None)
         state.set_program(self._program.ops, self._program.deferred)
         state.exempt(knobs.protected_tokens, PROTECTED)
         if tokenizer and not knobs.penalize_newline:
             state.exempt(tokenizer.newlines, PROTECTED)
 
-        self._breakers = Breakers(knobs, tokenizer) if "dry" in self._program.names else None
+        has_breakers = "dry" in self._program.names and knobs.dry_sequence_breakers
+        self._breakers = Breakers(knobs, tokenizer) if has_breakers else None
         if self._breakers:
             state.exempt(self._breakers.tokens, BREAKER)
         self._constraint = Constraint(grammar, knobs, ends, self.vocab_size) if grammar else None
@@ -86,6 +93,9 @@ class Sampler:
             state.attach("grammar_bits", self._constraint.bits)
         self._step_count = len(self._program.names)
         self._compiled_only = not (self._program.in_python or self._breakers or self._constraint)
+
+    def __copy__(self) -> Sampler:
+        return copy.deepcopy(self)  # Two samplers that shared one history would overrun its memory.
 
     def sample(self, logits: Any) -> int:
         """Draw a token and record it. `logits` is left as it was."""
@@ -99,10 +109,10 @@ class Sampler:
         """`sample`, with the log probabilities and trace that the knobs ask for. `banned` is for this draw alone."""
         knobs = self.knobs
         row = raw = native.as_row(logits, self.vocab_size)
-        if banned:
+        if len(banned):
             row = raw.copy()
             row[native.as_ids(banned, self.vocab_size, "banned")] = -np.inf
-        stages = self._stages(row) if knobs.trace else None
+        stages, moment = (self._stages(row), self._moment(row)) if knobs.trace else (None, "")
         if knobs.logprobs is not None and knobs.logprobs_mode == "processed":
             _, space, row = self._run(row, self._step_count, 0)
             token = self._record(entries.run(self._state.address, space.address, row, 0, 0, DRAW))
@@ -110,7 +120,15 @@ class Sampler:
         else:
             token = self.sample(row)
             logprobs = None if knobs.logprobs is None else raw_logprobs(raw, token, knobs.logprobs)
-        return Draw(token, logprobs, build_trace(self.steps, stages, knobs.trace, [token]) if stages else None)
+        trace = replace(build_trace(self.steps, stages, knobs.trace, [token]), moment=moment) if stages else None
+        return Draw(token, logprobs, trace)
+
+    def redraw(self, moment: Moment) -> Draw:
+        """Make another sampler's draw again. This one must be new, with the moment's prompt, `inherited` and choice."""
+        for token in moment.output.tolist():
+            self.accept(token)
+        self._state.arrays["memory"][self._state.length] += moment.drift
+        return self.draw(moment.logits)
 
     def probabilities(self, logits: Any) -> NDArray[np.float64]:
         """The distribution that the next draw would come from. Records nothing."""
@@ -123,7 +141,8 @@ class Sampler:
         """What each step would do to the `top` best candidates. Records nothing."""
         if top < 1:
             raise ValueError(f"top must be at least 1, not {top}")
-        return build_trace(self.steps, self._stages(native.as_row(logits, self.vocab_size)), top, ())
+        row = native.as_row(logits, self.vocab_size)
+        return replace(build_trace(self.steps, self._stages(row), top, ()), moment=self._moment(row))
 
     def accept(self, token: int) -> None:
         """Record a token that was not drawn, such as a forced one."""
@@ -134,7 +153,7 @@ class Sampler:
 
     def rewind(self, count: int) -> None:
         """Forget the last `count` tokens, as if they had never been drawn."""
-        if not 0 <= count <= self._state.length - self._inherited:
+        if not 0 <= operator.index(count) <= self._state.length - self._inherited:
             raise ValueError(f"cannot rewind {count} tokens of {self._state.length - self._inherited}")
         self._state.retract(count)
         if self._breakers:
@@ -165,6 +184,14 @@ class Sampler:
     def steps(self) -> tuple[str, ...]:
         """The masks and steps that are on, in the order in which they run."""
         return self._program.names
+
+    def _moment(self, row: Logits) -> str:
+        if self._remember is None:
+            return ""
+        state, memory = self._state, self._state.arrays["memory"]
+        prompt, inherited, output = np.split(state.history().copy(), [state.prompt_length, self._inherited])
+        drift = memory[state.length] - memory[0]
+        return self._remember(Moment(row.copy(), prompt, inherited, output, self._choice, self.knobs.stage, drift))
 
     def _prepare(self) -> int:
         """Bring up to date what Python keeps for the kernels. Returns the state's address."""
@@ -214,6 +241,8 @@ class Sampler:
             raise SamplingError(f"the step {self.steps[index]} failed: {error!r}") from error
         result = np.full(self.vocab_size, -np.inf, np.float32)
         result[ids] = changed[ids]
+        if not np.isfinite(result.max()):
+            raise SamplingError(f"the step {self.steps[index]} left NaN, +infinity or no token at all")
         return result
 
     def _survivors(self, row: Logits, until: int) -> Survivors:

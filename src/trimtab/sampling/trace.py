@@ -26,6 +26,7 @@ class Trace:
 
     tokens: tuple[int, ...]
     steps: tuple[StepTrace, ...]
+    moment: str = ""  # The name under which a server remembers this position, for the playground to redraw.
 
     def cut_by(self, token: int) -> str | None:
         """The step that removed a candidate, or None if it survived."""

@@ -12,14 +12,14 @@ import numpy as np
 
 from trimtab.sampling import noise
 from trimtab.sampling.kernels.intrinsics import BLOCK, LANES, bits_of_double, lowest_bit
-from trimtab.sampling.kernels.jit import kernel, vectorised
-from trimtab.sampling.kernels.layout import Array, Row, State
+from trimtab.sampling.kernels.jit import kernel
+from trimtab.sampling.kernels.layout import Row, State, int64
 from trimtab.sampling.kernels.ranking import ALL, LOWEST
-from trimtab.sampling.kernels.row import MASKED, logits_of, maxima_of, rate_of, reaching, saturate, token_at, weight
+from trimtab.sampling.kernels.row import MASKED, logits_of, maxima_of, reaching, saturate, token_at
+from trimtab.sampling.kernels.weights import block_mass, block_of, rate_of
 
 assert BLOCK == noise.GROUP
 _GOLDEN, _FIRST, _SECOND = (np.uint64(constant) for constant in (noise.GOLDEN, *noise.MULTIPLIERS))
-_ZERO = np.float32(0)
 
 
 @kernel
@@ -32,7 +32,7 @@ def _hash(key: np.uint64, counter: int) -> np.uint64:
 
 @kernel
 def _uniform(bits: np.uint64) -> float:
-    return float((np.int64(bits >> np.uint64(12)) + 0.5) * 2.0**-52)
+    return float((int64(bits >> np.uint64(12)) + 0.5) * 2.0**-52)
 
 
 @kernel
@@ -42,7 +42,7 @@ def _position_key(state: State) -> np.uint64:
 
 @kernel
 def coin(state: State) -> float:
-    return _uniform(_hash(_position_key(state), np.int64(noise.COIN)))
+    return _uniform(_hash(_position_key(state), int64(noise.COIN)))
 
 
 @kernel
@@ -100,17 +100,6 @@ def _race(row: Row, key: np.uint64, first: int, floor: np.float32, tied_before: 
     return winner
 
 
-@vectorised
-def _split_mass(logits: Array, top: np.float32, rate: np.float32, bar: np.float32) -> tuple[float, float]:
-    """The mass of the logits that reach `bar`, and of the others."""
-    above = rest = _ZERO
-    for index in range(len(logits)):
-        value = weight(logits[index], top, rate)
-        above += value if logits[index] >= bar else _ZERO
-        rest += _ZERO if logits[index] >= bar else value
-    return float(above), float(rest)
-
-
 @kernel
 def _in_nucleus(row: Row, winner: int) -> bool:
     """Whether the tokens ranked above the winner hold less than top-p of the mass.
@@ -118,22 +107,21 @@ def _in_nucleus(row: Row, winner: int) -> bool:
     Only blocks that reach the winner's logit hold such tokens. The other blocks can only help the winner,
     so they are read only until the answer is yes.
     """
-    logits, maxima, rate = logits_of(row), maxima_of(row), rate_of(row.nucleus_scale)
-    logit = logits[winner]
+    maxima, rate, logit = maxima_of(row), rate_of(row.nucleus_scale), logits_of(row)[winner]
     higher = np.nextafter(logit, np.float32(np.inf))
-    above = rest = 0.0
+    total = above = 0.0
     for block, best in enumerate(maxima):
         if best >= logit:
-            part, split = logits[block * BLOCK : (block + 1) * BLOCK], min(max(winner - block * BLOCK, 0), BLOCK)
-            for piece, bar in ((part[:split], logit), (part[split:], higher)):  # A tie goes to the lower id.
-                piece_above, piece_rest = _split_mass(piece, row.top, rate, bar)
-                above, rest = above + piece_above, rest + piece_rest
+            part, split = block_of(row, block), min(max(winner - block * BLOCK, 0), BLOCK)
+            for piece, floor in ((part[:split], logit), (part[split:], higher)):  # A tie goes to the lower id.
+                piece_total, piece_above = block_mass(piece, row.top, rate, floor)
+                total, above = total + piece_total, above + piece_above
     for block, best in enumerate(maxima):
-        if above < row.nucleus * (above + rest):
-            return True
+        if above < row.nucleus * total:
+            break
         if MASKED < best < logit:
-            rest += _split_mass(logits[block * BLOCK : (block + 1) * BLOCK], row.top, rate, logit)[1]
-    return bool(above < row.nucleus * (above + rest))
+            total += block_mass(block_of(row, block), row.top, rate, logit)[0]
+    return bool(above < row.nucleus * total)
 
 
 @kernel

@@ -10,7 +10,7 @@ from numba import carray, types
 from trimtab.sampling.kernels import edits, history, shaping, truncations
 from trimtab.sampling.kernels.draw import draw
 from trimtab.sampling.kernels.intrinsics import claim, pointer
-from trimtab.sampling.kernels.jit import entry, kernel
+from trimtab.sampling.kernels.jit import entry, inlined, kernel
 from trimtab.sampling.kernels.layout import (
     DRAW,
     EMPTY,
@@ -24,16 +24,19 @@ from trimtab.sampling.kernels.layout import (
     Op,
     Row,
     State,
+    floats,
+    int64,
     integers,
 )
 from trimtab.sampling.kernels.ranking import best, keep, keep_best, keep_weights_from
-from trimtab.sampling.kernels.row import MASKED, index_of, load, logits_of, mass, settle
+from trimtab.sampling.kernels.row import MASKED, index_of, load, logits_of, settle
+from trimtab.sampling.kernels.weights import mass
 
 _INT = types.int64
 _LOGITS = types.Array(types.float32, 1, "C", readonly=True)
 
 
-@kernel
+@inlined
 def _step(op: int, row: Row, state: State) -> None:
     if op == Op.allowed_tokens:
         edits.allow(row, state, state.allowed_bits)
@@ -47,10 +50,8 @@ def _step(op: int, row: Row, state: State) -> None:
         edits.no_repeat_ngram(row, state)
     elif op == Op.bias:
         edits.bias(row, state)
-    elif op == Op.repetition:
-        edits.repetition(row, state)
-    elif op == Op.frequency:
-        edits.frequency(row, state)
+    elif op == Op.repetition or op == Op.frequency:
+        edits.penalise(row, state, history.SEEN if op == Op.repetition else history.COUNTED)
     elif op == Op.dry:
         edits.dry(row, state)
     elif op == Op.temperature:
@@ -98,10 +99,12 @@ def _health(row: Row) -> int:
     return NOT_A_NUMBER if math.isnan(row.top) else INFINITE if row.top == np.inf else EMPTY if row.top == MASKED else 0
 
 
-@kernel
-def _run(state: State, row: Row, logits: int, first: int, last: int, actions: int) -> int:
+@entry(_INT(_INT, _INT, _LOGITS, _INT, _INT, _INT))
+def run(state_address: int, row_address: int, logits: Array, first: int, last: int, actions: int) -> int:
+    """Run steps `first` to `last`, after a LOAD and before a DRAW if asked. Returns the token or a negative code."""
+    state, row = _state_at(state_address), _row_at(row_address)
     if actions & LOAD:
-        load(row, logits, state.vocab_size)
+        load(row, int64(logits.ctypes.data), state.vocab_size)
     ops = integers(state.ops, state.op_count)
     for index in range(first, last):
         if _health(row):
@@ -119,25 +122,20 @@ def _run(state: State, row: Row, logits: int, first: int, last: int, actions: in
     return token
 
 
-@entry(_INT(_INT, _INT, _LOGITS, _INT, _INT, _INT))
-def run(state: int, row: int, logits: Array, first: int, last: int, actions: int) -> int:
-    """Run steps `first` to `last`, after a LOAD and before a DRAW if asked. Returns the token or a negative code."""
-    return _run(_state_at(state), _row_at(row), np.int64(logits.ctypes.data), first, last, actions)
-
-
 @entry(types.void(_INT[:, ::1], _INT, _INT))
 def run_many(jobs: Array, next_job: int, row: int) -> None:
     """Sample each job (state, logits, result). Threads share the work through the counter at `next_job`."""
     index = claim(next_job)
     while index < len(jobs):
         state = _state_at(jobs[index, 0])
-        jobs[index, 2] = _run(state, _row_at(row), jobs[index, 1], np.int64(0), state.op_count, np.int64(LOAD | DRAW))
+        logits = floats(jobs[index, 1], state.vocab_size)
+        jobs[index, 2] = run(jobs[index, 0], row, logits, 0, state.op_count, LOAD | DRAW)
         index = claim(next_job)
 
 
 @entry(_INT(_INT, _LOGITS))
 def load_row(row: int, logits: Array) -> int:
-    load(_row_at(row), np.int64(logits.ctypes.data), len(logits))
+    load(_row_at(row), int64(logits.ctypes.data), len(logits))
     return _health(_row_at(row))
 
 
@@ -155,7 +153,7 @@ def summarise(address: int, token: int, count: int) -> tuple[float, float]:
 @entry(types.void(_INT, types.int32[::1]))
 def extend(state: int, tokens: Array) -> None:
     for token in tokens:
-        history.push(_state_at(state), np.int64(token))
+        history.push(_state_at(state), int64(token))
 
 
 @entry(types.void(_INT, _INT))

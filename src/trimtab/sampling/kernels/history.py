@@ -7,7 +7,7 @@ from numba import carray
 
 from trimtab.sampling.kernels.intrinsics import pointer
 from trimtab.sampling.kernels.jit import kernel
-from trimtab.sampling.kernels.layout import Array, State, integers
+from trimtab.sampling.kernels.layout import Array, Row, State, int64, integers
 
 TOKEN, SEEN, COUNTED = 0, 1, 2  # The tally's columns.
 MU, AVERAGE = 0, 1  # The columns of `memory`, and the rows of `noted`.
@@ -66,12 +66,18 @@ def push(state: State, token: int) -> None:
     integers(state.history, state.length)[-1] = token
     now = memory_of(state)
     now[MU], now[AVERAGE] = before[MU], before[AVERAGE]
-    _slide(state, state.length - 1, np.int64(1))
+    _slide(state, state.length - 1, int64(1))
+    if state.latest:
+        latest = integers(state.latest, state.vocab_size)
+        integers(state.earlier, state.length)[-1], latest[token] = latest[token], state.length
 
 
 @kernel
 def pop(state: State) -> None:
-    _slide(state, state.length - 1, np.int64(-1))
+    _slide(state, state.length - 1, int64(-1))
+    if state.latest:
+        token = integers(state.history, state.length)[-1]
+        integers(state.latest, state.vocab_size)[token] = integers(state.earlier, state.length)[-1]
     state.length -= 1
 
 
@@ -83,14 +89,29 @@ def visible(state: State, window: int) -> Array:
 
 
 @kernel
-def match_lengths(state: State, tokens: Array) -> Array:
-    """Entry k, for k ≥ 1, is how many of the last tokens also ended k tokens ago. The Z-algorithm, run backwards."""
-    lengths, last, left, right = integers(state.matches, len(tokens)), len(tokens) - 1, 0, 0
-    for shift in range(1, len(tokens)):
-        length = min(right - shift, lengths[np.uint64(shift - left)]) if shift < right else 0
+def continuations(row: Row, state: State, tokens: Array, least: int) -> Array:
+    """The tokens that have followed the last `least` or more of `tokens`, which is the end of the history.
+
+    Each one's longest such run is put in `row.zeros`, for the caller to clear. This is the Z-algorithm, run
+    backwards and only at the earlier occurrences of the last token: `lengths[k]` last tokens also ended k ago.
+    """
+    longest, found, count = integers(row.zeros, state.vocab_size), integers(row.spare, state.vocab_size), 0
+    lengths, earlier = integers(state.matches, len(tokens)), integers(state.earlier, state.length)
+    last, left, right = len(tokens) - 1, 0, 0
+    shift = state.length - earlier[-1] if last > 0 else len(tokens)
+    while shift <= last:
+        length = min(right - shift, lengths[np.uint64(shift - left)]) if shift < right else 1
         while shift + length <= last and tokens[np.uint64(last - length)] == tokens[np.uint64(last - shift - length)]:
             length += 1
         lengths[np.uint64(shift)] = length
-        if length and shift + length > right:
+        if shift + length > right:
             left, right = shift, shift + length
-    return lengths
+        if length >= least:
+            token = np.uint32(tokens[np.uint64(last - shift + 1)])
+            if longest[token] == 0:
+                found[count] = token
+                count += 1
+            if length > longest[token]:
+                longest[token] = length
+        shift = state.length - earlier[np.uint64(state.length - 1 - shift)]
+    return found[:count]

@@ -72,10 +72,10 @@ def block_maximum(typing: Any, values: Any, start: Any) -> Any:
     """The largest of `values[start : start + BLOCK]`, or NaN if one of them is."""
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        width, best, unordered = 16, None, None
+        (array, first), width, best, unordered = arguments, 16, None, None
         for offset in range(0, BLOCK, 2 * width):
             left, right = (
-                builder.load(_vector_at(context, builder, *arguments, at, width), align=4)
+                builder.load(_vector_at(context, builder, array, first, at, width), align=4)
                 for at in (offset, offset + width)
             )
             pair, nan = _larger(builder, left, right), builder.fcmp_unordered("uno", left, right)
@@ -106,15 +106,14 @@ def lanes_at_least(typing: Any, values: Any, start: Any, floor: Any) -> Any:
 
 
 @intrinsic  # type: ignore[untyped-decorator]
-def keep_lanes(typing: Any, values: Any, start: Any, bits: Any) -> Any:
-    """Set `values[start + i]` to -inf where bit i is clear, for LANES values."""
+def copy_lanes(typing: Any, source: Any, target: Any, start: Any, bits: Any) -> Any:
+    """Copy the LANES values from `start`, with -inf in place of each whose bit is clear."""
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        array, first, mask = arguments
-        address = _vector_at(context, builder, array, first, 0, LANES)
-        vector = builder.load(address, align=4)
-        kept = builder.bitcast(mask, ir.VectorType(ir.IntType(1), LANES))
-        builder.store(builder.select(kept, vector, ir.Constant(vector.type, [float("-inf")] * LANES)), address, align=4)
+        *arrays, first, mask = arguments
+        read, written = (_vector_at(context, builder, array, first, 0, LANES) for array in arrays)
+        vector, kept = builder.load(read, align=4), builder.bitcast(mask, ir.VectorType(ir.IntType(1), LANES))
+        builder.store(builder.select(kept, vector, ir.Constant(vector.type, [float("-inf")] * LANES)), written, align=4)
         return context.get_dummy_value()
 
-    return types.void(_FLOATS, types.int64, types.uint64), build
+    return types.void(_FLOATS, _FLOATS, types.int64, types.uint64), build

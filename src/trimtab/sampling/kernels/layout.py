@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from enum import IntEnum
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 from numba import carray
@@ -16,9 +17,11 @@ from trimtab.sampling.kernels.jit import kernel
 Row: TypeAlias = Any  # A ROW record.
 State: TypeAlias = Any  # A STATE record.
 Array: TypeAlias = Any
+# Numba compiles a kernel again for each type of argument, and takes each literal for a type. This cast prevents it.
+int64: Callable[[Any], int] = cast(Any, np.int64)
 
 MASKS = ("allowed_tokens", "grammar", "banned_tokens", "min_output_tokens", "no_repeat_ngram")
-Op: Any = IntEnum("Op", [*MASKS, *DEFAULT_ORDER, "greedy"])  # type: ignore[misc]
+Op = cast(Any, IntEnum)("Op", [*MASKS, *DEFAULT_ORDER, "greedy"], module=__name__)
 
 # What `run` does besides its steps.
 LOAD, DRAW = 1, 2
@@ -59,6 +62,8 @@ STATE = _record(
     length=np.int64,
     prompt_length=np.int64,
     since_breaker=np.int64,
+    latest=_ADDRESS,  # int32[vocab_size]: 1 + a token's last index in the history, or 0. Null if nothing needs it.
+    earlier=_ADDRESS,  # int32[length]: likewise, for the occurrence before each
     matches=_ADDRESS,  # int32[length], scratch
     tally=_ADDRESS,  # int32[tally_count, 3]: a token, and its counts for repetition and for frequency
     tally_count=np.int64,
@@ -78,8 +83,7 @@ ROW = _record(
     scale=np.float64,
     nucleus=np.float64,  # A top-p left to the draw, or 1,
     nucleus_scale=np.float64,  # and the scale that it saw.
-    capacity=np.int64,
-    own=_ADDRESS,  # From here on: `capacity` entries of four bytes each.
+    own=_ADDRESS,  # From here on: four bytes for each token of the vocabulary.
     ids=_ADDRESS,
     maxima=_ADDRESS,
     weights=_ADDRESS,

@@ -12,10 +12,10 @@ import numpy as np
 
 from trimtab.sampling.kernels.intrinsics import BLOCK, LANES, lowest_bit
 from trimtab.sampling.kernels.jit import kernel, vectorised
-from trimtab.sampling.kernels.layout import BINS, Array, Row, doubles, floats, integers
+from trimtab.sampling.kernels.layout import BINS, Array, Row, doubles, floats, int64, integers
 from trimtab.sampling.kernels.row import LARGEST, MASKED, logits_of, maxima_of, reaching, saturate, scan
 
-ALL = np.int64(2**62)  # As a number of ties.
+ALL = int64(2**62)  # As a number of ties.
 LOWEST = np.float32(-LARGEST)  # As a floor, it keeps all that is not masked.
 _PROBES = 2048
 
@@ -119,7 +119,7 @@ def best(row: Row, count: int) -> tuple[np.float32, int]:
         return row.top, 1
     floor, maxima = LOWEST, maxima_of(row)
     if 2 * count <= len(maxima):  # The k-th best block maximum is at most the k-th best logit.
-        floor = _probed_floor(row, maxima, np.int64(1), count)
+        floor = _probed_floor(row, maxima, int64(1), count)
     elif row.count > 4 * _PROBES:  # A guess, three standard errors low.
         stride = row.count // _PROBES
         floor = _probed_floor(row, logits_of(row), stride, int(count / stride + 3 * math.sqrt(count / stride) + 2))
@@ -145,7 +145,7 @@ def sorted_best(row: Row, count: int) -> Array:
         _sift(heap, root, len(heap))
     for end in range(len(heap) - 1, 0, -1):
         heap[0], heap[end] = heap[end], heap[0]
-        _sift(heap, np.int64(0), end)
+        _sift(heap, int64(0), end)
     return heap
 
 

@@ -1,4 +1,4 @@
-"""A row of candidates: loading it, editing it, and weighing it. Nothing here ranks."""
+"""A row of candidates: loading it and editing it."""
 
 from __future__ import annotations
 
@@ -6,17 +6,12 @@ import math
 
 import numpy as np
 
-from trimtab.sampling.kernels.intrinsics import BLOCK, LANES, block_maximum, float_from_bits, lanes_at_least
+from trimtab.sampling.kernels.intrinsics import BLOCK, LANES, block_maximum, lanes_at_least
 from trimtab.sampling.kernels.jit import kernel, vectorised
 from trimtab.sampling.kernels.layout import Array, Row, floats, integers
 
 LARGEST = float(np.finfo(np.float32).max)
 MASKED = np.float32(-np.inf)
-_ZERO = np.float32(0)
-_DEEPEST = np.float32(-125)  # A weight below 2 ** this is zero.
-
-# 2 ** x on [-1/2, 1/2], as its Taylor series: exact at 0, and within 1e-8 elsewhere.
-_SERIES = tuple(np.float32(math.log(2) ** power / math.factorial(power)) for power in range(8))
 
 
 @kernel
@@ -140,71 +135,6 @@ def add(row: Row, token: int, amount: float) -> None:
     logits, index = logits_of(row), index_of(row, token)
     if index >= 0 and logits[index] != MASKED:
         put(row, index, saturate(logits[index] + amount / row.scale))
-
-
-@kernel
-def rate_of(scale: float) -> np.float32:
-    """The factor that turns a gap below the top into a power of two. Never 0, as -inf × 0 is NaN."""
-    return saturate(max(scale / math.log(2), 1e-37))
-
-
-@vectorised
-def weight(logit: np.float32, top: np.float32, rate: np.float32) -> np.float32:
-    """A token's probability relative to the best: 2 ** ((logit − top) × rate)."""
-    exponent = (logit - top) * rate
-    bounded = exponent if exponent > _DEEPEST else _DEEPEST
-    whole = np.rint(bounded)
-    x, c = bounded - whole, _SERIES
-    series = c[0] + x * (c[1] + x * (c[2] + x * (c[3] + x * (c[4] + x * (c[5] + x * (c[6] + x * c[7]))))))
-    power = float_from_bits(np.int32(np.int32(np.int32(whole) + np.int32(127)) << np.int32(23)))
-    return np.float32(series * power) if exponent > _DEEPEST else _ZERO
-
-
-@vectorised
-def _weigh_block(logits: Array, top: np.float32, rate: np.float32, weights: Array) -> float:
-    total = _ZERO
-    for index in range(len(logits)):
-        value = weights[index] = weight(logits[index], top, rate)
-        total += value
-    return float(total)
-
-
-@kernel
-def weigh(row: Row, logits: Array) -> float:
-    """Fill `row.weights` for some of the row's logits, and return their sum. Blocks are added in float64."""
-    weights, rate, total = floats(row.weights, len(logits)), rate_of(row.scale), 0.0
-    for start in range(0, len(logits), BLOCK):
-        total += _weigh_block(logits[start : start + BLOCK], row.top, rate, weights[start : start + BLOCK])
-    return total
-
-
-@kernel
-def mass(row: Row) -> float:
-    """Z, the sum of all weights; the best token's probability is 1 / Z. Leaves the weights in `row.weights`."""
-    return weigh(row, logits_of(row))
-
-
-@vectorised
-def _weighted_gap(logits: Array, weights: Array, top: np.float32) -> float:
-    total = _ZERO
-    for index in range(len(logits)):
-        total += weights[index] * (top - logits[index] if weights[index] > 0 else _ZERO)
-    return float(total)
-
-
-@kernel
-def mean_gap(row: Row, total: float) -> float:
-    """The expected distance below the top, unscaled, just after `mass` gave `total`."""
-    logits, weights, gap = logits_of(row), floats(row.weights, row.count), 0.0
-    for start in range(0, len(logits), BLOCK):
-        gap += _weighted_gap(logits[start : start + BLOCK], weights[start : start + BLOCK], row.top)
-    return gap / total
-
-
-@kernel
-def entropy(row: Row, total: float) -> float:
-    """In nats, just after `mass` gave `total`."""
-    return float(math.log(total) + mean_gap(row, total) * row.scale)
 
 
 @vectorised

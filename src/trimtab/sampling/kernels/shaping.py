@@ -7,10 +7,11 @@ import math
 import numpy as np
 
 from trimtab.sampling.kernels.history import AVERAGE, MU, memory_of, noted_of
-from trimtab.sampling.kernels.jit import kernel, vectorised
-from trimtab.sampling.kernels.layout import Row, State, floats, integers
+from trimtab.sampling.kernels.jit import inlined, kernel, vectorised
+from trimtab.sampling.kernels.layout import Row, State, floats, int64, integers
 from trimtab.sampling.kernels.ranking import keep_best, keep_weights_from, sorted_best
-from trimtab.sampling.kernels.row import MASKED, alive, entropy, logits_of, mass, saturate, scan
+from trimtab.sampling.kernels.row import MASKED, alive, logits_of, saturate, scan
+from trimtab.sampling.kernels.weights import entropy, mass, weigh
 
 
 @kernel
@@ -18,7 +19,7 @@ def temperature(row: Row, state: State) -> None:
     value, count = state.temperature, alive(row) if state.dynatemp_range > 0 else 0
     if count > 1:
         low, high = max(value - state.dynatemp_range, 0.0), min(value + state.dynatemp_range, 1e300)
-        value = low + (high - low) * (entropy(row, mass(row)) / math.log(count)) ** state.dynatemp_exponent
+        value = low + (high - low) * (entropy(row)[0] / math.log(count)) ** state.dynatemp_exponent
     row.scale = min(row.scale / value, 1e300)
 
 
@@ -37,9 +38,9 @@ def smoothing(row: Row, state: State) -> None:
 
 @kernel
 def _note(row: Row, state: State, which: int) -> float:
-    """Keep every candidate's probability, since later steps may change it before the draw. Returns the mass."""
+    """Keep every candidate's probability, since later steps may change it before the draw. Returns Z."""
     total = mass(row)
-    noted, weights, share = noted_of(state)[which], floats(row.weights, row.count), np.float32(1 / total)
+    noted, weights, share = noted_of(state)[which], weigh(row, logits_of(row)), np.float32(1 / total)
     if row.listed:
         for index, token in enumerate(integers(row.ids, row.count)):
             noted[token] = weights[index] * share
@@ -49,10 +50,10 @@ def _note(row: Row, state: State, which: int) -> float:
     return total
 
 
-@kernel
+@inlined
 def _zipf_count(row: Row, state: State, mu: float) -> int:
     """Mirostat 1: fit Zipf's exponent to the best hundred tokens, and solve for the k whose surprise is mu."""
-    logits, products, squares = sorted_best(row, np.int64(100)), 0.0, 0.0
+    logits, products, squares = sorted_best(row, int64(100)), 0.0, 0.0
     for index in range(len(logits) - 1):
         step = math.log((index + 2) / (index + 1))
         products += step * (np.float64(logits[index]) - logits[index + 1]) * row.scale
@@ -69,17 +70,17 @@ def mirostat(row: Row, state: State) -> None:
         keep_best(row, max(_zipf_count(row, state, mu), state.min_keep))
     else:
         keep_weights_from(row, 2.0**-mu * mass(row), state.min_keep)
-    _note(row, state, np.int64(MU))
+    _note(row, state, int64(MU))
 
 
 @vectorised
 def adaptive_p(row: Row, state: State) -> None:
-    share = np.float32(1 / _note(row, state, np.int64(AVERAGE)))
-    aim = np.float32(min(max(2 * state.adaptive_target - memory_of(state)[AVERAGE], 0.0), 1.0))
+    share = 1 / _note(row, state, int64(AVERAGE))
+    aim = min(max(2 * state.adaptive_target - memory_of(state)[AVERAGE], 0.0), 1.0)
     logits, weights, own = logits_of(row), floats(row.weights, row.count), floats(row.own, row.count)
     for index in range(len(logits)):
-        miss = abs(weights[index] * share - aim) * np.float32(1 / 0.3)
-        peaked = np.float32(5) - np.float32(10) * miss * miss / (np.float32(1) + miss)
+        miss = abs(weights[index] * share - aim) * (1 / 0.3)
+        peaked = np.float32(5 - 10 * miss * miss / (1 + miss))
         own[index] = peaked if logits[index] != MASKED else MASKED
     row.logits, row.scale = row.own, 1.0
     scan(row)
@@ -93,6 +94,6 @@ def learn(state: State, token: int) -> None:
     memory, noted = memory_of(state), noted_of(state)
     if state.mirostat:
         surprise = -math.log2(max(np.float64(noted[MU, token]), 1e-38))
-        memory[MU] -= state.mirostat_eta * (surprise - state.mirostat_tau)
+        memory[MU] = min(max(memory[MU] - state.mirostat_eta * (surprise - state.mirostat_tau), -1e300), 1e300)
     if state.adaptive_target >= 0:
         memory[AVERAGE] += (1 - state.adaptive_decay) * (noted[AVERAGE, token] - memory[AVERAGE])

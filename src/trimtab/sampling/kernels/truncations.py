@@ -7,8 +7,8 @@ import math
 import numpy as np
 
 from trimtab.sampling.kernels.draw import coin
-from trimtab.sampling.kernels.jit import kernel, vectorised
-from trimtab.sampling.kernels.layout import Array, Row, State, floats, integers
+from trimtab.sampling.kernels.jit import inlined, kernel, vectorised
+from trimtab.sampling.kernels.layout import Array, Row, State, floats, int64, integers
 from trimtab.sampling.kernels.ranking import (
     ALL,
     LOWEST,
@@ -24,50 +24,45 @@ from trimtab.sampling.kernels.ranking import (
     peek,
     sorted_best,
 )
-from trimtab.sampling.kernels.row import (
-    MASKED,
-    alive,
-    entropy,
-    logits_of,
-    mask,
-    mass,
-    mean_gap,
-    saturate,
-    scan,
-    weigh,
-    writable,
-)
+from trimtab.sampling.kernels.row import MASKED, alive, logits_of, mask, saturate, scan, writable
+from trimtab.sampling.kernels.weights import entropy, mass, mass_from, moments, weigh
 
 
 @kernel
-def _negligible_gap(row: Row, share: float, total: float) -> float:
-    """Tokens further below the top than this hold less than 1 − share of the mass, all together."""
-    return max(gap_of_weight(row, (1 - share) * total / row.count), 0.0)
+def _floor_holding(row: Row, share: float, total: float, least_gap: float) -> np.float32:
+    """A floor at least `least_gap` below the top, with `share` of the mass above it and few tokens to spare."""
+    negligible = (1 - share) * total / row.count  # Lighter tokens hold less than 1 − share, all together.
+    weight = 1 / 64
+    while True:
+        floor = floor_at_gap(row, max(gap_of_weight(row, max(weight, negligible)), least_gap))
+        if weight <= negligible or mass_from(row, floor) >= share * total * 1.0001:
+            return floor
+        weight /= 16
 
 
 @kernel
 def top_p(row: Row, state: State) -> None:
     total = mass(row)
-    scores = peek(row, floor_at_gap(row, _negligible_gap(row, state.top_p, total)))
+    scores = peek(row, _floor_holding(row, state.top_p, total, 0.0))
     weigh(row, scores)
     floor, ties = cut_by_weight(row, scores, state.top_p * total)
     keep_cut(row, floor, ties, state.min_keep)
 
 
-@kernel
+@inlined
 def top_a(row: Row, state: State) -> None:
     keep_weights_from(row, state.top_a / mass(row), state.min_keep)
 
 
-@kernel
+@inlined
 def epsilon(row: Row, state: State) -> None:
     keep_weights_from(row, state.epsilon_cutoff * mass(row), state.min_keep)
 
 
-@kernel
+@inlined
 def eta(row: Row, state: State) -> None:
-    total = mass(row)
-    floor = min(state.eta_cutoff, math.sqrt(state.eta_cutoff) * math.exp(-entropy(row, total)))
+    nats, total = entropy(row)
+    floor = min(state.eta_cutoff, math.sqrt(state.eta_cutoff) * math.exp(-nats))
     keep_weights_from(row, floor * total, state.min_keep)
 
 
@@ -81,7 +76,7 @@ def _gap_moments(logits: Array, top: float) -> tuple[float, float]:
     return first, second
 
 
-@kernel
+@inlined
 def top_n_sigma(row: Row, state: State) -> None:
     count = alive(row)
     first, second = _gap_moments(logits_of(row), np.float64(row.top))
@@ -100,13 +95,11 @@ def _typicality(row: Row, centre: float) -> Array:
 @kernel
 def typical(row: Row, state: State) -> None:
     """Surprise equals the entropy at the mean logit, so the survivors are a band around that mean."""
-    total = mass(row)
-    gap = mean_gap(row, total)
+    total, gap = moments(row)
     centre = row.top - gap
-    # A band that reaches past the top on one side, and past all but negligible mass on the other, is wide enough.
-    reach = max(2 * gap, _negligible_gap(row, state.typical_p, total))
-    keep(row, floor_at_gap(row, reach) if state.min_keep <= 1 else LOWEST, ALL)
-    mass(row)
+    # Twice the gap makes a band that reaches the top, so it holds all of the mass above its floor.
+    keep(row, _floor_holding(row, state.typical_p, total, 2 * gap) if state.min_keep <= 1 else LOWEST, ALL)
+    weigh(row, logits_of(row))
     floor, ties = cut_by_weight(row, _typicality(row, centre), state.typical_p * total)
     if state.min_keep > 1:
         wider, wider_ties = cut_by_count(row, _typicality(row, centre), state.min_keep)
@@ -135,11 +128,9 @@ def _curvature_passes(weights: Array, limit: float) -> tuple[int, float]:
 @kernel
 def tail_free(row: Row, state: State) -> None:
     """Sorts only as many of the best as it takes for the rest to be unable to move the cut."""
-    wanted = np.int64(64)
+    wanted = int64(64)
     while True:
-        logits = sorted_best(row, wanted)
-        weigh(row, logits)
-        weights = floats(row.weights, len(logits))
+        weights = weigh(row, sorted_best(row, wanted))
         known = _curvature_passes(weights, np.inf)[1]
         count = _curvature_passes(weights, state.tail_free_z * known)[0]
         if len(weights) < wanted:
@@ -169,4 +160,4 @@ def xtc(row: Row, state: State) -> None:
     writable(row)
     for index, token in enumerate(integers(row.spare, count)):
         if index != spared:
-            mask(row, np.int64(token))
+            mask(row, int64(token))

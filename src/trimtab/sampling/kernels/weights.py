@@ -1,0 +1,104 @@
+"""Probabilities, as weights relative to the best token's. Sums are in float32 within a block and float64 across."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from trimtab.sampling.kernels.intrinsics import BLOCK, float_from_bits
+from trimtab.sampling.kernels.jit import kernel, vectorised
+from trimtab.sampling.kernels.layout import Array, Row, floats
+from trimtab.sampling.kernels.row import maxima_of, saturate
+
+_ZERO = np.float32(0)
+_DEEPEST = np.float32(-100)  # A weight below 2 ** this is zero, which keeps slow subnormal numbers away.
+
+# 2 ** x on [-1/2, 1/2], as its Taylor series: exact at 0, and within 1e-8 elsewhere.
+_SERIES = tuple(np.float32(math.log(2) ** power / math.factorial(power)) for power in range(8))
+
+
+@kernel
+def rate_of(scale: float) -> np.float32:
+    """The factor that turns a gap below the top into a power of two. Never 0, as -inf × 0 is NaN."""
+    return saturate(max(scale / math.log(2), 1e-37))
+
+
+@vectorised
+def weight(logit: np.float32, top: np.float32, rate: np.float32) -> np.float32:
+    """A token's probability relative to the best: 2 ** ((logit − top) × rate)."""
+    exponent = (logit - top) * rate
+    bounded = exponent if exponent > _DEEPEST else _DEEPEST
+    whole = np.rint(bounded)
+    x, c = bounded - whole, _SERIES
+    series = c[0] + x * (c[1] + x * (c[2] + x * (c[3] + x * (c[4] + x * (c[5] + x * (c[6] + x * c[7]))))))
+    power = float_from_bits(np.int32(np.int32(np.int32(whole) + np.int32(127)) << np.int32(23)))
+    return np.float32(series * power) if exponent > _DEEPEST else _ZERO
+
+
+@kernel
+def weigh(row: Row, logits: Array) -> Array:
+    """The weights of some of the row's logits, in `row.weights`."""
+    weights, top, rate = floats(row.weights, len(logits)), row.top, rate_of(row.scale)
+    for index in range(len(logits)):
+        weights[index] = weight(logits[index], top, rate)
+    return weights
+
+
+@vectorised
+def block_mass(logits: Array, top: np.float32, rate: np.float32, floor: np.float32) -> tuple[float, float]:
+    """The weight of some logits, and of those among them that reach a floor."""
+    total = reached = _ZERO
+    for index in range(len(logits)):
+        value = weight(logits[index], top, rate)
+        total += value
+        reached += value * np.float32(logits[index] >= floor)
+    return np.float64(total), np.float64(reached)
+
+
+@kernel
+def block_of(row: Row, block: int) -> Array:
+    return floats(row.logits + 4 * BLOCK * block, min(BLOCK, row.count - BLOCK * block))
+
+
+@kernel
+def mass_from(row: Row, floor: np.float32) -> float:
+    """The weight of the logits that reach a floor. Reads only the blocks that hold one."""
+    rate, total = rate_of(row.scale), 0.0
+    for block, best in enumerate(maxima_of(row)):
+        if best >= floor:
+            total += block_mass(block_of(row, block), row.top, rate, floor)[1]
+    return total
+
+
+@kernel
+def mass(row: Row) -> float:
+    """Z, the sum of all weights; the best token's probability is 1 / Z."""
+    return mass_from(row, saturate(row.top + _DEEPEST / np.float64(rate_of(row.scale))))
+
+
+@vectorised
+def _block_moments(logits: Array, top: np.float32, rate: np.float32) -> tuple[float, float]:
+    total = depth = _ZERO
+    for index in range(len(logits)):
+        value, exponent = weight(logits[index], top, rate), (logits[index] - top) * rate
+        total += value
+        depth -= value * (exponent if exponent > _DEEPEST else _DEEPEST)
+    return np.float64(total), np.float64(depth)
+
+
+@kernel
+def moments(row: Row) -> tuple[float, float]:
+    """Z, and the expected distance below the top, unscaled."""
+    rate, total, depth = rate_of(row.scale), 0.0, 0.0
+    for block in range(len(maxima_of(row))):
+        block_total, block_depth = _block_moments(block_of(row, block), row.top, rate)
+        total, depth = total + block_total, depth + block_depth
+    return total, float(depth / total / rate)
+
+
+@kernel
+def entropy(row: Row) -> tuple[float, float]:
+    """In nats; and Z."""
+    total, gap = moments(row)
+    return float(math.log(total) + gap * rate_of(row.scale) * math.log(2)), total

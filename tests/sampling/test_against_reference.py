@@ -1,0 +1,76 @@
+"""The compiled path against the float64 definitions."""
+
+import copy
+
+import numpy as np
+import pytest
+
+from tests.sampling.cases import ROW_KINDS, SIZES, random_knobs, random_prompt, random_row
+from trimtab import Sampler, SamplingError
+from trimtab.sampling.reference import ReferenceSampler
+
+NUDGE = 2e-6
+EDGES = ("top_p", "min_p", "typical_p", "tail_free_z", "top_n_sigma", "top_a", "epsilon_cutoff", "eta_cutoff")
+DRAWS = 4
+
+
+def agrees(reference, row, shares, token):
+    expected = reference.probabilities(row)
+    same_tokens = np.array_equal(expected > 1e-300, shares > 1e-300) or np.array_equal(expected > 0, shares > 0)
+    return same_tokens and np.abs(expected - shares).sum() < 1e-3 and copy.deepcopy(reference).sample(row) == token
+
+
+class Float32Reference(ReferenceSampler):
+    """These two steps bring logits very close together, and in float32 some of those tie."""
+
+    def adaptive_p(self, logits):
+        return super().adaptive_p(logits).astype(np.float32).astype(float)
+
+    def smoothing(self, logits):
+        return super().smoothing(logits).astype(np.float32).astype(float)
+
+
+def nudged(reference):
+    """The reference with one rounding error. The model's logits, and so their ties, stay as they are."""
+    twin = copy.deepcopy(reference)
+    twin.__class__ = Float32Reference
+    yield twin
+    for factor in (1 - NUDGE, 1 + NUDGE):
+        for name in (name for name in EDGES if not reference.knobs.is_off(name)):
+            twin = copy.deepcopy(reference)
+            twin.knobs = twin.knobs.replace(**{name: min(getattr(twin.knobs, name) * factor, 1.0)})
+            yield twin
+
+
+def rounds_away(seed, kind, sizes):
+    """Fails unless the two agree, or differ only at a boundary, which is what it returns."""
+    rng = np.random.default_rng([seed, ROW_KINDS.index(kind)])
+    size = int(rng.choice(sizes))
+    knobs, prompt = random_knobs(rng, size), random_prompt(rng, size)
+    fast = Sampler(knobs, size, prompt, end_tokens=[0], choice=seed % 3)
+    reference = ReferenceSampler(knobs, size, prompt, end_tokens=[0], choice=seed % 3)
+    for _ in range(DRAWS):
+        row = random_row(rng, kind, size)
+        if reference.masked(row.astype(float)).max() == -np.inf:
+            with pytest.raises(SamplingError, match="masked"):
+                fast.sample(row)
+            continue
+        shares, token = fast.probabilities(row), fast.sample(row)
+        if not agrees(reference, row, shares, token):
+            assert any(agrees(twin, row, shares, token) for twin in nudged(reference)), (seed, size, knobs)
+            return True
+        reference.sample(row)
+    return False
+
+
+@pytest.mark.parametrize("kind", ROW_KINDS)
+@pytest.mark.parametrize(
+    ("cases", "sizes"),
+    [
+        pytest.param(70, SIZES, id="quick"),
+        pytest.param(2500, SIZES, id="long", marks=pytest.mark.sweep),
+        pytest.param(60, [49_152, 151_936], id="wide", marks=pytest.mark.sweep),
+    ],
+)
+def test_random_knobs_in_random_orders(kind, cases, sizes):
+    assert sum(rounds_away(seed, kind, sizes) for seed in range(cases)) <= 1 + cases // 100
