@@ -11,12 +11,13 @@ from typing import TYPE_CHECKING, Any
 from trimtab.dialects.body import Body
 from trimtab.dialects.dialect import Dialect
 from trimtab.engines.protocol import ModelInfo
-from trimtab.errors import TrimtabError, brief
+from trimtab.errors import RequestError, TrimtabError, brief
 from trimtab.generation.events import Event, Result
 from trimtab.generation.request import Request
 from trimtab.knobs import Knobs
 
 if TYPE_CHECKING:
+    from trimtab.generation.plan import Planner
     from trimtab.text.tokenizer import Tokenizer
 
 Json = dict[str, Any]
@@ -36,12 +37,18 @@ class Served:
     stages: tuple[str, ...] = ()
     infill_template: str | None = None
     created: int = 0  # Unix time.
+    planner: Planner | None = None  # A local model's.
 
-    def model_warnings(self, body: Body) -> tuple[str, ...]:
-        asked = body.take("model", str)
-        return (
-            (f"the model {brief(asked)} is not served; {self.name} answered",) if asked and asked != self.name else ()
-        )
+    def check_model(self, body: Body, field: str = "model") -> None:
+        """Take the field that names a model, and warn if it is another. Ollama's clients add a tag."""
+        asked = body.take(field, str)
+        if asked and self.name and asked not in (self.name, f"{self.name}:latest"):
+            body.warnings.append(f"the model {brief(asked)} is not served; {self.name} answered")
+
+    def vocabulary(self, needed_for: str) -> Tokenizer:
+        if self.tokenizer is None:
+            raise RequestError(f"{needed_for} needs the model's tokenizer, and a gateway has none", param=needed_for)
+        return self.tokenizer
 
 
 class Reply(ABC):
@@ -74,6 +81,14 @@ class Call:
 
 
 @dataclass(frozen=True)
+class Work:
+    """Slow work that needs no engine. The server holds `requests` to its limits, and calls `run` on another thread."""
+
+    requests: Sequence[Request]
+    run: Callable[[], Json]
+
+
+@dataclass(frozen=True)
 class Route:
     """Where routes share a method and path, the first that `claims` the body answers.
 
@@ -83,7 +98,7 @@ class Route:
 
     method: str
     path: str
-    handle: Callable[[Body, Served], Call | Json]
+    handle: Callable[[Body, Served], Call | Work | Json]
     error: Callable[[TrimtabError], Json]
     summary: str
     dialect: Dialect | None = None

@@ -5,6 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from trimtab.dialects.dialect import Field, Unsupported
+from trimtab.errors import Fault, KnobError
+
+ANY_OBJECT = {"type": "object"}
+ONE_CHOICE = Unsupported("this API's reply holds one choice", (1,))
+NO_BEAMS = "there is no beam search"
+NO_WATERMARK = Unsupported("text is never watermarked", (False,))
+NO_ADAPTERS = Unsupported("merge the adapter into the model, and serve that", ([],))
+ONLY_TEXT = Unsupported("only text is read and written", ([], ""))
+BEST_OF = Unsupported("ask for several choices with logprobs, and pick one", (1,))
+
 
 def meaning(sentinel: int, instead: object) -> Callable[[Any], Any]:
     """For an API in which one integer, such as -1, stands for something else."""
@@ -12,7 +23,46 @@ def meaning(sentinel: int, instead: object) -> Callable[[Any], Any]:
 
 
 def signed_seed(value: Any) -> Any:
-    """An unsigned 64-bit seed, as the signed one with the same bits."""
+    """A 64-bit seed. An unsigned one becomes the signed one with the same bits, which is how replies report it."""
+    if type(value) is not int or not -(2**63) <= value < 2**64:
+        raise ValueError("must be a 64-bit integer")
+    return value - 2**64 if value >= 2**63 else value
+
+
+def unsigned_seed(value: Any) -> Any:
     if type(value) is not int or not 0 <= value < 2**64:
         raise ValueError("must be an unsigned 64-bit integer")
-    return value - 2**64 if value >= 2**63 else value
+    return signed_seed(value)
+
+
+def unless_empty(value: Any) -> Any:
+    """An empty list of stops leaves the model's own in place, and an empty grammar is none."""
+    return None if value in ("", []) else value
+
+
+def switched_logprobs(switch: str, count: str) -> Field:
+    """Log probabilities that one field turns on, with as many alternatives as another says."""
+
+    def read(wanted: Any, alternatives: Any) -> Any:
+        if wanted is True:
+            return 0 if alternatives is None else alternatives
+        if type(wanted) not in (int, bool, type(None)):
+            raise ValueError("must be true or false")
+        if alternatives and alternatives != wanted:
+            raise KnobError([Fault(count, alternatives, f"needs {switch} to be true")])
+        return None if wanted is False else wanted  # An integer is the core knob.
+
+    return Field("logprobs", read, (count,))
+
+
+def flag(value: Any) -> bool:
+    if type(value) is not bool:
+        raise ValueError("must be true or false")
+    return value
+
+
+def _only_checked(value: Any) -> None:
+    flag(value)
+
+
+DO_SAMPLE = Field("temperature", _only_checked)  # Its meaning depends on other fields, which `Dialect.settle` sees.

@@ -8,7 +8,8 @@ from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
-from trimtab.dialects.extras import finite, notes, traces
+from trimtab.dialects.extras import all_tokens, finite, notes, token_logprob, trace_entry, traces
+from trimtab.dialects.gathering import numbered
 from trimtab.dialects.route import Json, Reply, server_event
 from trimtab.errors import TrimtabError
 from trimtab.generation.events import Choice, Delta, Event, Finish, Result, Start, Token
@@ -41,9 +42,10 @@ class _Choices(Reply):
     whole_object: str
     chunk_object: str
 
-    def __init__(self, model: str, *, include_usage: bool = False) -> None:
+    def __init__(self, model: str, *, include_usage: bool = False, usage_at_finish: bool = False) -> None:
+        """`include_usage` adds a chunk without choices, which Mistral's clients cannot take."""
         self._head = {"id": f"{self.prefix}-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
-        self._include_usage = include_usage
+        self._include_usage, self._usage_at_finish = include_usage, usage_at_finish
         self._starts: dict[int, Start] = {}
         self._finishes: list[Finish] = []
 
@@ -58,12 +60,12 @@ class _Choices(Reply):
 
     def whole(self, results: Sequence[Result]) -> Json:
         starts = [result.start for result in results]
-        pairs = [(result.start, choice) for result in results for choice in result.choices]
+        made = numbered(results)
         choices = [
             _choice(index, self._whole_choice(index, start, choice) | traces(choice.tokens), choice.finish)
-            for index, (start, choice) in enumerate(pairs)
+            for index, start, choice in made
         ]
-        totals = usage(starts, [choice.finish for _, choice in pairs])
+        totals = usage(starts, [choice.finish for _, _, choice in made])
         return {**self._head, "object": self.whole_object, "choices": choices, "usage": totals, **notes(starts)}
 
     def chunks(self, index: int, event: Event) -> Iterator[str]:
@@ -78,7 +80,9 @@ class _Choices(Reply):
             yield self._chunk([_choice(number, self._more(number, start, event) | traces(event.tokens))])
         else:
             self._finishes.append(event)
-            yield self._chunk([_choice(number, self._more(number, start, Delta(event.choice)), event)])
+            self._starts[index] = event.start or start
+            so_far = {"usage": usage(self._starts.values(), self._finishes)} if self._usage_at_finish else {}
+            yield self._chunk([_choice(number, self._more(number, start, Delta(event.choice)), event)], **so_far)
 
     def end(self) -> Iterator[str]:
         if self._include_usage:
@@ -90,7 +94,9 @@ class _Choices(Reply):
 
 
 def _choice(index: int, fields: Json, finish: Finish | None = None) -> Json:
-    return {"index": index, "logprobs": None, **fields, "finish_reason": finish.reason if finish else None}
+    ending = finish.last_token if finish else None
+    why = {"end_trace": trace_entry(ending)} if ending and ending.trace else {}
+    return {"index": index, "logprobs": None, **fields, **why, "finish_reason": finish.reason if finish else None}
 
 
 class ChatReply(_Choices):
@@ -124,13 +130,6 @@ def _call_piece(piece: CallDelta) -> Json:
     return {"index": piece.index, **_call(piece.id, piece.name, piece.arguments)}
 
 
-def token_logprob(token: Token) -> Json:
-    def entry(token: Token) -> Json:
-        return {"id": token.id, "token": token.text, "logprob": finite(token.logprob), "bytes": list(token.bytes)}
-
-    return entry(token) | {"top_logprobs": list(map(entry, token.top))}
-
-
 def _chat_logprobs(start: Start, tokens: Sequence[Token]) -> Json:
     return {} if start.knobs.logprobs is None else {"logprobs": {"content": list(map(token_logprob, tokens))}}
 
@@ -144,9 +143,8 @@ class CompletionReply(_Choices):
 
     def _whole_choice(self, index: int, start: Start, choice: Choice) -> Json:
         # An evaluator cuts the last token off an echo, and so needs it there even if it ended the text.
-        ending = choice.finish.last_token
-        last = (ending,) if start.prompt and ending and not (choice.tokens and choice.tokens[-1] is ending) else ()
-        return self._text(index, start, start.prompt_text + choice.text, (*start.prompt, *choice.tokens, *last))
+        tokens = (*start.prompt, *all_tokens(choice)) if start.prompt else choice.tokens
+        return self._text(index, start, start.prompt_text + choice.text, tokens)
 
     def _opening(self, index: int, start: Start) -> Json:
         return self._text(index, start, start.prompt_text, start.prompt)

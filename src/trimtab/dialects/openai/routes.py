@@ -1,59 +1,65 @@
-"""OpenAI's chat, completion and model routes."""
+"""OpenAI's routes. Other APIs imitate the first two, with tables of their own."""
 
 from __future__ import annotations
 
-import secrets
+from dataclasses import replace
 from typing import Any
 
-from trimtab.dialects.body import Body
+from trimtab.dialects.body import Body, shape
 from trimtab.dialects.dialect import Dialect
-from trimtab.dialects.openai.fields import CHAT, COMPLETIONS
+from trimtab.dialects.openai import responses
+from trimtab.dialects.openai.fields import CHAT, COMPLETIONS, FORMAT_SHAPE
 from trimtab.dialects.openai.replies import ChatReply, CompletionReply, error_shape
 from trimtab.dialects.route import Call, Json, Route, Served
+from trimtab.dialects.schemas import ENVELOPE, FLAG, MESSAGES, PROMPTS, TEXT, TOOLS, object_of
 from trimtab.errors import bad_field
-from trimtab.generation.request import Chat, Prompt, Request
-from trimtab.knobs import Knobs
+from trimtab.generation.request import Chat, Prompt
 from trimtab.text.infill.prompt import Infill
 from trimtab.text.messages import checked_messages
 from trimtab.text.tools import Toolset
 
+CALL_SHAPE = shape("id", "type", "index", function=shape("name", "arguments", "index", "parsed_arguments"))
+# With what a client sends back when it appends a reply to the conversation as it came.
+_MESSAGE_SHAPE = shape(
+    *("role", "name", "tool_call_id", "reasoning_content", "images", "audio", "function_call"),
+    *("refusal", "annotations", "parsed"),
+    content=shape("type", "text", "cache_control"),
+    tool_calls=CALL_SHAPE,
+)
+TOOL_SHAPE = shape("type", "function")  # The whole function is shown to the model.
 
-def _include_usage(body: Body) -> bool:
-    return body.inner("stream_options").take("include_usage", bool, False)
+
+def _envelope(body: Body, served: Served) -> tuple[bool, bool]:
+    """Whether to stream, and whether the stream ends with the usage."""
+    served.check_model(body)
+    body.peek("response_format", FORMAT_SHAPE)
+    return body.take("stream", bool, False), body.inner("stream_options").take("include_usage", bool, False)
 
 
 def chat(body: Body, served: Served, dialect: Dialect = CHAT) -> Call:
-    reply = ChatReply(served.name, include_usage=_include_usage(body))
-    stream, warnings = body.take("stream", bool, False), served.model_warnings(body)
+    stream, include_usage = _envelope(body, served)
     variables = dict(body.take("chat_template_kwargs", dict, {}))
     if effort := body.take("reasoning_effort", str):
         variables["reasoning_effort"] = effort
     continuing = body.take("continue_final_message", bool, False)
     if body.take("add_generation_prompt", bool, not continuing) == continuing:
         raise bad_field("add_generation_prompt", continuing, "must be the opposite of continue_final_message")
-    messages = checked_messages(body.raw("messages"))
-    tools = Toolset.checked(body.raw("tools"), body.raw("tool_choice"), body.raw("parallel_tool_calls"))
-    knobs, unknown = dialect.read(body.fields, body.taken)
-    request = Request(
-        Chat(messages, tools, variables, continuing), knobs, dialect.defaults, warnings=warnings + unknown
-    )
-    return Call([request], reply, stream)
+    messages = checked_messages(body.raw("messages", _MESSAGE_SHAPE))
+    choice = body.raw("tool_choice", shape("type", function=shape("name")))
+    tools = Toolset.checked(body.raw("tools", TOOL_SHAPE), choice, body.raw("parallel_tool_calls"))
+    requests = dialect.read(body).requests([Chat(messages, tools, variables, continuing)])
+    return Call(requests, ChatReply(served.name, include_usage=include_usage), stream)
 
 
 def completions(body: Body, served: Served, dialect: Dialect = COMPLETIONS) -> Call:
-    reply = CompletionReply(served.name, include_usage=_include_usage(body))
-    stream, warnings = body.take("stream", bool, False), served.model_warnings(body)
+    stream, include_usage = _envelope(body, served)
     prompts, echo = prompts_in(body.raw("prompt"), "prompt"), body.take("echo", bool, False)
     if (suffix := body.take("suffix", str)) is not None:
         if echo or not all(isinstance(prompt, str) for prompt in prompts):
             raise bad_field("suffix", suffix, "needs a prompt that is text, and no echo")
         prompts = [Infill(str(prompt), suffix) for prompt in prompts]
-    scoring = echo and type(body.fields.get("max_tokens")) is int and body.fields["max_tokens"] == 0
-    knobs, unknown = dialect.read(body.fields, body.taken | ({"max_tokens"} if scoring else set()))
-    # A reply reports one seed, so its prompts must share it.
-    defaults = Knobs(seed=secrets.randbits(53)).over(dialect.defaults) if len(prompts) > 1 else dialect.defaults
-    requests = [Request(prompt, knobs, defaults, echo, scoring, warnings=warnings + unknown) for prompt in prompts]
-    return Call(requests, reply, stream)
+    reading = (replace(dialect, zero_evaluates=("max_tokens",)) if echo else dialect).read(body)
+    return Call(reading.requests(prompts, echo=echo), CompletionReply(served.name, include_usage=include_usage), stream)
 
 
 def prompts_in(value: Any, where: str) -> list[Prompt]:
@@ -74,18 +80,7 @@ def _models(body: Body, served: Served) -> Json:
     return {"object": "list", "data": [model | {"max_model_len": served.context}]}
 
 
-TEXT, FLAG, OBJECT = {"type": "string"}, {"type": "boolean"}, {"type": "object"}
-_IDS = {"type": "array", "items": {"type": "integer", "minimum": 0}}
-PROMPTS = {"anyOf": [TEXT, _IDS, {"type": "array", "items": {"anyOf": [TEXT, _IDS]}}]}
-_ROLE = {"enum": ["system", "developer", "user", "assistant", "tool"]}
-MESSAGES = {"type": "array", "items": OBJECT | {"properties": {"role": _ROLE, "content": TEXT}, "required": ["role"]}}
-TOOLS = {"type": "array", "items": OBJECT}
-_COMMON: dict[str, Json] = {
-    "model": TEXT,
-    "stream": FLAG,
-    "stream_options": OBJECT | {"properties": {"include_usage": FLAG}},
-}
-
+_COMMON = ENVELOPE | {"stream_options": object_of(include_usage=FLAG)}
 ROUTES = (
     Route(
         "POST",
@@ -94,7 +89,7 @@ ROUTES = (
         error_shape,
         "Reply to a conversation",
         CHAT,
-        _COMMON | {"messages": MESSAGES, "tools": TOOLS, "tool_choice": {"anyOf": [TEXT, OBJECT]}},
+        _COMMON | TOOLS | {"messages": MESSAGES},
     ),
     Route(
         "POST",
@@ -104,6 +99,15 @@ ROUTES = (
         "Continue text, or fill in before a suffix",
         COMPLETIONS,
         _COMMON | {"prompt": PROMPTS, "suffix": TEXT, "echo": FLAG},
+    ),
+    Route(
+        "POST",
+        "/v1/responses",
+        responses.respond,
+        error_shape,
+        "Reply to a conversation, which is not stored",
+        responses.RESPONSES,
+        ENVELOPE | TOOLS | {"input": {"anyOf": [TEXT, MESSAGES]}, "instructions": TEXT},
     ),
     Route("GET", "/v1/models", _models, error_shape, "The model that is served"),
 )

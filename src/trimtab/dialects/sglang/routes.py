@@ -1,0 +1,83 @@
+"""SGLang's route."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from trimtab.dialects.api import Api
+from trimtab.dialects.body import Body
+from trimtab.dialects.openai import routes as openai
+from trimtab.dialects.openai.fields import for_chat, for_completions
+from trimtab.dialects.openai.replies import error_shape
+from trimtab.dialects.route import Call, Route, Served
+from trimtab.dialects.schemas import COUNT, FLAG, IDS, TEXT, list_of
+from trimtab.dialects.sglang.fields import FLAT, SGLANG
+from trimtab.dialects.sglang.replies import GenerateReply
+from trimtab.dialects.sglang.targets import TARGETS
+from trimtab.errors import RequestError, bad_field
+from trimtab.generation.request import Request
+
+
+def _generate(body: Body, served: Served) -> Call:
+    served.check_model(body)
+    given = [name for name in ("text", "input_ids") if body.raw(name) is not None]
+    if len(given) != 1:
+        raise RequestError("give one of text and input_ids; or for TGI's API, inputs", param="text")
+    [name], value = given, body.fields[given[0]]
+    prompts = openai.prompts_in(value, name)
+    if any(isinstance(prompt, str) != (name == "text") for prompt in prompts):
+        raise bad_field(name, value, "text holds strings, and input_ids holds token ids")
+    start = body.count("logprob_start_len", least=-1)
+    scored_from = start if start != -1 and body.peek("return_logprob") else None
+    with_text, stream = body.take("return_text_in_logprobs", bool, False), body.take("stream", bool, False)
+    echo = scored_from is not None
+
+    requests: list[Request] = []
+    each = body.peek("sampling_params")
+    if not isinstance(each, list):
+        requests = SGLANG.read(body).requests(prompts, echo=echo)
+    elif len(each) != len(prompts):
+        raise bad_field("sampling_params", each, f"must be one object, or one for each of the {len(prompts)} prompts")
+    else:
+        for prompt, params in zip(prompts, each, strict=True):
+            own = Body(body.unread() | {"sampling_params": params})
+            own.warnings = body.warnings
+            requests += SGLANG.read(own).requests([prompt], echo=echo)
+        if len({request.knobs.n for request in requests}) > 1:
+            raise bad_field("sampling_params", each, "must all have the same n")
+    return Call(requests, GenerateReply(batch=prompts is value, scored_from=scored_from, with_text=with_text), stream)
+
+
+def _completions(body: Body, served: Served) -> Call:
+    """An empty suffix means none."""
+    fields = {key: value for key, value in body.fields.items() if (key, value) != ("suffix", "")}
+    return openai.completions(Body(fields), served, for_completions(FLAT))
+
+
+ROUTES = (
+    Route(
+        "POST",
+        "/generate",
+        _generate,
+        error_shape,
+        "Continue text, as SGLang does",
+        SGLANG,
+        {
+            "text": {"anyOf": [TEXT, list_of(TEXT)]},
+            "input_ids": {"anyOf": [IDS, list_of(IDS)]},
+            **dict.fromkeys(("stream", "return_logprob", "return_text_in_logprobs"), FLAG),
+            **dict.fromkeys(("top_logprobs_num", "logprob_start_len"), COUNT),
+        },
+        SGLANG.knobs_in,
+    ),
+)
+API = Api(
+    SGLANG,
+    {
+        "messages": partial(openai.chat, dialect=for_chat(FLAT)),
+        "prompt": _completions,
+        "input_ids": _generate,
+        "text": _generate,
+    },
+    TARGETS,
+)
