@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import inspect
 import logging
 import os
+import warnings
+import weakref
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -13,16 +16,17 @@ import numpy as np
 from trimtab.dialects.transformers import model_defaults
 from trimtab.engines import open_engine
 from trimtab.engines.protocol import Engine, EngineOptions
+from trimtab.errors import TrimtabWarning, bad_field
 from trimtab.generation.events import Result
 from trimtab.generation.plan import Planner
 from trimtab.generation.request import Chat, Request
-from trimtab.generation.scheduler import Scheduler
+from trimtab.generation.scheduler import Job, Scheduler
 from trimtab.generation.stream import Stream
 from trimtab.generation.worker import Worker
 from trimtab.knobs import Knobs
 from trimtab.sampling.sampler import Sampler
 from trimtab.settings import load_preset
-from trimtab.text.chat import ChatTemplate
+from trimtab.text.chat import ChatTemplate, check_source
 from trimtab.text.infill.builder import InfillBuilder
 from trimtab.text.infill.prompt import File, Infill
 from trimtab.text.infill.registry import detect_template, resolve_template
@@ -57,12 +61,18 @@ def load(
     # Whatever else can be wrong is read first, since a model may take minutes to fetch.
     defaults = preset if isinstance(preset, Knobs) else _NO_KNOBS if preset is None else load_preset(preset)
     template = None if infill_template is None else resolve_template(infill_template)
+    if chat_template is not None:
+        check_source(chat_template)
+    if reasoning_markers is not None and (
+        not isinstance(reasoning_markers, tuple | list) or len(reasoning_markers) != 2
+    ):
+        raise bad_field("reasoning_markers", reasoning_markers, "must be two strings: one opens, and one closes")
     source = os.fspath(model)
     opened = open_engine(source, options)
     try:
         return Model(
             opened,
-            Path(source).resolve().name if Path(source).exists() else source,
+            _name_of(source),
             preset=defaults,
             chat_template=chat_template,
             infill_template=template,
@@ -75,8 +85,16 @@ def load(
         raise
 
 
+def _name_of(source: str) -> str:
+    """A Hub id, or the last part of a path. Links are not followed, since those in the Hub's cache lead to a hash."""
+    return Path(os.path.normpath(Path(source).absolute())).name if Path(source).exists() else source
+
+
 class Model:
-    """Calls from several threads are batched together. Close it, or use it in a `with` block."""
+    """Calls from several threads are batched together. Close it, or use it in a `with` block.
+
+    `engine`, `planner` and `worker` are for Trimtab's own server, and may change in any release.
+    """
 
     def __init__(
         self,
@@ -107,6 +125,7 @@ class Model:
         )
         Sampler(Knobs(logprobs=1), len(tokenizer)).draw(np.zeros(len(tokenizer), np.float32))  # Loads the kernels.
         self.worker = Worker(Scheduler(engine, repeatable=repeatable))
+        weakref.finalize(self, self.worker.stop, wait=False)  # The thread is all that holds a dropped model's engine.
 
     def complete(self, prompt: str | Sequence[int], knobs: Knobs = _NO_KNOBS, *, echo: bool = False) -> Result:
         """Continue raw text or token ids. `echo` reports the prompt's tokens, scored if `logprobs` is set."""
@@ -135,6 +154,8 @@ class Model:
         continue_final: bool = False,
     ) -> Stream:
         """`variables` go to the chat template. `continue_final` writes more of the last message."""
+        if not isinstance(variables, Mapping | None):
+            raise bad_field("variables", variables, "must map names to values")
         toolset = Toolset.checked(tools, tool_choice, parallel_tool_calls)
         return self._start(Request(Chat(checked_messages(messages), toolset, variables or {}, continue_final), knobs))
 
@@ -149,6 +170,8 @@ class Model:
         repository: str = "",
     ) -> Stream:
         """`files` maps other files' paths to their text, the most relevant last. `path` is this file's."""
+        if not isinstance(files, Mapping | None):
+            raise bad_field("files", files, "must map each path to its text")
         others = [File(*entry) for entry in (files or {}).items()]
         return self._start(Request(Infill(prefix, suffix, others, path, repository), knobs))
 
@@ -166,4 +189,19 @@ class Model:
     def _start(self, request: Request) -> Stream:
         if not isinstance(request.knobs, Knobs):
             raise TypeError(f"knobs must be a Knobs, not {type(request.knobs).__name__}")
-        return Stream(self.planner.plan(request), self.worker)
+        self.worker.check_alive()
+        plan = self.planner.plan(request)
+        for warning in plan.warnings:
+            warnings.warn(warning, TrimtabWarning, stacklevel=_callers_level())
+        return Stream(plan, self._submit)
+
+    def _submit(self, job: Job) -> None:
+        self.worker.submit([job])
+
+
+def _callers_level() -> int:
+    """The `stacklevel` of the nearest code outside this file."""
+    level, frame = 0, inspect.currentframe()
+    while frame and frame.f_globals is globals():
+        level, frame = level + 1, frame.f_back
+    return level

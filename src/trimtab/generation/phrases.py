@@ -2,27 +2,72 @@
 
 from __future__ import annotations
 
+import re
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate
+
+import numpy as np
+from numpy.typing import NDArray
 
 from trimtab.errors import SamplingError
 from trimtab.sampling.native import Logits
 from trimtab.sampling.sampler import Draw, Sampler
 from trimtab.text.stops import Patterns
+from trimtab.text.tokenizer import Tokenizer
 
 # Tokens that may be thrown away: this many, and two more for each token kept. Past that, only the token that
 # completes a phrase is drawn again, which costs the engine nothing.
 _ALLOWANCE = 64
+_MOST_HELD = 32  # Each keeps a row of logits.
+_ONE_BY_ONE = 8  # Redraws at one position, after which every token that completes a phrase is banned at once.
+_GAP = b"\xff"  # In no UTF-8 text.
+
+
+class Phrases:
+    """One stage's phrases, which its choices share."""
+
+    def __init__(self, phrases: Sequence[str], tokenizer: Tokenizer) -> None:
+        self._phrases, self._tokenizer = [phrase.encode() for phrase in phrases], tokenizer
+        self.patterns = Patterns(self._phrases)
+
+    def completing(self, text: bytes) -> set[int]:
+        """The ordinary tokens that would complete a phrase, coming after `text`."""
+        rests = {
+            phrase[length:]
+            for phrase in self._phrases
+            for length in range(1, min(len(phrase), len(text) + 1))
+            if text.endswith(phrase[:length])
+        }
+        return self._holding.union(*(self._tokens_at(_GAP + rest) for rest in rests))
+
+    @cached_property
+    def _holding(self) -> set[int]:
+        return set[int]().union(*map(self._tokens_at, self._phrases))
+
+    @cached_property
+    def _vocabulary(self) -> tuple[bytes, NDArray[np.int64]]:
+        """All pieces in one string, each after a gap, and where each ends."""
+        special = self._tokenizer.special
+        pieces = [_GAP if token in special else _GAP + piece for token, piece in enumerate(self._tokenizer.pieces)]
+        return b"".join(pieces), np.cumsum(list(map(len, pieces)))
+
+    def _tokens_at(self, text: bytes) -> list[int]:
+        joined, ends = self._vocabulary
+        starts = [match.start() for match in re.finditer(re.escape(text), joined)]
+        tokens: list[int] = np.searchsorted(ends, starts, side="right").tolist()
+        return tokens
 
 
 @dataclass
 class _Position:
     logits: Logits
     draw: Draw
-    banned: list[int] = field(default_factory=list)
-    pinned: bool = False  # No other token is allowed here.
+    banned: list[int]
+    first_viable: list[int] | None = None  # What was banned when a draw first completed no phrase by itself.
+    pinned: bool = False  # There is no other token to try.
 
 
 class PhraseGuard:
@@ -32,36 +77,42 @@ class PhraseGuard:
     `visible` gives the text that each of the held tokens would show.
     """
 
-    def __init__(self, phrases: Sequence[str], sampler: Sampler, visible: Callable[[list[int]], list[bytes]]) -> None:
-        self._phrases = Patterns(phrase.encode() for phrase in phrases)
-        self._sampler, self._visible = sampler, visible
+    def __init__(self, phrases: Phrases, sampler: Sampler, visible: Callable[[list[int]], list[bytes]]) -> None:
+        self._phrases, self._sampler, self._visible = phrases, sampler, visible
         self._held: list[_Position] = []
+        self._before = b""  # The end of the released text. After a redraw, it may begin a phrase after all.
         self._allowance = _ALLOWANCE
 
     @property
     def held(self) -> int:
         return len(self._held)
 
-    def draw(self, logits: Logits) -> tuple[int, int]:
+    def draw(self, logits: Logits, banned: Sequence[int]) -> tuple[int, int]:
         """Returns how many earlier tokens were taken back, and the token that follows those that are left."""
         before = len(self._held)
-        self._held.append(_Position(logits.copy(), self._sampler.draw(logits)))
+        self._held.append(_Position(logits.copy(), self._sampler.draw(logits, banned=banned), list(banned)))
         while True:
             text, ends = self._text()
-            if not (matches := self._phrases.matches(text)):
-                return before + 1 - len(self._held), self._held[-1].draw.token
-            self._redraw(self._culprit(bisect_right(ends, matches[0][0])))
+            if (match := next(self._phrases.patterns.matches(text, ends[-2]), None)) is None:
+                last = self._held[-1]
+                last.first_viable = last.banned if last.first_viable is None else last.first_viable
+                return before + 1 - len(self._held), last.draw.token
+            index = self._culprit(max(bisect_right(ends, match[0]) - 1, 0))
+            self._redraw(index, text[: ends[index]])
 
     def release(self, *, everything: bool = False) -> list[Draw]:
         """The tokens that no phrase can reach back to."""
-        text, ends = self._text()
-        count = len(ends) if everything else bisect_right(ends, self._phrases.safe_length(text))
+        patterns, (text, ends) = self._phrases.patterns, self._text()
+        safe = len(text) if everything else patterns.safe_length(text)
+        count = max(bisect_right(ends, safe) - 1, len(self._held) - _MOST_HELD, 0)
         released, self._held = self._held[:count], self._held[count:]
+        self._before = text[: ends[count]][-patterns.longest :]
         self._allowance += 2 * count
         return [position.draw for position in released]
 
     def _text(self) -> tuple[bytes, list[int]]:
-        texts = self._visible([position.draw.token for position in self._held])
+        """With where the released text ends in it, and then where each held token does."""
+        texts = [self._before, *self._visible([position.draw.token for position in self._held])]
         return b"".join(texts), list(accumulate(map(len, texts)))
 
     def _culprit(self, first: int) -> int:
@@ -72,16 +123,16 @@ class PhraseGuard:
                 return index
         raise SamplingError("banned_phrases leave no token to draw")
 
-    def _redraw(self, index: int) -> None:
+    def _redraw(self, index: int, text_before: bytes) -> None:
         position = self._held[index]
         self._allowance -= len(self._held) - 1 - index
         self._sampler.rewind(len(self._held) - index)
         del self._held[index + 1 :]
+        banned = [*position.banned, position.draw.token]
+        if len(banned) >= _ONE_BY_ONE:
+            banned = list(self._phrases.completing(text_before).union(banned))
         try:
-            replacement = self._sampler.draw(position.logits, banned=[*position.banned, position.draw.token])
-        except SamplingError:
-            position.pinned = True
-            self._sampler.draw(position.logits, banned=position.banned)  # The same token as before.
-        else:
-            position.banned.append(position.draw.token)
-            position.draw = replacement
+            position.draw, position.banned = self._sampler.draw(position.logits, banned=banned), banned
+        except SamplingError:  # Go back to an earlier token, so that a later one has to give way.
+            banned = position.banned if position.first_viable is None else position.first_viable
+            position.draw, position.pinned = self._sampler.draw(position.logits, banned=banned), True

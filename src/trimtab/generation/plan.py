@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from trimtab.errors import KnobError, RequestError, bad_field
+from trimtab.errors import KnobError, RequestError, bad_field, brief
+from trimtab.generation.phrases import Phrases
 from trimtab.generation.request import Chat, Request, refuse_warnings
-from trimtab.generation.stages import ANSWER_ONLY, reasoning_budget, stage_faults
+from trimtab.generation.stages import ANSWER_ONLY, reasoning_budget, stage_faults, total_limit
 from trimtab.generation.tool_grammar import compile_calls
 from trimtab.knobs import Knobs
 from trimtab.sampling.grammar import Grammar, compile_grammar, parts_of
@@ -19,6 +20,8 @@ from trimtab.text.reasoning import ANSWER, REASONING, Markers
 from trimtab.text.tokenizer import Tokenizer
 from trimtab.text.tools import PLAIN, REQUIRED, Toolset, as_plain_text, format_of
 
+_LONGEST_MARKER = 24  # Tokens. A marker is evaluated in one piece.
+
 
 @dataclass(frozen=True)
 class Reasoning:
@@ -27,6 +30,8 @@ class Reasoning:
     opening: list[int]  # Tokens with which the model may open its reasoning; none if the prompt has opened it.
     closing: list[int]
     budget: int | None
+    must_answer: bool  # Under a constraint, no end token may come before the answer.
+    phrases: Phrases | None
 
 
 @dataclass
@@ -48,6 +53,7 @@ class Plan:
     grammar: Grammar | None = None
     tools: Toolset | None = None
     reasoning: Reasoning | None = None
+    phrases: Phrases | None = None
 
     @property
     def constrained(self) -> bool:
@@ -73,6 +79,9 @@ class Planner:
     def __post_init__(self) -> None:
         self._healer = Healer(self.tokenizer)
         self.check(self.defaults)
+        for marker in self.markers[:2] if self.markers else ():
+            if not isinstance(marker, str) or not marker.strip() or len(self._marker(marker)) > _LONGEST_MARKER:
+                raise bad_field("reasoning_markers", marker, f"must be text of 1 to {_LONGEST_MARKER} tokens")
 
     @property
     def stages(self) -> tuple[str, ...]:
@@ -101,10 +110,13 @@ class Planner:
             self._plan_infill(plan, request.prompt)
         else:
             plan.prompt = self._raw_prompt(request.prompt)
+        if not plan.prompt:
+            raise RequestError("the prompt comes to no tokens", param="prompt")
         if not isinstance(request.prompt, Chat) and request.knobs.stage_keys(REASONING):
             warnings.append("only a chat has a reasoning stage, so the reasoning knobs do nothing here")
         self._check_length(len(plan.prompt) + (not request.evaluate_only), f"is {len(plan.prompt)} tokens")
-        plan.limit = min(knobs.max_output_tokens or self.context, self.context - len(plan.prompt))
+        plan.limit = min(total_limit(knobs) or self.context, self.context - len(plan.prompt))
+        plan.phrases = self._phrases(answer)
         self._plan_grammar(plan)
         plan.room = self.context - len(plan.prompt)
         if self.strict:
@@ -119,6 +131,9 @@ class Planner:
     def _check_characters(self, count: int) -> None:
         """Refuse what cannot fit however it is tokenized, without tokenizing it."""
         self._check_length(count // self.tokenizer.longest_piece, f"is {count} characters")
+
+    def _phrases(self, knobs: Knobs) -> Phrases | None:
+        return Phrases(knobs.banned_phrases, self.tokenizer) if knobs.banned_phrases else None
 
     def _raw_prompt(self, prompt: object) -> list[int]:
         if isinstance(prompt, str):
@@ -138,26 +153,31 @@ class Planner:
             message = "this model has no chat template; send a completion, or give one with --chat-template"
             raise RequestError(message, param="messages")
         self._check_characters(sum(len(message["content"]) for message in chat.messages))
-        messages = chat.messages if template.knows_tools else as_plain_text(chat.messages, toolset)
-        tools = toolset.tools if toolset and template.knows_tools else ()
-        text, plan.prompt = template.render(messages, tools, chat.variables, continue_final=chat.continue_final)
-        if not plan.prompt:
-            raise RequestError("the chat template made an empty prompt", param="messages")
-        plan.tools = toolset
-        plan.warnings += [
-            f"the chat template does not use {name}" for name in chat.variables if name not in template.source
-        ]
-        markers = self.markers
-        if markers is None or (state := markers.state_of(text)) == ANSWER or (chat.continue_final and state is None):
-            return
-        opening = [] if state == REASONING else self._marker(markers.open)
+        if template.uses("tools"):
+            messages, tools = chat.messages, toolset.tools if toolset else ()
+        else:
+            messages, tools = as_plain_text(chat.messages, toolset), ()
+        rendered = template.render(messages, tools, chat.variables, continue_final=chat.continue_final)
+        text = rendered.text
+        self._check_characters(len(text))
+        plan.prompt, plan.tools = rendered.tokens(self.tokenizer), toolset
+        unused = [name for name in chat.variables if not template.uses(name) or name in ("messages", "tools")]
+        plan.warnings += [f"the chat template takes no variable {brief(name)}" for name in unused]
+        if self.markers:
+            state = self.markers.state_of(text)
+            if state == REASONING or (state is None and not chat.continue_final):
+                self._plan_reasoning(plan, self.markers, opened=state == REASONING)
+
+    def _plan_reasoning(self, plan: Plan, markers: Markers, *, opened: bool) -> None:
+        opening = [] if opened else self._marker(markers.open)
         if markers.always:
             plan.prompt, opening = plan.prompt + opening, []
         knobs = plan.effective.for_stage(REASONING).replace(**dict.fromkeys(ANSWER_ONLY))
-        if plan.knobs.constraint or (toolset and toolset.choice == REQUIRED):  # The reply must reach its answer.
+        must_answer = bool(plan.knobs.constraint or (plan.tools and plan.tools.choice == REQUIRED))
+        if must_answer:
             knobs = knobs.replace(min_output_tokens=self.context, max_output_tokens=None)
-        budget = reasoning_budget(plan.effective)
-        plan.reasoning = Reasoning(knobs, markers.close, opening, self._marker(markers.close), budget)
+        closing, budget = self._marker(markers.close), reasoning_budget(plan.effective)
+        plan.reasoning = Reasoning(knobs, markers.close, opening, closing, budget, must_answer, self._phrases(knobs))
 
     def _marker(self, text: str) -> list[int]:
         token = self.tokenizer.find(text)
@@ -181,7 +201,7 @@ class Planner:
             if tools.choice == REQUIRED and knobs.constraint:
                 plan.warnings.append(f"{knobs.spelling(knobs.constraint)} does nothing, since a tool must be called")
             template = self.chat_template
-            form = format_of(template.source) if template and template.knows_tools else PLAIN
+            form = format_of(template.source) if template and template.uses("tools") else PLAIN
             plan.grammar = compile_calls(
                 tools, form, self.tokenizer, [] if tools.choice == REQUIRED else parts_of(knobs)
             )

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from trimtab.errors import RequestError
 from trimtab.knobs import Knobs
+from trimtab.knobs.seeds import fresh_seed
 from trimtab.text.infill.prompt import Infill
 from trimtab.text.messages import Message
 from trimtab.text.tools import Toolset
@@ -42,7 +42,7 @@ class Request:
 
     def effective(self, server_defaults: Knobs) -> Knobs:
         """The request's knobs over the server's, over the dialect's. A seed is drawn if none of them has one."""
-        return self.knobs.over(server_defaults).over(self.defaults).over(Knobs(seed=secrets.randbits(53)))
+        return self.knobs.over(server_defaults).over(self.defaults).over(Knobs(seed=fresh_seed()))
 
 
 def refuse_warnings(warnings: Sequence[str]) -> None:

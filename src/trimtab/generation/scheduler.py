@@ -78,6 +78,7 @@ class Scheduler:
         self.timings = Timings()
         self._engine, self._repeatable, self._slots = engine, repeatable, Slots(engine)
         self._tasks: list[_Task] = []
+        self._oldest_first = False
 
     @property
     def busy_slots(self) -> int:
@@ -96,10 +97,14 @@ class Scheduler:
         """With nothing else to do, evaluate a little of a chat's reply as prompt, ready for its next turn."""
         return self._slots.refresh()
 
+    def add(self, jobs: list[Job]) -> None:
+        self.queue = deque(job for job in (*self.queue, *jobs) if not job.over)  # Cancelled ones must not pile up.
+
     def fail_all(self, error: TrimtabError) -> None:
         for job in [*(task.job for task in self._tasks), *self.queue]:
             self._end(job, error)
         self.queue.clear()
+        self._tasks.clear()
 
     def _admit(self) -> None:
         while self.queue:
@@ -127,10 +132,12 @@ class Scheduler:
             self._begin(task)
 
     def _prefill(self) -> None:
-        """Up to one chunk in all, the shortest prompts first, so that a long one holds up nobody."""
-        budget = self._engine.chunk
+        """Up to one chunk in all. The shortest and the oldest prompts go first by turns, so that none starves."""
+        budget, self._oldest_first = self._engine.chunk, not self._oldest_first
         waiting = [task for task in self._tasks if task.sequence is None]
-        for task in sorted(waiting, key=lambda task: len(task.job.plan.prompt) - task.slot.length):
+        if not self._oldest_first:
+            waiting.sort(key=lambda task: len(task.job.plan.prompt) - task.slot.length)
+        for task in waiting:
             left = len(task.job.plan.prompt) - task.slot.length
             size = min(left, budget)
             size -= left - size == 1
@@ -223,20 +230,25 @@ class Scheduler:
         slot, sequence = task.slot, task.sequence
         if sequence and slot.prompt and not self._repeatable:
             slot.prompt += sequence.tokens[: min(sequence.evaluated, slot.length - len(slot.prompt))]
-        chatting = sequence and sequence.writer.finished and isinstance(task.job.plan.request.prompt, Chat)
+        # A chat's next turn repeats the reply, unless it has reasoning, which templates leave out.
+        replied = sequence and sequence.writer.finished and not sequence.writer.reasoning_count
+        chatting = replied and isinstance(task.job.plan.request.prompt, Chat)
         self._slots.release(slot, sequence.tokens if sequence and chatting and self._repeatable else [])
 
     def _end(self, job: Job, error: TrimtabError | None) -> None:
         if not job.over:
             job.over, job.logits = True, None
-            job.sink(error)
+            try:
+                job.sink(error)
+            except Exception:
+                _log.exception("A request's reader failed")
 
     @contextmanager
     def _blaming(self, job: Job) -> Iterator[None]:
         """Whatever goes wrong inside fails this job, and no other."""
         try:
             yield
-        except Exception as error:
+        except BaseException as error:  # Such as a panic in Rust. No signal reaches this thread.
             if not isinstance(error, TrimtabError):
                 _log.exception("A request failed")
                 error = GenerationError(f"generation failed with {type(error).__name__}; the log has the details")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence as Rows
 
-from trimtab.generation.phrases import PhraseGuard
+from trimtab.generation.phrases import PhraseGuard, Phrases
 from trimtab.generation.plan import Plan
 from trimtab.generation.writer import Writer
 from trimtab.knobs import Knobs
@@ -27,7 +27,7 @@ class Sequence:
         self.evaluated = 0  # How many of them the engine holds.
         self._index, self._longest_run = index, longest_run
         self._forced: list[int] = []  # The tokens that come next, whatever the logits say.
-        self._thinking, self._stage_start = False, 0
+        self._thinking, self._opening = False, 0  # The reasoning proper starts after so many tokens.
         self._guard: PhraseGuard | None = None
         self._sampler: Sampler | None = None
 
@@ -42,30 +42,36 @@ class Sequence:
 
     def advance(self, rows: Rows[Logits]) -> None:
         """`rows` end with the logits after the last pending token, or after the prompt."""
-        if self._sampler is None and self._open(rows[-1]):
-            return
         self.evaluated = len(self.tokens) + len(self._forced)
-        self._accept_forced(rows[-1 - len(self._forced) :])
-        if not self.writer.finished:
+        if self._forced:
+            self._accept_forced(rows[-1 - len(self._forced) :])
+        if self._sampler is None:
+            self._open(rows[-1])
+        elif not self.writer.finished:
             self._draw(rows[-1])
         if self._forced and not self.wants_every_row:
             self._accept_forced(())  # At once, since they may end the text and so need no evaluation.
 
-    def _open(self, logits: Logits) -> bool:
-        """Choose the first stage. Returns whether that used up the logits."""
+    def _open(self, logits: Logits) -> None:
+        """Where the prompt leaves it open, the model reasons if its first draw begins the marker."""
         reasoning = self.plan.reasoning
-        if reasoning is None or (reasoning.opening and int(logits.argmax()) != reasoning.opening[0]):
+        if reasoning is None:
             self._begin_answer()
-            return False
-        self.tokens += reasoning.opening[: self.plan.limit]
-        self.writer.begin_reasoning(len(self.tokens))
-        self._begin(reasoning.knobs, None, thinking=True)
-        self._check_ends()
-        return bool(self.tokens)
+            return self._draw(logits)
+        sampler, opening = self._begin(reasoning.knobs, None, reasoning.phrases), reasoning.opening
+        first = sampler.draw(logits) if opening else None
+        if first and first.token != opening[0]:
+            self._begin_answer()
+            return self._draw(logits, opening if len(opening) == 1 else ())
+        self._thinking, self._opening = True, len(opening)
+        self.writer.begin_reasoning(len(opening))
+        if first is None:
+            return self._draw(logits)
+        self._append(first.token, first)
+        return self._force(opening[1:])
 
-    def _begin(self, knobs: Knobs, grammar: Grammar | None, *, thinking: bool) -> None:
+    def _begin(self, knobs: Knobs, grammar: Grammar | None, phrases: Phrases | None) -> Sampler:
         plan = self.plan
-        self._thinking, self._stage_start = thinking, len(self.tokens)
         self._sampler = Sampler(
             knobs,
             prompt=plan.prompt,
@@ -75,34 +81,60 @@ class Sequence:
             output=self.tokens,
             grammar=grammar,
         )
-        phrases = knobs.banned_phrases
-        self._guard = PhraseGuard(phrases, self._sampler, self.writer.visible) if phrases else None
+        self._guard = PhraseGuard(phrases, self._sampler, self._guarded_text) if phrases else None
+        return self._sampler
 
     def _begin_answer(self) -> None:
-        knobs = self.plan.knobs
-        # The sampler counts all of the output, and the minimum is for the answer's own text.
-        if knobs.min_output_tokens and (uncounted := len(self.tokens) + len(self.plan.taken_back)):
-            knobs = knobs.replace(min_output_tokens=knobs.min_output_tokens + uncounted, max_output_tokens=None)
-        self._begin(knobs, self.plan.grammar, thinking=False)
+        plan, knobs = self.plan, self.plan.knobs
+        if knobs.min_output_tokens and self.tokens:  # The sampler counts the reasoning too.
+            knobs = knobs.replace(min_output_tokens=knobs.min_output_tokens + len(self.tokens), max_output_tokens=None)
+        self._thinking = False
+        self._begin(knobs, plan.grammar, plan.phrases)
 
-    def _draw(self, logits: Logits) -> None:
+    def _guarded_text(self, tokens: list[int]) -> list[bytes]:
+        """The token that closes the reasoning is no part of its text."""
+        closing = self.plan.reasoning.closing if self._thinking and self.plan.reasoning else None
+        texts = self.writer.visible(tokens)
+        return [b"" if [token] == closing else text for token, text in zip(tokens, texts, strict=True)]
+
+    def _draw(self, logits: Logits, banned: Rows[int] = ()) -> None:
         assert self._sampler is not None
-        if self._must_close():
-            self._close(logits)
-        elif self._guard:
-            taken_back, token = self._guard.draw(logits)
+        if self._thinking and self._must_close(logits):
+            return self._close(logits)
+        if self.plan.taken_back:
+            banned = self._held_back()
+        if self._guard:
+            taken_back, token = self._guard.draw(logits, banned)
             del self.tokens[len(self.tokens) - taken_back :]
             self.evaluated = min(self.evaluated, len(self.tokens))
             self._append(token, None)
         else:
-            draw = self._sampler.draw(logits)
+            draw = self._sampler.draw(logits, banned=banned)
             self._append(draw.token, draw)
-        if not (self.writer.finished or self._guard or self._forced):
-            self._forced = self._sampler.forced_tokens()[: min(self._longest_run - 1, self._room())]
+        return self._force(())
 
-    def _must_close(self) -> bool:
-        budget = self.plan.reasoning.budget if self._thinking and self.plan.reasoning else None
-        return budget is not None and len(self.tokens) - self._stage_start >= budget
+    def _held_back(self) -> list[int]:
+        """The sampler counts the tokens that heal a prompt towards the minimum length, but they are not output."""
+        knobs = self.plan.knobs
+        if self.writer.count + (self._guard.held if self._guard else 0) >= knobs.min_output_tokens:
+            return []
+        return [*filter(self.writer.is_end, self.plan.end_tokens), *knobs.stop_token_ids]
+
+    def _force(self, tokens: Rows[int]) -> None:
+        """After a token: end if it is time, and else line up these, or those that the constraint dictates."""
+        assert self._sampler is not None
+        self._check_ends()
+        if not (tokens or self.writer.finished or self._guard):
+            tokens = self._sampler.forced_tokens()[: self._longest_run - 1]
+        if tokens and not self.writer.finished:
+            self._forced = list(tokens[: self._room()])
+
+    def _must_close(self, logits: Logits) -> bool:
+        """When the budget is spent, or the model would end a reply that still owes its answer."""
+        reasoning = self.plan.reasoning
+        assert reasoning is not None
+        spent = reasoning.budget is not None and len(self.tokens) - self._opening >= reasoning.budget
+        return spent or (reasoning.must_answer and self.writer.is_end(int(logits.argmax())))
 
     def _close(self, logits: Logits) -> None:
         """End the reasoning by writing its marker."""
@@ -111,13 +143,14 @@ class Sequence:
         self._guard = None
         first, *rest = self.plan.reasoning.closing
         self._accept(first, logits)
-        self._forced = rest[: self._room()]
+        self._force(rest)
 
     def _accept_forced(self, rows: Rows[Logits]) -> None:
         forced, self._forced = self._forced, []
         for index, token in enumerate(forced):
             if not self.writer.finished:
                 self._accept(token, rows[index] if self.wants_every_row else None)
+        self._check_ends()
 
     def _accept(self, token: int, logits: Logits | None) -> None:
         assert self._sampler is not None
@@ -138,22 +171,21 @@ class Sequence:
         if draw is not None:
             self.writer.write(draw)
         closed = self._thinking and self._ends_with_close()
-        ends = self.writer.is_end(token) or (not self._thinking and token in self.plan.knobs.stop_token_ids)
-        self._release(everything=closed or ends)
+        if self._guard:
+            ends = self.writer.is_end(token) or (not self._thinking and token in self.plan.knobs.stop_token_ids)
+            self._release(everything=closed or ends)
         if closed and not self.writer.finished:
             self._begin_answer()
-        self._check_ends()
 
     def _ends_with_close(self) -> bool:
         assert self.plan.reasoning is not None
         close = self.plan.reasoning.close.encode()
-        recent = self.tokens[max(self._stage_start, len(self.tokens) - len(close)) :]
+        recent = self.tokens[max(self._opening, len(self.tokens) - len(close)) :]
         return close in b"".join(self.writer.visible(recent))
 
     def _release(self, *, everything: bool) -> None:
         for draw in self._guard.release(everything=everything) if self._guard else ():
-            if not self.writer.finished:
-                self.writer.write(draw)
+            self.writer.write(draw)
 
     def _room(self) -> int:
         """How many more tokens the limits allow. Tokens that only rewrite a healed prompt are free."""

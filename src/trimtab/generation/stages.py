@@ -8,7 +8,10 @@ from trimtab.errors import Fault
 from trimtab.knobs import CONSTRAINTS, Knobs
 from trimtab.text.reasoning import REASONING
 
-_WHOLE_REPLY = ("n", "logprobs", "logprobs_mode", "trace", "token_healing", "reasoning_budget_tokens")
+_WHOLE_REPLY = (
+    *("n", "logprobs", "logprobs_mode", "trace", "token_healing"),
+    *("ignore_eos", "skip_special_tokens", "reasoning_budget_tokens"),
+)
 # Reasoning ends at its marker or its budget, and is never constrained.
 ANSWER_ONLY = (*CONSTRAINTS, "stop", "stop_token_ids", "include_stop", "min_output_tokens")
 
@@ -27,7 +30,16 @@ def stage_faults(knobs: Knobs, stages: Sequence[str]) -> list[Fault]:
     return faults
 
 
+def total_limit(knobs: Knobs) -> int | None:
+    """`max_output_tokens` is for the stages together, until one has its own. Then each is limited by itself."""
+    return None if _limited_by_stage(knobs) else knobs.max_output_tokens
+
+
 def reasoning_budget(knobs: Knobs) -> int | None:
-    """`reasoning_max_tokens` is a budget too, and the smaller holds."""
-    own = knobs.for_stage(REASONING).max_output_tokens if "max_output_tokens" in knobs.stage_keys(REASONING) else None
+    """The stage's own length limit is a budget too, and the smaller holds."""
+    own = knobs.for_stage(REASONING).max_output_tokens if _limited_by_stage(knobs) else None
     return min((limit for limit in (own, knobs.reasoning_budget_tokens) if limit is not None), default=None)
+
+
+def _limited_by_stage(knobs: Knobs) -> bool:
+    return any("max_output_tokens" in knobs.stage_keys(stage) for stage in knobs.stages)

@@ -7,9 +7,7 @@ from collections.abc import Sequence
 from trimtab.errors import RequestError
 from trimtab.sampling.grammar import Grammar, GrammarError, Part, compile_parts, literal, schema_part
 from trimtab.text.tokenizer import Tokenizer
-from trimtab.text.tools import CallFormat, Toolset
-
-_NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
+from trimtab.text.tools import CallFormat, Toolset, arguments_schema
 
 
 def compile_calls(toolset: Toolset, form: CallFormat, tokenizer: Tokenizer, otherwise: list[Part]) -> Grammar | None:
@@ -24,7 +22,7 @@ def compile_calls(toolset: Toolset, form: CallFormat, tokenizer: Tokenizer, othe
     parts, calls = [], []
     for index, (name, function) in enumerate(toolset.functions.items()):
         # Each schema is a grammar of its own, so that its $refs keep their root.
-        schema = {"type": "object", **(function.get("parameters") or _NO_ARGUMENTS)}
+        schema = arguments_schema(name, function.get("parameters", {}))
         parts.append({**schema_part(schema), "name": f"tool{index}"})
         head = f'{{"name": {literal(name)}, "{form.arguments_key}": '
         calls.append(f'{literal(head)} @tool{index} "}}"')

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import atexit
 import logging
 import threading
 from collections.abc import Sequence
 
-from trimtab.errors import GenerationError, OverloadedError
+from trimtab.errors import OverloadedError, UnavailableError
 from trimtab.generation.scheduler import Job, Scheduler
 
 _QUIET = 0.05  # Seconds without a request, after which idle work begins.
@@ -22,6 +23,7 @@ class Worker:
         self._stopping = False
         self._changed = threading.Condition()
         self._thread = threading.Thread(target=self._run, name="trimtab-generation", daemon=True)
+        atexit.register(self.stop)  # Native code must not be running while the process unloads it.
         self._thread.start()
 
     @property
@@ -33,22 +35,26 @@ class Worker:
         """Requests that have no slot yet."""
         return sum(not job.over and not job.next_choice for job in (*self.scheduler.queue.copy(), *self._arrivals))
 
+    def check_alive(self) -> None:
+        if not self.alive:
+            raise UnavailableError("the model is closed")
+
     def submit(self, jobs: Sequence[Job], most_waiting: int | None = None) -> None:
         """Queue all of the jobs, or none if `most_waiting` requests already wait."""
         with self._changed:
-            if not self.alive:
-                raise GenerationError("the model is closed")
+            self.check_alive()
             if most_waiting is not None and self.waiting >= most_waiting:
                 raise OverloadedError(f"the queue is full: {most_waiting} requests are waiting")
             self._arrivals += jobs
             self._changed.notify()
 
-    def stop(self) -> None:
+    def stop(self, *, wait: bool = True) -> None:
         """Fail what is unfinished, and wait until the engine is no longer in use."""
         with self._changed:
             self._stopping = True
             self._changed.notify()
-        self._thread.join()
+        if wait:
+            self._thread.join()
 
     def _run(self) -> None:
         try:
@@ -57,17 +63,19 @@ class Worker:
             with self._changed:
                 self._stopping = True
                 self._collect()
-            self.scheduler.fail_all(GenerationError("the model was closed"))
+            self.scheduler.fail_all(UnavailableError("the model was closed"))
+            atexit.unregister(self.stop)
 
     def _loop(self) -> None:
         wait: float | None = None  # How long to wait for a request before going on without one.
         busy = False
         while True:
-            with self._changed:
-                self._changed.wait_for(lambda: self._arrivals or self._stopping, wait)
-                if self._stopping:
-                    return
-                busy = self._collect() or busy
+            if wait != 0 or self._arrivals or self._stopping:
+                with self._changed:
+                    self._changed.wait_for(lambda: self._arrivals or self._stopping, wait)
+                    if self._stopping:
+                        return
+                    busy = self._collect() or busy
             if busy:
                 busy = self.scheduler.step()
                 wait = 0 if busy else _QUIET if self.works_when_idle else None
@@ -76,7 +84,8 @@ class Worker:
 
     def _collect(self) -> bool:
         arrivals, self._arrivals = self._arrivals, []
-        self.scheduler.queue += arrivals
+        if arrivals:
+            self.scheduler.add(arrivals)
         return bool(arrivals)
 
     def _refresh(self) -> bool:

@@ -43,6 +43,7 @@ class Writer:
         self._waiting: deque[tuple[Token, int, int]] = deque()  # Each token with the span of its text.
         self._decoded = self._released = 0  # In characters.
         self._thoughts: StopMatcher | None = None
+        self._opening = 0  # Tokens of the marker that opens the reasoning, which show no text.
 
         knobs, tokenizer = plan.knobs, plan.tokenizer
         self._stops = StopMatcher(Patterns(knobs.stop), include=knobs.include_stop)
@@ -79,12 +80,14 @@ class Writer:
     def begin_reasoning(self, opening_tokens: int) -> None:
         assert self._plan.reasoning is not None
         self._thoughts, self._strip = StopMatcher(Patterns([self._plan.reasoning.close])), "\n "
-        self.count = self.reasoning_count = opening_tokens
+        self._opening = opening_tokens
 
     def write(self, draw: Draw) -> None:
+        if self.finished:
+            return
         plan, token = self._plan, describe(self._plan.tokenizer, draw)
         is_stop_id = self._thoughts is None and token.id in plan.knobs.stop_token_ids
-        [data] = self.visible([token.id])
+        [data] = [b""] if self.count < self._opening else self.visible([token.id])
         only_heals = 0 < len(token.bytes) <= self._hidden
         self._hidden = max(self._hidden - len(token.bytes), 0)
         if only_heals:
@@ -108,7 +111,7 @@ class Writer:
         if self.finished:
             return
         if self._thoughts:
-            self._emit_reasoning(self._thoughts.flush())
+            self._emit_reasoning(self._stripped(self._thoughts.flush()))
         self._emit_answer(self._stops.flush())
         self._end(cause, last_token)
 
@@ -122,11 +125,12 @@ class Writer:
         self._decoded += len(text)
         if self._thoughts:
             thoughts = self._thoughts
-            self._emit_reasoning(thoughts.feed(self._stripped(text)))
+            self._emit_reasoning(self._stripped(thoughts.feed(text)))
             if thoughts.matched is None:
                 return
-            # What shares a token with the marker was not drawn under the constraint.
-            text = "" if self._plan.constrained else thoughts.after
+            text = thoughts.after
+            if self._plan.constrained:  # What shares a token with the marker was not drawn under the constraint.
+                text, self._decoded = "", self._decoded + len(self._decoder.decode(b"", final=True))
             self._released = self._decoded - len(text)
             self._thoughts, self._strip = None, "" if self._plan.constrained else "\n "
         text = self._stripped(text)

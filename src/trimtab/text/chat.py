@@ -2,55 +2,45 @@
 
 from __future__ import annotations
 
-import json
 import re
 import secrets
-from collections.abc import Callable, Mapping, Sequence
-from datetime import datetime
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
-import jinja2
-from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-from trimtab.errors import RequestError
+from trimtab.errors import RequestError, bad_field
 from trimtab.text.messages import Message
+from trimtab.text.sandbox import SandboxedTemplate
 from trimtab.text.tokenizer import Tokenizer
 
 
 class Rendered(NamedTuple):
-    text: str
-    tokens: list[int]
+    """A prompt in parts, each with whether the names of control tokens in it are the template's own."""
 
+    parts: list[tuple[str, bool]]
 
-def _raise_exception(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
+    @property
+    def text(self) -> str:
+        return "".join(text for text, _ in self.parts)
 
-
-def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes for HTML and sorts keys, which no model was trained on."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
-
-
-# A template arrives with the model, so it is a stranger's code.
-_SANDBOX = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
-_SANDBOX.filters["tojson"] = _to_json
-_SANDBOX.globals.update(raise_exception=_raise_exception, strftime_now=lambda form: datetime.now().strftime(form))
+    def tokens(self, tokenizer: Tokenizer) -> list[int]:
+        return tokenizer.start([t for text, own in self.parts for t in tokenizer.encode(text, parse_special=own)])
 
 
 class ChatTemplate:
+    """A template that cannot be compiled fails only the chats, since a model can do without it."""
+
     def __init__(self, source: str, tokenizer: Tokenizer, token_names: Mapping[str, str]) -> None:
         self.source, self._tokenizer, self._token_names = source, tokenizer, token_names
 
-    @cached_property
-    def knows_tools(self) -> bool:
-        return re.search(r"\{[{%][^}]*\btools\b", self.source) is not None
+    def uses(self, variable: str) -> bool:
+        return variable in self._template.names
 
     @cached_property
-    def _template(self) -> jinja2.Template:
-        # transformers marks what the assistant wrote with a block that means nothing outside training.
-        source = re.sub(r"(\{%-?\s*)generation(\s*-?%\})", r"\1if true\2", self.source)
-        return _SANDBOX.from_string(re.sub(r"(\{%-?\s*)endgeneration(\s*-?%\})", r"\1endif\2", source))
+    def _template(self) -> SandboxedTemplate:
+        with _blaming_the_template():
+            return SandboxedTemplate(self.source)
 
     def render(
         self,
@@ -61,35 +51,46 @@ class ChatTemplate:
         continue_final: bool = False,
     ) -> Rendered:
         """The prompt for the assistant's next turn, or for more of the last message."""
-        pattern, nonce = self._tokenizer.special_pattern, secrets.token_hex(8)
-        hidden: list[str] = []
+        template, pattern = self._template, self._tokenizer.special_pattern
+        # Stand-ins are all digits, which no change of case or escaping alters.
+        nonce, hidden = str(10**19 + secrets.randbelow(10**19)), dict[str, str]()
+        end = f"{nonce}9999999"
 
         def hide(name: re.Match[str]) -> str:
-            hidden.append(name[0])
-            return f"{nonce}x{len(hidden) - 1}x"
+            return hidden.setdefault(name[0], f"{nonce}{len(hidden):07}")
 
-        def reveal(text: str) -> str:
-            return re.sub(rf"{nonce}x(\d+)x", lambda stand_in: hidden[int(stand_in[1])], text)
-
-        given = {**(variables or {}), "messages": list(messages), **({"tools": list(tools)} if tools else {})}
-        context = _map_strings(given, lambda text: pattern.sub(hide, text))
-        if continue_final:
-            context["messages"][-1]["content"] += f"{nonce}end"
-        try:
-            text = self._template.render(
-                {"tools": None, **context, **self._token_names, "add_generation_prompt": not continue_final}
-            )
-        except Exception as error:  # Whatever the template's own code runs into.
-            raise RequestError(f"the chat template failed: {error}", param="messages") from None
-        text = text.partition(f"{nonce}end")[0]
-
+        given = {**(variables or {}), "messages": list(messages), "tools": list(tools) or None}
+        with _blaming_the_template():
+            context = _map_strings(given, lambda text: pattern.sub(hide, text))
+            if continue_final:
+                context["messages"][-1]["content"] += end
+            text = template.render({**self._token_names, "add_generation_prompt": not continue_final, **context})
+        text, ended, _ = text.partition(end)
+        if continue_final and not ended:
+            raise RequestError("the chat template leaves out the message that was to be continued", param="messages")
         if not hidden:
-            return Rendered(text, self._tokenizer.start(self._tokenizer.encode(text, parse_special=True)))
-        parts = enumerate(pattern.split(text))  # Every second part is a control token.
-        tokens = [
-            t for index, part in parts for t in self._tokenizer.encode(reveal(part), parse_special=index % 2 == 1)
-        ]
-        return Rendered(reveal(text), self._tokenizer.start(tokens))
+            return Rendered([(text, True)])
+
+        names, stand_in = {number: name for name, number in hidden.items()}, re.compile(rf"{nonce}[0-9]{{7}}")
+        parts = (stand_in.sub(lambda found: names.get(found[0], ""), part) for part in pattern.split(text))
+        return Rendered([(part, index % 2 == 1) for index, part in enumerate(parts)])
+
+
+def check_source(source: object) -> None:
+    """Refuse a template that a user gives, if no chat could work with it."""
+    with _blaming_the_template():
+        works = isinstance(source, str) and "messages" in SandboxedTemplate(source).names
+    if not works:
+        raise bad_field("chat_template", source, "must be the text of a Jinja template that uses messages")
+
+
+@contextmanager
+def _blaming_the_template() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        cause = str(error)[:500] or type(error).__name__
+        raise RequestError(f"the chat template failed: {cause}", param="messages") from None
 
 
 def _map_strings(value: Any, change: Callable[[str], str]) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import AnyStr, Generic
 
 
@@ -12,21 +12,21 @@ class Patterns(Generic[AnyStr]):
 
     def __init__(self, patterns: Iterable[AnyStr]) -> None:
         self._sorted: list[AnyStr] = sorted(set(patterns))
-        self._longest = max(map(len, self._sorted), default=0)
+        self.longest = max(map(len, self._sorted), default=0)
+        self._by_last: dict[str | int, list[AnyStr]] = {}
+        for pattern in sorted(self._sorted, key=len, reverse=True):
+            self._by_last.setdefault(pattern[-1], []).append(pattern)
 
-    def matches(self, text: AnyStr, seen: int = 0) -> list[tuple[int, int]]:
+    def matches(self, text: AnyStr, seen: int = 0) -> Iterator[tuple[int, int]]:
         """The start and end of each match that ends after `seen`: first to end first, and the longest on a tie."""
-        found = []
-        for pattern in self._sorted:
-            start = text.find(pattern, max(seen - len(pattern) + 1, 0))
-            while start >= 0:
-                found.append((start, start + len(pattern)))
-                start = text.find(pattern, start + 1)
-        return sorted(found, key=lambda span: (span[1], span[0]))
+        for end in range(seen + 1, len(text) + 1):
+            for pattern in self._by_last.get(text[end - 1], ()):
+                if text.endswith(pattern, 0, end):
+                    yield end - len(pattern), end
 
     def safe_length(self, text: AnyStr) -> int:
         """How much of `text` cannot be the start of a match that is still to end."""
-        for start in range(max(len(text) - self._longest + 1, 0), len(text)):
+        for start in range(max(len(text) - self.longest + 1, 0), len(text)):
             tail = text[start:]
             index = bisect_left(self._sorted, tail)
             if any(len(other) > len(tail) and other.startswith(tail) for other in self._sorted[index : index + 2]):
@@ -44,6 +44,8 @@ class StopMatcher:
 
     def feed(self, text: str, may_end: Callable[[str], bool] = lambda ending: True) -> str:
         """`may_end` is asked about the unreleased text that a match would leave, and can veto the match."""
+        if not self._stops.longest:
+            return text
         seen, text = len(self._held), self._held + text
         for start, end in self._stops.matches(text, seen):
             ending = text[: end if self._include else start]

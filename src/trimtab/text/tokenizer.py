@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import cached_property, lru_cache
 from typing import Any
 
-from trimtab.errors import RequestError
+from trimtab.errors import RequestError, brief
 
 Encode = Callable[[str, bool], list[int]]
 # SentencePiece puts a space before any text. Text after this character gets none, and never merges with it.
@@ -110,7 +110,7 @@ class Tokenizer:
     def check_ids(self, tokens: Iterable[int], name: str) -> None:
         for token in tokens:
             if type(token) is not int or not 0 <= token < len(self.pieces):
-                raise RequestError(f"{name} holds {token!r:.40}, but ids go from 0 to {len(self) - 1}", param=name)
+                raise RequestError(f"{name} holds {brief(token)}, but ids go from 0 to {len(self) - 1}", param=name)
 
     @cached_property
     def adds_space(self) -> bool:

@@ -15,13 +15,16 @@ from trimtab.text.tools import NAME
 _OPENERS = ("<tool_call>", "<|python_tag|>", "[TOOL_CALLS]")
 MARKERS = (*_OPENERS, "</tool_call>", "[ARGS]")  # The parser must see these, even where they are control tokens.
 _OPENER_PATTERNS, _CLOSER = Patterns(_OPENERS), "</tool_call>"
+_BLANKS = " \t\r\n"
+_GAP, _BRACE = f"[{_BLANKS}]*", rf"[{_BLANKS}\[]*\{{[{_BLANKS}]*"
 _HEAD = re.compile(
-    rf'[\s\[]*\{{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"({NAME})"\s*,\s*"(?:arguments|parameters)"\s*:\s*(?=\{{)'
+    rf'{_BRACE}(?:"type"{_GAP}:{_GAP}"function"{_GAP},{_GAP})?"name"{_GAP}:{_GAP}"({NAME})"{_GAP},{_GAP}'
+    rf'"(?:arguments|parameters)"{_GAP}:{_GAP}(?=\{{)'
 )
-_NAMED_HEAD = re.compile(rf"\s*({NAME})\[ARGS\]\s*(?=\{{)")
-_PARTIAL_NAMED_HEAD = re.compile(rf"\s*(?:{NAME})?(?:\[[ARGS]{{0,4}}\]?\s*)?")
-_FIRST_KEY = re.compile(r'[\s\[]*\{\s*"([^"]*)"')
-_BETWEEN_CALLS = re.compile(rf"(?:[\s,;\]]|{_CLOSER})*")
+_NAMED_HEAD = re.compile(rf"{_GAP}({NAME})\[ARGS\]{_GAP}(?=\{{)")
+_PARTIAL_NAMED_HEAD = re.compile(rf"{_GAP}(?:{NAME})?(?:\[[ARGS]{{0,4}}\]?{_GAP})?")
+_FIRST_KEY = re.compile(rf'{_BRACE}"([^"]*)"')
+_BETWEEN_CALLS = re.compile(rf"(?:[{_BLANKS},;\]]|{_CLOSER})*")
 
 
 @dataclass(frozen=True)
@@ -91,8 +94,8 @@ class CallParser:
     # Each state reads from the buffer, and returns whether it changed state.
 
     def _text(self) -> bool:
-        if matches := _OPENER_PATTERNS.matches(self._buffer):
-            start, end = matches[0]
+        if match := next(_OPENER_PATTERNS.matches(self._buffer), None):
+            start, end = match
             self._content.append(self._take(start))
             return self._expect_head(self._take(end - start))
         self._content.append(self._take(_OPENER_PATTERNS.safe_length(self._buffer)))
@@ -112,7 +115,7 @@ class CallParser:
             self._begin(head[1])
             self._state, self._brackets, self._wrapped = self._arguments, _Brackets(), bool(wrapped)
             return True
-        body = buffer.lstrip(string.whitespace + "[")
+        body = buffer.lstrip(_BLANKS + "[")
         if not body or (named and _PARTIAL_NAMED_HEAD.fullmatch(buffer)):
             return False
         key = _FIRST_KEY.match(buffer)

@@ -8,11 +8,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from trimtab.errors import bad_field
+from trimtab.errors import RequestError, bad_field
 from trimtab.text.messages import Message
 
 AUTO, NONE, REQUIRED = "auto", "none", "required"
 NAME = r"[\w.:-]{1,128}"
+_PLAIN_KEYWORDS = {"type", "properties", "required", "title", "description", "$defs", "definitions", "$schema"}
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,24 @@ def _tool(tool: object, where: str) -> dict[str, Any]:
         raise bad_field(f"{where}.function.name", name, "must be 1 to 128 letters, digits, _ . : or -")
     if not isinstance(function.get("parameters"), Mapping | None):
         raise bad_field(f"{where}.function.parameters", function["parameters"], "must be a JSON Schema object")
+    try:
+        json.dumps(dict(function))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise bad_field(f"{where}.function", function, f"must be JSON: {error}") from None
     return {"type": "function", "function": {key: value for key, value in function.items() if value is not None}}
+
+
+def arguments_schema(name: str, parameters: Mapping[str, Any]) -> dict[str, Any]:
+    """A function takes the arguments that it lists and no others, unless its schema has more to say."""
+    kind, listed, required = (parameters.get(key) for key in ("type", "properties", "required"))
+    if kind is not None and "object" not in (kind if isinstance(kind, list) else [kind]):
+        raise RequestError(f"tools: the parameters of {name} must be of type object", param="tools")
+    closed = not parameters or (
+        _PLAIN_KEYWORDS.issuperset(parameters)
+        and isinstance(listed, Mapping)
+        and not (isinstance(required, list) and any(key not in list(listed) for key in required))
+    )
+    return {**parameters, "type": "object", **({"additionalProperties": False} if closed else {})}
 
 
 class CallFormat(NamedTuple):

@@ -11,6 +11,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from trimtab.errors import RequestError
+from trimtab.text.files import read_text
 from trimtab.text.infill.template import InfillTemplate
 from trimtab.text.tokenizer import Tokenizer
 
@@ -33,29 +34,28 @@ def template_names() -> list[str]:
 
 def get_template(name: str) -> InfillTemplate:
     if name not in _templates():
-        raise RequestError(f"no infill template or file is named {name!r}; there are {', '.join(_templates())}")
+        raise RequestError(f"no infill template is named {name!r}; there are {', '.join(_templates())}")
     return _templates()[name]
 
 
 def load_template(path: str | Path) -> InfillTemplate:
     """Read a JSON or TOML file. Its name is the template's, unless it gives one."""
-    path = Path(path)
+    path, text = Path(path), read_text(path)
     try:
-        data = path.read_bytes()
-        text = data.decode(json.detect_encoding(data))
         fields = tomllib.loads(text) if path.suffix.lower() == ".toml" else json.loads(text)
         return InfillTemplate.model_validate({"name": path.stem} | fields if isinstance(fields, dict) else fields)
     except ValidationError as error:
         faults = (": ".join([*map(str, fault["loc"]), fault["msg"]]) for fault in error.errors())
         raise RequestError(f"{path}: {'; '.join(faults)}") from None
-    except (OSError, ValueError, RecursionError) as error:
-        raise RequestError(f"{path}: {getattr(error, 'strerror', None) or error}") from None
+    except (ValueError, RecursionError) as error:
+        raise RequestError(f"{path}: {error}") from None
 
 
 def resolve_template(given: str | Path | InfillTemplate) -> InfillTemplate:
     if isinstance(given, InfillTemplate):
         return given
-    is_file = isinstance(given, Path) or (given not in _templates() and Path(given).exists())
+    # Anything with a dot or a slash that is not a template's name is meant as a file, even one that is missing.
+    is_file = isinstance(given, Path) or (given not in _templates() and bool({".", "/", "\\"} & set(given)))
     return load_template(given) if is_file else get_template(str(given))
 
 

@@ -1,0 +1,137 @@
+"""Running a chat template, which arrives with the model and so is a stranger's code.
+
+Jinja's sandbox keeps it from Python's insides. On top of that, every loop and every value that it makes is metered.
+A single call of a built-in cannot be interrupted, so the bounds stop runaway templates, not every crafted one.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from contextvars import ContextVar
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2 import nodes
+from jinja2.runtime import Context
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.visitor import NodeTransformer
+
+MOST_SECONDS = 3.0  # Of processor time.
+MOST_CHARACTERS = 100_000_000  # In all the values made. An item of a list counts as eight.
+
+
+class _Meter:
+    def __init__(self) -> None:
+        self._left, self._deadline, self._charges = MOST_CHARACTERS, time.thread_time() + MOST_SECONDS, 0
+
+    def require(self, size: int) -> None:
+        if size > self._left:
+            raise jinja2.TemplateError("it uses too much memory")
+
+    def charge(self, size: int) -> None:
+        self.require(size)
+        self._left -= size
+        self._charges += 1
+        if self._charges % 16 == 0 and time.thread_time() > self._deadline:
+            raise jinja2.TemplateError("it takes too long")
+
+
+_meter: ContextVar[_Meter] = ContextVar("meter")
+
+
+def _size(value: object) -> int:
+    if isinstance(value, int):
+        return value.bit_length() ** 2 // 64  # Arithmetic on long numbers is about quadratic.
+    return len(value) if isinstance(value, str | bytes) else 8 * len(value) if isinstance(value, list | tuple) else 0
+
+
+# These take the context only so that Jinja does not run them while compiling.
+
+
+@jinja2.pass_context
+def _made(_: Context, value: Any) -> Any:
+    _meter.get().charge(_size(value))
+    return value
+
+
+@jinja2.pass_context
+def _passed(_: Context, value: Any) -> Any:
+    """A number given to a function may be a width to pad to."""
+    if isinstance(value, int):
+        _meter.get().require(value)
+    return value
+
+
+@jinja2.pass_context
+def _looped(_: Context, items: Iterable[Any]) -> Iterator[Any]:
+    for item in items:
+        _meter.get().charge(0)
+        yield item
+
+
+def _through(name: str, node: nodes.Node) -> nodes.Filter:
+    return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno)
+
+
+class _Metering(NodeTransformer):
+    def generic_visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> nodes.Node:
+        call = node.call if isinstance(node, nodes.CallBlock) else None
+        super().generic_visit(node)
+        if isinstance(node, nodes.CallBlock) and call:
+            node.call = call  # Jinja needs a bare call here.
+        elif isinstance(node, nodes.For):
+            node.iter = _through("_looped", node.iter)
+        elif isinstance(node, nodes.Output):
+            node.nodes = [_through("_made", child) for child in node.nodes]
+        elif isinstance(node, nodes.Call | nodes.Filter):
+            node.args = [_through("_passed", argument) for argument in node.args]
+            for keyword in node.kwargs:
+                keyword.value = _through("_passed", keyword.value)
+        makes = nodes.Call | nodes.Filter | nodes.Concat | nodes.Add | nodes.Mul | nodes.Mod | nodes.Pow
+        return _through("_made", node) if isinstance(node, makes) else node
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    intercepted_binops = frozenset(("*", "**"))
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        if operator == "**" and isinstance(left, int) and isinstance(right, int):
+            _meter.get().require(_size(left * left) * right * right + abs(right))
+        elif isinstance(left, int) != isinstance(right, int):
+            count, repeated = (left, right) if isinstance(left, int) else (right, left)
+            _meter.get().require(count * _size(repeated))
+        return super().call_binop(context, operator, left, right)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter escapes for HTML and sorts keys, which no model was trained on."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+_SANDBOX = _Sandbox(trim_blocks=True, lstrip_blocks=True, optimized=False, extensions=["jinja2.ext.loopcontrols"])
+_SANDBOX.filters.update(tojson=_to_json, _made=_made, _passed=_passed, _looped=_looped)
+_SANDBOX.globals.update(raise_exception=_raise_exception, strftime_now=lambda form: datetime.now().strftime(form))
+del _SANDBOX.globals["lipsum"]
+
+
+class SandboxedTemplate:
+    """Compiling and rendering raise whatever the template's own code runs into."""
+
+    def __init__(self, source: str) -> None:
+        # transformers marks what the assistant wrote with a block that means nothing outside training.
+        source = re.sub(r"(\{%-?\s*)generation(\s*-?%\})", r"\1if true\2", source)
+        tree = _SANDBOX.parse(re.sub(r"(\{%-?\s*)endgeneration(\s*-?%\})", r"\1endif\2", source))
+        self.names = frozenset(node.name for node in tree.find_all(nodes.Name) if node.ctx == "load")
+        self._template = _SANDBOX.from_string(_Metering().visit(tree).set_environment(_SANDBOX))
+
+    def render(self, variables: Mapping[str, Any]) -> str:
+        _meter.set(_Meter())
+        return self._template.render(variables)

@@ -1,0 +1,224 @@
+"""Batching, caching, cancellation and faults."""
+
+import random
+from functools import partial
+
+import numpy as np
+import pytest
+
+from tests.generation.conftest import HI, eventually, together
+from tests.scripted import ScriptedEngine
+from trimtab import GenerationError, Knobs, SamplingError, TrimtabError
+from trimtab.errors import OverloadedError
+from trimtab.generation.plan import Planner
+from trimtab.generation.request import Request
+from trimtab.generation.scheduler import Job, Scheduler
+
+SHORT = Knobs(seed=1, max_tokens=6)
+LONG_PROMPT = "".join(random.Random(0).choices("abcdxyz", k=100))
+
+
+class Manual:
+    """A scheduler that the test steps by hand."""
+
+    def __init__(self, **options):
+        self.engine = ScriptedEngine(None, **options)
+        self.scheduler = Scheduler(self.engine)
+
+    def add(self, prompt, knobs=SHORT):
+        events = []
+        job = Job(Planner(self.engine.tokenizer, self.engine.context).plan(Request(prompt, knobs)), events.append)
+        self.scheduler.add([job])
+        return job, events
+
+    def step(self, count=1):
+        for _ in range(count):
+            self.scheduler.step()
+
+
+def test_requests_share_decode_steps(scripted):
+    model = scripted(None, slots=3)
+    streams = together(model, *(partial(model.stream_complete, prompt, SHORT) for prompt in ("aa", "bb", "cc", "dd")))
+    assert [stream.result().output_tokens for stream in streams] == [6] * 4
+    assert [len(call.slots) for call in model.engine.calls if call.kind == "decode"] == [3] * 5 + [1] * 5
+
+
+@pytest.mark.parametrize("length", range(2, 20))
+def test_a_prompt_goes_in_chunks_and_never_a_token_alone(scripted, length):
+    model = scripted(chunk=4)
+    model.complete(LONG_PROMPT[:length])
+    chunks = [call.tokens for call in model.engine.calls if call.kind == "prefill"]
+    assert sum(chunks, ()) == tuple(LONG_PROMPT[:length].encode())
+    assert min(map(len, chunks)) >= 2
+
+
+def test_a_long_prompt_holds_up_nobody():
+    manual = Manual(chunk=4)
+    (_, long), (_, short) = manual.add(LONG_PROMPT), manual.add("abc")
+    manual.step(8)
+    assert (long, short[-1]) == ([], None)
+
+
+def test_short_prompts_do_not_starve_a_long_one():
+    manual = Manual(chunk=4)
+    _, events = manual.add(LONG_PROMPT)
+    for step in range(60):
+        manual.add(f"{step:04}"[::-1], Knobs(max_tokens=1))
+        manual.step()
+    assert events[-1] is None
+
+
+def test_a_shared_prefix_is_not_evaluated_again(scripted):
+    model = scripted(None)
+    assert model.complete(LONG_PROMPT, SHORT).start.cached_tokens == 0
+    assert model.complete(LONG_PROMPT + "123", SHORT).start.cached_tokens == 100
+    assert model.complete(LONG_PROMPT, SHORT).start.cached_tokens == 98
+    assert model.engine.evaluated() == 100 + 3 + 2
+
+
+def test_a_shared_preamble_is_copied_and_evicts_no_chat(scripted):
+    model = scripted(None, slots=2)
+    model.complete(LONG_PROMPT, SHORT)
+    assert model.complete(LONG_PROMPT[:20] + "123", SHORT).start.cached_tokens == 20
+    assert model.complete(LONG_PROMPT + "123", SHORT).start.cached_tokens == 100
+
+
+@pytest.mark.parametrize("slots", [1, 2, 8])
+def test_choices_come_from_one_evaluation_however_many_slots(scripted, slots):
+    model = scripted(None, slots=slots)
+    texts = [choice.text for choice in model.complete(LONG_PROMPT, SHORT.replace(n=5)).choices]
+    assert model.engine.evaluated() == 100
+    assert len(set(texts)) == 5
+    assert texts == [choice.text for choice in scripted(None).complete(LONG_PROMPT, SHORT.replace(n=5)).choices]
+
+
+@pytest.mark.parametrize("can_truncate", [True, False])
+def test_a_seed_gives_the_same_text_amid_any_traffic(scripted, can_truncate):
+    """The engine's noise changes if a token is evaluated alone in one run and with others in the next."""
+    chance = random.Random(5)
+    extras = [{}, {"n": 3}, {"regex": "ab[a-z]cde[0-9]+"}, {"token_healing": True}, {"logprobs": 1}]
+    extras += [{"banned_phrases": [a + b for a in "abcdef" for b in "abcdefghijklm"]}] * can_truncate
+    requests = [(LONG_PROMPT[: chance.randint(1, 24)], SHORT.replace(**chance.choice(extras))) for _ in range(40)]
+    expected = [scripted(None).complete(*request).choices for request in requests]
+    requests += [(prompt + choices[0].text, SHORT) for (prompt, _), choices in zip(requests, expected, strict=True)]
+    expected += [scripted(None).complete(*request).choices for request in requests[40:]]
+    model = scripted(None, slots=3, chunk=8)
+    model.engine.can_truncate = can_truncate
+    order = chance.sample(range(80), 80)
+    for index, stream in [(index, model.stream_complete(*requests[index])) for index in order]:
+        assert [choice.tokens for choice in stream.result().choices] == [choice.tokens for choice in expected[index]]
+
+
+def test_a_reply_serves_the_next_prompt_only_if_repeatability_is_given_up(scripted):
+    for repeatable, cached in ((True, 100), (False, 105)):
+        model = scripted("123456", repeatable=repeatable)
+        model.complete(LONG_PROMPT, SHORT)
+        assert model.complete(LONG_PROMPT + "123456>>", SHORT).start.cached_tokens == cached
+
+
+def test_idle_time_readies_a_chats_next_turn_without_changing_it(scripted):
+    model, knobs = scripted(None), Knobs(seed=3, max_tokens=40, allowed_tokens=list(b"abcdxyz"))
+    model.worker.works_when_idle = True
+    first = model.chat(HI, knobs)
+    eventually(lambda: model.engine.evaluated() >= first.prompt_tokens + 39)
+    turns = [*HI, {"role": "assistant", "content": first.text}, *HI]
+    second = model.chat(turns, knobs)
+    assert second.start.cached_tokens >= first.prompt_tokens + 39
+    assert second.text == scripted(None).chat(turns, knobs).text
+
+
+def test_idle_work_yields_to_a_request_and_survives_a_fault(scripted):
+    model, arrived = scripted("x" * 200), []
+
+    def interrupt(call):
+        if call.kind == "prefill" and set(call.tokens) == {ord("x")} and not arrived:
+            arrived.append(model.stream_complete("now", SHORT))
+            return GenerationError("out of memory")
+        return None
+
+    model.worker.works_when_idle, model.engine.fault = True, interrupt
+    model.chat(HI)
+    eventually(lambda: arrived)
+    assert arrived[0].result().text == "xxxxxx"
+
+
+@pytest.mark.parametrize("prompt", ["abc", LONG_PROMPT])
+def test_cancelling_frees_every_slot_in_one_step(prompt):
+    manual = Manual(chunk=4, slots=2)
+    (running, _), (queued, events) = manual.add(prompt, Knobs(n=4)), manual.add("abc")
+    manual.step(3)
+    running.cancel()
+    queued.cancel()
+    manual.engine.calls.clear()
+    assert not manual.scheduler.step()
+    assert (manual.scheduler.busy_slots, manual.engine.calls, events) == (0, [], [])
+
+
+@pytest.mark.parametrize("kind", ["prefill", "decode"])
+@pytest.mark.parametrize(
+    ("error", "message"), [(GenerationError("the KV cache is full"), "KV cache"), (OSError("/secret"), "with OSError;")]
+)
+def test_an_engine_fault_fails_only_the_request_concerned(scripted, kind, error, message):
+    model, good = scripted(None), SHORT.replace(banned_tokens=[ord("!")])
+    expected = model.complete("good", good).text
+    model.engine.fault = lambda call: call.kind == kind and ord("!") in call.tokens and error
+    bad, other = together(
+        model,
+        lambda: model.stream_complete("bad!", Knobs(allowed_tokens=[ord("!")], n=2)),
+        lambda: model.stream_complete("good", good),
+    )
+    with pytest.raises(GenerationError, match=message):
+        bad.result()
+    assert other.result().text == model.complete("good", good).text == expected
+
+
+def test_nan_logits_and_an_empty_mask_fail_one_request(scripted):
+    model = scripted()
+    model.engine.logits = lambda tokens: np.full(len(model.tokenizer), np.nan if tokens[0] == 0 and tokens[3:] else 0)
+    nan, masked, good = together(
+        model,
+        lambda: model.stream_complete([0, 1], Knobs(allowed_tokens=[1])),
+        lambda: model.stream_complete("a", Knobs(regex="ab", banned_tokens=list(b"b"))),
+        lambda: model.stream_complete("a", SHORT.replace(ignore_eos=True)),
+    )
+    with pytest.raises(SamplingError, match="NaN"):
+        nan.result()
+    with pytest.raises(SamplingError):
+        masked.result()
+    assert good.result().output_tokens == 6
+
+
+def test_random_faults_never_change_another_requests_text(scripted):
+    chance, model = random.Random(2), scripted(None, chunk=8)
+    requests = [(LONG_PROMPT[: 2 + index % 30], SHORT.replace(seed=index, n=1 + index % 3)) for index in range(80)]
+    expected = [[choice.text for choice in model.complete(*request).choices] for request in requests]
+    model.engine.fault = lambda call: chance.random() < 0.04 and GenerationError("a fault")
+    served = 0
+    for stream, texts in zip([model.stream_complete(*request) for request in requests], expected, strict=True):
+        try:
+            assert [choice.text for choice in stream.result().choices] == texts
+            served += 1
+        except TrimtabError as error:
+            assert str(error) == "a fault"
+    assert 20 < served < 80
+    eventually(lambda: model.worker.scheduler.busy_slots == 0)
+
+
+def test_a_failing_reader_fails_alone(scripted):
+    model = scripted()
+    model.worker.submit([Job(model.planner.plan(Request(">")), lambda event: 1 / 0)])
+    assert model.complete(">").text == "Hello there"
+
+
+def test_a_full_queue_refuses_and_cancelled_requests_leave_it(scripted):
+    model = scripted(slots=1)
+    jobs = [Job(model.planner.plan(Request(">")), lambda event: None) for _ in range(4)]
+    with model.engine.held():
+        model.worker.submit(jobs[:1])
+        assert model.engine.waiting.wait(30)
+        model.worker.submit(jobs[1:3], 2)
+        with pytest.raises(OverloadedError):
+            model.worker.submit(jobs[3:], 2)
+        jobs[1].cancel()
+        model.worker.submit(jobs[3:], 2)
+        assert model.worker.waiting == 2
