@@ -23,7 +23,7 @@ test-peers: .venv/tested  ## Against real llama-server, Ollama and Chromium.
 
 sweep: .venv/tested  ## The long tests: fuzzing, schemas, quantisations, installs.
 	$(INSTALL) --editable '.[sweep]'
-	$(BIN)/pytest -m sweep $(ARGS)
+	$(BIN)/pytest -m sweep -o faulthandler_timeout=0 $(ARGS)
 
 bench: .venv/tested  ## Every benchmark, or those named in ARGS.
 	$(BIN)/python -m bench $(ARGS)

@@ -18,6 +18,7 @@ from trimtab.errors import (
 from trimtab.knobs import Knobs, register_step
 
 if TYPE_CHECKING:
+    from trimtab.dialects.translate import translate
     from trimtab.model import Model, load
     from trimtab.sampling.batch import sample_batch
     from trimtab.sampling.sampler import Sampler
@@ -40,6 +41,7 @@ __all__ = [
     "load",
     "register_step",
     "sample_batch",
+    "translate",
 ]
 
 # Loaded on first use, so that `import trimtab` brings no JIT and no engine.
@@ -49,6 +51,7 @@ _LAZY = {
     "Sampler": "sampling.sampler",
     "sample_batch": "sampling.batch",
     "Tokenizer": "text.tokenizer",
+    "translate": "dialects.translate",
 }
 
 

@@ -7,14 +7,14 @@ import inspect
 import json
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from trimtab.errors import RequestError, bad_field
+from trimtab.errors import bad_field
 from trimtab.knobs import CONSTRAINTS, KNOBS, Knob, Knobs, rules
 from trimtab.knobs.names import SPELLINGS, parse_key
+from trimtab.text.files import read_text
 
 Command = Callable[..., None]
 _REPEATED = (rules.TEXTS, rules.CHOICES)
@@ -44,17 +44,6 @@ def flag_group(
         return grouped
 
     return decorate
-
-
-def read_text(path: str | Path) -> str:
-    """A text file as editors save it: with or without a BOM, in UTF-8 or UTF-16, with any line ending."""
-    try:
-        data = Path(path).expanduser().read_bytes()
-        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
-    except OSError as error:
-        raise RequestError(f"{path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise RequestError(f"{path}: is not UTF-8 or UTF-16 text") from None
 
 
 def _dashed(name: str) -> str:

@@ -6,9 +6,10 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from trimtab.cli.flags import flag, flag_group, read_text
+from trimtab.cli.flags import flag, flag_group
 from trimtab.engines.protocol import DEFAULT_CONTEXT, ENGINES, EngineOptions
 from trimtab.knobs import Knobs
+from trimtab.text.files import read_text
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MODEL_HELP = "A Hub id, repo:quant, a GGUF file or a folder."
@@ -35,7 +36,7 @@ with_model_flags = flag_group(
         ),
         _model_flag("threads", int | None, "The engine's threads. By default one for each physical core."),
         _model_flag("repeatable", bool, "Keep a seed's text the same in any batch, at some cost in speed."),
-        _model_flag("device", str, "Auto takes a GPU if the engine has one; cpu never does."),
+        _model_flag("device", str, "auto, cpu, or a GPU such as cuda:0. Auto takes a GPU if the engine has one."),
         _model_flag("dtype", str, "The weights' type: auto, float32, float16 or bfloat16."),
         _model_flag(
             "trust_remote_code", bool, "Let transformers run code that comes with the model.", "--trust-remote-code"

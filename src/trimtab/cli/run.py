@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated, Any
@@ -11,7 +12,7 @@ from typer import Argument, Option
 
 from trimtab.cli.flags import with_knob_flags
 from trimtab.cli.loading import DEFAULT_MODEL, MODEL_HELP, PRESET_HELP, log_to_stderr, over_preset, with_model_flags
-from trimtab.errors import RequestError
+from trimtab.errors import RequestError, TrimtabWarning
 from trimtab.knobs import Knobs
 
 if TYPE_CHECKING:
@@ -39,6 +40,7 @@ def run(
     from trimtab.model import load
 
     log_to_stderr("%(message)s")
+    warnings.simplefilter("ignore", TrimtabWarning)  # The printer shows them.
     knobs = over_preset(knobs, preset)
     if not as_json and (knobs.logprobs is not None or knobs.trace):
         raise RequestError("--logprobs and --trace need --json, since plain text has no place for them")

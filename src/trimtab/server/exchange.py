@@ -14,7 +14,7 @@ from starlette.types import Receive, Scope, Send
 
 from trimtab.dialects.body import Body
 from trimtab.dialects.openai.replies import error_shape
-from trimtab.dialects.route import Call, Json, Reply, Route, compact
+from trimtab.dialects.route import Call, Json, Reply, Route, Work, compact
 from trimtab.errors import RequestError, TrimtabError, UnavailableError
 from trimtab.generation.events import Event, Result
 from trimtab.server.access import Access
@@ -91,21 +91,22 @@ class Exchange:
         outcome = await self._read(routes)
         if isinstance(outcome, Call):
             await self._while_client_waits(outcome)
-        else:
-            await self._respond_json(200, _encoded(compact(outcome)))
+            return
+        reply = await asyncio.to_thread(outcome.run) if isinstance(outcome, Work) else outcome
+        await self._respond_json(200, _encoded(compact(reply)))
 
-    async def _read(self, routes: Sequence[Route]) -> Call | Json:
+    async def _read(self, routes: Sequence[Route]) -> Call | Work | Json:
         service = self._service
         data = await service.uploads.receive(self._request) if self._request.method == "POST" else b"{}"
         if service.log_prompts:
             self._record.log_body(data)
 
-        def handle() -> Call | Json:
+        def handle() -> Call | Work | Json:
             parsed = parse(data, service.limits)
             self._route = route = next((route for route in routes if route.claims(parsed.fields)), routes[-1])
             with parsed.refusing_what_is_not_finite():
                 outcome = route.handle(Body(parsed.fields), service.backend.served)
-            if isinstance(outcome, Call):
+            if isinstance(outcome, Call | Work):
                 service.limits.check(outcome.requests)
             return outcome
 

@@ -13,6 +13,7 @@ from functools import partial
 from trimtab.dialects.route import Call, Served
 from trimtab.errors import TrimtabError
 from trimtab.generation.events import Event, Start
+from trimtab.generation.moments import Moments
 from trimtab.generation.scheduler import Job
 from trimtab.model import Model
 from trimtab.server.backend import Batch, weight
@@ -41,10 +42,12 @@ class LocalBackend:
             planner.stages,
             template.name if template else None,
             int(time.time()),
+            planner,
         )
 
     async def start(self) -> None:
         self._model.worker.works_when_idle = True
+        self._model.planner.moments = Moments()
 
     async def ready(self) -> bool:
         return self._model.worker.alive
