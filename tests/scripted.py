@@ -69,9 +69,11 @@ class ScriptedEngine:
 
     name = "scripted"
 
-    def __init__(self, reply="Hello there", *, slots=4, context=1024, chunk=32, tokenizer=None, **info):
+    def __init__(
+        self, reply="Hello there", *, slots=4, context=1024, chunk=32, tokenizer=None, repeatable=True, **info
+    ):
         self.reply, self.logits, self.fault, self.delay = reply, None, None, 0.0
-        self.slots, self.context, self.chunk = slots, context, chunk
+        self.slots, self.context, self.chunk, self.repeatable = slots, context, chunk, repeatable
         self.tokenizer = tokenizer or small_tokenizer()
         self.info = ModelInfo(**{"architecture": "scripted", "chat_template": CHATML, **info})
         self.calls, self.closed, self.can_truncate = [], False, True
@@ -187,6 +189,7 @@ def scripted_model(reply="Hello there", *, name="scripted", infill=False, **opti
     """A real `Model` over a `ScriptedEngine`; each takes its own options. `infill` adds Qwen-Coder's markers."""
     if infill:
         options["tokenizer"] = small_tokenizer(controls=CONTROLS + INFILL_CONTROLS)
-    for_engine = ("slots", "context", "chunk", "tokenizer", "chat_template", "template_tokens", "generation_config")
-    engine = ScriptedEngine(reply, **{key: options.pop(key) for key in for_engine if key in options})
-    return Model(engine, name, **options)
+    for_model = {
+        key: options.pop(key) for key in ("preset", "infill_template", "reasoning_markers", "strict") if key in options
+    }
+    return Model(ScriptedEngine(reply, **options), name, **for_model)

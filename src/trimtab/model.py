@@ -77,7 +77,6 @@ def load(
             chat_template=chat_template,
             infill_template=template,
             reasoning_markers=reasoning_markers,
-            repeatable=repeatable,
             strict=strict,
         )
     except BaseException:
@@ -105,7 +104,6 @@ class Model:
         chat_template: str | None = None,
         infill_template: InfillTemplate | None = None,
         reasoning_markers: tuple[str, str] | None = None,
-        repeatable: bool = True,
         strict: bool = False,
     ) -> None:
         self.name, self.engine, self.tokenizer, self.context = name, engine, engine.tokenizer, engine.context
@@ -124,7 +122,7 @@ class Model:
             strict,
         )
         Sampler(Knobs(logprobs=1), len(tokenizer)).draw(np.zeros(len(tokenizer), np.float32))  # Loads the kernels.
-        self.worker = Worker(Scheduler(engine, repeatable=repeatable))
+        self.worker = Worker(Scheduler(engine))
         weakref.finalize(self, self.worker.stop, wait=False)  # The thread is all that holds a dropped model's engine.
 
     def complete(self, prompt: str | Sequence[int], knobs: Knobs = _NO_KNOBS, *, echo: bool = False) -> Result:

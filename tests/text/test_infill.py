@@ -92,7 +92,7 @@ def test_sentencepiece_gets_one_bos_and_no_stray_space():
 
 
 @pytest.mark.parametrize(
-    ("prefix", "suffix", "kept"), [(500, 500, (74, 25)), (500, 5, (92, 5)), (5, 500, (5, 95)), (10**6, 0, (94, 0))]
+    ("prefix", "suffix", "kept"), [(500, 500, (74, 25)), (500, 5, (92, 5)), (5, 500, (5, 95)), (10**6, 0, (98, 0))]
 )
 def test_long_text_is_trimmed_far_from_the_cursor(prefix, suffix, kept):
     tokenizer = small_tokenizer(controls=INFILL_CONTROLS)

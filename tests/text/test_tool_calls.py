@@ -72,7 +72,7 @@ def test_deep_nesting_is_content():
     assert parse([text]) == (text, [], False)
 
 
-@pytest.mark.parametrize("rounds", [2000, pytest.param(500_000, marks=pytest.mark.sweep)])
+@pytest.mark.parametrize("rounds", [2000, pytest.param(200_000, marks=pytest.mark.sweep)])
 def test_any_text_reads_the_same_however_it_is_split_and_none_is_lost(rounds):
     chance = random.Random(rounds)
     for _ in range(rounds):

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from trimtab.errors import KnobError, RequestError, bad_field, brief
+from trimtab.generation.moments import Moments
 from trimtab.generation.phrases import Phrases
 from trimtab.generation.request import Chat, Request, refuse_warnings
 from trimtab.generation.stages import ANSWER_ONLY, reasoning_budget, stage_faults, total_limit
@@ -54,6 +55,7 @@ class Plan:
     tools: Toolset | None = None
     reasoning: Reasoning | None = None
     phrases: Phrases | None = None
+    moments: Moments | None = None  # Where traced positions are kept.
 
     @property
     def constrained(self) -> bool:
@@ -75,6 +77,7 @@ class Planner:
     infill: InfillBuilder | None = None
     markers: Markers | None = None
     strict: bool = False
+    moments: Moments | None = None  # A server sets this, for its playground.
 
     def __post_init__(self) -> None:
         self._healer = Healer(self.tokenizer)
@@ -116,7 +119,7 @@ class Planner:
             warnings.append("only a chat has a reasoning stage, so the reasoning knobs do nothing here")
         self._check_length(len(plan.prompt) + (not request.evaluate_only), f"is {len(plan.prompt)} tokens")
         plan.limit = min(total_limit(knobs) or self.context, self.context - len(plan.prompt))
-        plan.phrases = self._phrases(answer)
+        plan.phrases, plan.moments = self._phrases(answer), self.moments
         self._plan_grammar(plan)
         plan.room = self.context - len(plan.prompt)
         if self.strict:

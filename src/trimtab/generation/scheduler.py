@@ -73,10 +73,10 @@ class Timings:
 class Scheduler:
     """Not thread-safe: a `Worker` drives it. It does no I/O, and touches the engine only inside `step`."""
 
-    def __init__(self, engine: Engine, *, repeatable: bool = True) -> None:
+    def __init__(self, engine: Engine) -> None:
         self.queue: deque[Job] = deque()
         self.timings = Timings()
-        self._engine, self._repeatable, self._slots = engine, repeatable, Slots(engine)
+        self._engine, self._repeatable, self._slots = engine, engine.repeatable, Slots(engine)
         self._tasks: list[_Task] = []
         self._oldest_first = False
 

@@ -10,6 +10,7 @@ from trimtab.generation.writer import Writer
 from trimtab.knobs import Knobs
 from trimtab.sampling.grammar import Grammar
 from trimtab.sampling.logprobs import Logprobs, raw_logprobs
+from trimtab.sampling.moment import Moment
 from trimtab.sampling.native import Logits
 from trimtab.sampling.sampler import Draw, Sampler
 from trimtab.sampling.trace import Trace
@@ -52,6 +53,16 @@ class Sequence:
         if self._forced and not self.wants_every_row:
             self._accept_forced(())  # At once, since they may end the text and so need no evaluation.
 
+    def redraw(self, moment: Moment) -> Draw:
+        """In place of `advance`: the draw that this plan makes at a moment of another, which had the same prompt."""
+        self.tokens = moment.inherited.tolist()
+        if self.plan.reasoning and moment.stage == self.plan.reasoning.knobs.stage:
+            self._begin(self.plan.reasoning.knobs, None, None)
+        else:
+            self._begin_answer()
+        assert self._sampler is not None
+        return self._sampler.redraw(moment)
+
     def _open(self, logits: Logits) -> None:
         """Where the prompt leaves it open, the model reasons if its first draw begins the marker."""
         reasoning = self.plan.reasoning
@@ -80,6 +91,7 @@ class Sequence:
             choice=self._index,
             output=self.tokens,
             grammar=grammar,
+            remember=plan.moments.keep if plan.moments else None,
         )
         self._guard = PhraseGuard(phrases, self._sampler, self._guarded_text) if phrases else None
         return self._sampler
