@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 import sys
-from collections.abc import Iterator
+import textwrap
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
@@ -34,7 +35,7 @@ Format = Annotated[
         metavar="FORMAT",
     ),
 ]
-_WIDEST_VALUE = 40
+_WIDTH, _WIDEST_VALUE = 100, 40
 
 
 def read_source(source: str | None, form: str | None) -> Settings | None:
@@ -91,7 +92,9 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
     neutral: dict[str, list[str]] = {}
     for key in (key for key, knob in given.items() if knob["off"]):
         neutral.setdefault(given[key]["source"], []).append(key)
-    yield from _section("Set to off, or to the default", [f"{by}: {', '.join(keys)}" for by, keys in neutral.items()])
+    yield from _section(
+        "Set to off, or to the default", _wrapped(f"{by}: {', '.join(keys)}" for by, keys in neutral.items())
+    )
     lost = [(each["knob"], _shown(each["value"]), each["source"]) for each in report["overridden"]]
     yield from _section("Overridden", _columns(lost))
     for stage, steps in {"": report["steps"], **report["stages"]}.items():
@@ -100,12 +103,17 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
             for number, step in enumerate(steps, 1)
         ]
         yield from _section(f"Steps of the stage {stage}" if stage else "Steps", _columns(rows))
-    yield from _section("Warnings", report["warnings"])
-    yield from _section("Advice", report["advice"])
+    yield from _section("Warnings", _wrapped(report["warnings"]))
+    yield from _section("Advice", _wrapped(report["advice"]))
 
 
 def _section(title: str, lines: list[str]) -> list[str]:
     return ["", title, *(f"  {line}" for line in lines)] if lines else []
+
+
+def _wrapped(texts: Iterable[str]) -> list[str]:
+    wrapper = textwrap.TextWrapper(_WIDTH, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False)
+    return [line for text in texts for line in wrapper.wrap(text)]
 
 
 def _columns(rows: list[tuple[str, str, str]]) -> list[str]:

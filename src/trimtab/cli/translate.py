@@ -29,12 +29,15 @@ def translate(
 
     Example: trimtab translate request.json --from openai --to llamacpp
     """
-    from trimtab.settings.translation import translate_settings
+    from trimtab.dialects.translate import translate as rewrite
 
     settings = read_source(source, form)
     if settings is None:
         raise RequestError("there is nothing to translate; give a file or standard input")
-    result = translate_settings(settings, target)
+    if settings.body is None:
+        result = rewrite(settings.effective, "trimtab", target)._replace(warnings=settings.warnings)
+    else:
+        result = rewrite(settings.body, settings.format, target)
     notes = [*(f"{loss.kind}: {loss}" for loss in result.losses), *(f"warning: {text}" for text in result.warnings)]
     if strict and notes:
         raise RequestError(f"{'; '.join(notes)} (an error, because of --strict)")

@@ -1,10 +1,5 @@
-"""Settings as users keep them."""
+"""Settings as users keep them: files of several programs, read into knobs, explained and translated."""
 
-from pathlib import Path
+from trimtab.settings.reading import Settings, load_preset, parse_settings, read_settings, settings_of
 
-from trimtab.knobs import Knobs
-
-
-def load_preset(preset: str | Path) -> Knobs:
-    """The knobs of a built-in preset."""
-    return Knobs.preset(str(preset))
+__all__ = ["Settings", "load_preset", "parse_settings", "read_settings", "settings_of"]

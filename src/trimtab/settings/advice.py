@@ -1,0 +1,114 @@
+"""Advice on settings that are valid, but cancel each other, do nothing, or are probably not what was meant."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from itertools import permutations
+
+from trimtab.dialects.effect import SAMPLING_SWITCHES, idle_tuning
+from trimtab.errors import brief
+from trimtab.knobs import Knobs
+from trimtab.knobs.names import join_key
+from trimtab.knobs.steps import DEFAULT_ORDER, SWITCHES
+from trimtab.text.reasoning import ANSWER, REASONING
+
+Notes = Iterator[tuple[str, str]]  # A knob, and the rest of a sentence about it.
+_TRUNCATIONS = DEFAULT_ORDER[DEFAULT_ORDER.index("top_n_sigma") : DEFAULT_ORDER.index("xtc")]
+_MOST_STOPS = 64  # They are compared in pairs.
+
+
+def advise(knobs: Knobs, spelling: Mapping[str, str]) -> list[str]:
+    """Only the keys in `spelling`, which the user chose, get advice, and under those names."""
+    by_stage = {stage: _notes(knobs.for_stage(stage)) for stage in knobs.stages}
+    shared = _notes(knobs)
+    advice = []
+    for knob, note in shared.items():
+        # A shared knob may be there for the sake of a stage.
+        heirs = (notes for stage, notes in by_stage.items() if knob not in knobs.stage_keys(stage))
+        if knob in spelling and all(knob in notes for notes in heirs):
+            advice.append(f"{spelling[knob]} {note}")
+    for stage, notes in by_stage.items():
+        for knob, note in notes.items():
+            if (key := join_key(stage, knob)) in spelling:
+                advice.append(f"{spelling[key]} {note}")
+            elif knob in spelling and knob not in shared:
+                advice.append(f"in the stage {stage}, {spelling[knob]} {note}")
+        if stage not in (REASONING, ANSWER):
+            advice.append(
+                f"the stage {stage} is for your own code, through Knobs.for_stage: a served model refuses it, "
+                f"since it has at most the stages {REASONING} and {ANSWER}"
+            )
+    return advice
+
+
+def _notes(knobs: Knobs) -> dict[str, str]:
+    """The first note on each knob that is on."""
+    notes: dict[str, str] = {}
+    for find in (_idle, _tokens, _stops, _surprises):
+        for knob, note in find(knobs):
+            if not knobs.is_off(knob):
+                notes.setdefault(knob, note)
+    return notes
+
+
+def _idle(knobs: Knobs) -> Notes:
+    steps = knobs.steps
+    single = next((step for step in steps if step in ("top_k", "min_p") and getattr(knobs, step) == 1), None)
+    if knobs.temperature == 0:
+        why, moot = "temperature 0 takes the best token", list(SAMPLING_SWITCHES)
+    elif single == "top_k" or (single and knobs.min_keep <= 1):
+        why = f"{single}=1 leaves only the best token"
+        before, after = steps[: steps.index(single)], steps[steps.index(single) + 1 :]
+        # These steps can drop the best token or put another first, so what comes before them matters.
+        harmless = () if {"typical", "xtc", "adaptive_p"} & set(before) else ("temperature", "smoothing", *_TRUNCATIONS)
+        idle = [*(step for step in before if step in harmless), *after]
+        moot = [knob for step in idle for knob in SWITCHES.get(step, ())]
+    else:
+        why, moot = "", []
+    yield from ((knob, f"does nothing, since {why}") for knob in moot)
+    if why and not {"xtc", "mirostat"} & set(steps):
+        yield "seed", f"does nothing, since {why}"
+        yield "n", f"gives the same choice each time, since {why}"
+    if knobs.xtc_threshold > 0.5:
+        yield "xtc_probability", "does nothing, since no two tokens can pass an xtc_threshold above 0.5"
+    if "top_k" in steps and knobs.min_keep >= knobs.top_k:
+        for step in (step for step in steps[steps.index("top_k") + 1 :] if step in _TRUNCATIONS):
+            yield SWITCHES[step][0], "does nothing, since min_keep keeps all that top_k leaves"
+    yield from ((knob, "does nothing, since what it tunes is off") for knob in sorted(idle_tuning(knobs, steps)))
+
+
+def _tokens(knobs: Knobs) -> Notes:
+    def never_drawn(tokens: set[int]) -> set[int]:
+        outside = set() if knobs.allowed_tokens is None else tokens - set(knobs.allowed_tokens)
+        return outside | (tokens & set(knobs.banned_tokens))
+
+    biased = set(knobs.logit_bias)
+    for knob, tokens, why in (
+        ("logit_bias", never_drawn(biased), "cannot be drawn"),
+        ("logit_bias", biased & set(knobs.protected_tokens), "protected_tokens shields"),
+        ("stop_token_ids", never_drawn(set(knobs.stop_token_ids)), "cannot be drawn"),
+    ):
+        if tokens:
+            yield knob, f"does nothing for {brief(sorted(tokens))}, which {why}"
+
+
+def _stops(knobs: Knobs) -> Notes:
+    for stop in knobs.stop:
+        if "\\n" in stop:
+            yield "stop", f"holds a backslash and an n, in {brief(stop)}; for a new line, write a real one"
+    for short, long in permutations(knobs.stop[:_MOST_STOPS], 2):
+        if short in long[:-1] and not knobs.min_output_tokens:
+            yield "stop", f"never matches {brief(long)}, since {brief(short)} ends first"
+    if knobs.constraint:
+        yield "stop", f"can end the text before {knobs.constraint} is satisfied"
+    if knobs.max_output_tokens is None and not (knobs.stop or knobs.stop_token_ids or knobs.constraint):
+        yield "ignore_eos", "runs until the context is full, since there is no length limit and no stop"
+
+
+def _surprises(knobs: Knobs) -> Notes:
+    if knobs.repetition_penalty < 1:
+        yield "repetition_penalty", "rewards repetition, since it is below 1"
+    if knobs.no_repeat_ngram_size == 1:
+        yield "no_repeat_ngram_size", "lets no token appear twice, not even a space or a comma"
+    if truncations := [step for step in knobs.steps if step in _TRUNCATIONS]:
+        yield "mirostat", f"may never reach its target, since {truncations[0]} truncates as well"
