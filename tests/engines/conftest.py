@@ -1,8 +1,11 @@
+import threading
 from contextlib import ExitStack, closing
 
 import pytest
+from huggingface_hub import constants
 
 from tests.engines import tiny
+from tests.engines.hub import Hub
 from trimtab.engines import open_engine
 from trimtab.engines.protocol import EngineOptions
 
@@ -29,3 +32,25 @@ def opened():
             return stack.enter_context(closing(open_engine(str(model), options)))
 
         yield open_
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch, import_cache):
+    """Stands in for the Hub, with an empty cache and no token, here and in child processes."""
+    with Hub() as server:
+        cache = str(tmp_path / "downloads")
+        for name, value in {
+            "HF_ENDPOINT": server.url,
+            "HF_HUB_CACHE": cache,
+            "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1",
+        }.items():
+            monkeypatch.setenv(name, value)
+            monkeypatch.setattr(constants, name.replace("HF_ENDPOINT", "ENDPOINT"), value)
+        monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server
+        server.resume.set()
+        server.shutdown()

@@ -14,6 +14,8 @@ _log = logging.getLogger(__name__)
 
 def open_engine(model: str, options: EngineOptions) -> Engine:
     """Load a Hub id, `repo:quant`, GGUF file or folder. "auto" takes llama.cpp wherever that can run it."""
+    if not model.strip():  # As a path, it would be the current folder.
+        raise ModelError(f"{model!r} is not a file, a folder, or a Hub id")
     if options.engine != "auto":
         return _open_llamacpp(model, options) if options.engine == "llamacpp" else _open_transformers(model, options)
     try:

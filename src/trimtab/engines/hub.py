@@ -34,10 +34,10 @@ def cached_snapshot(repo: str) -> Path | None:
 
 
 def list_files(repo: str) -> list[str]:
-    from huggingface_hub import list_repo_files
+    from huggingface_hub import HfApi
 
     with explained(repo):
-        return list_repo_files(repo)
+        return HfApi().list_repo_files(repo)
 
 
 def download(repo: str, names: Sequence[str]) -> Path:

@@ -7,7 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from trimtab.engines.checkpoint import read_json, weight_files
-from trimtab.errors import UnsupportedModelError
+from trimtab.errors import ModelError, UnsupportedModelError, brief
+
+_SIZES = (
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "max_position_embeddings",
+)
+_DERIVED = ("num_key_value_heads", "head_dim")  # From the others, where they are not given.
 
 
 def unsupported(reason: str) -> UnsupportedModelError:
@@ -48,3 +58,9 @@ def _check_config(config: Mapping[str, Any]) -> None:
     for key, expected in plain.items():
         if config.get(key, expected) != expected:
             raise unsupported(f"this one sets {key}")
+    sizes = {key: config.get(key) for key in _SIZES} | {
+        key: config[key] for key in _DERIVED if config.get(key) is not None
+    }
+    for key, value in sizes.items():
+        if type(value) is not int or not 0 < value < 2**31:
+            raise ModelError(f"config.json must give {key} as a positive integer, not {brief(value)}")

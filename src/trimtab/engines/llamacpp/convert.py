@@ -48,27 +48,56 @@ class _Tensor:
 
 def write_gguf(folder: Path, target: Path, kind: str, title: str) -> None:
     config = read_json(folder / "config.json")
+    tensors = _named_tensors(folder, config)
+    _check_shapes(folder, tensors, config)
     with closing(gguf.GGUFWriter(target, "llama")) as writer:
-        try:
-            _describe(writer, config)
-        except KeyError as missing:
-            raise ModelError(f"{folder / 'config.json'} lacks {missing}") from None
+        _describe(writer, config)
         checked_vocabulary(folder, config, scratch=target).write_to(writer)
         generation = read_json(folder / "generation_config.json", optional=True)
         writer.add_string(GENERATION_CONFIG_KEY, json.dumps({"eos_token_id": config.get("eos_token_id")} | generation))
         writer.add_name(title)
         writer.add_file_type(gguf.LlamaFileType["ALL_F32" if kind == "F32" else f"MOSTLY_{kind}"])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-        _write_tensors(writer, _named_tensors(folder, config), config, _Type[kind], title)
+        _write_header(writer, tensors, _Type[kind])
+    _append_tensors(target, tensors, config, _Type[kind], title)
 
 
 def _heads(config: Mapping[str, Any]) -> tuple[int, int]:
     return config["num_attention_heads"], config.get("num_key_value_heads") or config["num_attention_heads"]
 
 
+def _head_size(config: Mapping[str, Any]) -> int:
+    return int(config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"])
+
+
+def _check_shapes(folder: Path, tensors: Mapping[str, _Tensor], config: Mapping[str, Any]) -> None:
+    """Here, since llama.cpp would blame the imported file, or quietly tie an output layer that is missing."""
+    hidden, inner = config["hidden_size"], config["intermediate_size"]
+    queries, keys = (heads * _head_size(config) for heads in _heads(config))
+    layer = {
+        **dict.fromkeys(("attn_norm", "ffn_norm"), (hidden,)),
+        **dict.fromkeys(("attn_k", "attn_v"), (keys, hidden)),
+        **dict.fromkeys(("ffn_gate", "ffn_up"), (inner, hidden)),
+        "attn_q": (queries, hidden),
+        "attn_output": (hidden, queries),
+        "ffn_down": (hidden, inner),
+    }
+    shapes = {f"blk.{index}.{name}": layer[name] for index in range(config["num_hidden_layers"]) for name in layer}
+    shapes |= {"token_embd": (config["vocab_size"], hidden), "output_norm": (hidden,)}
+    if "output.weight" in tensors or not config.get("tie_word_embeddings"):
+        shapes["output"] = shapes["token_embd"]
+    for name, shape in shapes.items():
+        tensor = tensors.get(f"{name}.weight")
+        if tensor is None:
+            raise ModelError(f"{folder} lacks the tensor {name}.weight, which its config.json calls for")
+        if tensor.shape != shape:
+            raise ModelError(
+                f"{tensor.name} in {folder} has the shape {tensor.shape}, but config.json makes it {shape}"
+            )
+
+
 def _describe(writer: gguf.GGUFWriter, config: Mapping[str, Any]) -> None:
-    heads, kv_heads = _heads(config)
-    head_size = config.get("head_dim") or config["hidden_size"] // heads
+    (heads, kv_heads), head_size = _heads(config), _head_size(config)
     writer.add_vocab_size(config["vocab_size"])
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_embedding_length(config["hidden_size"])
@@ -111,9 +140,7 @@ def _index(path: Path) -> list[_Tensor]:
     ]
 
 
-def _write_tensors(
-    writer: gguf.GGUFWriter, tensors: Mapping[str, _Tensor], config: Mapping[str, Any], wanted: _Type, title: str
-) -> None:
+def _write_header(writer: gguf.GGUFWriter, tensors: Mapping[str, _Tensor], wanted: _Type) -> None:
     for name, tensor in tensors.items():
         kind = tensor.target_type(wanted)
         shape = gguf.quant_shape_to_byte_shape(tensor.shape, kind)
@@ -121,10 +148,19 @@ def _write_tensors(
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
+
+
+def _append_tensors(
+    target: Path, tensors: Mapping[str, _Tensor], config: Mapping[str, Any], wanted: _Type, title: str
+) -> None:
+    """Not through the writer, whose `ndarray.tofile` can lose its last bytes on a full disk without an error."""
     heads = dict(zip(("attn_q", "attn_k"), _heads(config), strict=True))
-    for name in track(tensors, f"Importing {title}", console=Console(stderr=True)):
-        values = tensors[name].read()
-        if count := heads.get(name.split(".")[-2]):
-            # transformers rotates each head's two halves against each other; llama.cpp rotates neighbours.
-            values = values.reshape(count, 2, -1, values.shape[-1]).swapaxes(1, 2).reshape(values.shape)
-        writer.write_tensor_data(gguf.quantize(values, tensors[name].target_type(wanted)))
+    with target.open("ab") as file:
+        for name in track(tensors, f"Importing {title}", console=Console(stderr=True)):
+            values = tensors[name].read()
+            if count := heads.get(name.split(".")[-2]):
+                # transformers rotates each head's two halves against each other; llama.cpp rotates neighbours.
+                values = values.reshape(count, 2, -1, values.shape[-1]).swapaxes(1, 2).reshape(values.shape)
+            file.write(bytes(-file.tell() % gguf.GGUF_DEFAULT_ALIGNMENT))
+            file.write(np.ascontiguousarray(gguf.quantize(values, tensors[name].target_type(wanted))).data)
+        file.write(bytes(-file.tell() % gguf.GGUF_DEFAULT_ALIGNMENT))

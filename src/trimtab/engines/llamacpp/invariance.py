@@ -15,6 +15,7 @@ from trimtab.engines.protocol import Step
 
 _TILES = "GGML_CPU_TILED_MM"
 _PROMPT = 10  # Tokens: past the eight rows at which kernels tend to change.
+_REPLY = 3  # Tokens: rounding the activations can hide a difference in one.
 
 
 @contextmanager
@@ -43,14 +44,14 @@ def ignores_chunks(context: Context, vocab_size: int) -> bool:
 
 
 def ignores_company(context: Context, vocab_size: int) -> bool:
-    """Whether a decoded token's logits are the same beside another's. Unquantised weights take another kernel."""
+    """Whether a decoded token's logits are the same beside another's. Not so for unquantised weights, or IQ4_NL."""
 
     def logits(sequences: int) -> NDArray[np.float32]:
-        row: NDArray[np.float32] = context.evaluate([Step(n, 0, vocab_size // 2) for n in range(sequences)], sequences)[
-            0
-        ]
+        for position in range(_REPLY):
+            steps = [Step(sequence, position, vocab_size // (position + 2)) for sequence in range(sequences)]
+            row: NDArray[np.float32] = context.evaluate(steps, sequences)[0].copy()
         for sequence in range(sequences):
             context.truncate(sequence, 0)
-        return row.copy()
+        return row
 
     return np.array_equal(logits(1), logits(2))

@@ -65,6 +65,8 @@ def checked_vocabulary(folder: Path, config: Mapping[str, Any], scratch: Path) -
         source = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     except Exception as error:  # The library raises nothing narrower.
         raise ModelError(f"cannot read {folder / 'tokenizer.json'}: {error}") from None
+    if any(token >= config["vocab_size"] for token in source.get_vocab().values()):
+        raise unsupported("this one's tokenizer.json has ids past the vocab_size of its config.json")
     source.no_truncation()
     source.no_padding()
     expected = [source.encode(probe, add_special_tokens=False).ids for probe in _PROBES]

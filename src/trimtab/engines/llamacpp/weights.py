@@ -6,6 +6,7 @@ import ctypes
 import json
 import logging
 import os
+import re
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -35,6 +36,7 @@ _SAMPLING_KEYS = {
     "mirostat_eta": "mirostat_eta",
 }
 _ERROR_LEVEL = 4
+_FOLDERS = re.compile(r"(?<![\w.])(?:[A-Za-z]:)?[/\\](?:[^\s/\\]+[/\\])+")
 _log = logging.getLogger(__name__)
 _errors: deque[str] = deque(maxlen=8)
 
@@ -57,7 +59,7 @@ def last_error() -> str:
     """llama.cpp returns only a code or a null; the cause is the first error that it logged since the last call."""
     cause = _errors[0].split(": ", 1)[-1] if _errors else "it gave no reason"
     forget_errors()
-    return cause
+    return _FOLDERS.sub("", cause)  # It may go into a reply.
 
 
 def forget_errors() -> None:
