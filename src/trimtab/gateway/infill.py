@@ -1,0 +1,45 @@
+"""An infill template rendered as text, since a gateway has no tokenizer."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from trimtab.text.infill.prompt import Infill
+from trimtab.text.infill.template import PART, InfillTemplate
+
+BREAK = "\N{ZERO WIDTH SPACE}"
+
+
+class Rendered(NamedTuple):
+    text: str
+    broken: tuple[str, ...]  # The markers that the user's own text held, which now have a BREAK inside.
+
+
+def markers_of(template: InfillTemplate) -> tuple[str, ...]:
+    """As they read once decoded: without the sign with which SentencePiece spells a leading space."""
+    return tuple(dict.fromkeys(m.removeprefix("▁") or m for m in (*template.markers.values(), *template.end_tokens)))
+
+
+def render(template: InfillTemplate, infill: Infill) -> Rendered:
+    """The upstream reads a marker as a control token wherever it stands, so one in the user's text is broken up."""
+    markers, broken = markers_of(template), dict[str, None]()
+
+    def as_text(text: str) -> str:
+        for marker in markers:
+            if marker in text:
+                broken[marker] = None
+                text = text.replace(marker, marker[0] + BREAK + marker[1:])
+        return text
+
+    def fill(layout: str, texts: Mapping[str, str]) -> str:
+        def part(match: re.Match[str]) -> str:
+            return (template.markers if match[0][0] == "<" else texts)[match[0][1:-1]]
+
+        return PART.sub(part, layout)
+
+    files = (fill(template.file_layout, {"path": as_text(path), "text": as_text(text)}) for path, text in infill.files)
+    given = {"prefix": infill.prefix, "suffix": infill.suffix, **infill.names}
+    texts = {name: as_text(text) for name, text in given.items()} | {"files": "".join(files)}
+    return Rendered(fill(template.layout_for(infill), texts), tuple(broken))
