@@ -1,5 +1,5 @@
-"""The playground: its files, and the routes that only it needs."""
+"""The playground: its files, and the routes that only it needs. It generates through OpenAI's routes."""
 
-from trimtab.dialects.route import Route
+from trimtab.playground.routes import ROUTES
 
-ROUTES: tuple[Route, ...] = ()
+__all__ = ["ROUTES"]

@@ -1,0 +1,84 @@
+"""What the page builds itself from: the knobs' declaration, the presets, and what the model can do."""
+
+from __future__ import annotations
+
+import json
+import math
+from typing import Any
+
+from trimtab.dialects.openai.fields import CHAT, COMPLETIONS
+from trimtab.dialects.registry import DIALECTS
+from trimtab.dialects.route import Json, Served
+from trimtab.knobs import KNOBS, Knob, Knobs, rules
+from trimtab.knobs.frozen import thaw
+from trimtab.knobs.presets import PRESETS
+from trimtab.knobs.steps import CUSTOM_STEPS, INFILL
+
+_COMMON = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "max_output_tokens", "seed")
+_MODES = {
+    "chat": ("Chat", "v1/chat/completions", CHAT),
+    "completion": ("Completion", "v1/completions", COMPLETIONS),
+    "infill": ("Infill", "v1/completions", COMPLETIONS),
+}
+# The page's editors. A rule that is not here gets one by its type, or else is typed as JSON.
+_EDITORS: dict[str, tuple[rules.Rule[Any], ...]] = {
+    "lines": (rules.TEXTS, rules.CHOICES),
+    "ids": (rules.TOKEN_IDS, rules.SOME_TOKEN_IDS),
+    "biases": (rules.BIASES,),
+    "schema": (rules.SCHEMA,),
+    "order": (rules.STEP_NAMES,),
+}
+_EDITORS_BY_TYPE = {"number": "number", "integer": "number", "boolean": "flag", "string": "text"}
+
+
+def declaration(served: Served) -> Json:
+    local = served.planner is not None
+    return {
+        "model": served.name,
+        "traces": local,
+        "stages": served.stages,
+        "modes": {
+            mode: {"title": title, "path": path, "defaults": _texts(served.defaults.over(dialect.defaults))}
+            for mode, (title, path, dialect) in _MODES.items()
+        },
+        "first_mode": "completion" if local and not served.info.chat_template else "chat",
+        "knobs": [_control(knob) for knob in KNOBS.values()],
+        "common": _COMMON,
+        "presets": {name: _texts(Knobs.preset(name)) for name in PRESETS},
+        "optional_steps": [INFILL, *CUSTOM_STEPS],
+        "dialects": {api.name: api.title for api in DIALECTS.values()},
+    }
+
+
+def _texts(knobs: Knobs) -> dict[str, str]:
+    """The page keeps each value as JSON text, since a JavaScript number cannot hold every seed."""
+    return {key: _text(value) for key, value in knobs.to_dict().items()}
+
+
+def _text(value: object) -> str:
+    whole = isinstance(value, float) and value.is_integer()
+    return json.dumps(value, ensure_ascii=False).removesuffix(".0" if whole else "")
+
+
+def _control(knob: Knob[Any, Any]) -> Json:
+    schema = knob.rule.schema
+    by_type = "choice" if "enum" in schema else _EDITORS_BY_TYPE.get(schema.get("type", ""), "json")
+    default = thaw(knob.default)
+    return {
+        "name": knob.name,
+        "group": knob.group,
+        "description": knob.description,
+        "kind": next((editor for editor, its_rules in _EDITORS.items() if knob.rule in its_rules), by_type),
+        "default": None if default in (None, [], {}) else _text(default),
+        "words": schema.get("enum"),
+        "slider": _slider(knob),
+    }
+
+
+def _slider(knob: Knob[Any, Any]) -> Json | None:
+    """A hundred stops or more, on round numbers, every one of which the rule allows."""
+    if knob.slider is None:
+        return None
+    (low, high), schema = knob.slider, knob.rule.schema
+    step = 1 if schema["type"] == "integer" else 10.0 ** math.floor(math.log10((high - low) / 100))
+    return {"min": low + step if schema.get("exclusiveMinimum") == low else low, "max": high, "step": step}

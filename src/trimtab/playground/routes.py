@@ -1,0 +1,114 @@
+"""The playground's routes. Each that is posted to takes a body of OpenAI's as `request`."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from trimtab.dialects.body import Body
+from trimtab.dialects.extras import trace_entry
+from trimtab.dialects.openai.replies import error_shape
+from trimtab.dialects.registry import api_named
+from trimtab.dialects.route import Json, Route, Served, Work
+from trimtab.dialects.translate import translate
+from trimtab.errors import KnobError, RequestError, TrimtabError, bad_field
+from trimtab.generation.request import Request
+from trimtab.generation.sequence import Sequence
+from trimtab.generation.writer import describe
+from trimtab.knobs import Knobs
+from trimtab.knobs.steps import DEFAULT_ORDER
+from trimtab.playground.declaration import declaration
+from trimtab.playground.snippets import snippets
+from trimtab.settings.advice import advise
+
+_DIALECT = "openai"
+
+
+def _request_in(body: Body) -> Request:
+    return api_named(_DIALECT).read(body.require("request", dict)).request
+
+
+def _check(body: Body, served: Served) -> Work:
+    """Refuse what generating would refuse; and else give the steps of each stage, and advice."""
+    request = _request_in(body)
+
+    def run() -> Json:
+        if served.planner:
+            served.planner.plan(request)
+        knobs = request.knobs.over(served.defaults).over(request.defaults)
+        return {
+            "steps": {"": _steps(knobs)} | {stage: _steps(knobs.for_stage(stage)) for stage in served.stages},
+            "seed": None if knobs.seed is None else str(knobs.seed),
+            "advice": advise(knobs, {key: request.knobs.spelling(key) for key in request.knobs.to_dict()}),
+        }
+
+    return Work([request], run)
+
+
+def _steps(knobs: Knobs) -> Json:
+    return {"order": [*dict.fromkeys((*knobs.order, *DEFAULT_ORDER))], "on": knobs.steps}
+
+
+def _redraw(body: Body, served: Served) -> Work:
+    """The trace that the request's knobs give at a position that an earlier trace named. The engine does nothing."""
+    request, name, planner = _request_in(body), body.require("moment", str), served.planner
+    if planner is None or planner.moments is None:
+        raise RequestError("a gateway leaves sampling to its upstream, and so has nothing to redraw")
+    if not request.knobs.trace:
+        raise bad_field("trace", request.knobs.trace, "must be at least 1")
+    moment = planner.moments.recall(name)
+
+    def run() -> Json:
+        plan = replace(planner.plan(request), moments=None)  # A dragged slider must not push out real positions.
+        if plan.prompt != moment.prompt.tolist():
+            raise RequestError("the prompt comes to other tokens than it did, so this needs a new run", param="prompt")
+        return trace_entry(describe(plan.tokenizer, Sequence(plan, moment.choice, 1).redraw(moment)))
+
+    return Work([request], run)
+
+
+def _code(body: Body, served: Served) -> Work:
+    request, dialect, url = _request_in(body), body.require("dialect", str), body.require("url", str)
+    keyed = body.take("keyed", bool, False)
+
+    def run() -> Json:
+        # The server's defaults shape the text too, and another engine knows nothing of them.
+        unset = request.knobs.over(served.defaults).to_dict().items()
+        fields = {key: value for key, value in unset if key not in request.knobs.to_dict()}
+        translation = translate({"model": served.name} | body.fields["request"] | fields, _DIALECT, dialect)
+        if dialect == "trimtab":  # Its own knobs go to OpenAI's routes, as extra fields.
+            translation = translation._replace(route=api_named(_DIALECT).target_for(request.prompt).path)
+        losses = [loss._asdict() for loss in translation.losses]
+        return {"snippets": snippets(translation, url, keyed=keyed), "losses": losses}
+
+    return Work([request], run)
+
+
+def _error(error: TrimtabError) -> Json:
+    """OpenAI's shape, with each fault under its key."""
+    shaped = error_shape(error)
+    if isinstance(error, KnobError):
+        shaped["error"]["faults"] = [{"key": fault.key, "message": fault.rule} for fault in error.faults]
+    return shaped
+
+
+_REQUEST, _TEXT = {"request": {"type": "object"}}, {"type": "string"}
+ROUTES = (
+    Route("GET", "/playground/declaration", lambda _, served: declaration(served), _error, "The playground's controls"),
+    Route("POST", "/playground/check", _check, _error, "Check a request without running it", properties=_REQUEST),
+    Route(
+        "POST",
+        "/playground/redraw",
+        _redraw,
+        _error,
+        "Trace one position again, under other knobs",
+        properties=_REQUEST | {"moment": _TEXT},
+    ),
+    Route(
+        "POST",
+        "/playground/code",
+        _code,
+        _error,
+        "Write a request as code, in any dialect",
+        properties=_REQUEST | {"dialect": _TEXT, "url": _TEXT, "keyed": {"type": "boolean"}},
+    ),
+)

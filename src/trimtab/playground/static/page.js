@@ -1,0 +1,19 @@
+// Putting the parts together.
+
+import { check } from "./checks.js";
+import { buildCopy } from "./copy.js";
+import { $ } from "./dom.js";
+import { buildInspector } from "./inspector.js";
+import { buildOrder } from "./order.js";
+import { buildOutput } from "./output.js";
+import { buildPanel } from "./panel.js";
+import { buildPrompt } from "./prompt.js";
+import { change, compare, onChange, server, state } from "./state.js";
+
+$("#model").textContent = server.model;
+$("#compare").checked = state.comparing;
+$("#compare").onchange = ({ target }) => compare(target.checked);
+for (const build of [buildPrompt, buildOutput, buildInspector, buildPanel, buildOrder, buildCopy]) build();
+onChange(check);
+change();
+$("main").hidden = false;
