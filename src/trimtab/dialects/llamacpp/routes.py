@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
+from dataclasses import replace
 from typing import Any
 
 from trimtab import __version__
@@ -14,7 +14,7 @@ from trimtab.dialects.llamacpp.fields import LLAMACPP, with_vocabulary
 from trimtab.dialects.llamacpp.replies import CompletionReply, error_shape, settings
 from trimtab.dialects.llamacpp.targets import TARGETS
 from trimtab.dialects.openai import routes as openai
-from trimtab.dialects.openai.fields import for_chat
+from trimtab.dialects.openai.fields import OPENAI, for_chat
 from trimtab.dialects.route import Call, Json, Route, Served
 from trimtab.dialects.schemas import COUNT, ENVELOPE, FLAG, IDS, PROMPTS, TEXT, list_of, object_of
 from trimtab.errors import bad_field
@@ -64,6 +64,15 @@ def _infill(body: Body, served: Served) -> Call:
         fields = Body(chunk, f"input_extra[{index}].")
         files.append(File(fields.take("filename", str) or "file", fields.require("text", str)))
     return _call(body, served, [Infill(prefix, suffix, files)])
+
+
+def chat(body: Body, served: Served) -> Call:
+    body.raw("response_fields")  # As there, it does nothing on this route.
+    own = with_vocabulary(served.tokenizer)
+    dialect = replace(
+        own, harmless=(*own.harmless, *OPENAI.harmless), unsupported={**OPENAI.unsupported, **own.unsupported}
+    )
+    return openai.chat(body, served, for_chat(dialect))
 
 
 def _tokenize(body: Body, served: Served) -> Json:
@@ -138,6 +147,6 @@ ROUTES = (
 )
 API = Api(
     LLAMACPP,
-    {"input_prefix": _infill, "messages": partial(openai.chat, dialect=for_chat(LLAMACPP)), "prompt": _completion},
+    {"input_prefix": _infill, "messages": chat, "prompt": _completion},
     TARGETS,
 )

@@ -33,7 +33,7 @@ class GenerateReply(GatheringReply):
 
     def __post_init__(self) -> None:
         super().__init__()
-        self._sent = 0
+        self._sent, self._early = 0, ""
         self._held: Json | None = None
 
     def whole(self, results: Sequence[Result]) -> Json | list[Any]:
@@ -47,24 +47,29 @@ class GenerateReply(GatheringReply):
         return [reply] if self.listed else reply
 
     def more(self, progress: Progress, delta: Delta) -> Iterator[str]:
+        knobs, whole = progress.start.knobs, self._early + delta.text
+        # Part of a token's text may come before the token. But only with logprobs are tokens sure to come at all.
+        self._early = whole if not delta.tokens and knobs.logprobs is not None else ""
+        if self._early:
+            return
         tokens = delta.tokens or (_NO_TOKEN,)
         texts = [token.text for token in tokens]
-        if "".join(texts) != delta.text:  # A character or a stop is split between tokens.
-            texts = [""] * (len(tokens) - 1) + [delta.text]
+        if "".join(texts) != whole:  # A character or a stop is split between tokens.
+            texts = [""] * (len(tokens) - 1) + [whole]
         for token, text in zip(tokens, texts, strict=True):
             yield from self._release()
             self._held = self._message(token, text)
         # The last token shares its message with the summary, so one that may be the last waits for the next event.
-        knobs = progress.start.knobs
-        if progress.tokens != knobs.max_output_tokens and not any(
-            stop.endswith(delta.text[-1:]) for stop in knobs.stop
-        ):
+        if progress.tokens != knobs.max_output_tokens and not any(stop.endswith(whole[-1:]) for stop in knobs.stop):
             yield from self._release()
 
     def closing(self, number: int, start: Start, choice: Choice) -> Iterator[str]:
+        if self._early:
+            yield from self._release()
+            self._held = self._message(_NO_TOKEN, self._early)
         if len(tokens := all_tokens(choice)) > len(choice.tokens):
             yield from self._release()
-            # Clients drop a special token's text, but would show that of a stop id.
+            # A stop id's text is left out, and only a special token tells clients to leave it out.
             self._held = self._message(tokens[-1], tokens[-1].text if tokens[-1].special else "")
         details = _details(start, choice) | {"input_length": start.prompt_tokens} if self.details else None
         summary = {"generated_text": self.opening_text + choice.text, "details": details, **notes([start])}

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 from trimtab.dialects.dialect import Sets
 from trimtab.dialects.openai.targets import CHAT_PATH, chat_logprobs
-from trimtab.dialects.prompts import CHAT_PARTS
 from trimtab.dialects.target import (
     TEMPERATURE_IF_SAMPLING,
     UNSENT,
@@ -22,7 +23,12 @@ from trimtab.dialects.target import (
 from trimtab.dialects.tgi.fields import TGI
 from trimtab.knobs.frozen import thaw
 from trimtab.knobs.steps import DEFAULT_ORDER
+from trimtab.text.messages import Message
 
+_CALLS_LOST = approximate(
+    "drops the tool calls of a message that also has content",
+    lambda messages: any(message["content"] and "tool_calls" in message for message in messages),
+)
 _LOGPROBS = (
     at_most("logprobs", 5),
     approximate(
@@ -40,6 +46,18 @@ def _constraints(name: str) -> dict[str, Sent]:
         "regex": Sent(name, write=lambda regex: {"type": "regex", "value": regex}),
         "choice": Sent(name, write=lambda choices: {"type": "regex", "value": any_of(choices)}),
     }
+
+
+def _message(message: Message) -> Message:
+    """It reads a message's calls only if there is no content, and wants an id on each."""
+    if "tool_calls" not in message:
+        return message
+    calls = [{"id": f"call_{index}", **call} for index, call in enumerate(message["tool_calls"])]
+    return {key: value for key, value in message.items() if value != ""} | {"tool_calls": calls}
+
+
+def _tool(tool: Mapping[str, Any]) -> dict[str, Any]:
+    return {**tool, "function": {"parameters": {"type": "object", "properties": {}}, **tool["function"]}}
 
 
 _KNOBS = {
@@ -75,7 +93,12 @@ TARGETS = (
         _GENERATE,
         path=CHAT_PATH,
         # It would take a model's name for an adapter's.
-        parts={name: sent for name, sent in CHAT_PARTS.items() if name not in ("model", "parallel_tool_calls")},
+        parts=same("stream", "tool_choice")
+        | {
+            "messages": Sent("messages", _CALLS_LOST, write=lambda messages: list(map(_message, messages))),
+            "tools": Sent("tools", write=lambda tools: list(map(_tool, tools))),
+            "continue_final_message": UNSENT,  # It always continues a last message of the assistant's.
+        },
         knobs=_KNOBS
         | same("temperature", always=True)
         | _constraints("response_format")
