@@ -8,7 +8,16 @@ from trimtab.text.tool_calls import CallParser
 ARGUMENTS = '{"text": "a \\"}\\" </tool_call> \\\\", "more": {"n": [1]}}'
 F, G = f'{{"name": "f", "arguments": {ARGUMENTS}}}', '{"name":"g","arguments":{}}'
 ONE, BOTH = [("f", ARGUMENTS)], [("f", ARGUMENTS), ("g", "{}")]
+TYPES = {"s": {"type": "string"}, "n": {"type": "integer"}, "o": {"anyOf": [{"type": "string"}, {"type": "null"}]}}
+FUNCTIONS = {"f": {"parameters": {"properties": TYPES}}, "g": {}}
+VALUES = {"s": "1", "n": "2", "o": "None", "b": "True", "x": " a\n<b>"}
+TAGGED = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in VALUES.items())
 CALLS = [
+    (
+        f"<tool_call>\n<function=f>\n{TAGGED}</function>\n</tool_call>\n<tool_call><function=g></function></tool_call>",
+        "",
+        [("f", '{"s": "1", "n": 2, "o": null, "b": true, "x": " a\\n<b>"}'), ("g", "{}")],
+    ),
     (f"<tool_call>\n{F}\n</tool_call>\n<tool_call>{G}</tool_call>\n", "", BOTH),
     (f"Let me look. <tool_call>{F}</tool_call>Done", "Let me look. Done", ONE),
     (f"<tool_call>{F}", "", ONE),
@@ -26,6 +35,8 @@ NOT_CALLS = [
     '{"name": "f"}',
     '{"name": "Ada", "arguments": {}}',
     '{"colour": "red"} and more',
+    "<tool_call><function=h></function>",
+    "<tool_call><function=f><parameter=s>1</function>",
     "<tool_call>oops</tool_call>",
     '<tool_call>{"name": "f", "arguments": 3}</tool_call>',
     f"For example: {F}",
@@ -36,12 +47,13 @@ NOT_CALLS = [
 FRAGMENTS = [
     *("<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]", "<|python_tag|>", F, G, ARGUMENTS),
     *('{"name": "f", "arguments": ', '"name"', '"arguments"', '"type": "function", ', '"f"', "null"),
+    *("<tool_call><function=f>", "</function>", "<parameter=n>", "</parameter>"),
     *'{}[]":,;\\<f \n\xa0é',
 ]
 
 
 def parse(chunks, parallel=True):
-    parser, content, calls = CallParser(("f", "g"), parallel=parallel), "", []
+    parser, content, calls = CallParser(FUNCTIONS, parallel=parallel), "", []
     for chunk in chunks:
         text, deltas = parser.feed(chunk)
         content += text
@@ -64,7 +76,7 @@ def test_arguments_stream_before_the_call_is_complete():
 
 
 def test_one_call_is_all_without_parallel_calls():
-    assert parse([CALLS[0][0]], parallel=False) == ("", ONE, False)
+    assert parse([f"{F}; {G}"], parallel=False) == ("", ONE, False)
 
 
 def test_deep_nesting_is_content():

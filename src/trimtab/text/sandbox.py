@@ -20,7 +20,7 @@ from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
-MOST_SECONDS = 3.0  # Of processor time.
+MOST_SECONDS = 10.0  # Of processor time. Some honest templates are quadratic in the number of messages.
 MOST_CHARACTERS = 100_000_000  # In all the values made. An item of a list counts as eight.
 
 

@@ -6,9 +6,11 @@ import json
 import re
 import secrets
 import string
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
+from trimtab.text import tagged_calls
 from trimtab.text.stops import Patterns
 from trimtab.text.tools import NAME
 
@@ -60,8 +62,8 @@ class _Brackets:
 class CallParser:
     """Feed text in; get back content and calls. Whatever turns out not to be a call comes back as content."""
 
-    def __init__(self, names: Collection[str], *, parallel: bool = True) -> None:
-        self._names, self._parallel = names, parallel
+    def __init__(self, functions: Mapping[str, Mapping[str, Any]], *, parallel: bool = True) -> None:
+        self._functions, self._parallel = functions, parallel
         self._state: Callable[[], bool] = self._head  # Llama 3's calls have no opener, but start the reply.
         self._buffer = self._opener = ""
         self._brackets, self._scanned, self._wrapped = _Brackets(), 0, False
@@ -109,7 +111,7 @@ class CallParser:
         buffer, named = self._buffer, self._opener == "[TOOL_CALLS]"
         wrapped = _HEAD.match(buffer)
         if head := wrapped or (named and _NAMED_HEAD.match(buffer)):
-            if head[1] not in self._names:
+            if head[1] not in self._functions:
                 return self._give_back()
             self._take(head.end())
             self._begin(head[1])
@@ -118,6 +120,8 @@ class CallParser:
         body = buffer.lstrip(_BLANKS + "[")
         if not body or (named and _PARTIAL_NAMED_HEAD.fullmatch(buffer)):
             return False
+        if self._opener == "<tool_call>" and tagged_calls.START.startswith(body[: len(tagged_calls.START)]):
+            return self._tagged(len(buffer) - len(body))
         key = _FIRST_KEY.match(buffer)
         if body[0] != "{" or (key and key[1] not in ("name", "type", "arguments", "parameters", "id")):
             return self._give_back()
@@ -125,21 +129,31 @@ class CallParser:
         if end is None:
             self._scanned = len(buffer)
             return False
-        return self._whole_call(buffer[len(buffer) - len(body) : self._scanned + end], self._scanned + end)
+        end += self._scanned
+        return self._whole_call(lambda: json.loads(buffer[len(buffer) - len(body) : end]), end)
 
-    def _whole_call(self, source: str, length: int) -> bool:
-        """A call whose keys come in another order, or whose arguments are a string, cannot stream."""
+    def _tagged(self, start: int) -> bool:
+        found = self._buffer.find(tagged_calls.END, max(self._scanned - len(tagged_calls.END), 0))
+        if found < 0:
+            self._scanned = len(self._buffer)
+            return False
+        end = found + len(tagged_calls.END)
+        return self._whole_call(lambda: tagged_calls.read_tagged(self._buffer[start:end], self._functions), end)
+
+    def _whole_call(self, read: Callable[[], dict[str, Any] | None], length: int) -> bool:
+        """A call in tags, with its keys in another order, or with a string for arguments, cannot stream."""
         try:
-            call = json.loads(source)
+            call = read() or {}
             arguments = call.get("arguments", call.get("parameters", {} if self._opener else None))
             arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
             text = json.dumps(arguments, ensure_ascii=False, allow_nan=False).encode().decode()
         except (ValueError, RecursionError):
             return self._give_back()
-        if not isinstance(call.get("name"), str) or call["name"] not in self._names or not isinstance(arguments, dict):
+        name = call.get("name")
+        if not isinstance(name, str) or name not in self._functions or not isinstance(arguments, dict):
             return self._give_back()
         self._take(length)
-        self._begin(call["name"], text)
+        self._begin(name, text)
         self._state, self.done = self._between, not self._parallel
         return True
 
