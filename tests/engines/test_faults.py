@@ -14,6 +14,7 @@ from trimtab.engines.llamacpp import weights
 from trimtab.engines.llamacpp.sources import gguf_for
 from trimtab.engines.llamacpp.weights import llama
 from trimtab.engines.protocol import Step
+from trimtab.errors import UnavailableError
 
 KILL_HALF_WAY = """
 import gguf, itertools, os
@@ -148,3 +149,21 @@ def test_a_path_that_llamacpp_logs_stays_out_of_the_error(checkpoint, opened, mo
     monkeypatch.setattr(llama, "llama_decode", lambda *_: weights._on_log(4, line, None) or -3)
     with pytest.raises(GenerationError, match=r": failed at ggml\.c:12 and ggml\.c, with 3/4 done$"):
         engine.prefill(0, 0, [1, 2])
+
+
+def test_a_model_closed_while_text_is_tokenized_is_freed_afterwards(checkpoint, opened, monkeypatch):
+    freed, free, tokenize = [], llama.llama_model_free, llama.llama_tokenize
+    gguf_for(str(checkpoint))
+    monkeypatch.setattr(llama, "llama_model_free", lambda handle: freed.append(handle) or free(handle))
+    engine = opened(checkpoint)
+
+    def close_first(*arguments):
+        engine.close()
+        assert not freed
+        return tokenize(*arguments)
+
+    monkeypatch.setattr(llama, "llama_tokenize", close_first)
+    assert engine.tokenizer.decode(engine.tokenizer.encode("the rain")) == "the rain"
+    assert len(freed) == 1
+    with pytest.raises(UnavailableError, match="closed"):
+        engine.tokenizer.encode("the rain")

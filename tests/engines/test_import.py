@@ -70,7 +70,8 @@ def test_it_is_cached_until_the_checkpoint_changes(checkpoint):
 
 def test_a_first_load_shows_progress_and_needs_no_pytorch(hub, checkpoint):
     hub.repos["owner/tiny"] = checkpoint
-    code = "import sys; sys.modules['torch'] = None; import trimtab.engines as e; e.open_engine('owner/tiny', e.EngineOptions())"
+    code = "import sys, trimtab.engines as e; sys.modules['torch'] = None; "
+    code += "e.open_engine('owner/tiny', e.EngineOptions())"
     shown = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stderr
     assert "Fetching 1 files: 100%" in shown
     assert "Importing tiny" in shown

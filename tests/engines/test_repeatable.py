@@ -49,6 +49,8 @@ def extend(engine, slot, tokens, start=0):
 def assert_repeatable(engine, length, longest_mate):
     assert engine.repeatable
     prompt = tiny.tokens(length, 1)
+    scored = engine.prefill(0, 0, prompt[:20], every_row=True)[-1].copy()
+    np.testing.assert_array_equal(scored, extend(engine, 1, prompt[:20]))
     alone = logits(engine, prompt)
     for arrangement in (
         {"cuts": (2, 5, 12), "slot": 1, "mates": {0: 3, 2: longest_mate}},

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -53,7 +54,7 @@ class Context:
             cause = "the KV cache is full" if status == _NO_ROOM else last_error()
             raise GenerationError(f"llama.cpp could not evaluate the tokens: {cause}")
         address = ctypes.addressof(llama.llama_get_logits(self._handle).contents)
-        logits = (ctypes.c_float * (outputs * self._vocab_size)).from_address(address)
+        logits: Any = (ctypes.c_float * (outputs * self._vocab_size)).from_address(address)
         return np.frombuffer(logits, np.float32).reshape(outputs, self._vocab_size)
 
     def truncate(self, sequence: int, length: int) -> int:

@@ -50,6 +50,7 @@ def write_gguf(folder: Path, target: Path, kind: str, title: str) -> None:
     config = read_json(folder / "config.json")
     tensors = _named_tensors(folder, config)
     _check_shapes(folder, tensors, config)
+    wanted = gguf.GGMLQuantizationType[kind]
     with closing(gguf.GGUFWriter(target, "llama")) as writer:
         _describe(writer, config)
         checked_vocabulary(folder, config, scratch=target).write_to(writer)
@@ -58,8 +59,8 @@ def write_gguf(folder: Path, target: Path, kind: str, title: str) -> None:
         writer.add_name(title)
         writer.add_file_type(gguf.LlamaFileType["ALL_F32" if kind == "F32" else f"MOSTLY_{kind}"])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-        _write_header(writer, tensors, _Type[kind])
-    _append_tensors(target, tensors, config, _Type[kind], title)
+        _write_header(writer, tensors, wanted)
+    _append_tensors(target, tensors, config, wanted, title)
 
 
 def _heads(config: Mapping[str, Any]) -> tuple[int, int]:

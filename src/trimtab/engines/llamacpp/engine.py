@@ -58,7 +58,9 @@ class LlamaCppEngine(CheckedEngine):
 
     def _prefill(self, slot: int, tokens: Sequence[int], outputs: int) -> NDArray[np.float32]:
         sequence, start = self._sequences[slot], len(self._held[slot])
-        return self._native.evaluate([Step(sequence, start + n, token) for n, token in enumerate(tokens)], outputs)
+        steps = [Step(sequence, start + offset, token) for offset, token in enumerate(tokens)]
+        # The last layer sees only the rows that are asked for, and a lone one may take another kernel.
+        return self._native.evaluate(steps, outputs if self.batches else max(outputs, min(len(steps), 2)))[-outputs:]
 
     def _decode(self, steps: Sequence[Step]) -> Sequence[NDArray[np.float32]]:
         if not self.batches:

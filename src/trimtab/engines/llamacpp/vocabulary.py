@@ -31,7 +31,7 @@ _PROBES = (
 class Vocabulary:
     tokens: list[str]
     types: list[gguf.TokenType]
-    merges: list[tuple[str, str]]
+    merges: list[tuple[str, ...]]
     bos: int | None
     eos: int | None
     adds_bos: bool
@@ -47,7 +47,7 @@ class Vocabulary:
             writer.add_tokenizer_pre(self.splitter)
             writer.add_token_merges([" ".join(pair) for pair in self.merges])
         else:  # SentencePiece merges the pair that makes the token with the best score.
-            ranks = {left + right: rank for rank, (left, right) in reversed(list(enumerate(self.merges)))}
+            ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(self.merges)))}
             writer.add_token_scores([-float(ranks.get(token, len(self.merges))) for token in self.tokens])
         if self.bos is not None:
             writer.add_bos_token_id(self.bos)

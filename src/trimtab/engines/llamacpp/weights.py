@@ -17,7 +17,7 @@ from typing import Any
 import llama_cpp
 
 from trimtab.engines.protocol import ModelInfo
-from trimtab.errors import ModelError, UnsupportedModelError
+from trimtab.errors import ModelError, UnavailableError, UnsupportedModelError
 from trimtab.text.tokenizer import Tokenizer
 
 llama: Any = llama_cpp  # Its annotations describe Python values, where ctypes takes and gives pointers.
@@ -77,6 +77,14 @@ def wants_gpu(device: str) -> bool:
     return has_gpu and device != "cpu"
 
 
+class _Lease:
+    """Frees a model when the last reference to it goes."""
+
+    def __init__(self, handle: object) -> None:
+        free = weakref.finalize(self, llama.llama_model_free, handle)
+        free.atexit = False  # A context may still be running on another thread.
+
+
 class Weights:
     """Freed by `close`, after which the tokenizer can no longer encode."""
 
@@ -94,9 +102,11 @@ class Weights:
             cause = last_error()
             advice = "It needs a newer llama.cpp" if "unknown" in cause else "If it is damaged, delete it and try again"
             raise ModelError(f"llama.cpp cannot load {files[0].resolve()}: {cause}. {advice}.")
-        self.close = weakref.finalize(self, llama.llama_model_free, self.handle)
-        self.close.atexit = False  # A context may still be running on another thread.
+        self._lease: _Lease | None = _Lease(self.handle)
         self._vocab = llama.llama_model_get_vocab(self.handle)
+
+    def close(self) -> None:
+        self._lease = None
 
     def check_causal(self) -> None:
         """llama.cpp also loads embedding, translation and diffusion models, and would abort on decoding them."""
@@ -159,8 +169,9 @@ class Weights:
         return pieces
 
     def encode(self, text: str, parse_special: bool) -> list[int]:
-        if not self.close.alive:
-            raise ModelError("the model is closed")
+        lease = self._lease  # Held until this returns, should another thread close the model meanwhile.
+        if lease is None:
+            raise UnavailableError("the model is closed")
         data = text.encode()
         size = len(data) + 8
         while True:

@@ -13,8 +13,9 @@ from typing import Any
 import torch
 from transformers import cache_utils
 
+_FULL: Any = cache_utils.DynamicLayer
 _WINDOWED = cache_utils.DynamicSlidingWindowLayer
-_PER_TOKEN = {cache_utils.DynamicLayer, cache_utils.DummyLayer}
+_PER_TOKEN = {_FULL, cache_utils.DummyLayer}
 _JOINABLE = {*_PER_TOKEN, cache_utils.LinearAttentionLayer, cache_utils.LinearAttentionAndFullAttentionLayer}
 _Combine = Callable[[list[torch.Tensor]], torch.Tensor]
 
@@ -29,7 +30,7 @@ class SlotCaches:
         self._joined: Any = None
         kinds = {type(layer) for layer in self._empty().layers}
         self._per_token, self._joinable = kinds <= _PER_TOKEN, kinds <= _JOINABLE
-        self.attends = any(issubclass(kind, cache_utils.DynamicLayer) for kind in kinds)
+        self.attends = any(issubclass(kind, _FULL) for kind in kinds)
 
     def of(self, lengths: dict[int, int]) -> Any:
         """The cache with a row for each slot of these lengths, for the model to extend."""
@@ -63,7 +64,7 @@ class SlotCaches:
     def _empty(self) -> Any:
         """A sliding window keeps every token too, so that it can be cut back. The model's mask does the sliding."""
         cache: Any = cache_utils.DynamicCache(config=self._config)
-        cache.layers = [cache_utils.DynamicLayer() if type(layer) is _WINDOWED else layer for layer in cache.layers]
+        cache.layers = [_FULL() if type(layer) is _WINDOWED else layer for layer in cache.layers]
         return cache
 
     def _own(self, slot: int) -> Any:

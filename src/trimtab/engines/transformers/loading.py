@@ -51,8 +51,9 @@ def device_for(name: str) -> torch.device:
 def load_network(folder: Path, device: torch.device, options: EngineOptions) -> Any:
     """On a CPU the default is float32: half precision is slow on many, and its logits move with the batch."""
     dtype = "float32" if options.dtype == "auto" and device.type == "cpu" else options.dtype
+    auto: Any = transformers.AutoModelForCausalLM
     with _explained(folder):
-        network, report = transformers.AutoModelForCausalLM.from_pretrained(
+        network, report = auto.from_pretrained(
             folder, dtype=dtype, trust_remote_code=options.trust_remote_code, output_loading_info=True
         )
         if missing := sorted(report["missing_keys"]):  # transformers would fill them with random numbers.
