@@ -65,3 +65,11 @@ def test_a_taken_port_is_reported_before_the_model_is_sought(trimtab_command):
 def test_settings_that_cannot_work_exit_with_2(trimtab_command, flags, cause):
     status, _, err = trimtab_command("serve", "--port", 0, *flags)
     assert (status, cause in err) == (2, True)
+
+
+def test_a_misspelt_variable_is_named_and_an_empty_key_refused(trimtab_command, monkeypatch, caplog):
+    monkeypatch.setenv("TRIMTAB_TEMPRATURE", "0")
+    monkeypatch.setenv("TRIMTAB_API_KEY", "")
+    status, _, err = trimtab_command("serve", "--port", 0)
+    assert (status, "TRIMTAB_API_KEY is empty" in err) == (2, True)
+    assert "did you mean TRIMTAB_TEMPERATURE?" in caplog.text

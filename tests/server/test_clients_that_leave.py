@@ -13,7 +13,7 @@ def test_a_dropped_request_stops_within_two_steps_whether_running_or_queued(rig,
     with server.send_unread(TEXT, LONG | {"stream": stream}) as running:
         wait_until(lambda: server.engine.evaluated("decode"))
         with server.engine.held():
-            server.engine.waiting.wait()
+            wait_until(server.engine.waiting.is_set)
             with server.send_unread(TEXT, LONG | {"prompt": "Queued", "stream": stream}):
                 wait_until(lambda: server.model.worker.waiting == 1)
             running.close()

@@ -54,13 +54,22 @@ def test_a_full_queue_is_a_429_and_those_in_it_are_served(rig):
     with ThreadPoolExecutor() as pool:
         with server.engine.held():
             accepted = [pool.submit(server.complete)]
-            server.engine.waiting.wait()
+            wait_until(server.engine.waiting.is_set)
             for count in (1, 2):
                 accepted.append(pool.submit(server.complete))
                 wait_until(lambda count=count: server.model.worker.waiting == count)
             refused = server.complete()
         assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
         assert [reply.result().json()["choices"][0]["text"] for reply in accepted] == ["Hello there"] * 3
+
+
+def test_large_bodies_share_one_budget_until_their_requests_end(rig):
+    server, large = rig(limits={"held_bytes": 1500}), {"metadata": "x" * 1000}
+    with ThreadPoolExecutor() as pool, server.engine.held():
+        first = pool.submit(server.complete, **large)
+        wait_until(server.engine.waiting.is_set)
+        assert server.complete(**large).status_code == 429
+    assert [first.result().status_code, server.complete(**large).status_code] == [200, 200]
 
 
 def test_a_limit_must_be_positive():

@@ -21,8 +21,13 @@ _REPEATED = (rules.TEXTS, rules.CHOICES)
 _COMMA_SEPARATED = (rules.TOKEN_IDS, rules.SOME_TOKEN_IDS, rules.STEP_NAMES)
 
 
-def flag(name: str, kind: Any, default: Any, *spellings: str, **option: Any) -> inspect.Parameter:
-    annotation = Annotated[kind, typer.Option(*spellings, **{"show_envvar": False, **option})]
+def option(*spellings: str, **settings: Any) -> Any:
+    """Without the type and the variable's name, which would crowd a hundred flags' help."""
+    return typer.Option(*spellings, **{"show_envvar": False, "metavar": "", **settings})
+
+
+def flag(name: str, kind: Any, default: Any, *spellings: str, **settings: Any) -> inspect.Parameter:
+    annotation = Annotated[kind, option(*spellings, **settings)]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 
 
@@ -66,7 +71,7 @@ def _knob_flag(spelling: str, knob: Knob[Any, Any]) -> inspect.Parameter:
         words.append(f"Also {', '.join(map(_dashed, knob.aliases))}.")
     panel = f"Knobs: {knob.group.lower()}"
     hidden = spelling != knob.name
-    return flag(spelling, kind, None, *names, help=" ".join(words), rich_help_panel=panel, hidden=hidden, metavar="")
+    return flag(spelling, kind, None, *names, help=" ".join(words), rich_help_panel=panel, hidden=hidden)
 
 
 def _value(key: str, text: Any) -> Any:
@@ -109,6 +114,6 @@ def _knobs(flags: Mapping[str, Any]) -> Knobs:
 _SET_HELP = "Any knob, as KEY=VALUE; a stage's knob is like answer_temperature=0. Repeat the flag for more."
 _KNOB_FLAGS = [
     *(_knob_flag(spelling, KNOBS[name]) for spelling, (name, _) in SPELLINGS.items()),
-    flag("set", list[str] | None, None, "--set", help=_SET_HELP, rich_help_panel="Knobs: stages", metavar=""),
+    flag("set", list[str] | None, None, "--set", help=_SET_HELP, rich_help_panel="Knobs: stages"),
 ]
 with_knob_flags = flag_group("knobs", _KNOB_FLAGS, _knobs)

@@ -8,9 +8,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument
 
-from trimtab.cli.flags import with_knob_flags
+from trimtab.cli.flags import option, with_knob_flags
 from trimtab.cli.loading import DEFAULT_MODEL, MODEL_HELP, PRESET_HELP, log_to_stderr, over_preset, with_model_flags
 from trimtab.errors import RequestError, TrimtabWarning
 from trimtab.knobs import Knobs
@@ -26,12 +26,12 @@ def run(
     model: Annotated[str, Argument(help=MODEL_HELP)] = DEFAULT_MODEL,
     prompt: Annotated[str | None, Argument(help="If absent: standard input, or a chat in a terminal.")] = None,
     *,
-    system: Annotated[str | None, Option(help="The chat's system message.")] = None,
-    raw: Annotated[bool, Option("--raw", help="Continue the prompt as it is, without the chat template.")] = False,
-    suffix: Annotated[str | None, Option(help="Fill in between the prompt and this text.")] = None,
-    preset: Annotated[str | None, Option(help=PRESET_HELP, metavar="NAME|FILE")] = None,
-    strict: Annotated[bool, Option("--strict", help="Make every warning an error.")] = False,
-    as_json: Annotated[bool, Option("--json", help="Print one JSON reply, in the shape of OpenAI's chat.")] = False,
+    system: Annotated[str | None, option(help="The chat's system message.")] = None,
+    raw: Annotated[bool, option("--raw", help="Continue the prompt as it is, without the chat template.")] = False,
+    suffix: Annotated[str | None, option(help="Fill in between the prompt and this text.")] = None,
+    preset: Annotated[str | None, option(help=PRESET_HELP, metavar="NAME|FILE")] = None,
+    strict: Annotated[bool, option("--strict", help="Make every warning an error.")] = False,
+    as_json: Annotated[bool, option("--json", help="Print one JSON reply, in the shape of OpenAI's chat.")] = False,
     loading: dict[str, Any],
     knobs: Knobs,
 ) -> None:

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import logging
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import fields
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Context
 
-from trimtab.cli.flags import flag, flag_group, with_knob_flags
+from trimtab.cli.flags import flag, flag_group, option, with_knob_flags
 from trimtab.cli.loading import DEFAULT_MODEL, MODEL_HELP, PRESET_HELP, log_to_stderr, over_preset, with_model_flags
 from trimtab.engines.protocol import EngineOptions
 from trimtab.errors import RequestError
 from trimtab.knobs import Knobs
+from trimtab.knobs.names import nearest
 from trimtab.server.limits import Limits
 
 if TYPE_CHECKING:
@@ -31,13 +33,14 @@ _with_limit_flags = flag_group(
 
 
 def _option(panel: str, words: str, *spellings: str, **more: Any) -> Any:
-    return Option(*spellings, help=words, rich_help_panel=panel, show_envvar=False, **more)
+    return option(*spellings, help=words, rich_help_panel=panel, **more)
 
 
 @with_knob_flags
 @_with_limit_flags
 @with_model_flags
 def serve(
+    command: Context,
     model: Annotated[
         str | None,
         Argument(
@@ -73,6 +76,7 @@ def serve(
     from trimtab.server.run import Server, listen
 
     log_to_stderr("%(asctime)s %(levelname)s %(message)s", logging.DEBUG if verbose else logging.INFO)
+    _check_variables(command)
     access, defaults = Access(api_key, cors or (), allow_host or ()), over_preset(knobs, preset)
     if upstream is None and upstream_dialect is None:
         opening = _local(model or DEFAULT_MODEL, limits, loading | {"preset": defaults, "strict": strict})
@@ -83,6 +87,16 @@ def serve(
         opening = _gateway(upstream, upstream_dialect, loading, options | {"most_running": limits.queue})
     with listen(host, port) as listener, opening as backend:
         Server(Service(backend, limits, access, log_prompts), listener, drain_seconds).run_until_told()
+
+
+def _check_variables(command: Context) -> None:
+    """Typer would ignore a misspelt variable, and take an empty key for no key."""
+    known = {f"TRIMTAB_{parameter.name}".upper() for parameter in command.command.params} | {"TRIMTAB_UPSTREAM_KEY"}
+    for name in os.environ.keys() - known:
+        if name.startswith("TRIMTAB_") and (likely := nearest(name, known)):
+            logging.getLogger(__name__).warning("%s is not a setting; did you mean %s?", name, likely)
+    if os.environ.get("TRIMTAB_API_KEY") == "":
+        raise RequestError("TRIMTAB_API_KEY is empty; give it a key, or unset it")
 
 
 @contextmanager

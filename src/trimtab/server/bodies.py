@@ -5,8 +5,8 @@ from __future__ import annotations
 import asyncio
 import json
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from typing import Any, NamedTuple
 
 from starlette.requests import Request
@@ -14,15 +14,24 @@ from starlette.requests import Request
 from trimtab.errors import OverloadedError, RequestError, brief
 from trimtab.server.limits import Limits, flag_for, nesting
 
-_BODIES_AT_ONCE = 16  # The memory for all unfinished uploads, in bodies of the largest size.
-
 
 class Uploads:
+    """A body counts against `held_bytes` until its request ends, since what was read from it lives that long."""
+
     def __init__(self, limits: Limits) -> None:
         self._limits, self._held = limits, 0
 
-    async def receive(self, request: Request) -> bytes:
-        limits, data = self._limits, bytearray()
+    @asynccontextmanager
+    async def receiving(self, request: Request) -> AsyncIterator[bytearray]:
+        data = bytearray()
+        try:
+            await self._receive(request, data)
+            yield data
+        finally:
+            self._held -= len(data)
+
+    async def _receive(self, request: Request, data: bytearray) -> None:
+        limits = self._limits
         if (encoding := request.headers.get("content-encoding", "identity")) != "identity":
             raise RequestError(f"a body in the encoding {brief(encoding)} is not supported", status=415)
         limits.hold("body_bytes", int(request.headers.get("content-length", 0)), "the body has {} bytes", status=413)
@@ -32,14 +41,11 @@ class Uploads:
                     data += chunk
                     self._held += len(chunk)
                     limits.hold("body_bytes", len(data), "the body has {} bytes or more", status=413)
-                    if self._held > _BODIES_AT_ONCE * limits.body_bytes:
-                        raise OverloadedError("too many large requests are arriving at once")
+                    if self._held > max(limits.held_bytes, len(data)):
+                        raise OverloadedError(f"too many large requests are unfinished ({flag_for('held_bytes')})")
         except TimeoutError:
             message = f"the body did not arrive within {limits.stall_seconds} seconds ({flag_for('stall_seconds')})"
             raise RequestError(message, status=408) from None
-        finally:
-            self._held -= len(data)
-        return bytes(data)
 
 
 class Parsed(NamedTuple):
@@ -54,7 +60,7 @@ class Parsed(NamedTuple):
             raise RequestError(f"the body holds {self.not_finite[0]:.40}, which is not a finite number")
 
 
-def parse(data: bytes, limits: Limits) -> Parsed:
+def parse(data: bytearray, limits: Limits) -> Parsed:
     """JSON in UTF-8, 16 or 32, with or without a BOM, whatever the Content-Type says."""
     not_finite: list[str] = []
 

@@ -19,7 +19,7 @@ from trimtab.errors import RequestError, TrimtabError, UnavailableError
 from trimtab.generation.events import Event, Result
 from trimtab.server.access import Access
 from trimtab.server.backend import Backend, Batch, weight
-from trimtab.server.bodies import Uploads, parse
+from trimtab.server.bodies import Parsed, Uploads, parse
 from trimtab.server.limits import Limits
 from trimtab.server.metrics import CLIENT_GONE, Metrics, Record
 
@@ -88,21 +88,21 @@ class Exchange:
             self._record.end(routine=self._route is None)
 
     async def _answer(self, routes: Sequence[Route]) -> None:
-        outcome = await self._read(routes)
-        if isinstance(outcome, Call):
-            await self._while_client_waits(outcome)
-            return
-        reply = await asyncio.to_thread(outcome.run) if isinstance(outcome, Work) else outcome
-        await self._respond_json(200, _encoded(compact(reply)))
+        async with self._service.uploads.receiving(self._request) as data:
+            outcome = await self._read(routes, data)
+            if isinstance(outcome, Call):
+                await self._while_client_waits(outcome)
+                return
+            reply = await asyncio.to_thread(outcome.run) if isinstance(outcome, Work) else outcome
+            await self._respond_json(200, _encoded(compact(reply)))
 
-    async def _read(self, routes: Sequence[Route]) -> Call | Work | Json:
+    async def _read(self, routes: Sequence[Route], data: bytearray) -> Call | Work | Json:
         service = self._service
-        data = await service.uploads.receive(self._request) if self._request.method == "POST" else b"{}"
-        if service.log_prompts:
+        if service.log_prompts and data:
             self._record.log_body(data)
 
         def handle() -> Call | Work | Json:
-            parsed = parse(data, service.limits)
+            parsed = parse(data, service.limits) if self._request.method == "POST" else Parsed({}, [])
             self._route = route = next((route for route in routes if route.claims(parsed.fields)), routes[-1])
             with parsed.refusing_what_is_not_finite():
                 outcome = route.handle(Body(parsed.fields), service.backend.served)

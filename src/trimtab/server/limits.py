@@ -19,6 +19,7 @@ def _limit(default: int, counts: str) -> Any:
 @dataclass(frozen=True)
 class Limits:
     body_bytes: int = _limit(8 * 2**20, "Bytes in a request's body.")
+    held_bytes: int = _limit(128 * 2**20, "Bytes in the bodies of all unfinished requests.")
     json_depth: int = _limit(128, "Levels of nesting in a body, and so in a schema.")
     grammar_size: int = _limit(2**19, "Characters in a schema, regex, grammar or choice list, or in all tools.")
     stops: int = _limit(256, "Stop strings, and likewise DRY's sequence breakers.")

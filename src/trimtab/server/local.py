@@ -11,13 +11,13 @@ from dataclasses import replace
 from functools import partial
 
 from trimtab.dialects.route import Call, Served
-from trimtab.errors import TrimtabError
+from trimtab.errors import OverloadedError, TrimtabError
 from trimtab.generation.events import Event, Start
 from trimtab.generation.moments import Moments
 from trimtab.generation.scheduler import Job
 from trimtab.model import Model
 from trimtab.server.backend import Batch, weight
-from trimtab.server.limits import Limits
+from trimtab.server.limits import Limits, flag_for
 
 _PLANNERS = 4  # Threads that tokenize and compile grammars; so many can be slow at once and hold up nobody.
 _PLAIN_BATCH = 4096  # A plain reply wakes the event loop only this often, since each wake slows the engine.
@@ -53,17 +53,17 @@ class LocalBackend:
         return self._model.worker.alive
 
     async def generate(self, call: Call) -> AsyncGenerator[Batch, None]:
+        if self._waiting() >= self._limits.queue:
+            raise OverloadedError(f"the queue is full, at {self._limits.queue} prompts ({flag_for('queue')})")
         inbox = _Inbox(self._limits, streaming=call.stream)
-        self._planning += 1
+        self._planning += len(call.requests)
         try:
-            plans = await asyncio.wrap_future(
-                self._planners.submit(lambda: [*map(self._model.planner.plan, call.requests)])
-            )
+            plans = await asyncio.wrap_future(self._planners.submit(list, map(self._model.planner.plan, call.requests)))
         finally:
-            self._planning -= 1
+            self._planning -= len(call.requests)
         inbox.jobs = [Job(plan, partial(inbox.put, index)) for index, plan in enumerate(plans)]
         try:
-            self._model.worker.submit(inbox.jobs, self._limits.queue - self._planning)
+            self._model.worker.submit(inbox.jobs)
             while batch := await inbox.take():
                 yield batch
         finally:
@@ -72,7 +72,7 @@ class LocalBackend:
     def gauges(self) -> Mapping[str, float]:
         worker = self._model.worker
         return {
-            "waiting": worker.waiting + self._planning,
+            "waiting": self._waiting(),
             "running": worker.scheduler.busy_slots,
             "engine_seconds": worker.scheduler.timings.engine,
             "sampling_seconds": worker.scheduler.timings.sampling,
@@ -80,6 +80,9 @@ class LocalBackend:
 
     async def close(self) -> None:
         await asyncio.to_thread(self._planners.shutdown, cancel_futures=True)
+
+    def _waiting(self) -> int:
+        return self._model.worker.waiting + self._planning
 
 
 class _Inbox:

@@ -100,7 +100,7 @@ class Record:
         words = [self._method, self._route, str(self.status), f"{time.monotonic() - self._began:.3f}s", f"id={self.id}"]
         _log.log(logging.DEBUG if routine and self.status == 200 else level, " ".join([*words, *tokens, *self._notes]))
 
-    def log_body(self, data: bytes) -> None:
+    def log_body(self, data: bytearray) -> None:
         _log.info("id=%s body=%r", self.id, data.decode(errors="replace"))
 
 
