@@ -112,6 +112,7 @@ def test_sillytavern_has_its_own_names_and_off_values():
     assert knobs.steps == ("bias", "repetition", "frequency", "temperature", "min_p", "epsilon")
     assert tavern(temperature_last=True).effective.steps[-1] == "temperature"
     assert tavern(json_schema_allow_empty=True).effective.json_schema == {}
+    assert tavern(top_k=40.0).effective.top_k == 40
     assert tavern(rep_pen=1, rep_pen_slope=0.7).warnings == ()
 
 

@@ -10,7 +10,7 @@ from trimtab.knobs import CONSTRAINTS, KNOBS, Knobs
 from trimtab.knobs.frozen import thaw
 from trimtab.knobs.steps import SWITCHES
 from trimtab.settings.advice import advise
-from trimtab.settings.reading import Settings
+from trimtab.settings.reading import BUILT_IN, Settings
 
 _MASKS = (
     "allowed_tokens",
@@ -29,17 +29,18 @@ def explain(
 
     A request wins over `flags`, as it does on a server, and `flags` win over a settings file.
     """
-    read = [each for each in (settings, preset) if each]
-    chosen = [("flags", flags or Knobs()), *([("preset", preset.knobs)] if preset else [])]
-    if settings:
-        rank, source = (1, "file") if settings.body is None else (0, "request")
-        chosen.insert(rank, (source, settings.knobs))
+    main = "request" if settings and settings.body is not None else "file"
+    given = {source: each for source, each in ((main, settings), ("preset", preset)) if each}
+    read = list(given.values())
+    chosen = [(source, each.knobs) for source, each in given.items()]
+    chosen.insert(1 if main == "request" else 0, ("flags", flags or Knobs()))
     # A preset's own defaults are part of it, and so lie above those of the request's API.
     layers = chosen + [(f"{each.format} default", each.defaults) for each in reversed(read)]
     knobs = reduce(Knobs.over, (layer for _, layer in layers))
 
     entries, overridden = _sourced(knobs, layers, len(chosen))
-    spelling = {key: entry["spelt"] for key, entry in entries.items() if entry["source"] in dict(chosen)}
+    editable = ["flags", *(source for source, each in given.items() if each.format != BUILT_IN)]
+    spelling = {key: entry["spelt"] for key, entry in entries.items() if entry["source"] in editable}
     return {
         "read": [{"name": each.name, "format": each.format, "title": each.title} for each in read],
         "knobs": entries,

@@ -21,12 +21,12 @@ from trimtab.settings import detection, syntax
 from trimtab.settings.detection import OWN
 from trimtab.settings.modelfile import parse_modelfile
 from trimtab.settings.sillytavern import read_sillytavern
-from trimtab.settings.textgen import TEXTGEN
+from trimtab.settings.textgen import TEXTGEN, with_integers
 from trimtab.text.files import read_text
 
 _log = logging.getLogger(__name__)
 _VERSION = 1
-_MODELFILE = "modelfile"
+_MODELFILE, BUILT_IN = "modelfile", "built_in"
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ _FILES: dict[str, tuple[str, Callable[[Mapping[str, Any]], Reading]]] = {
     "generation_config": ("a generation config of transformers", _read_config),
     _MODELFILE: ("an Ollama Modelfile", DIALECTS["ollama"].dialect.read),
     "sillytavern": ("a SillyTavern preset", read_sillytavern),
-    "textgen": ("a text-generation-webui preset", TEXTGEN.read),
+    "textgen": ("a text-generation-webui preset", lambda data: TEXTGEN.read(with_integers(data))),
 }
 FORMATS = tuple(_FILES | DIALECTS)
 
@@ -91,7 +91,7 @@ def read_settings(source: str | os.PathLike[str], form: str | None = None) -> Se
     name = os.fspath(source)
     if isinstance(source, str):
         if name in PRESETS:
-            return Settings(name, OWN, "a built-in preset", Knobs.preset(name))
+            return Settings(name, BUILT_IN, "a built-in preset", Knobs.preset(name))
         prefix, _, path = name.partition(":")
         if path and prefix in FORMATS and form in (None, prefix):
             name, form = path, prefix

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import re
 
+from trimtab.settings.mistakes import DECIMAL_COMMA
+
 _WORDS = {"true": True, "false": False, "null": None, "~": None}
 _INTEGER = re.compile(r"[-+]?[0-9]+")
 _NUMBER = re.compile(r"[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)(e[-+]?[0-9]+)?")
 _NOT_FINITE = re.compile(r"[-+]?\.inf|\.nan")
-DECIMAL_COMMA = "a decimal comma is not read; write a point, as in 0.7"
 _AMBIGUOUS = {
     r"yes|no|on|off": "it is text to some readers and a boolean to others; write true or false",
     r"[-+]?0[0-9]+": "it is octal to some readers; drop the leading zero",

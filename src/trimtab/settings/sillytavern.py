@@ -60,7 +60,7 @@ def _bans(text: Any) -> Sets:
 def _biases(entries: Any) -> dict[int, Any] | None:
     if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
         raise ValueError("must be a list of objects, each with a text and a value")
-    biases = {}
+    biases: dict[int, Any] = {}
     for entry in entries:
         if (text := str(entry.get("text") or "").strip()) and entry.get("value") != 0:
             if not (ids := _ids(text)):
@@ -161,6 +161,7 @@ def _without(reading: Reading, parts: list[str]) -> Reading:
 
 def _tidied(data: Mapping[str, Any]) -> dict[str, Any]:
     """Without the values that could not be honoured, but that tune something that is off."""
+    data = textgen.with_integers(data)
     idle = {"rep_pen_slope", "rep_pen_decay"} if data.get("rep_pen", 1) == 1 else set()
     for knob in (knob for knob, switch in _TUNING.items() if not data.get(switch)):
         try:

@@ -7,7 +7,8 @@ from typing import Any, NoReturn
 import yaml
 
 from trimtab.errors import brief
-from trimtab.settings.scalars import DECIMAL_COMMA, unquoted
+from trimtab.settings.mistakes import DECIMAL_COMMA, invalid
+from trimtab.settings.scalars import unquoted
 
 _PARSER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _DEEPEST = 128
@@ -19,9 +20,9 @@ def parse_yaml(text: str) -> Any:
     try:
         return _Builder(text).document()
     except yaml.MarkedYAMLError as error:
-        where = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
-        raise ValueError(
-            f"{where}is not valid YAML: {' '.join(filter(None, (error.problem, error.context)))}"
+        line, column = (mark.line, mark.column) if (mark := error.problem_mark) else (0, 0)
+        raise invalid(
+            "YAML", " ".join(filter(None, (error.problem, error.context))), text, line + 1, column + 1
         ) from None
     except (yaml.YAMLError, UnicodeError):
         raise ValueError("is not valid YAML: it holds a control character") from None

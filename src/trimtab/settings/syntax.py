@@ -8,8 +8,9 @@ from pathlib import PurePath
 from typing import Any
 
 from trimtab.errors import brief
+from trimtab.settings.mistakes import invalid
 from trimtab.settings.modelfile import INSTRUCTIONS
-from trimtab.settings.scalars import DECIMAL_COMMA, whole_number
+from trimtab.settings.scalars import whole_number
 
 JSON, YAML, TOML, MODELFILE = "JSON", "YAML", "TOML", "Modelfile"
 _SUFFIXES = {".json": JSON, ".yaml": YAML, ".yml": YAML, ".toml": TOML, ".modelfile": MODELFILE}
@@ -26,7 +27,8 @@ _LONG_DOTTED_KEY = r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ 
 
 def syntax_of(text: str, name: str) -> str:
     """By the file's suffix, or else by its first line that is not a comment."""
-    syntax = _SUFFIXES.get(PurePath(name).suffix.lower())
+    path = PurePath(name.lower())
+    syntax = _SUFFIXES.get(path.suffix or f".{path.name}")
     if syntax is None:
         start = re.sub(r"\A(?:\s|#.*)*+", "", text)
         syntax = next((each for each, first in _FIRST_LINES.items() if re.match(first, start)), None)
@@ -53,7 +55,7 @@ def _json(text: str) -> Any:
     try:
         return json.loads(text, object_pairs_hook=_without_duplicates, parse_int=whole_number)
     except json.JSONDecodeError as error:
-        raise _invalid(JSON, error.msg, text, error.lineno, error.colno) from None
+        raise invalid(JSON, error.msg, text, error.lineno, error.colno) from None
 
 
 def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -81,14 +83,5 @@ def _toml(text: str) -> Any:
     except tomllib.TOMLDecodeError as error:
         if not (place := re.fullmatch(r"(.*) \(at line (\d+), column (\d+)\)", str(error))):
             raise ValueError(f"is not valid TOML: {error!s:.200}") from None
-        cause = "the key appears twice" if place[1] == "Cannot overwrite a value" else place[1][:200]
-        raise _invalid(TOML, cause, text, int(place[2]), int(place[3])) from None
-
-
-def _invalid(syntax: str, cause: str, text: str, line: int, column: int) -> ValueError:
-    """Quotes the text around the fault, which shows its key."""
-    whole = (text + "\n\n").split("\n")[line - 1]
-    if re.search(r"\d,\d", whole[max(column - 3, 0) : column + 1]):
-        cause = DECIMAL_COMMA
-    around = whole[max(column - 40, 0) : column + 15].strip()
-    return ValueError(f"line {line}: is not valid {syntax}{f' near {around!r}' if around else ''}: {cause}")
+        cause = "the key appears twice" if place[1] == "Cannot overwrite a value" else place[1]
+        raise invalid(TOML, cause, text, int(place[2]), int(place[3])) from None

@@ -48,6 +48,11 @@ def _is_number(value: object) -> bool:
     return type(value) in (int, float)
 
 
+def with_integers(data: Mapping[str, Any]) -> dict[str, Any]:
+    """A slider's 40.0 is the integer 40."""
+    return {key: int(value) if type(value) is float and value.is_integer() else value for key, value in data.items()}
+
+
 def _cutoff(value: Any) -> float:
     if not _is_number(value) or not 0 <= value <= CUTOFF_UNIT:
         raise ValueError(f"must be a number in [0, {CUTOFF_UNIT}], in units of 1e-4")
