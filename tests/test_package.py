@@ -10,19 +10,10 @@ HEAVY = {"numpy", "numba", "torch", "llama_cpp", "llguidance", "starlette", "uvi
 
 
 def test_the_public_names_are_these_and_all_exist():
-    errors = {"BatchSampling", "Generation", "Knob", "Model", "Request", "Sampling", "Trimtab"}
-    others = {
-        "Knobs",
-        "Model",
-        "Sampler",
-        "Tokenizer",
-        "TrimtabWarning",
-        "load",
-        "register_step",
-        "sample_batch",
-        "translate",
-    }
-    assert set(trimtab.__all__) == {f"{kind}Error" for kind in errors} | others
+    errors = {"BatchSampling", "Generation", "Knob", "Model", "Request", "Sampling", "Trimtab", "Unavailable"}
+    classes = {"Knobs", "Model", "Result", "Sampler", "Stream", "Tokenizer", "TrimtabWarning"}
+    functions = {"load", "register_step", "sample_batch", "translate"}
+    assert set(trimtab.__all__) == {f"{kind}Error" for kind in errors} | classes | functions
     assert all(getattr(trimtab, name).__name__ == name for name in trimtab.__all__)
 
 

@@ -14,11 +14,14 @@ from trimtab.errors import (
     SamplingError,
     TrimtabError,
     TrimtabWarning,
+    UnavailableError,
 )
 from trimtab.knobs import Knobs, register_step
 
 if TYPE_CHECKING:
     from trimtab.dialects.translate import translate
+    from trimtab.generation.events import Result
+    from trimtab.generation.stream import Stream
     from trimtab.model import Model, load
     from trimtab.sampling.batch import sample_batch
     from trimtab.sampling.sampler import Sampler
@@ -33,11 +36,14 @@ __all__ = [
     "Model",
     "ModelError",
     "RequestError",
+    "Result",
     "Sampler",
     "SamplingError",
+    "Stream",
     "Tokenizer",
     "TrimtabError",
     "TrimtabWarning",
+    "UnavailableError",
     "load",
     "register_step",
     "sample_batch",
@@ -48,6 +54,8 @@ __all__ = [
 _LAZY = {
     "Model": "model",
     "load": "model",
+    "Result": "generation.events",
+    "Stream": "generation.stream",
     "Sampler": "sampling.sampler",
     "sample_batch": "sampling.batch",
     "Tokenizer": "text.tokenizer",

@@ -140,7 +140,7 @@ class Exchange:
         held = 0
         async for batch in batches:
             for index, event in batch:
-                self._record.see(event)
+                self._record.see(index, event)
                 events[index].append(event)
                 held += weight(event)
             self._service.limits.hold("reply_tokens", held, "the reply has grown to {} tokens, so stream it")
@@ -155,7 +155,7 @@ class Exchange:
         async for batch in batches:
             chunks: list[str] = []
             for index, event in batch:
-                self._record.see(event)
+                self._record.see(index, event)
                 chunks += reply.chunks(index, event)
             if self._streaming is None:
                 self._streaming = reply

@@ -64,20 +64,19 @@ class Record:
         self.id = given_id if re.fullmatch(r"[\w.:-]{1,128}", given_id, re.ASCII) else secrets.token_hex(8)
         self.status = 200
         self._metrics, self._method, self._route, self._began = metrics, method, route, time.monotonic()
-        self._counts = dict.fromkeys(("prompt", "cached", "output"), 0)
-        self._notes: dict[str, None] = {}
+        self._starts: dict[int, Start] = {}
+        self._output = 0
+        self._notes: list[str] = []
 
-    def see(self, event: Event) -> None:
-        metrics, counts = self._metrics, self._counts
+    def see(self, index: int, event: Event) -> None:
         if isinstance(event, Start):
-            metrics.first_token.observe(time.monotonic() - self._began)
-            counts["prompt"] += event.prompt_tokens
-            counts["cached"] += event.cached_tokens
-            self._notes |= dict.fromkeys(f"warning={warning!r}" for warning in event.warnings)
+            self._metrics.first_token.observe(time.monotonic() - self._began)
+            self._starts[index] = event
         elif isinstance(event, Finish):
-            counts["output"] += event.tokens
+            self._starts[index] = event.start or self._starts[index]
+            self._output += event.tokens
             if event.tokens > 1:
-                metrics.per_token.observe(event.seconds / (event.tokens - 1))
+                self._metrics.per_token.observe(event.seconds / (event.tokens - 1))
 
     def fail(self, error: TrimtabError, dialect: Dialect | None) -> None:
         self.status = error.status
@@ -86,19 +85,22 @@ class Record:
             self._metrics.refusals.labels(knob).inc()
         # The message of a refusal may quote the prompt.
         cause = str(error) if error.status >= 500 else " ".join(filter(None, (error.code, (error.param or "")[:100])))
-        self._notes[f"error={cause or 'invalid_request'!r}"] = None
+        self._notes.append(f"error={cause or 'invalid_request'!r}")
 
     def end(self, *, routine: bool = False) -> None:
         """A `routine` request, such as a probe, is logged only if it fails or debugging is on."""
-        metrics, counts = self._metrics, self._counts
+        metrics, starts = self._metrics, self._starts.values()
         metrics.requests.labels(self._route, self.status).inc()
-        metrics.prompt_tokens.inc(counts["prompt"])
-        metrics.cached_tokens.inc(counts["cached"])
-        metrics.output_tokens.inc(counts["output"])
-        tokens = [f"{name}={count}" for name, count in counts.items() if any(counts.values())]
-        level = logging.ERROR if self.status >= 500 else logging.INFO
         words = [self._method, self._route, str(self.status), f"{time.monotonic() - self._began:.3f}s", f"id={self.id}"]
-        _log.log(logging.DEBUG if routine and self.status == 200 else level, " ".join([*words, *tokens, *self._notes]))
+        if starts:
+            prompt, cached = sum(start.prompt_tokens for start in starts), sum(start.cached_tokens for start in starts)
+            metrics.prompt_tokens.inc(prompt)
+            metrics.cached_tokens.inc(cached)
+            metrics.output_tokens.inc(self._output)
+            words.append(f"prompt={prompt} cached={cached} output={self._output}")
+            words += dict.fromkeys(f"warning={warning!r}" for start in starts for warning in start.warnings)
+        level = logging.ERROR if self.status >= 500 else logging.INFO
+        _log.log(logging.DEBUG if routine and self.status == 200 else level, " ".join(words + self._notes))
 
     def log_body(self, data: bytearray) -> None:
         _log.info("id=%s body=%r", self.id, data.decode(errors="replace"))
