@@ -38,6 +38,7 @@ class Served:
     infill_template: str | None = None
     created: int = 0  # Unix time.
     planner: Planner | None = None  # A local model's.
+    check_prompts: Callable[[int], None] = lambda count: None  # Refuses too many, before any work is spent on each.
 
     def check_model(self, body: Body, field: str = "model") -> None:
         """Take the field that names a model, and warn if it is another. Ollama's clients add a tag."""

@@ -117,7 +117,7 @@ TARGET = Target(
         "temperature": TEMPERATURE_IF_SAMPLING,
         **same("top_k", "top_p", "repetition_penalty", always=True),
         **same("min_p", "typical_p", "epsilon_cutoff", "eta_cutoff", "no_repeat_ngram_size"),
-        "seed": Sent("", impossible("has one generator for the process; call set_seed")),
+        "seed": Sent("", impossible("has one generator for the process, which set_seed seeds")),
         "logit_bias": Sent("sequence_bias", write=lambda biases: [[[token], bias] for token, bias in biases.items()]),
         "banned_tokens": Sent("suppress_tokens"),
         "max_output_tokens": Sent("max_new_tokens", default_length(_DEFAULT_LENGTH)),

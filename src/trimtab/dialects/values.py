@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from trimtab.dialects.dialect import Field, Unsupported
+from trimtab.dialects.dialect import Field, Sets, Unsupported
 from trimtab.errors import Fault, KnobError
 
 ANY_OBJECT = {"type": "object"}
@@ -53,6 +53,20 @@ def switched_logprobs(switch: str, count: str) -> Field:
         return None if wanted is False else wanted  # An integer is the core knob.
 
     return Field("logprobs", read, (count,))
+
+
+def typed_constraint(grammar: Any) -> Sets:
+    """TGI's form, which huggingface_hub sends as a chat's `response_format` too."""
+    if not isinstance(grammar, dict) or grammar.keys() != {"type", "value"} or grammar["value"] is None:
+        raise ValueError("must be an object with just a type and a value")
+    kind, value = grammar["type"], grammar["value"]
+    if kind == "json_schema":
+        if not isinstance(value, dict) or value.get("schema") is None:
+            raise ValueError("must hold the schema, in value.schema")
+        return Sets(json_schema=value["schema"])
+    if kind not in ("json", "json_object", "regex"):
+        raise ValueError('must have the type "json", "json_schema" or "regex"')
+    return Sets({"regex" if kind == "regex" else "json_schema": value})
 
 
 def flag(value: Any) -> bool:

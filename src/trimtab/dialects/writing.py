@@ -25,7 +25,6 @@ REFINEMENTS: dict[str, Mapping[object, str] | str] = {
     "include_stop": {True: "keeps the stop's text", False: "leaves the stop's text out"},
     "logprobs_mode": {"raw": "reports the model's own", "processed": "reports what its steps leave"},
 }
-_ONE_TOKEN = Knobs(max_output_tokens=1)
 
 
 class Written(NamedTuple):
@@ -36,8 +35,9 @@ class Written(NamedTuple):
 def write_request(request: Request, target: Target, *, with_prompt: bool = True) -> Written:
     """The prompt and the effective knobs. The model's name and `stream` are the caller's to add."""
     knobs = request.knobs.over(request.defaults)
-    # Any limit will do for a request that generates nothing, since `evaluate_only` is written over it.
-    written = write_knobs(knobs.over(_ONE_TOKEN) if request.evaluate_only else knobs, target)
+    written = write_knobs(knobs.replace(max_output_tokens=None) if request.evaluate_only else knobs, target)
+    if request.evaluate_only:  # It is written in the place of the length limit.
+        written.losses[:] = [loss for loss in written.losses if loss.knob != "max_output_tokens"]
     parts = parts_of(request)
     if not with_prompt:
         del parts[kind_of(request.prompt)]

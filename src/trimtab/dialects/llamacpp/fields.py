@@ -108,7 +108,8 @@ def settle(reading: Reading, fields: Mapping[str, Any]) -> Reading:
     if reading.evaluate_only:
         return reading
     if reading.knobs.mirostat:
-        return _without(reading, [step for step in STEPS if step != "temperature"], "mirostat replaces the other steps")
+        why = "mirostat replaces the other steps"
+        return _without(reading.overriding({"dynatemp_range": 0}, why), [s for s in STEPS if s != "temperature"], why)
     if "samplers" in fields:
         reading = _without(reading, [step for step in STEPS if step not in reading.knobs.order], "samplers omits it")
     for window, steps in (("repeat_last_n", ["repetition", "frequency"]), ("dry_penalty_last_n", ["dry"])):

@@ -41,7 +41,7 @@ def _call(body: Body, served: Served, prompts: Sequence[Prompt]) -> Call:
 def _completion(body: Body, served: Served) -> Call:
     prompt = body.raw("prompt")
     if not _is_mixed(prompt):
-        return _call(body, served, openai.prompts_in(prompt, "prompt"))
+        return _call(body, served, openai.prompts_in(body, "prompt", served))
     tokenizer = served.vocabulary("prompt")
     runs = [tokenizer.encode(part, parse_special=True) if isinstance(part, str) else [part] for part in prompt]
     tokens = [token for run in runs for token in run]
@@ -63,7 +63,7 @@ def _infill(body: Body, served: Served) -> Call:
             raise bad_field(f"input_extra[{index}]", chunk, "must be an object")
         fields = Body(chunk, f"input_extra[{index}].")
         files.append(File(fields.take("filename", str) or "file", fields.require("text", str)))
-    return _call(body, served, [Infill(prefix, suffix, files)])
+    return _call(body, served, [Infill(prefix, suffix, tuple(files))])
 
 
 def chat(body: Body, served: Served) -> Call:

@@ -92,11 +92,14 @@ def _or_load(handle: Callable[[Body, Served], Call], *prompt_fields: str) -> Cal
     """A request without a prompt asks for the model to be loaded, which it always is."""
 
     def answer(body: Body, served: Served) -> Call | Json:
-        if any(body.fields.get(name) not in (None, "", []) for name in (*prompt_fields, "images")):
+        if any(body.fields.get(name) not in (None, "", []) for name in prompt_fields):
             return handle(body, served)
-        call = _generate(Body({k: v for k, v in body.fields.items() if k not in ("messages", "tools")}), served)
+        chat = handle is _chat
+        call = handle(
+            Body({**body.fields, "messages": [{"role": "user"}]}) if chat else body, served
+        )  # Checks the rest.
         warnings = list(call.requests[0].warnings)
-        return OllamaReply(served.name, chat=handle is _chat).loaded() | ({"warnings": warnings} if warnings else {})
+        return OllamaReply(served.name, chat=chat).loaded() | ({"warnings": warnings} if warnings else {})
 
     return answer
 

@@ -10,7 +10,7 @@ from trimtab.dialects.dialect import Sets
 from trimtab.dialects.llamacpp.targets import SEED, window
 from trimtab.dialects.ollama.fields import OLLAMA
 from trimtab.dialects.prompts import ENVELOPE
-from trimtab.dialects.target import Sent, Target, approximate, impossible, same
+from trimtab.dialects.target import UNSENT, Sent, Target, approximate, impossible, same
 from trimtab.text.messages import Message
 
 # Its names for a message's fields, and the chat templates'.
@@ -66,6 +66,7 @@ TARGETS = (
         | {
             "messages": Sent("messages", write=_messages),
             "tools": Sent("tools"),
+            "continue_final_message": UNSENT,  # It always continues a last message of the assistant's.
             "chat_template_kwargs": Sent("think", _ONLY_THINKING, write=_think),
         },
     ),

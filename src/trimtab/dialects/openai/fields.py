@@ -16,6 +16,7 @@ from trimtab.dialects.values import (
     flag,
     meaning,
     switched_logprobs,
+    typed_constraint,
     unless_empty,
 )
 from trimtab.knobs import KNOBS
@@ -41,6 +42,8 @@ def _biases(value: object) -> Sets:
 
 def _response_format(form: Any) -> Any:
     kind = form.get("type") if isinstance(form, dict) else None
+    if kind and form.get("value") is not None:
+        return typed_constraint(form)
     if kind == "text":
         return None
     if kind not in ("json_object", "json_schema"):
@@ -67,7 +70,7 @@ def _structured_outputs(options: Any) -> Sets:
 
 RESPONSE_FORMAT = Field("json_schema", _response_format)
 _SCHEMA_KEYS = ("name", "description", "schema", "strict")
-FORMAT_SHAPE = shape("type", *_SCHEMA_KEYS, json_schema=shape(*_SCHEMA_KEYS))
+FORMAT_SHAPE = shape("type", "value", *_SCHEMA_KEYS, json_schema=shape(*_SCHEMA_KEYS))
 OPENAI = Dialect(
     "openai",
     fields={

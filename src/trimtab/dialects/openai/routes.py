@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
 
 from trimtab.dialects.body import Body, shape
 from trimtab.dialects.dialect import Dialect
@@ -53,7 +52,7 @@ def chat(body: Body, served: Served, dialect: Dialect = CHAT) -> Call:
 
 def completions(body: Body, served: Served, dialect: Dialect = COMPLETIONS) -> Call:
     stream, include_usage = _envelope(body, served)
-    prompts, echo = prompts_in(body.raw("prompt"), "prompt"), body.take("echo", bool, False)
+    prompts, echo = prompts_in(body, "prompt", served), body.take("echo", bool, False)
     if (suffix := body.take("suffix", str)) is not None:
         if echo or not all(isinstance(prompt, str) for prompt in prompts):
             raise bad_field("suffix", suffix, "needs a prompt that is text, and no echo")
@@ -62,16 +61,18 @@ def completions(body: Body, served: Served, dialect: Dialect = COMPLETIONS) -> C
     return Call(reading.requests(prompts, echo=echo), CompletionReply(served.name, include_usage=include_usage), stream)
 
 
-def prompts_in(value: Any, where: str) -> list[Prompt]:
+def prompts_in(body: Body, where: str, served: Served) -> list[Prompt]:
     """A text or a list of token ids, or a list of several of either."""
 
     def is_prompt(prompt: object) -> bool:
         return isinstance(prompt, str) or (isinstance(prompt, list) and {*map(type, prompt)} == {int})
 
+    value = body.raw(where)
     if is_prompt(value):
         return [value]
     if not isinstance(value, list) or not value or not all(map(is_prompt, value)):
         raise bad_field(where, value, "must be a string, a list of token ids, or a list of several of either")
+    served.check_prompts(len(value))
     return value
 
 

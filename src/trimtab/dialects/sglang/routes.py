@@ -24,7 +24,7 @@ def _generate(body: Body, served: Served) -> Call:
     if len(given) != 1:
         raise RequestError("give one of text and input_ids; or for TGI's API, inputs", param="text")
     [name], value = given, body.fields[given[0]]
-    prompts = openai.prompts_in(value, name)
+    prompts = openai.prompts_in(body, name, served)
     if any(isinstance(prompt, str) != (name == "text") for prompt in prompts):
         raise bad_field(name, value, "text holds strings, and input_ids holds token ids")
     start = body.count("logprob_start_len", least=-1)

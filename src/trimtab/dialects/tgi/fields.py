@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from trimtab.dialects.dialect import Dialect, Field, Reading, Sets
+from trimtab.dialects.dialect import Dialect, Field, Reading
 from trimtab.dialects.values import (
     BEST_OF,
     DO_SAMPLE,
@@ -15,23 +15,11 @@ from trimtab.dialects.values import (
     ONE_CHOICE,
     meaning,
     signed_seed,
+    typed_constraint,
     unless_empty,
 )
 from trimtab.knobs import Knobs
 from trimtab.knobs.steps import PENALTY_STEPS
-
-
-def _grammar(grammar: Any) -> Sets:
-    if not isinstance(grammar, dict) or grammar.keys() != {"type", "value"} or grammar["value"] is None:
-        raise ValueError("must be an object with just a type and a value")
-    kind, value = grammar["type"], grammar["value"]
-    if kind == "json_schema":
-        if not isinstance(value, dict) or value.get("schema") is None:
-            raise ValueError("must hold the schema, in value.schema")
-        return Sets(json_schema=value["schema"])
-    if kind not in ("json", "regex"):
-        raise ValueError('must have the type "json", "json_schema" or "regex"')
-    return Sets({"json_schema" if kind == "json" else "regex": value})
 
 
 def _settle(reading: Reading, fields: Mapping[str, Any]) -> Reading:
@@ -55,7 +43,7 @@ TGI = Dialect(
         "seed": Field("seed", signed_seed),
         "stop": Field("stop", unless_empty),
         "top_n_tokens": Field("logprobs", meaning(0, None)),
-        "grammar": Field("json_schema", _grammar),
+        "grammar": Field("json_schema", typed_constraint),
     },
     defaults=Knobs(include_stop=True, count_prompt=True),
     unsupported={"best_of": BEST_OF, "watermark": NO_WATERMARK, "adapter_id": NO_ADAPTERS, "n": ONE_CHOICE},

@@ -34,7 +34,7 @@ def _generate(body: Body, served: Served, *, streams: bool | None = None) -> Cal
     details, full = (parameters.take(name, bool, False) for name in ("details", "return_full_text"))
     prompt: Prompt = text
     if keep := parameters.count("truncate", least=1):
-        tokenizer = served.vocabulary("truncate")
+        tokenizer, keep = served.vocabulary("truncate"), min(keep, served.context or keep)
         tokens = tokenizer.start(tokenizer.encode(text[-keep * tokenizer.longest_piece :], parse_special=True))
         prompt = tokens[-keep:] or text
     reading = TGI.read(body)
