@@ -30,13 +30,13 @@ def commands(*names):
     model, binary = model_file(), Path(os.environ.get("LLAMA_SERVER") or BINARY)
     trimtab = [sys.executable, "-m", "trimtab", "serve", model, "--slots", SLOTS, "--context", CONTEXT]
     python = [sys.executable, "-m", "llama_cpp.server", "--model", model, "--n_ctx", CONTEXT, "--host", "127.0.0.1"]
+    python += ["--n_threads", THREADS, "--n_threads_batch", THREADS]
     known = {
         TRIMTAB: [*trimtab, "--threads", THREADS],
         FAST: [*trimtab, "--threads", THREADS, "--no-repeatable"],
         LLAMA: [binary, "--model", model, "--parallel", SLOTS, "--ctx-size", SLOTS * CONTEXT, "--threads", THREADS],
         # By default it cuts a reply short when another request comes, and keeps the logits of every token.
-        PYTHON: [*python, "--n_threads", THREADS, "--n_threads_batch", THREADS, "--interrupt_requests", "false"]
-        + ["--logits_all", "false", "--verbose", "false"],
+        PYTHON: [*python, "--interrupt_requests", "false", "--logits_all", "false", "--verbose", "false"],
     }
     absent = {
         LLAMA: not binary.is_file() and "set LLAMA_SERVER, or run python -m bench.build_llama_server",
