@@ -4,7 +4,7 @@ INSTALL := $(BIN)/pip install --disable-pip-version-check --quiet --constraint c
 # Trimtab uses none of llama.cpp's vision library.
 export CMAKE_ARGS := -DLLAVA_BUILD=OFF $(CMAKE_ARGS)
 
-.PHONY: serve test lint test-peers sweep bench constraints
+.PHONY: serve test lint test-peers sweep bench docs constraints
 
 serve: .venv/served  ## Serve MODEL (by default a small one) with the flags in ARGS.
 	$(BIN)/trimtab serve $(MODEL) $(ARGS)
@@ -27,6 +27,10 @@ sweep: .venv/tested  ## The long tests: fuzzing, schemas, quantisations, install
 
 bench: .venv/tested  ## Every benchmark, or those named in ARGS.
 	$(BIN)/python -m bench $(ARGS)
+
+docs: .venv/tested  ## Rewrite the generated pages.
+	$(BIN)/python -m tests.knobs.reference_page
+	$(BIN)/python -m tests.dialects.compatibility_page
 
 constraints:  ## Pin what .venv holds now.
 	$(BIN)/pip list --format freeze --exclude trimtab --exclude pip | sed 's/+cpu$$//' > constraints.txt

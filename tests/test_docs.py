@@ -19,7 +19,7 @@ def examples(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("page", filter(examples, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
 def test_the_examples_run(page, smol_url, tmp_path, monkeypatch):
     load, steps = trimtab.load, dict(CUSTOM_STEPS)
     monkeypatch.setattr(trimtab, "load", lambda *arguments, **options: load(*arguments, **options | {"threads": 1}))

@@ -6,7 +6,7 @@ import asyncio
 import logging
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
 from contextlib import aclosing, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from starlette.requests import ClientDisconnect, Request
@@ -98,6 +98,7 @@ class Exchange:
 
     async def _read(self, routes: Sequence[Route], data: bytearray) -> Call | Work | Json:
         service = self._service
+        served = replace(service.backend.served, check_prompts=service.limits.check_prompts)
         if service.log_prompts and data:
             self._record.log_body(data)
 
@@ -105,7 +106,7 @@ class Exchange:
             parsed = parse(data, service.limits) if self._request.method == "POST" else Parsed({}, [])
             self._route = route = next((route for route in routes if route.claims(parsed.fields)), routes[-1])
             with parsed.refusing_what_is_not_finite():
-                outcome = route.handle(Body(parsed.fields), service.backend.served)
+                outcome = route.handle(Body(parsed.fields), served)
             if isinstance(outcome, Call | Work):
                 service.limits.check(outcome.requests)
             return outcome

@@ -22,6 +22,7 @@ class Limits:
     held_bytes: int = _limit(128 * 2**20, "Bytes in the bodies of all unfinished requests.")
     json_depth: int = _limit(128, "Levels of nesting in a body, and so in a schema.")
     grammar_size: int = _limit(2**19, "Characters in a schema, regex, grammar or choice list, or in all tools.")
+    grammar_seconds: int = _limit(2, "Seconds of processor time to compile one constraint.")
     stops: int = _limit(256, "Stop strings, and likewise DRY's sequence breakers.")
     phrases: int = _limit(16_384, "Banned phrases.")
     stop_length: int = _limit(1024, "Characters in one stop string, breaker or banned phrase.")
@@ -46,8 +47,10 @@ class Limits:
             message = f"{what.format(size)}; this server's limit is {most} ({flag_for(name)})"
             raise RequestError(message, param=param, code="limit_exceeded", status=status)
 
+    def check_prompts(self, count: int) -> None:
+        self.hold("prompts", count, "the request has {} prompts", param="prompt")
+
     def check(self, requests: Sequence[Request]) -> None:
-        self.hold("prompts", len(requests), "the request has {} prompts", param="prompt")
         for knobs in {id(request.knobs): request.knobs for request in requests}.values():
             for each in (knobs, *map(knobs.for_stage, knobs.stages)):
                 for knob, name, size, what in _sizes(each):

@@ -48,6 +48,7 @@ class LocalBackend:
     async def start(self) -> None:
         self._model.worker.works_when_idle = True
         self._model.planner.moments = Moments()
+        self._model.planner.grammar_seconds = self._limits.grammar_seconds
 
     async def ready(self) -> bool:
         return self._model.worker.alive
