@@ -86,7 +86,7 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         server, path = self.server, self.path.partition("?")[0]
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        if path in server.pages or path == "/api/show":
+        if path in server.pages:
             return self.do_GET()
         server.seen.append(Seen(self.path, body, dict(self.headers), self.client_address[1]))
         reply = server.replies.popleft() if server.replies else Reply(list)

@@ -219,8 +219,18 @@ def test_readiness_follows_the_upstream(upstream, gateway):
     assert gateway.run(gateway.gateway.ready())
 
 
-def test_a_router_with_only_the_generating_routes_will_do(upstream, connect):
-    upstream.pages = {}
+@only("ollama")
+def test_an_ollama_that_is_still_pulling_its_model_is_not_ready(upstream, connect):
+    upstream.pages["/api/tags"] = {"models": []}
+    gateway = connect(model=wire.MODEL)
+    assert not gateway.run(gateway.gateway.ready())
+    upstream.pages = wire.pages("ollama")
+    assert gateway.run(gateway.gateway.ready())
+
+
+@pytest.mark.parametrize("status", [403, 404])
+def test_a_router_with_only_the_generating_routes_will_do(upstream, connect, status):
+    upstream.pages = dict.fromkeys(upstream.pages, Reply(status=status))
     gateway = connect(model="mine")
     assert gateway.run(gateway.gateway.ready())
     assert (gateway.ask(max_tokens=5).text, gateway.gateway.served.name) == ("Rain falls 🌧", "mine")

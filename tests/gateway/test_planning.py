@@ -6,8 +6,9 @@ import sys
 import pytest
 
 from tests.gateway import wire
-from tests.gateway.stand_in import HELLO, StandIn, only
+from tests.gateway.stand_in import HELLO, Reply, StandIn, only
 from trimtab import KnobError, Knobs, RequestError
+from trimtab.errors import UpstreamError
 from trimtab.gateway import Gateway
 from trimtab.generation.request import Chat, Request
 from trimtab.text.infill.prompt import File, Infill
@@ -53,6 +54,29 @@ def test_bodies_for_tgi_name_no_model_and_no_off_value(upstream, gateway):
 def test_no_limit_is_not_left_to_become_sixteen(upstream, gateway, prompt, limit):
     assert gateway.ask(prompt).warnings == ()
     assert upstream.body["max_tokens"] == limit
+
+
+@pytest.mark.parametrize(
+    ("dialect", "refusal"),
+    [
+        (
+            "vllm",
+            Reply([wire.line({"error": {"message": "This model's maximum context length is 4096 tokens."}})], 400),
+        ),
+        ("sglang", Reply([wire.line({"message": "max_completion_tokens is too large: 5000."})], 400)),
+        ("tgi", Reply([wire.event({"error": {"message": "`inputs` tokens + …", "http_status_code": 422}})])),
+    ],
+)
+def test_a_limit_past_the_context_is_cut_to_fit(upstream, gateway, refusal):
+    upstream.replies.append(refusal)
+    assert gateway.ask(HELLO, max_tokens=5000).text == "Rain falls 🌧"
+    first, second = (seen.body for seen in upstream.seen)
+    assert {name: value for name, value in first.items() if value != 5000} == second != first
+
+    upstream.replies += [refusal] * 2
+    with pytest.raises(UpstreamError) as raised:
+        gateway.ask(HELLO, max_tokens=5000)
+    assert (raised.value.status, raised.value.code) == (400, "context_length_exceeded")
 
 
 @only("vllm")

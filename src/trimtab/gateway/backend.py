@@ -12,7 +12,7 @@ from dataclasses import replace
 from trimtab.dialects.route import Call, Served
 from trimtab.errors import ModelError, OverloadedError, UpstreamError, bad_field
 from trimtab.gateway.address import KEY_VARIABLE, Address
-from trimtab.gateway.failures import NOT_FOUND, UNREACHABLE, refusal
+from trimtab.gateway.failures import NOT_FOUND, TOO_LONG, UNREACHABLE, refusal
 from trimtab.gateway.merging import merged
 from trimtab.gateway.plan import Plan, Planner
 from trimtab.gateway.relay import Relay
@@ -98,7 +98,7 @@ class Gateway:
             remote = self._remote or await self._describe_for(call)
             plans = [self._planner.plan(request, remote) for request in call.requests]
             jobs = [(index, choice) for index, plan in enumerate(plans) for choice in range(plan.knobs.n)]
-            streams = (self._stream(index, plans[index], remote, choice) for index, choice in jobs)
+            streams = (self._choice(index, plans[index], remote, choice) for index, choice in jobs)
             lanes = min(len(jobs), self._most_running)
             with self._admitting(lanes):
                 started: set[int] = set()
@@ -110,10 +110,26 @@ class Gateway:
                         if events:
                             yield [(index, event) for event in events]
 
-    async def _stream(
+    async def _choice(
         self, index: int, plan: Plan, remote: Remote, choice: int
     ) -> AsyncGenerator[tuple[int, list[Event]], None]:
-        outgoing, relay, running = self._planner.outgoing(plan, remote, choice), Relay(plan, choice), False
+        for outgoing in self._planner.attempts(plan, remote, choice):
+            begun = False
+            try:
+                async with aclosing(self._stream(outgoing, Relay(plan, choice))) as stream:
+                    async for events in stream:
+                        self._running, begun = self._running + (not begun), True
+                        yield index, events
+                return
+            except UpstreamError as error:
+                if begun or error.code != TOO_LONG:
+                    raise
+                too_long = error
+            finally:
+                self._running -= begun
+        raise too_long
+
+    async def _stream(self, outgoing: Outgoing, relay: Relay) -> AsyncGenerator[list[Event], None]:
         try:
             async with self._transport.stream(outgoing.path, outgoing.body) as stream:
                 async with aclosing(stream.payloads()) as arrivals:
@@ -122,24 +138,21 @@ class Gateway:
                         if relay.done:
                             break
                         if events := relay.take():
-                            self._running, running = self._running + (not running), True
-                            yield index, events
+                            yield events
                 relay.flush()
                 if relay.closed:
                     await stream.finish()
             if not relay.prompt_tokens:
                 if events := relay.take():
-                    yield index, events
+                    yield events
                 with suppress(UpstreamError):  # The text is whole, and the reply will say that it lacks the count.
                     relay.prompt_tokens = await self._upstream.count_prompt(outgoing)
             relay.finish()
         except UpstreamError:
             if events := relay.take():  # What came before the failure is not lost.
-                yield index, events
+                yield events
             raise
-        finally:
-            self._running -= running
-        yield index, relay.take()
+        yield relay.take()
 
     def _feed(self, relay: Relay, outgoing: Outgoing, payloads: Iterable[bytes]) -> None:
         for payload in payloads:

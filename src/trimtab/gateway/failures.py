@@ -13,9 +13,13 @@ from email.utils import parsedate_to_datetime
 from trimtab.errors import UpstreamError
 from trimtab.gateway.address import KEY_VARIABLE
 
-UNREACHABLE, NOT_FOUND, DENIED = "upstream_unreachable", "upstream_not_found", "upstream_denied"
+UNREACHABLE, NOT_FOUND, FORBIDDEN = "upstream_unreachable", "upstream_not_found", "upstream_forbidden"
+TOO_LONG = "context_length_exceeded"
 _LONGEST_QUOTE = 600
-_TOO_LONG = re.compile(r"context[ _](length|size|window)|maximum (model|allowed) length|`inputs` (tokens|must have)")
+_PAST_CONTEXT = re.compile(
+    r"context[ _](length|size|window)|maximum (model|allowed) length|max_model_len|tokens is too large"
+    r"|`inputs` (tokens|must have)"
+)
 _TGI_STATUS = {"validation": 400, "template_error": 400, "tool_error": 400, "overloaded": 429}
 
 
@@ -28,12 +32,13 @@ def refusal(status: int | None, body: bytes, redact: Callable[[str], str], wait:
     message, own_status = _read(body)
     status = status or own_status
     if status in (401, 403, 407):  # Such a message may quote part of the key, which no search would find.
-        return UpstreamError(f"the upstream refused the gateway with {status}; check {KEY_VARIABLE}", DENIED)
+        code = FORBIDDEN if status == 403 else "upstream_denied"
+        return UpstreamError(f"the upstream refused the gateway with {status}; check {KEY_VARIABLE}", code)
     if 300 <= status < 400:
         return UpstreamError(f"the upstream answered with a redirect ({status}), which is not followed; check its URL")
     said = " ".join(redact(message)[:_LONGEST_QUOTE].split()) or "it gave no reason"
     if status in (400, 413, 422, 501):
-        code = "context_length_exceeded" if _TOO_LONG.search(said) else "upstream_refused"
+        code = TOO_LONG if _PAST_CONTEXT.search(said) else "upstream_refused"
         return UpstreamError(f"the upstream refused the request: {said}", code, 400)
     if status in (429, 503):
         code = "overloaded" if status == 429 else "unavailable"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import permutations
 
@@ -61,12 +61,16 @@ class Planner:
             refuse_warnings(plan.warnings)
         return plan
 
-    def outgoing(self, plan: Plan, remote: Remote, choice: int) -> Outgoing:
-        """Each later choice has a seed of its own, unrelated to the seeds that neighbour the request's."""
-        if choice == 0:
-            return plan.first
-        knobs = Knobs(seed=stream_key(plan.knobs.seed or 0, choice, "") >> 1).over(plan.sent.knobs)
-        return self.upstream.write(replace(plan.sent, knobs=knobs), remote, plan.markers)
+    def attempts(self, plan: Plan, remote: Remote, choice: int) -> Iterator[Outgoing]:
+        """What to send for one choice; and what to send next, if that does not fit the context."""
+        sent = plan.sent
+        if choice:  # Its seed is unrelated to the request's neighbours, which a client may well send next.
+            sent = replace(sent, knobs=Knobs(seed=stream_key(plan.knobs.seed or 0, choice, "") >> 1).over(sent.knobs))
+        yield self.upstream.write(sent, remote, plan.markers) if choice else plan.first
+        if self.upstream.refuses_long_limits and remote.context and sent.knobs.max_output_tokens:
+            # The context ends before the limit would, so leaving the limit out is cutting it to fit.
+            unlimited = replace(sent, knobs=sent.knobs.replace(max_output_tokens=None))
+            yield self.upstream.write(unlimited, remote, plan.markers)
 
     def _translate(self, request: Request, remote: Remote) -> Plan:
         knobs = request.effective(self.preset)
@@ -74,7 +78,7 @@ class Planner:
             raise KnobError(faults)
         if remote.vocab_size:
             knobs.check_ids(remote.vocab_size)
-        sent = Request(request.prompt, _ONE_CHOICE.over(knobs), reuse_cache=request.reuse_cache)
+        sent = Request(request.prompt, knobs, reuse_cache=request.reuse_cache)
         plan = Plan(request, knobs, sent, [*request.warnings, *request.knobs.warnings])
 
         if isinstance(request.prompt, Chat):
@@ -83,6 +87,8 @@ class Planner:
             self._plan_infill(plan, request.prompt)
         elif not request.prompt:
             raise RequestError("a gateway cannot continue an empty prompt", param="prompt")
+        if knobs.n > 1:
+            _override(plan, _ONE_CHOICE)
         if request.echo:
             self._plan_echo(plan)
         if request.evaluate_only:

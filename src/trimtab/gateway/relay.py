@@ -27,6 +27,8 @@ class Relay:
         self.closed = False  # The upstream has sent its last event.
         self.prompt_tokens = 0
         self._plan, self._choice, self._events = plan, choice, list[Event]()
+        # Plain text that arrives together goes out together, so a busy gateway does less for each token.
+        self._text = ""
         self._asked = self._began = time.monotonic()
         self._start: Start | None = None
         self._cached = self._count = self._reasoning_count = 0
@@ -51,6 +53,7 @@ class Relay:
         return self.closed or (self._cause is not None and self._ending is None)
 
     def take(self) -> list[Event]:
+        self._add()
         events, self._events = self._events, []
         return events
 
@@ -94,9 +97,7 @@ class Relay:
         warnings = start.warnings if self.prompt_tokens else (*start.warnings, _UNCOUNTED)
         counted = replace(start, prompt_tokens=self.prompt_tokens, cached_tokens=self._cached, warnings=warnings)
         counts = self._count, min(self._reasoning_count, self._count), time.monotonic() - self._began
-        self._events.append(
-            Finish(self._choice, reason, cause, *counts, self._stops.matched, self._last_token, counted)
-        )
+        self._add(Finish(self._choice, reason, cause, *counts, self._stops.matched, self._last_token, counted))
 
     def _begin(self, piece: Piece) -> None:
         plan, self._began = self._plan, time.monotonic()
@@ -134,7 +135,7 @@ class Relay:
         if piece.reasoning or piece.calls:
             tokens = () if text else tuple(map(self._trimmed, piece.tokens))
             if (calls := self._numbered(piece.calls)) or piece.reasoning:
-                self._events.append(Delta(self._choice, "", piece.reasoning, tuple(calls), tokens))
+                self._add(Delta(self._choice, "", piece.reasoning, tuple(calls), tokens))
             if not text:
                 return
         self._hold(piece.tokens, text)
@@ -173,8 +174,16 @@ class Relay:
         tokens, waiting = [], self._waiting
         while waiting and waiting[0][1] < self._released and (last or waiting[0][2] <= self._released):
             tokens.append(waiting.popleft()[0])
-        if text or calls or tokens:
-            self._events.append(Delta(self._choice, text, calls=tuple(calls), tokens=tuple(tokens)))
+        if calls or tokens:
+            self._add(Delta(self._choice, text, calls=tuple(calls), tokens=tuple(tokens)))
+        else:
+            self._text += text
+
+    def _add(self, *events: Event) -> None:
+        if self._text:
+            self._events.append(Delta(self._choice, self._text))
+        self._events += events
+        self._text = ""
 
     def _numbered(self, pieces: Sequence[CallDelta]) -> list[CallDelta]:
         """Calls count from 0, only a call's first piece has its id and name, and a call too many is dropped."""

@@ -12,7 +12,8 @@ from pydantic import BaseModel
 from trimtab.dialects.route import compact
 from trimtab.dialects.target import Loss
 from trimtab.engines.protocol import ModelInfo
-from trimtab.gateway.failures import broken
+from trimtab.errors import UpstreamError
+from trimtab.gateway.failures import NOT_FOUND, broken
 from trimtab.gateway.upstreams.upstream import (
     Ending,
     Frame,
@@ -82,7 +83,10 @@ class Ollama(Upstream):
     forces_calls, continues_unasked = False, True
 
     async def describe(self, model: str | None) -> Remote:
-        names = [entry.name for entry in (await self._fetch(_Models, "/api/tags")).models or ()]
+        listed = (await self._fetch(_Models, "/api/tags")).models
+        if listed == []:
+            raise UpstreamError("the upstream has no model yet", NOT_FOUND)
+        names = [entry.name for entry in listed or ()]
         tagged = choose_model(f"{model}:latest" if f"{model}:latest" in names else model, names)
         shown = await self._fetch(_Shown, "/api/show", {"model": tagged})
         # The context is the Modelfile's, or else the server's, which shows only while the model is loaded.

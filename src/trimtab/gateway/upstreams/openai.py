@@ -180,7 +180,7 @@ class OpenAI(Upstream):
         prompt = request.prompt
         if not isinstance(prompt, Chat) and remote.context and not request.knobs.max_output_tokens:
             # This route cannot be told "no limit", and may refuse one past the context.
-            room = max(remote.context - _most_tokens(prompt), remote.context // 8, 1)
+            room = max(remote.context - _most_tokens(prompt), remote.context // 8, request.knobs.min_output_tokens, 1)
             request = replace(request, knobs=Knobs(max_output_tokens=room).over(request.knobs))
         outgoing = self._translated(request, remote, CHAT_PATH if isinstance(prompt, Chat) else COMPLETIONS_PATH)
         outgoing.body["stream_options"] = {"include_usage": True}
@@ -192,7 +192,7 @@ class OpenAI(Upstream):
 
 class VLLM(OpenAI):
     dialect, health_path = "vllm", "/health"
-    scores_prompts, most_stops = True, 0
+    scores_prompts, refuses_long_limits, most_stops = True, True, 0
 
     def _choose(self, model: str | None, listed: Sequence[ListedModel]) -> str | None:
         return choose_model(model, [entry.id for entry in listed if model or not entry.parent])

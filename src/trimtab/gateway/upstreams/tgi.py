@@ -67,7 +67,7 @@ class _ChatTokens(Frame):
 
 class TGI(Upstream):
     dialect, health_path = "tgi", "/health"
-    continues_unasked = True
+    continues_unasked = refuses_long_limits = True
 
     async def describe(self, model: str | None) -> Remote:
         info = await self._fetch(_Info, "/info")
@@ -87,7 +87,8 @@ class TGI(Upstream):
         if outgoing.path == CHAT_PATH:
             piece = read_chunk(payload)
             # After a tool call no chunk has a finish reason, and only the usage shows that the reply is complete.
-            return replace(piece, ending="end_token") if piece.output_tokens and not piece.ending else piece
+            only_usage = piece.output_tokens and not (piece.text or piece.calls or piece.ending)
+            return replace(piece, ending="end_token") if only_usage else piece
         chunk, piece = parse(_Chunk, payload), Piece()
         if details := chunk.details:
             piece.ending, piece.closes = ending_of(details.finish_reason, _ENDINGS), True

@@ -16,7 +16,7 @@ from trimtab.dialects.target import Loss
 from trimtab.dialects.writing import write_request
 from trimtab.engines.protocol import ModelInfo
 from trimtab.errors import ModelError, UpstreamError, brief
-from trimtab.gateway.failures import NOT_FOUND, broken
+from trimtab.gateway.failures import FORBIDDEN, NOT_FOUND, broken
 from trimtab.gateway.transport import Transport
 from trimtab.generation.events import UNKNOWN_ID, Token
 from trimtab.generation.request import Chat, Prompt, Request
@@ -98,6 +98,7 @@ class Upstream(ABC):
     scores_prompts: ClassVar[bool] = False
     forces_calls: ClassVar[bool] = True
     continues_unasked: ClassVar[bool] = False
+    refuses_long_limits: ClassVar[bool] = False  # Where others cut a length limit to fit the context.
     most_stops: ClassVar[int] = 0  # So many stop strings are passed on; others are only matched here.
 
     def __init__(self, transport: Transport) -> None:
@@ -118,11 +119,7 @@ class Upstream(ABC):
         return 0
 
     async def check_health(self) -> None:
-        try:
-            await self._transport.fetch(self.health_path)
-        except UpstreamError as error:
-            if error.code != NOT_FOUND:
-                raise
+        await self._fetch_if_offered(self.health_path)
 
     def _translated(self, request: Request, remote: Remote, path: str | None = None) -> Outgoing:
         prompt = request.prompt
@@ -136,15 +133,20 @@ class Upstream(ABC):
         return Outgoing(str(target.stream_path or target.path), body, losses)
 
     async def _fetch(self, shape: type[Shape], path: str, body: Json | None = None) -> Shape:
-        """The defaults of `shape` if the route is missing, as it is behind many a router."""
+        reply = await self._fetch_if_offered(path, body)
         try:
-            return parse(shape, await self._transport.fetch(path, body))
+            return shape() if reply is None else parse(shape, reply)
         except ErrorFrame:
             raise broken(f"to {path} is an error") from None
+
+    async def _fetch_if_offered(self, path: str, body: Json | None = None) -> bytes | None:
+        """A router, or a restricted key, may allow only the routes that generate."""
+        try:
+            return await self._transport.fetch(path, body)
         except UpstreamError as error:
-            if error.code != NOT_FOUND:
+            if error.code not in (NOT_FOUND, FORBIDDEN):
                 raise
-            return shape()
+            return None
 
 
 def parse(shape: type[Shape], payload: bytes) -> Shape:
