@@ -1,8 +1,8 @@
-"""Seeded random rows and knobs."""
+"""Seeded random rows and knobs, and whether a constraint takes a text."""
 
 import numpy as np
 
-from trimtab import Knobs
+from trimtab import Knobs, Sampler, SamplingError
 from trimtab.knobs.steps import DEFAULT_ORDER
 
 ROW_KINDS = ("peaked", "flat", "tied", "masked")
@@ -82,3 +82,13 @@ def random_knobs(rng, size):
 def random_prompt(rng, size):
     """From few tokens, so that it repeats itself."""
     return rng.integers(min(size, rng.choice([2, 8, 300])), size=rng.integers(40)).tolist()
+
+
+def accepts(knobs, tokenizer, text):
+    sampler = Sampler(knobs, tokenizer=tokenizer)
+    try:
+        for token in (*tokenizer.encode(text), *tokenizer.end_tokens):
+            sampler.accept(token)
+    except SamplingError:
+        return False
+    return True

@@ -6,13 +6,13 @@ import copy
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 from llguidance import LLMatcher
 
 from trimtab.errors import SamplingError
 from trimtab.knobs import Knobs
 from trimtab.sampling.grammar import Grammar, describe
 from trimtab.sampling.native import bits_for
+from trimtab.sampling.trial import LONGEST_FORCED, TOO_LONG
 
 
 class Constraint:
@@ -66,12 +66,18 @@ class Constraint:
             allowed = self._ends
         else:
             allowed = self._may_end if matcher.is_accepting() else frozenset()
+        octets = self.bits.data  # Far quicker than NumPy for single items.
         for token in self._ends:
-            bit = np.uint8(1 << token % 8)
-            self.bits[token // 8] = self.bits[token // 8] | bit if token in allowed else self.bits[token // 8] & ~bit
+            octets[token // 8] = octets[token // 8] & ~(1 << token % 8) | (token in allowed) << token % 8
 
     def forced(self) -> list[int]:
-        return [] if self._grammar.lapses_after is not None or self._ended else self._matcher.compute_ff_tokens()
+        if self._grammar.lapses_after is not None or self._ended:
+            return []
+        tokens = self._matcher.compute_ff_tokens()
+        _check(self._matcher)
+        if sum(len(self._grammar.tokenizer.pieces[token]) for token in tokens) > LONGEST_FORCED:
+            raise SamplingError(f"the constraint failed: {TOO_LONG}")
+        return tokens
 
     def consume(self, token: int) -> None:
         matcher = self._matcher

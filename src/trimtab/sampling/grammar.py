@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 import threading
+import time
 from collections import OrderedDict
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,24 +13,29 @@ from types import SimpleNamespace
 from typing import Any
 from weakref import WeakKeyDictionary, WeakMethod
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper, regex_to_lark
-from llguidance.gbnf_to_lark import any_to_lark
+from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper, regex_to_lark
 
 from trimtab.errors import KnobError
 from trimtab.knobs import Knobs
+from trimtab.sampling import trial
+from trimtab.sampling.gbnf import is_gbnf, to_lark
+from trimtab.sampling.gbnf import literal as literal
+from trimtab.sampling.schema import enforceable
 from trimtab.text.tokenizer import Tokenizer
 
-CACHED_GRAMMARS = 64  # For each vocabulary.
-_LIMITS = LLParserLimits(verbose_errors=False)
-# One fixed layout, that of json.dumps. Whitespace is then bounded, and keys and punctuation are forced tokens.
-# A schema's own "x-guidance" cannot loosen what is enforced.
-_JSON_OPTIONS = {
-    "item_separator": ", ",
-    "key_separator": ": ",
-    "whitespace_flexible": False,
-    "coerce_one_of": False,
-    "lenient": False,
+COMPILE_SECONDS = 2  # Of processor time.
+# For each vocabulary. Compile time stands in for memory, which llguidance does not report.
+CACHED_GRAMMARS, CACHED_SECONDS = 64, 2.0
+_REWORDED = {
+    r"<non-verbose/>": "",
+    r"\s+": " ",
+    r"oneOf constraints are not supported.*": "oneOf needs alternatives that plainly exclude each other; use anyOf",
+    r"^NoExtensionBias": "no text in this vocabulary satisfies it",
 }
+
+_RULE_TEMPERATURE = re.compile(
+    r"^[ \t]*+[\w?!-]++ *+\[[^\]\n]*\btemperature *+=", re.MULTILINE
+)  # llguidance ignores it.
 
 Part = dict[str, Any]  # One of llguidance's grammars: {"lark_grammar": …} or {"json_schema": …}, maybe with a "name".
 
@@ -52,12 +58,7 @@ class Grammar:
 
 
 def schema_part(schema: Mapping[str, Any]) -> Part:
-    return {"json_schema": {**schema, "x-guidance": _JSON_OPTIONS}}
-
-
-def literal(text: str) -> str:
-    """`text` as a Lark string."""
-    return json.dumps(text, ensure_ascii=False)
+    return {"json_schema": schema}
 
 
 def parts_of(knobs: Knobs) -> list[Part]:
@@ -65,39 +66,53 @@ def parts_of(knobs: Knobs) -> list[Part]:
     if knobs.json_schema is not None:
         return [schema_part(knobs.json_schema)]
     if knobs.regex is not None:
+        if (len(knobs.regex) - len(knobs.regex.rstrip("\\"))) % 2:
+            raise GrammarError("it ends with a lone backslash")
         return [{"lark_grammar": f"start: /{regex_to_lark(knobs.regex, 'dw')}/"}]
     if knobs.choice is not None:
         return [{"lark_grammar": "start: CHOICE\nCHOICE: " + " | ".join(map(literal, knobs.choice))}]
-    if knobs.grammar is not None:
-        try:
-            return [{"lark_grammar": any_to_lark(knobs.grammar)}]
-        except Exception as error:  # The converter raises whatever its parser runs into.
-            raise GrammarError(f"it is neither GBNF nor Lark: {error}") from None
-    return []
+    return [] if knobs.grammar is None else [{"lark_grammar": _as_lark(knobs.grammar)}]
 
 
-def compile_grammar(knobs: Knobs, tokenizer: Tokenizer, prefix: str = "") -> Grammar | None:
+def _as_lark(grammar: str) -> str:
+    if not is_gbnf(grammar):
+        if _RULE_TEMPERATURE.search(grammar):
+            raise GrammarError("a rule's temperature is not supported; use the knob")
+        return grammar
+    try:
+        return to_lark(grammar)
+    except ValueError as error:
+        raise GrammarError(str(error)) from None
+
+
+def compile_grammar(
+    knobs: Knobs, tokenizer: Tokenizer, prefix: str = "", *, seconds: int = COMPILE_SECONDS
+) -> Grammar | None:
     """The knobs' constraint, if any, after a `prefix` that the output must begin with. Raises KnobError."""
     try:
-        return compile_parts(parts_of(knobs), tokenizer, prefix)
+        return compile_parts(parts_of(knobs), tokenizer, prefix, seconds=seconds)
     except GrammarError as error:
         raise KnobError([knobs.fault(knobs.constraint or "token_healing", f"cannot be enforced: {error}")]) from None
 
 
-def compile_parts(parts: list[Part], tokenizer: Tokenizer, prefix: str = "") -> Grammar | None:
-    """Compile grammars, of which the first is the root. Raises GrammarError."""
+def compile_parts(
+    parts: list[Part], tokenizer: Tokenizer, prefix: str = "", *, seconds: int = COMPILE_SECONDS
+) -> Grammar | None:
+    """Compile grammars, of which the first is the root, in at most so much processor time. Raises GrammarError."""
     if not parts and not prefix:
         return None
-    lapses_after = None if parts else len(prefix.encode())
-    if not parts:
-        parts = [{"lark_grammar": f"start: TEXT\nTEXT: {literal(prefix)} /(?s:.*)/"}]
-    elif prefix:
-        parts = [{"lark_grammar": f"start: {literal(prefix)} @healed"}, {**parts[0], "name": "healed"}, *parts[1:]]
     with _COMPILERS_LOCK:
         if tokenizer not in _COMPILERS:
             _COMPILERS[tokenizer] = _Compiler(tokenizer)
         compiler = _COMPILERS[tokenizer]
-    return Grammar(compiler.compile(json.dumps({"grammars": parts})), compiler.vocabulary, tokenizer, lapses_after)
+    if not parts:
+        matcher = compiler.compile([{"lark_grammar": f"start: TEXT\nTEXT: {literal(prefix)} /(?s:.*)/"}])
+        return Grammar(matcher, compiler.vocabulary, tokenizer, len(prefix.encode()))
+    matcher = compiler.cached(parts, seconds)
+    if prefix:  # It changes with every keystroke and can do no harm, so it gets no trial and no place in the cache.
+        healed = [{"lark_grammar": f"start: {literal(prefix)} @healed"}, {**parts[0], "name": "healed"}, *parts[1:]]
+        matcher = compiler.compile(healed)
+    return Grammar(matcher, compiler.vocabulary, tokenizer)
 
 
 class _Vocabulary(SimpleNamespace):
@@ -124,34 +139,50 @@ class _Compiler:
             encode=WeakMethod(tokenizer.encode_exactly),  # A strong one would keep the tokenizer forever.
         )
         self.vocabulary = LLTokenizer(TokenizerWrapper(source), eos_token=list(tokenizer.end_tokens))
-        self._recent: OrderedDict[str, LLMatcher] = OrderedDict()
+        self._recent: OrderedDict[str, tuple[LLMatcher, float]] = OrderedDict()
         self._lock = threading.Lock()
 
-    def compile(self, source: str) -> LLMatcher:
-        with self._lock:
-            if source in self._recent:
-                self._recent.move_to_end(source)
-                return self._recent[source]
+    def compile(self, parts: list[Part]) -> LLMatcher:
         try:
-            matcher = LLMatcher(self.vocabulary, source, log_level=0, limits=_LIMITS)
+            matcher = LLMatcher(self.vocabulary, _source(parts), log_level=0, limits=trial.LIMITS)
         except ValueError as error:
             raise GrammarError(describe(str(error))) from None
-        if warnings := matcher.get_grammar_warnings():
-            raise GrammarError(describe(warnings[0]))
-        trial = matcher.deep_copy()
-        trial.compute_bitmask()  # Some grammars compile, and then allow no first token.
-        if trial.is_error():
-            raise GrammarError(describe(trial.get_error()))
+        if fault := trial.fault_of(matcher):
+            raise GrammarError(describe(fault))
+        return matcher
+
+    def cached(self, parts: list[Part], seconds: int) -> LLMatcher:
+        source, recent = _source(parts), self._recent
         with self._lock:
-            self._recent[source] = matcher
-            if len(self._recent) > CACHED_GRAMMARS:
-                self._recent.popitem(last=False)
+            if source in recent:
+                recent.move_to_end(source)
+                return recent[source][0]
+        if not trial.is_affordable(source, seconds):
+            bounds = f"{seconds} s or {trial.MEMORY >> 20} MiB"
+            raise GrammarError(f"it is too complex: it nests too deeply, or compiling it takes more than {bounds}")
+        began, matcher = time.thread_time(), self.compile(parts)
+        with self._lock:
+            recent[source] = matcher, time.thread_time() - began
+            while len(recent) > CACHED_GRAMMARS or sum(cost for _, cost in [*recent.values()][:-1]) > CACHED_SECONDS:
+                recent.popitem(last=False)
         return matcher
 
 
+def _source(parts: list[Part]) -> str:
+    try:
+        grammars = [
+            part | schema_part(enforceable(part["json_schema"])) if "json_schema" in part else part for part in parts
+        ]
+        return json.dumps({"grammars": grammars})
+    except (ValueError, RecursionError) as error:
+        raise GrammarError(str(error)) from None
+
+
 def describe(message: str) -> str:
-    """llguidance's message, on one line."""
-    return re.sub(r"\s+", " ", message.replace("<non-verbose/>", "")).strip()[:500]
+    """llguidance's message, on one short line."""
+    for theirs, ours in _REWORDED.items():
+        message = re.sub(theirs, ours, message)
+    return message.strip()[:300]
 
 
 _COMPILERS: WeakKeyDictionary[Tokenizer, _Compiler] = WeakKeyDictionary()

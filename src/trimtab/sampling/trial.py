@@ -1,0 +1,81 @@
+"""Compiling a grammar in a process of its own first, where it can do no harm.
+
+llguidance limits much of its work but not all: a long chain of references overflows its stack, and some short
+inputs take minutes. This file is also that process's script, so it imports nothing from Trimtab.
+"""
+
+import os
+import sys
+import threading
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+if __name__ == "__main__" and not TYPE_CHECKING:
+    import _lib as llguidance  # The compiled part alone loads several times sooner than its package.
+else:
+    import llguidance
+
+MEMORY = 2**28
+_STACK = 2**20  # Less than any thread has, so that what fits here fits there.
+_AT_ONCE = threading.BoundedSemaphore(4)
+# The work for one token's mask. The defaults are too tight for some real schemas.
+LIMITS = llguidance.LLParserLimits(max_items_in_row=20_000, step_lexer_fuel=1_000_000, verbose_errors=False)
+LONGEST_FORCED = 2**15  # Bytes. llguidance tokenizes all of a forced text again for each token.
+TOO_LONG = f"it leaves no choice for more than {LONGEST_FORCED} bytes in a row"
+
+
+def fault_of(matcher: llguidance.LLMatcher) -> str:
+    """What is wrong with a new matcher, if anything. Some grammars compile, and then fail at the first token."""
+    if warnings := matcher.get_grammar_warnings():
+        return warnings[0]
+    trial = matcher.deep_copy()
+    if len(trial.compute_ff_bytes()) > LONGEST_FORCED:
+        return TOO_LONG
+    trial.compute_ff_tokens()
+    trial.compute_bitmask()
+    return trial.get_error()
+
+
+def is_affordable(source: str, seconds: int) -> bool:
+    """Whether compiling ends, in a grammar or an error, within so much processor time and `MEMORY`."""
+    import subprocess  # The script has no use for it, and starts sooner without.
+
+    command = [sys.executable, "-P", "-S", __file__, str(seconds)]
+    with _AT_ONCE:
+        try:
+            ended = subprocess.run(
+                command,
+                input=source.encode(),
+                capture_output=True,
+                env={**os.environ, "PYTHONPATH": llguidance.__path__[0]},
+                timeout=min(20 * seconds, 86_400),  # For systems that cannot limit processor time.
+            )
+        except subprocess.TimeoutExpired:
+            return False
+    if not ended.stdout.startswith(b"started"):
+        raise RuntimeError(f"no process could be started to try a grammar: {ended.stderr[-500:]!r}")
+    return ended.stdout.endswith(b"ended")
+
+
+def _confine(seconds: int) -> None:
+    with suppress(ImportError):
+        import resource
+
+        limits = {resource.RLIMIT_CORE: 0, resource.RLIMIT_CPU: seconds, resource.RLIMIT_DATA: MEMORY}
+        for kind, most in limits.items():
+            with suppress(ValueError, OverflowError):  # It is lower already, or this system has no such limit.
+                resource.setrlimit(kind, (most, most))
+
+
+def _compile() -> None:
+    source = sys.stdin.buffer.read().decode()
+    with suppress(ValueError):  # The caller meets the same error, and words it.
+        fault_of(llguidance.LLMatcher(llguidance.LLTokenizer("byte"), source, log_level=0, limits=LIMITS))
+    print("ended", end="", flush=True)
+
+
+if __name__ == "__main__":
+    print("started", flush=True)
+    _confine(int(sys.argv[1]))
+    threading.stack_size(_STACK)
+    threading.Thread(target=_compile).start()
