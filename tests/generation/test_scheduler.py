@@ -9,7 +9,6 @@ import pytest
 from tests.generation.conftest import HI, eventually, together
 from tests.scripted import ScriptedEngine
 from trimtab import GenerationError, Knobs, SamplingError, TrimtabError
-from trimtab.errors import OverloadedError
 from trimtab.generation.plan import Planner
 from trimtab.generation.request import Request
 from trimtab.generation.scheduler import Job, Scheduler
@@ -210,15 +209,13 @@ def test_a_failing_reader_fails_alone(scripted):
     assert model.complete(">").text == "Hello there"
 
 
-def test_a_full_queue_refuses_and_cancelled_requests_leave_it(scripted):
+def test_cancelled_requests_do_not_count_as_waiting(scripted):
     model = scripted(slots=1)
-    jobs = [Job(model.planner.plan(Request(">")), lambda event: None) for _ in range(4)]
     with model.engine.held():
-        model.worker.submit(jobs[:1])
+        running = model.stream_complete(">")
         assert model.engine.waiting.wait(30)
-        model.worker.submit(jobs[1:3], 2)
-        with pytest.raises(OverloadedError):
-            model.worker.submit(jobs[3:], 2)
-        jobs[1].cancel()
-        model.worker.submit(jobs[3:], 2)
+        cancelled, queued = model.stream_complete(">"), model.stream_complete(">")
         assert model.worker.waiting == 2
+        cancelled.close()
+        assert model.worker.waiting == 1
+    assert running.result().text == queued.result().text == "Hello there"

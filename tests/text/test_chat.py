@@ -80,7 +80,7 @@ def doubling(expression):
         ("{{ ''.__class__.__mro__ }}", "unsafe"),
         ("{{ messages.append(1) }}", "unsafe"),
         ("{% include 'other' %}", "no loader"),
-        ("{% macro m() %}{{ m() }}{% endmacro %}{{ m() }}", "recursion|too long"),
+        ("{% macro m() %}{{ m() }}{% endmacro %}{{ m() }}", "recursion"),
         ("{% set r = range(99999) %}{% for a in r %}{% for b in r %}{% endfor %}{% endfor %}", "too long"),
         ("{% macro m(n) %}{% if n %}{{ m(n - 1) }}{{ m(n - 1) }}{% endif %}{% endmacro %}{{ m(60) }}", "too long"),
         ("{{ 'a' * 10 ** 8 }}", "memory"),
@@ -94,7 +94,7 @@ def doubling(expression):
     ],
 )
 def test_a_failing_or_runaway_template_is_stopped_with_the_cause(monkeypatch, source, message):
-    monkeypatch.setattr(sandbox, "MOST_SECONDS", 0.05)
+    monkeypatch.setattr(sandbox, "MOST_SECONDS", 0.05 if message == "too long" else 60)
     monkeypatch.setattr(sandbox, "MOST_CHARACTERS", 10**6)
     tracemalloc.start()
     try:

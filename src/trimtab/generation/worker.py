@@ -7,7 +7,7 @@ import logging
 import threading
 from collections.abc import Sequence
 
-from trimtab.errors import OverloadedError, UnavailableError
+from trimtab.errors import UnavailableError
 from trimtab.generation.scheduler import Job, Scheduler
 
 _QUIET = 0.05  # Seconds without a request, after which idle work begins.
@@ -39,12 +39,9 @@ class Worker:
         if not self.alive:
             raise UnavailableError("the model is closed")
 
-    def submit(self, jobs: Sequence[Job], most_waiting: int | None = None) -> None:
-        """Queue all of the jobs, or none if `most_waiting` requests already wait."""
+    def submit(self, jobs: Sequence[Job]) -> None:
         with self._changed:
             self.check_alive()
-            if most_waiting is not None and self.waiting >= most_waiting:
-                raise OverloadedError(f"the queue is full: {most_waiting} requests are waiting")
             self._arrivals += jobs
             self._changed.notify()
 

@@ -83,7 +83,12 @@ class Tokenizer:
         return self._encode(text, parse_special) if text else []
 
     def encode_exactly(self, text: str) -> list[int]:
-        """Tokens that spell just `text`, without the space that SentencePiece puts first."""
+        """Tokens that spell just `text`, even where the tokenizer would normalise it."""
+        tokens, data = self.encode_unspaced(text), text.encode()
+        return tokens if b"".join(self.pieces[token] for token in tokens) == data else self._spell(data)
+
+    def encode_unspaced(self, text: str) -> list[int]:
+        """Without the space that SentencePiece puts first."""
         if not self.adds_space:
             return self.encode(text)
         shield, shielded = self.encode(_SHIELD), self.encode(_SHIELD + text)

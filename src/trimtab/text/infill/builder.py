@@ -71,7 +71,9 @@ class InfillBuilder:
 
     def _encode(self, text: str, *, spaced: bool = False) -> list[int]:
         tokenizer = self._tokenizer
-        return tokenizer.avoiding(tokenizer.encode(text) if spaced else tokenizer.encode_exactly(text), self.end_tokens)
+        return tokenizer.avoiding(
+            tokenizer.encode(text) if spaced else tokenizer.encode_unspaced(text), self.end_tokens
+        )
 
     def _fill(self, layout: str, texts: Mapping[str, str], encoded: Mapping[str, list[int]]) -> list[int]:
         tokens: list[int] = []
