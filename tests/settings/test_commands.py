@@ -6,6 +6,7 @@ import pytest
 
 from tests.cli.conftest import trimtab_command  # noqa: F401
 from tests.settings import SAMPLES
+from trimtab.settings import load_preset
 from trimtab.settings.reading import FORMATS
 
 REQUEST = SAMPLES / "request.json"
@@ -104,6 +105,12 @@ def test_a_file_translated_to_trimtabs_own_form_runs_the_same_steps(command, sam
     own = command("translate", sample, "--to", "trimtab").out
     before, after = (json.loads(command("explain", source, "--json").out) for source in (sample, own))
     assert (after["steps"], after["stages"]) == (before["steps"], before["stages"])
+
+
+def test_a_settings_file_becomes_an_equal_file_of_trimtabs_own(command, tmp_path):
+    path = tmp_path / "own.json"
+    path.write_text(command("translate", SAMPLES / "textgen.yaml", "--to", "trimtab").out)
+    assert load_preset(path) == load_preset(SAMPLES / "textgen.yaml")
 
 
 def test_the_help_names_every_format(command):

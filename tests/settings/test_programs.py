@@ -126,7 +126,9 @@ def test_orders_that_disagree_are_named_with_the_fix():
     plain = {"rep_pen": 1, "temp": 2, "min_p": 0.1, "top_k": 5, "sampler_priority": ["temperature", "top_k", "min_p"]}
     assert settings_of(plain | {"samplers": ["top_k", "temperature", "min_p"], "sampler_order": ["?"]}).warnings == ()
     (warning,) = settings_of(plain | {"samplers": ["top_k", "min_p", "temperature"]}).warnings
-    assert warning.endswith("tuned on llama.cpp (samplers), add --order top_k,min_p,temperature")
+    assert warning.endswith('tuned on llama.cpp (samplers), add "order": ["top_k", "min_p", "temperature"] to it')
+    fixed = settings_of(plain | {"samplers": ["min_p", "temperature"], "order": ["min_p", "top_k"]})
+    assert (fixed.effective.steps, fixed.warnings) == (("min_p", "top_k", "temperature"), ())
 
 
 def test_sillytaverns_other_kinds_of_preset():
@@ -178,3 +180,9 @@ def test_what_cannot_be_honoured_is_refused_by_name(changes, words):
 def test_a_request_shows_its_api(body, api):
     settings = settings_of(body)
     assert (settings.format, settings.knobs.max_output_tokens) == (api, 5)
+
+
+@pytest.mark.parametrize("data", [[], None, {1: 2}])
+def test_data_must_be_an_object(data):
+    with pytest.raises(RequestError, match="must be an object"):
+        settings_of(data)

@@ -22,7 +22,7 @@ Source = Annotated[
     str | None,
     Argument(
         help="A request body or a settings file, a preset's name, or JSON itself. If absent or -: standard input.",
-        metavar="[FILE]",
+        metavar="FILE",
         show_default=False,
     ),
 ]
@@ -63,8 +63,9 @@ def explain(
 ) -> None:
     """Show what settings mean: the knobs, where each came from, the steps in order, and what does nothing.
 
-    It needs no model, and exits with 2 on a fault. A request wins over knob flags, as it does on a server. Knob
-    flags win over a settings file, and all of them win over --preset.
+    It needs no model, and exits with 2 on a fault.
+
+    A request wins over knob flags, as on a server. Knob flags win over a settings file. All of them win over --preset.
 
     Example: trimtab explain request.json --preset llamacpp
     """
@@ -74,7 +75,9 @@ def explain(
     if settings is None and preset is None and not knobs.to_dict():
         raise RequestError("there is nothing to explain; give a file, standard input, --preset or knob flags")
     report = explanation.explain(settings, flags=knobs, preset=None if preset is None else read_settings(preset))
-    print(json.dumps(report, indent=2) if as_json else "\n".join(_lines(report)))
+    text = json.dumps(report, indent=2) if as_json else "\n".join(_lines(report))
+    encoding = sys.stdout.encoding  # A stop string or a file's name may hold what the terminal cannot.
+    print(text.encode(encoding, "backslashreplace").decode(encoding))
     if strict and (notes := [*report["warnings"], *report["advice"]]):
         raise RequestError(f"{'; '.join(notes)} (an error, because of --strict)")
 

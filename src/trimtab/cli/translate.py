@@ -24,18 +24,21 @@ def translate(
 ) -> None:
     """Write the request that means the same on another API.
 
-    The body goes to stdout, with the neutral values that the other API's defaults would override. What that API can
-    only approximate, or cannot do, goes to stderr. It needs no model, and exits with 2 on a fault.
+    The body goes to stdout, with the neutral values that the other API's defaults would override.
+
+    What that API can only approximate, or cannot do, goes to stderr. It needs no model, and exits with 2 on a fault.
 
     Example: trimtab translate request.json --from openai --to llamacpp
     """
     from trimtab.dialects.translate import translate as rewrite
+    from trimtab.settings.reading import own_file
 
     settings = read_source(source, form)
     if settings is None:
         raise RequestError("there is nothing to translate; give a file or standard input")
     if settings.body is None:
         result = rewrite(settings.effective, "trimtab", target)._replace(warnings=settings.warnings)
+        result = result._replace(body=own_file(settings.effective)) if target == "trimtab" else result
     else:
         result = rewrite(settings.body, settings.format, target)
     notes = [*(f"{loss.kind}: {loss}" for loss in result.losses), *(f"warning: {text}" for text in result.warnings)]

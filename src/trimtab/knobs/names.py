@@ -112,18 +112,22 @@ def likely_knob(key: str, also: Iterable[str] = ()) -> str | None:
 
 def nearest(key: str, names: Iterable[str]) -> str | None:
     """The name that `key` misses only by case, separators or a slip of the fingers."""
-    typed = _letters(key[:_LONGEST_KEY])
+    typed, used = _letters(key[:_LONGEST_KEY])
     close = []
     for name in names:
-        letters = _letters(name)
+        letters, needed = _letters(name)
         allowed = 0 if len(letters) < 4 else 1 if len(letters) < 10 else 2
-        if abs(len(letters) - len(typed)) <= allowed and (slips := _slips(typed, letters)) <= allowed:
+        # One slip changes the length by at most 1, and the set of letters by at most 2.
+        plausible = abs(len(letters) - len(typed)) <= allowed and len(used ^ needed) <= 2 * allowed
+        if plausible and (slips := _slips(typed, letters)) <= allowed:
             close.append((slips, -SequenceMatcher(None, key, name).ratio(), name))
     return min(close)[-1] if close else None
 
 
-def _letters(name: str) -> str:
-    return re.sub(r"[-_. ]", "", name.lower())
+@lru_cache(maxsize=1024)
+def _letters(name: str) -> tuple[str, frozenset[str]]:
+    letters = re.sub(r"[-_. ]", "", name.lower())
+    return letters, frozenset(letters)
 
 
 def _slips(typed: str, name: str) -> int:

@@ -14,7 +14,7 @@ from typing import Any
 from trimtab.dialects.dialect import Reading
 from trimtab.dialects.registry import DIALECTS
 from trimtab.dialects.transformers import CONFIG
-from trimtab.errors import Fault, KnobError, RequestError, bad_field
+from trimtab.errors import Fault, KnobError, RequestError, bad_field, brief
 from trimtab.knobs import Knobs
 from trimtab.knobs.presets import PRESETS
 from trimtab.settings import detection, syntax
@@ -51,6 +51,11 @@ def _read_own(data: Mapping[str, Any]) -> Reading:
     if version is not None and (type(version) is not int or version != _VERSION):
         raise KnobError([Fault(OWN, version, f"must be {_VERSION}, the only format version that this Trimtab reads")])
     return Reading(Knobs(**{key: value for key, value in data.items() if key not in (OWN, "description")}), Knobs())
+
+
+def own_file(knobs: Knobs) -> dict[str, Any]:
+    """The data of a file in Trimtab's own format. Values that are off stay, since they override a model's own."""
+    return {OWN: _VERSION, **knobs.to_dict()}
 
 
 def _read_config(data: Mapping[str, Any]) -> Reading:
@@ -120,6 +125,8 @@ def parse_settings(text: str, name: str, form: str | None = None) -> Settings:
 
 def settings_of(data: Mapping[str, Any], form: str | None = None, name: str = "the request") -> Settings:
     """Read a request's body, or a settings file's data. Without `form`, its keys decide."""
+    if not isinstance(data, Mapping) or not all(isinstance(key, str) for key in data):
+        raise RequestError(f"{name} must be an object, not {brief(data)}")
     form = form or detection.format_of(data, name, in_yaml=False)
     if form not in FORMATS:
         raise bad_field("format", form, f"must be one of {', '.join(FORMATS)}")

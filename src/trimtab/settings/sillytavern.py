@@ -83,6 +83,8 @@ def _order(key: str, fields: Mapping[str, Any]) -> list[str]:
 def _settle(reading: Reading, fields: Mapping[str, Any]) -> Reading:
     low, high = fields.get("min_temp", 0), fields.get("max_temp", 2)
     reading = textgen.settle_temperature(reading, fields, "dynatemp", low, high)
+    if "order" in fields:  # The user's own answer to which back end it was.
+        return reading
     present = [key for key in _ORDERS if key in fields]
     # A preset for KoboldAI has no do_sample. One for text completion takes the default back end's order.
     used = present[0] if present and "do_sample" not in fields else "sampler_priority"
@@ -94,10 +96,10 @@ def _settle(reading: Reading, fields: Mapping[str, Any]) -> Reading:
     for key in (key for key in present if key != used):
         with suppress(ValueError):  # A list that is not in use may hold anything.
             if swapped(knobs, knobs.steps, order := _order(key, fields)):
-                there = ",".join(step for step in order if step in knobs.steps)
+                there = json.dumps([step for step in order if step in knobs.steps])
                 warnings.append(
                     f"the steps run in {_ORDERS[used][0]}'s order ({used}); "
-                    f"if the preset was tuned on {_ORDERS[key][0]} ({key}), add --order {there}"
+                    f'if the preset was tuned on {_ORDERS[key][0]} ({key}), add "order": {there} to it'
                 )
     return replace(reading, warnings=tuple(warnings))
 
