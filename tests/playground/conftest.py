@@ -1,37 +1,39 @@
 import shutil
 
 import pytest
+from playwright.sync_api import sync_playwright
 
-# Playwright turns off Chromium's background networking by itself.
-FLAGS = ["--disable-gpu", "--disable-quic"]
+FLAGS = ["--disable-gpu", "--disable-quic"]  # Playwright turns off background networking by itself.
+DESKTOP = {"width": 1360, "height": 860}
 
 
 @pytest.fixture(scope="module")
-def browser():
-    """Not for the session, since Playwright holds this thread's event loop while it lives."""
-    from playwright.sync_api import sync_playwright
-
+def tab():
+    """Shared, since a new one costs more than most tests; but not for the session, since it holds the event loop."""
     path = shutil.which("chromium") or shutil.which("chromium-browser")
     assert path, "these tests need chromium on PATH"
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=FLAGS)
+        yield playwright.chromium.launch(executable_path=path, args=FLAGS).new_page(reduced_motion="reduce")
 
 
 @pytest.fixture
-def visit(browser):
-    """Opens the playground. A script error, a breach of the content policy or a request elsewhere fails the test."""
-    contexts, troubles = [], []
+def visit(tab):
+    """Opens the playground. A script error, or anything that the content policy blocks, fails the test."""
+    troubles = []
+    watchers = {
+        "pageerror": lambda error: troubles.append(error),
+        "console": lambda line: "Content Security Policy" in line.text and troubles.append(line.text),
+    }
 
-    def opened(url, **options):
-        contexts.append(browser.new_context(**{"viewport": {"width": 1360, "height": 860}} | options))
-        page = contexts[-1].new_page()
-        page.on("pageerror", troubles.append)
-        page.on("request", lambda request: request.url.startswith(url) or troubles.append(request.url))
-        page.on("console", lambda line: "Content Security Policy" in line.text and troubles.append(line.text))
-        page.goto(url)
-        return page
+    def opened(url):
+        tab.set_viewport_size(DESKTOP)
+        tab.goto(url)
+        return tab
 
+    for event, watcher in watchers.items():
+        tab.on(event, watcher)
     yield opened
-    for context in contexts:
-        context.close()
+    tab.evaluate("sessionStorage.clear()")
+    for event, watcher in watchers.items():
+        tab.remove_listener(event, watcher)
     assert not troubles

@@ -75,19 +75,20 @@ def test_a_slider_redraws_the_real_models_chart_without_generating(smol_url, vis
     body = run(page)
     plain = httpx.post(f"{smol_url}/v1/chat/completions", json=body | {"stream": False}, timeout=60).json()
     assert text(page) == plain["choices"][0]["message"]["content"]
-    assert len(set(tokens(page).evaluate_all("nodes => nodes.map(node => getComputedStyle(node).background)"))) > 3
+    tints = tokens(page).evaluate_all("nodes => nodes.map(node => getComputedStyle(node.lastChild).background)")
+    assert len(set(tints)) > 3
 
     tokens(page).nth(5).click()
     expect(page.locator("#chart tr", has_text="cut by top_k")).to_have_count(6)
-    generated, paths = chart(page), []
-    page.on("request", lambda request: paths.append(request.url))
+    generated = chart(page)
     page.get_by_label("top_k slider").press("ArrowRight")
     expect(page.locator("#chart tr", has_text="cut by top_k")).to_have_count(5)
     expect(page.locator("#chart-note")).to_contain_text("as they are now")
     set_knobs(page, stop="unrelated", top_k=4)
     expect(page.locator("#chart tr", has_text="cut by top_k")).to_have_count(6)
     assert chart(page) == generated
-    assert not [path for path in paths if "/v1/" in path]
+    fetched = page.evaluate("performance.getEntriesByType('resource').map(entry => entry.name)")
+    assert sum("/v1/" in url for url in fetched) == 1
 
     page.locator("#chart-steps button", has_text="model").click()
     expect(page.locator("#chart tr.cut")).to_have_count(0)
@@ -158,7 +159,7 @@ def test_a_presets_steps_reorder_by_key_button_and_drag(page):
 
 def test_two_settings_share_a_seed_and_their_first_difference_is_marked(page):
     set_knobs(page, top_k=8)
-    page.get_by_label("Compare two settings").check()
+    page.get_by_label("Compare").check()
     run(page)
     expect(page.locator("#difference")).to_have_text("Both settings gave the same text.")
 
@@ -176,6 +177,8 @@ def test_two_settings_share_a_seed_and_their_first_difference_is_marked(page):
     expect(page.locator("#chart tr.cut")).to_contain_text(["cut by banned"])
     tokens(page).first.click()
     expect(knob(page, "banned_tokens")).to_have_value("")  # The panel follows the chosen token's side.
+    page.get_by_label("Preset").select_option("Same as the other side")
+    expect(knob(page, "banned_tokens")).to_have_value(str(ord(first[at])))
 
 
 def test_the_keyboard_alone_runs_and_walks_the_tokens(page, model):
@@ -307,12 +310,16 @@ def test_an_upstream_without_log_probabilities_still_gives_text(visit):
 @pytest.mark.parametrize("width", [340, 800])
 def test_a_narrow_screen_does_not_scroll_sideways_in_either_theme(page, width):
     page.set_viewport_size({"width": width, "height": 700})
-    page.get_by_label("Compare two settings").check()
+    page.get_by_label("Compare").check()
     page.get_by_label("Preset").select_option("llamacpp")
     set_knobs(page, stop="x" * 200, regex="[a-z]+")
     run(page)
     tokens(page, "B").first.click()
     assert page.evaluate("document.documentElement.scrollWidth") <= width
+    page.get_by_label("top_p slider").press("Home")
+    expect(page.locator("#chart tbody tr:not(.cut)")).to_have_count(1)
+    for part in (page.get_by_label("top_p slider"), page.locator("#chart tr.drawn")):
+        expect(part).to_be_in_viewport()
 
     for scheme, bright in (("light", True), ("dark", False)):
         page.emulate_media(color_scheme=scheme)

@@ -12,6 +12,7 @@ from tests.scripted import scripted_model
 from tests.serving import serve
 from trimtab import Knobs
 from trimtab.knobs import KNOBS
+from trimtab.knobs.presets import PRESETS
 from trimtab.server.access import Access
 
 KEY = "sesame"
@@ -119,6 +120,11 @@ def test_a_check_gives_the_steps_the_seed_and_advice(client):
     assert verdict["seed"] == str(2**63 - 1)
     assert [advice.split()[0] for advice in verdict["advice"]] == ["dry_base"]
     assert check(client, seed=-1).json()["seed"] is None
+
+
+@pytest.mark.parametrize("name", PRESETS)
+def test_a_preset_draws_no_advice(client, name):
+    assert check(client, **PRESETS[name]).json()["advice"] == []
 
 
 @pytest.mark.parametrize("language", ["Python", pytest.param("curl", marks=pytest.mark.peers)])

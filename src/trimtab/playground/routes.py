@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from trimtab.dialects.body import Body
+from trimtab.dialects.effect import TUNES
 from trimtab.dialects.extras import trace_entry
 from trimtab.dialects.openai.replies import error_shape
 from trimtab.dialects.registry import api_named
@@ -15,6 +16,7 @@ from trimtab.generation.request import Request
 from trimtab.generation.sequence import Sequence
 from trimtab.generation.writer import describe
 from trimtab.knobs import Knobs
+from trimtab.knobs.presets import PRESETS
 from trimtab.knobs.steps import DEFAULT_ORDER
 from trimtab.playground.declaration import declaration
 from trimtab.playground.snippets import snippets
@@ -38,10 +40,16 @@ def _check(body: Body, served: Served) -> Work:
         return {
             "steps": {"": _steps(knobs)} | {stage: _steps(knobs.for_stage(stage)) for stage in served.stages},
             "seed": None if knobs.seed is None else str(knobs.seed),
-            "advice": advise(knobs, {key: request.knobs.spelling(key) for key in request.knobs.to_dict()}),
+            "advice": advise(knobs, {key: request.knobs.spelling(key) for key in _chosen(request.knobs)}),
         }
 
     return Work([request], run)
+
+
+def _chosen(knobs: Knobs) -> list[str]:
+    """The keys that deserve advice. A preset tunes steps that it leaves off, ready for when they are turned on."""
+    ready = [(key, value) for preset in PRESETS.values() for key, value in preset.items() if key in TUNES]
+    return [key for key, value in knobs.to_dict().items() if (key, value) not in ready]
 
 
 def _steps(knobs: Knobs) -> Json:

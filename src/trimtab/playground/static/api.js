@@ -9,7 +9,8 @@ export const hasKey = () => sessionStorage.getItem(KEY) !== null;
 
 /** An object whose values are already JSON text. Knobs travel so, since a JavaScript number cannot hold every seed. */
 export const joined = (fields) => `{${Object.entries(fields).map(([key, text]) => `${JSON.stringify(key)}:${text}`)}}`;
-export const asTexts = (fields) => Object.fromEntries(Object.entries(fields).map(([key, value]) => [key, JSON.stringify(value)]));
+export const asTexts = (fields) =>
+  Object.fromEntries(Object.entries(fields).map(([key, value]) => [key, JSON.stringify(value)]));
 
 const failure = (error) => Object.assign(new Error(error.message), error);
 
@@ -49,7 +50,7 @@ export const call = async (name, fields) => (await send(`playground/${name}`, fi
 /** The chunks of one of OpenAI's streams. */
 export async function* stream(path, fields, signal) {
   const reader = (await send(path, fields, signal)).body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let unread = ""; ; ) {
+  for (let unread = ""; ;) {
     const { value, done } = await reader.read().catch(() => ({ done: true }));
     if (done) throw new Error("the connection closed before the reply was finished");
     const lines = (unread + value).split("\n");

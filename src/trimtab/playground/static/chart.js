@@ -8,7 +8,11 @@ let rows = new Map(); // By token id. They are kept from one trace to the next, 
 let upTo = null; // The name of the step that the user is looking at, or null for the last.
 
 function newRow({ id, token }) {
-  const name = el("th", { scope: "row", title: `${spelt(token)}${Number.isInteger(id) ? `, id ${id}` : ""}` }, spelt(token));
+  const name = el(
+    "th",
+    { scope: "row", title: `${spelt(token)}${Number.isInteger(id) ? `, id ${id}` : ""}` },
+    spelt(token),
+  );
   return el("tr", {}, name, el("td.bars", {}, el("i.before"), el("i.after")), el("td.before"), el("td.after"));
 }
 
@@ -18,8 +22,14 @@ function stepButton(trace, { name, kept }, at, current) {
     drawChart(trace);
     $("#chart-steps").children[at].focus();
   };
-  const title = `${kept.toLocaleString()} left after ${name}`;
-  return el("button", { onclick, title, "aria-pressed": at === current }, name, " ", el("b", {}, kept.toLocaleString()));
+  const title = `${kept.toLocaleString()} tokens are left here. Press to see their probabilities.`;
+  return el(
+    "button",
+    { onclick, title, "aria-pressed": at === current },
+    name,
+    " ",
+    el("b", {}, kept.toLocaleString()),
+  );
 }
 
 /** Without a trace, the chart is empty. */
@@ -29,11 +39,14 @@ export function drawChart(trace) {
   const { steps } = trace;
   const named = steps.findIndex((step) => step.name === upTo);
   const current = named < 0 ? steps.length - 1 : named;
-  fill($("#chart-steps"), steps[0].kept && steps.map((step, at) => stepButton(trace, step, at, current)));
+  const buttons = steps[0].kept ? steps.map((step, at) => stepButton(trace, step, at, current)) : [];
+  fill($("#chart-steps"), buttons);
   table.classList.toggle("untraced", !steps[0].kept);
   $("th.after", table).textContent = named < 0 ? "Final" : `After ${upTo}`;
 
-  const candidates = trace.candidates.toSorted((left, right) => shareOf(trace, right.id, 0) - shareOf(trace, left.id, 0));
+  const candidates = trace.candidates.toSorted(
+    (left, right) => shareOf(trace, right.id, 0) - shareOf(trace, left.id, 0),
+  );
   const widest = Math.max(...steps[0].probabilities, ...steps[current].probabilities);
   rows = new Map(candidates.map((candidate) => [candidate.id, rows.get(candidate.id) ?? newRow(candidate)]));
   for (const [id, row] of rows) {

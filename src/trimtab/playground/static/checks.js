@@ -12,6 +12,14 @@ export const onVerdict = (listener) => listeners.push(listener);
 const announce = () => listeners.forEach((listener) => listener());
 const faultsOf = (error) => error.faults ?? [{ key: error.param, message: error.message }];
 
+/** Whether any fault stands in the way of a run. Those that do are marked, so that they are listed by the button. */
+export function refuses() {
+  const faults = sides().flatMap((side) => verdicts[side].faults);
+  for (const fault of faults) fault.stoppedRun = true;
+  announce();
+  return faults.length > 0;
+}
+
 /** For a fault that only a run shows, as when a gateway's upstream lacks a knob. It stands until the next check. */
 export function blame(side, error) {
   verdicts[side].faults = faultsOf(error);
@@ -19,14 +27,13 @@ export function blame(side, error) {
 }
 
 async function checkSide(side) {
-  try {
-    verdicts[side] = { ...(await call("check", { request: joined(requestFields(side)) })), faults: [] };
-  } catch (error) {
-    verdicts[side] = { ...verdicts[side], advice: [], faults: faultsOf(error) };
-  }
+  const request = joined(requestFields(side));
+  const verdict = await call("check", { request }).catch((error) => ({ advice: [], faults: faultsOf(error) }));
+  const current = request === joined(requestFields(side)); // If not, another check is on its way.
+  if (current) Object.assign(verdicts[side], { faults: [] }, verdict);
+  return current;
 }
 
 export const check = coalesced(async () => {
-  await Promise.all(sides().map(checkSide));
-  announce();
+  if ((await Promise.all(sides().map(checkSide))).every(Boolean)) announce();
 });

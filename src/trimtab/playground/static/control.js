@@ -31,19 +31,20 @@ function choice(knob, set) {
   return { input, inline: true, show: (text, otherwise) => (input.value = text ?? otherwise) };
 }
 
-function typed(knob, set, input = el("textarea.code", { rows: 1 })) {
+function typed(knob, set, input = el("textarea.code")) {
   const kind = KINDS[knob.kind];
   const read = () => (input.value === "" ? undefined : kind.read(input.value));
   Object.assign(input, { spellcheck: false, autocapitalize: "off", autocomplete: "off", oninput: () => set(read()) });
   function show(text, otherwise) {
     if (read() !== text) input.value = text === undefined ? "" : kind.show(text);
+    input.rows = input.value.split("\n").length; // For browsers without field-sizing.
     input.placeholder = (otherwise && kind.show(otherwise)) || (kind.hint ?? "");
   }
   return { input, show };
 }
 
 function number(knob, set) {
-  const box = typed(knob, set, el(knob.slider ? "input.number" : "input.number.wide", { type: "text" }));
+  const box = typed(knob, set, el("input.number", { type: "text" }));
   const range = knob.slider && el("input", { type: "range", ...knob.slider, "aria-label": `${knob.name} slider` });
   if (range) range.oninput = () => set(range.value);
   function show(text, otherwise) {

@@ -16,7 +16,9 @@ function show(snippets, ...notes) {
     code.textContent = snippets[name] ?? "";
     copyButton.textContent = "Copy";
   };
-  segments($(".segments", dialog), Object.fromEntries(languages.map((name) => [name, name])), chosen, (name) => showCode((language = name)));
+  segments($(".segments", dialog), Object.fromEntries(languages.map((name) => [name, name])), chosen, (name) =>
+    showCode((language = name)),
+  );
   showCode(chosen);
   code.hidden = copyButton.disabled = !chosen;
   fill($("#losses"), ...notes);

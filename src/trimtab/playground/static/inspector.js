@@ -15,6 +15,7 @@ const quoted = (token) => el("code", {}, spelt(token));
 function note(kind, ...parts) {
   fill($("#chart-note"), ...parts).className = kind;
   $("#chart").classList.toggle("stale", kind === "fault");
+  $("#chart.raised tr.drawn")?.scrollIntoView({ block: "nearest" }); // After the note, whose height may have changed.
 }
 
 async function redrawn(run, moment, knobs) {
@@ -43,31 +44,46 @@ const refresh = coalesced(async () => {
     const again = await redrawn(run, trace.moment, knobs);
     if (subject !== chosen) return;
     drawChart(again);
-    const outcome = again.id === trace.id ? [" would still be drawn."] : [" would be drawn, and not ", quoted(trace.token), "."];
-    const phrases = knobs.banned_phrases !== run.knobs.banned_phrases && " Banned phrases look ahead, so changing them needs a new run.";
+    const outcome =
+      again.id === trace.id ? [" would still be drawn."] : [" would be drawn, and not ", quoted(trace.token), "."];
+    const phrases =
+      knobs.banned_phrases !== run.knobs.banned_phrases &&
+      " Banned phrases look ahead, so changing them needs a new run.";
     note("redrawn", "With the knobs as they are now, ", quoted(again.token), outcome, phrases);
   } catch (error) {
     if (subject === chosen) note("fault", `Not redrawn: ${error.message}`);
   }
 });
 
-/** `subject` is a run, the tokens of one of its choices, and an index; or null. */
+/** `subject` is a run, the tokens of one of its choices, an index, and whether it was chosen `unasked`; or null. */
 export function inspect(subject) {
   [chosen, shown] = [subject, null];
-  const { run, tokens = [], index } = subject ?? {};
+  const { run, tokens = [], index, unasked } = subject ?? {};
   const trace = tokens[index]?.trace;
-  const before = [...tokens.slice(0, index).map((token) => token.text).join("")];
+  const before = [
+    ...tokens
+      .slice(0, index)
+      .map((token) => token.text)
+      .join(""),
+  ];
   const context = `${before.length > CONTEXT ? "…" : ""}${before.slice(-CONTEXT).join("")}`;
+  $("#chart").classList.toggle("raised", Boolean(trace) && !unasked);
   $("#chart").dataset.side = run?.side ?? "A";
-  $("#chart-title").textContent = trace ? `Candidates for token ${index + 1}${state.comparing ? ` of ${run.side}` : ""}` : "Candidates";
+  $("#chart-title").textContent = trace
+    ? `Candidates for token ${index + 1}${state.comparing ? ` of ${run.side}` : ""}`
+    : "Candidates";
   fill($("#chart-context"), trace && [context, el("mark", {}, spelt(trace.token))]);
   drawChart(trace);
-  note("quiet", server.traces ? !trace && "Choose a token to see what else could have come, and which step cut each." : GATEWAY);
+  note(
+    "quiet",
+    server.traces ? !trace && "Choose a token to see what else could have come, and which step cut each." : GATEWAY,
+  );
   if (run && run.side !== state.side && sides().includes(run.side)) change({ side: run.side });
   refresh();
 }
 
 export function buildInspector() {
   inspect(null);
+  $("#chart-lower").onclick = () => $("#chart").classList.remove("raised");
   onChange(refresh);
 }

@@ -17,7 +17,18 @@ const unescaped = (line) => line.replace(/\\([ntr\\])/g, (_, letter) => ESCAPES[
 const escaped = (text) => text.replace(/[\n\t\r\\]/g, (sign) => JSON.stringify(sign).slice(1, -1));
 
 export const KINDS = {
-  number: { read: (typed) => json(typed, typed.trim(), typed.trim().replace(/^(-?)\./, "$10.").replace(/\.$/, "")), show: asTyped },
+  number: {
+    read: (typed) =>
+      json(
+        typed,
+        typed.trim(),
+        typed
+          .trim()
+          .replace(/^(-?)\./, "$10.")
+          .replace(/\.$/, ""),
+      ),
+    show: asTyped,
+  },
   ids: {
     hint: "ids, such as 198, 30",
     read: (typed) => json(typed, `[${typed.match(/[^\s,[\]]+/g) ?? ""}]`),

@@ -1,6 +1,6 @@
 // Running one setting or two, and marking where two part.
 
-import { blame, check, verdicts } from "./checks.js";
+import { blame, check, refuses, verdicts } from "./checks.js";
 import { $, el, fill } from "./dom.js";
 import { inspect } from "./inspector.js";
 import { Pane } from "./pane.js";
@@ -12,18 +12,21 @@ let panes = [];
 let stopper = null;
 let parted = false;
 
-function choose(pane, choice, index) {
+function choose(pane, choice, index, { unasked = false } = {}) {
   $("#panes [aria-selected]")?.removeAttribute("aria-selected");
   const node = pane.tokenAt(choice, index);
   node.setAttribute("aria-selected", "true");
   node.parentNode.setAttribute("aria-activedescendant", node.id);
-  inspect({ run: pane.run, tokens: pane.run.choices[choice].tokens, index });
+  inspect({ run: pane.run, tokens: pane.run.choices[choice].tokens, index, unasked });
+  if (!unasked) node.scrollIntoView({ block: "nearest" });
 }
 
 /** What sets one side apart from the other. */
 function label({ run, head }, other) {
-  const differing = Object.keys(run.knobs).filter((key) => run.knobs[key] !== other.run.knobs[key]);
-  const words = (key) => (run.knobs[key].length > LONGEST_LABEL ? key : `${key} ${run.knobs[key]}`);
+  const keys = Object.keys({ ...run.knobs, ...other.run.knobs }).sort();
+  const differing = keys.filter((key) => run.knobs[key] !== other.run.knobs[key]);
+  const words = (key) =>
+    run.knobs[key]?.length > LONGEST_LABEL ? `its own ${key}` : `${key} ${run.knobs[key] ?? "unset"}`;
   fill(head, el("strong.badge", {}, run.side), el("span.quiet", {}, differing.map(words).join(", ")));
 }
 
@@ -31,7 +34,8 @@ function markDifference() {
   const choices = panes.map(({ run }) => run.choices[0]);
   if (panes.length < 2 || parted || !choices.every(Boolean)) return;
   const places = firstDifference(...choices);
-  if (!places) return fill($("#difference"), choices.every((choice) => choice.finished) && "Both settings gave the same text.");
+  if (!places)
+    return fill($("#difference"), choices.every((choice) => choice.finished) && "Both settings gave the same text.");
   parted = true;
   panes.forEach((pane, at) => pane.tokenAt(0, places[at])?.classList.add("parting"));
   const at = places[1] === undefined ? 0 : 1;
@@ -48,20 +52,36 @@ function update(pane) {
   if ($("#legend").hidden) $("#legend").hidden = !pane.run.choices[0]?.tokens[0]?.trace;
 }
 
+/** So that the chart is never blank beside a text: the first difference, or else the first token. */
+function suggestToken() {
+  const pane = panes.find(({ run }) => run.side === state.side);
+  const tokens = [...(pane?.texts[0]?.children ?? [])];
+  const index = Math.max(
+    tokens.findIndex((token) => token.matches(".parting")),
+    0,
+  );
+  if (tokens.length && !$("#panes [aria-selected]")) choose(pane, 0, index, { unasked: true });
+}
+
 async function generate(signal) {
   await check();
-  if (signal.aborted || sides().some((side) => verdicts[side].faults.length)) return;
-  const seed = verdicts.A.seed ?? (state.comparing ? String(crypto.getRandomValues(new Uint32Array(1))[0] >>> 1) : undefined);
+  if (signal.aborted || refuses()) return;
+  const seed =
+    verdicts.A.seed ?? (state.comparing ? String(crypto.getRandomValues(new Uint32Array(1))[0] >>> 1) : undefined);
   panes = sides().map((side) => new Pane(new Run(side, seed), choose));
   if (state.comparing) panes.forEach((pane, at) => label(pane, panes[1 - at]));
   parted = false;
-  fill($("#panes"), panes.map((pane) => pane.node));
+  fill(
+    $("#panes"),
+    panes.map((pane) => pane.node),
+  );
   fill($("#difference"));
   $("#legend").hidden = true;
   inspect(null);
   panes.forEach(update);
   await Promise.all(panes.map((pane) => pane.run.generate(signal, () => update(pane))));
   for (const { run } of panes) if (run.error?.param in run.knobs) blame(run.side, run.error);
+  suggestToken();
 }
 
 async function runOrStop() {

@@ -10,7 +10,13 @@ const ENDINGS = { length: "cut at the length limit" };
 let made = 0;
 
 function tokenNode({ text, trace, reasoning, ending }) {
-  const node = el("span.token", { id: `token-${made++}`, role: "option" }, ending ? "end" : text);
+  const gap = /^ \S/.test(text) ? " " : ""; // Left untinted, so that words stand apart.
+  const node = el(
+    "span.token",
+    { id: `token-${made++}`, role: "option" },
+    gap,
+    el("span", {}, ending ? "end" : text.slice(gap.length)),
+  );
   node.classList.toggle("reasoning", Boolean(reasoning));
   node.classList.toggle("ending", Boolean(ending));
   node.classList.toggle("break", text.startsWith("\n"));
@@ -39,14 +45,15 @@ export class Pane {
     node.setAttribute("aria-label", `Tokens of ${this.run.side}${choice ? `, choice ${choice + 1}` : ""}`);
     node.classList.toggle("code", this.run.mode === "infill");
     const indexOf = (token) => [...node.children].indexOf(token);
-    node.onclick = ({ target }) => target === node || this.choose(this, choice, indexOf(target));
+    node.onclick = ({ target }) => target === node || this.choose(this, choice, indexOf(target.closest(".token")));
     node.onkeydown = (event) => {
       const [at, last] = [indexOf(node.querySelector("[aria-selected]")), node.children.length - 1];
-      const next = { ArrowLeft: at - 1, ArrowUp: at - 1, ArrowRight: at + 1, ArrowDown: at + 1, Home: 0, End: last }[event.key];
+      const next = { ArrowLeft: at - 1, ArrowUp: at - 1, ArrowRight: at + 1, ArrowDown: at + 1, Home: 0, End: last }[
+        event.key
+      ];
       if (next === undefined || last < 0 || event.altKey || event.metaKey) return;
       event.preventDefault();
       this.choose(this, choice, Math.max(0, Math.min(next, last)));
-      node.querySelector("[aria-selected]").scrollIntoView({ block: "nearest" });
     };
     this.body.append(node);
     return node;
@@ -65,7 +72,10 @@ export class Pane {
 
   #notes() {
     const { error, warnings } = this.run;
-    return [error && el("p.fault", { role: "alert" }, error.message), ...warnings.map((warning) => el("p.note", {}, warning))];
+    return [
+      error && el("p.fault", { role: "alert" }, error.message),
+      ...warnings.map((warning) => el("p.note", {}, warning)),
+    ];
   }
 
   #facts() {
@@ -76,7 +86,9 @@ export class Pane {
     return [
       el("span", {}, facts.filter(Boolean).join(", ")),
       seed && el("button.link", pin, `seed ${seed}`),
-      mode === "chat" && choices[0]?.answer && el("button.link.push", { onclick: () => keepReply(choices[0].answer) }, "Add to chat"),
+      mode === "chat" &&
+        choices[0]?.answer &&
+        el("button.link.push", { onclick: () => keepReply(choices[0].answer) }, "Add to chat"),
     ];
   }
 }

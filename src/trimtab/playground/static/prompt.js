@@ -27,7 +27,11 @@ function message(entry, index) {
     entry.role = role.value;
     change();
   };
-  const remove = el("button.icon", { "aria-label": `Remove message ${index + 1}`, disabled: state.messages.length === 1 }, "×");
+  const remove = el(
+    "button.icon",
+    { "aria-label": `Remove message ${index + 1}`, disabled: state.messages.length === 1 },
+    "×",
+  );
   remove.onclick = () => setMessages(state.messages.toSpliced(index, 1));
   return el("div.message", {}, role, box("textarea", `Message ${index + 1}`, entry, "content"), remove);
 }

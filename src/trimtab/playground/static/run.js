@@ -16,13 +16,15 @@ function untraced(token, logprob, top) {
 function tracesIn({ trace, logprobs }) {
   if (trace || !logprobs) return trace ?? [];
   const pairs = (top) => top.map((other) => [other.token, other.logprob]);
-  if (logprobs.content) return logprobs.content.map((each) => untraced(each.token, each.logprob, pairs(each.top_logprobs)));
+  if (logprobs.content)
+    return logprobs.content.map((each) => untraced(each.token, each.logprob, pairs(each.top_logprobs)));
   const { tokens, token_logprobs, top_logprobs } = logprobs;
   return tokens.map((token, at) => untraced(token, token_logprobs[at], Object.entries(top_logprobs[at] ?? {})));
 }
 
 /** A candidate's probability after a step, if the trace has it. */
-export const shareOf = (trace, id, step) => trace.steps.at(step).probabilities[trace.candidates.findIndex((each) => each.id === id)];
+export const shareOf = (trace, id, step) =>
+  trace.steps.at(step).probabilities[trace.candidates.findIndex((each) => each.id === id)];
 
 class Choice {
   tokens = []; // Each has `text`, and may have `trace`, `reasoning` and `ending`.
@@ -40,7 +42,11 @@ class Choice {
     this.#unclaimed += thought + text;
     if (thought || text) this.#reasoning = !text;
     for (const trace of traces) {
-      const length = this.#unclaimed.startsWith(trace.token) ? trace.token.length : trace === traces.at(-1) ? Infinity : 0;
+      const length = this.#unclaimed.startsWith(trace.token)
+        ? trace.token.length
+        : trace === traces.at(-1)
+          ? Infinity
+          : 0;
       this.#claim(length, trace);
     }
     if (this.#unclaimed && (part.finish_reason || (!server.traces && !traces.length))) this.#claim(Infinity);
@@ -83,7 +89,7 @@ export class Run {
     const began = performance.now();
     const read = async (more) => {
       for await (const chunk of this.#chunks(signal, more)) {
-        if ("seed" in chunk && server.traces) this.seed ??= String(chunk.seed);
+        if ("seed" in chunk) this.seed ??= String(chunk.seed);
         this.warnings.push(...(chunk.warnings ?? []).filter((warning) => !this.warnings.includes(warning)));
         this.count = chunk.usage?.completion_tokens;
         for (const part of chunk.choices) (this.choices[part.index] ??= new Choice()).read(part);
@@ -108,7 +114,8 @@ export class Run {
     const stop = new AbortController();
     try {
       for await (const { choices } of this.#chunks(stop.signal)) {
-        if (choices.some((part) => [...(part.trace ?? []), part.end_trace].some((trace) => trace?.moment === moment))) return;
+        if (choices.some((part) => [...(part.trace ?? []), part.end_trace].some((trace) => trace?.moment === moment)))
+          return;
       }
       throw new Error("the server no longer gives this text; run it again");
     } finally {
@@ -121,11 +128,13 @@ export class Run {
 export function firstDifference(left, right) {
   // Without traces the pieces are only as the network cut them, so characters are compared.
   const traced = [left, right].every((choice) => choice.tokens[0]?.trace);
-  const units = ({ tokens }) => tokens.flatMap(({ trace, text }, at) => (traced ? [trace?.id] : [...text]).map((unit) => ({ unit, at })));
+  const units = ({ tokens }) =>
+    tokens.flatMap(({ trace, text }, at) => (traced ? [trace?.id] : [...text]).map((unit) => ({ unit, at })));
   const [ours, theirs] = [units(left), units(right)];
   const shared = Math.min(ours.length, theirs.length);
   let index = 0;
   while (index < shared && ours[index].unit === theirs[index].unit) index++;
-  const settled = index < shared || (ours.length < theirs.length ? left : ours.length > theirs.length ? right : {}).finished;
+  const settled =
+    index < shared || (ours.length < theirs.length ? left : ours.length > theirs.length ? right : {}).finished;
   return settled ? [ours[index]?.at, theirs[index]?.at] : null;
 }
