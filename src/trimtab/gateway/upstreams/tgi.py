@@ -20,7 +20,6 @@ from trimtab.gateway.upstreams.upstream import (
     Remote,
     Upstream,
     ending_of,
-    ends_with_assistant,
     parse,
 )
 from trimtab.generation.events import Token
@@ -75,8 +74,6 @@ class TGI(Upstream):
 
     def write(self, request: Request, remote: Remote, markers: Sequence[str]) -> Outgoing:
         outgoing = self._translated(request, remote)
-        if ends_with_assistant(request.prompt):
-            outgoing.losses = [loss for loss in outgoing.losses if loss.knob != "continue_final_message"]
         if outgoing.path == CHAT_PATH:
             outgoing.body |= {"stream_options": {"include_usage": True}}
         else:

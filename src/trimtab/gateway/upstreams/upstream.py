@@ -6,7 +6,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any, ClassVar, Literal, TypeAlias, TypeGuard, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeAlias, TypeVar
 
 from pydantic import AliasChoices, BaseModel, Field, ValidationError
 
@@ -128,7 +128,7 @@ class Upstream(ABC):
         body |= {
             name: value for name, value in (("model", remote.name), ("stream", True)) if value and name in target.parts
         }
-        if self.continues_unasked and ends_with_assistant(prompt) and not prompt.continue_final:
+        if self.continues_unasked and _wants_a_turn_after_its_own(prompt):
             losses.append(Loss("messages", "approximate", f"{target.title} may continue an assistant's last message"))
         return Outgoing(str(target.stream_path or target.path), body, losses)
 
@@ -177,5 +177,5 @@ def choose_model(model: str | None, names: Sequence[str]) -> str | None:
     raise ModelError(f"the upstream {problem}; it has {', '.join(names[:20])}{', …' * (len(names) > 20)}")
 
 
-def ends_with_assistant(prompt: Prompt) -> TypeGuard[Chat]:
-    return isinstance(prompt, Chat) and prompt.messages[-1]["role"] == "assistant"
+def _wants_a_turn_after_its_own(prompt: Prompt) -> bool:
+    return isinstance(prompt, Chat) and prompt.messages[-1]["role"] == "assistant" and not prompt.continue_final
