@@ -145,6 +145,11 @@ def test_work_is_bounded(name):
     assert words in refusal(text, name)
 
 
+def test_a_file_of_something_else_gets_a_short_answer():
+    with pytest.raises(RequestError, match=r"word99=99: is not a knob\n  and 900 more$"):
+        parse_settings("".join(f"word{index} = {index}\n" for index in range(1000)), "vocabulary.toml")
+
+
 def test_files_that_cannot_be_read(tmp_path):
     (tmp_path / "latin.yaml").write_bytes("stop: é".encode("latin-1"))
     with (tmp_path / "model.gguf").open("wb") as model:

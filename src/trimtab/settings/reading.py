@@ -26,6 +26,7 @@ from trimtab.text.files import read_text
 
 _log = logging.getLogger(__name__)
 _VERSION = 1
+_MOST_FAULTS = 100  # More than there are knobs: past this, it is not a settings file at all.
 _MODELFILE, BUILT_IN = "modelfile", "built_in"
 
 
@@ -146,6 +147,8 @@ def _naming(name: str) -> Iterator[None]:
     try:
         yield
     except ValueError as error:
-        faults = error.faults if isinstance(error, KnobError) else [error]
+        faults: list[object] = list(error.faults) if isinstance(error, KnobError) else [error]
+        if len(faults) > _MOST_FAULTS:
+            faults[_MOST_FAULTS:] = [f"and {len(faults) - _MOST_FAULTS} more"]
         lines = "".join(f"\n  {fault}" for fault in faults) if len(faults) > 1 else f" {faults[0]}"
         raise RequestError(f"{name}:{lines}", param=getattr(error, "param", None)) from error
