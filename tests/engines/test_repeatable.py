@@ -13,6 +13,7 @@ from tests.conftest import SMOL
 from tests.engines import tiny
 from trimtab.engines.llamacpp import invariance
 from trimtab.engines.llamacpp.sources import gguf_for
+from trimtab.engines.llamacpp.weights import llama
 from trimtab.engines.protocol import Step
 
 WIDE = {"hidden_size": 256, "intermediate_size": 512}  # K-quants need rows of 256.
@@ -103,6 +104,19 @@ def test_each_quantisation(tmp_path, import_cache, kind):
 @pytest.mark.parametrize("kind", ["Q4_0", "Q4_K_M", "IQ4_NL"])
 def test_the_real_model_quantised(tmp_path, import_cache, kind):
     assert_repeatable_apart(tiny.quantize(*gguf_for(SMOL, "float16"), tmp_path / "quantised.gguf", kind))
+
+
+def test_scattered_slots_end_up_in_one_pass_over_the_weights(checkpoint, opened, monkeypatch):
+    engine, batches, decode = opened(checkpoint, slots=8), [], llama.llama_decode
+
+    def record(context, batch):
+        batches.append([batch.seq_id[row][0] for row in range(batch.n_tokens)])
+        return decode(context, batch)
+
+    monkeypatch.setattr(llama, "llama_decode", record)
+    for position in range(REPLY):
+        engine.decode([Step(slot, position, 1) for slot in (0, 3, 5, 7)])
+    assert [set(np.diff(batch)) == {1} for batch in (batches[0], batches[-1])] == [False, True]
 
 
 def test_the_user_is_told_where_it_does_not_hold(checkpoint, opened, monkeypatch, caplog):

@@ -131,6 +131,8 @@ def _index(path: Path) -> list[_Tensor]:
             pass
     except SafetensorError as error:
         raise ModelError(f"{path} is damaged ({error}). Delete it and fetch it again.") from None
+    except OSError as error:
+        raise ModelError(f"cannot read {path}: {error}") from None
     with path.open("rb") as file:
         size = int.from_bytes(file.read(8), "little")
         header = json.loads(file.read(size))

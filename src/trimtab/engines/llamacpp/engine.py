@@ -76,6 +76,7 @@ class LlamaCppEngine(CheckedEngine):
         used = {self._sequences[slot] for slot in slots}
         self._scattered = self._scattered + 1 if max(used) - min(used) >= len(used) else 0
         if self._scattered > _PATIENCE:
+            self._scattered = 0
             runs = (set(range(first, first + len(used))) for first in range(self.slots - len(used) + 1))
             run = max(runs, key=lambda run: len(run & used))
             for outside, hole in zip(used - run, run - used, strict=True):
