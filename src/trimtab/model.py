@@ -59,7 +59,9 @@ def load(
     """Load a Hub id, `repo:quant`, GGUF file or folder. docs/library.md describes each option."""
     options = EngineOptions(engine, slots, context, threads, repeatable, device, dtype, trust_remote_code)
     # Whatever else can be wrong is read first, since a model may take minutes to fetch.
-    defaults = preset if isinstance(preset, Knobs) else _NO_KNOBS if preset is None else load_preset(preset)
+    defaults = (
+        preset if isinstance(preset, Knobs) else _NO_KNOBS if preset is None else load_preset(preset, strict=strict)
+    )
     template = None if infill_template is None else resolve_template(infill_template)
     if chat_template is not None:
         check_source(chat_template)

@@ -66,7 +66,8 @@ def test_a_dropped_model_is_freed_but_not_before_its_streams():
 
 
 @pytest.mark.usefixtures("smol")  # So that the files are at hand.
-def test_a_program_may_exit_while_its_model_is_generating():
+def test_a_program_may_exit_while_its_model_is_generating(monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     program = (
         "import trimtab; from tests.conftest import SMOL\n"
         "stream = trimtab.load(SMOL, threads=1, context=512).stream_complete('a', trimtab.Knobs(ignore_eos=True))\n"

@@ -12,7 +12,7 @@ from trimtab.generation.request import Chat, Request, refuse_warnings
 from trimtab.generation.stages import ANSWER_ONLY, reasoning_budget, stage_faults, total_limit
 from trimtab.generation.tool_grammar import compile_calls
 from trimtab.knobs import Knobs
-from trimtab.sampling.grammar import Grammar, compile_grammar, parts_of
+from trimtab.sampling.grammar import COMPILE_SECONDS, Grammar, compile_grammar, parts_of
 from trimtab.text.chat import ChatTemplate
 from trimtab.text.healing import Healer
 from trimtab.text.infill.builder import InfillBuilder
@@ -77,6 +77,7 @@ class Planner:
     infill: InfillBuilder | None = None
     markers: Markers | None = None
     strict: bool = False
+    grammar_seconds: int = COMPILE_SECONDS
     moments: Moments | None = None  # A server sets this, for its playground.
 
     def __post_init__(self) -> None:
@@ -144,11 +145,11 @@ class Planner:
             tokens = self.tokenizer.start(self.tokenizer.encode(prompt, parse_special=True))
             # Without a BOS, a model starts a new document after the end of the last.
             return tokens or list(self.tokenizer.end_tokens[:1])
-        tokens = prompt.tolist() if hasattr(prompt, "tolist") else prompt
-        if not isinstance(tokens, Sequence) or isinstance(tokens, bytes) or not tokens:
+        ids = prompt.tolist() if hasattr(prompt, "tolist") else prompt
+        if not isinstance(ids, Sequence) or isinstance(ids, bytes) or not ids:
             raise bad_field("prompt", prompt, "must be a string, or a list of one or more token ids")
-        self.tokenizer.check_ids(tokens, "prompt")
-        return list(tokens)
+        self.tokenizer.check_ids(ids, "prompt")
+        return list(ids)
 
     def _plan_chat(self, plan: Plan, chat: Chat) -> None:
         template, toolset = self.chat_template, chat.tools
@@ -199,15 +200,15 @@ class Planner:
 
     def _plan_grammar(self, plan: Plan) -> None:
         knobs, tools = plan.knobs, plan.tools
-        plan.grammar = compile_grammar(knobs, self.tokenizer)  # Alone first, so that its faults bear its name.
+        # Alone first, so that its faults bear its name.
+        plan.grammar = compile_grammar(knobs, self.tokenizer, seconds=self.grammar_seconds)
         if tools and (tools.choice == REQUIRED or plan.grammar):
             if tools.choice == REQUIRED and knobs.constraint:
                 plan.warnings.append(f"{knobs.spelling(knobs.constraint)} does nothing, since a tool must be called")
             template = self.chat_template
             form = format_of(template.source) if template and template.uses("tools") else PLAIN
-            plan.grammar = compile_calls(
-                tools, form, self.tokenizer, [] if tools.choice == REQUIRED else parts_of(knobs)
-            )
+            otherwise = [] if tools.choice == REQUIRED else parts_of(knobs)
+            plan.grammar = compile_calls(tools, form, self.tokenizer, otherwise, self.grammar_seconds)
         elif tools and any(function.get("strict") for function in tools.functions.values()):
             plan.warnings.append('strict arguments are enforced only when tool_choice is "required" or names a tool')
 
@@ -223,4 +224,4 @@ class Planner:
         kept, tail = self._healer.split(plan.prompt, plan.end_tokens)
         if tail:
             plan.prompt, plan.taken_back = kept, plan.prompt[len(kept) :]
-            plan.grammar = compile_grammar(plan.knobs, self.tokenizer, prefix=tail)
+            plan.grammar = compile_grammar(plan.knobs, self.tokenizer, tail, seconds=self.grammar_seconds)

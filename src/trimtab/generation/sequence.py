@@ -68,18 +68,21 @@ class Sequence:
         reasoning = self.plan.reasoning
         if reasoning is None:
             self._begin_answer()
-            return self._draw(logits)
+            self._draw(logits)
+            return
         sampler, opening = self._begin(reasoning.knobs, None, reasoning.phrases), reasoning.opening
         first = sampler.draw(logits) if opening else None
         if first and first.token != opening[0]:
             self._begin_answer()
-            return self._draw(logits, opening if len(opening) == 1 else ())
+            self._draw(logits, banned=opening if len(opening) == 1 else ())
+            return
         self._thinking, self._opening = True, len(opening)
         self.writer.begin_reasoning(len(opening))
-        if first is None:
-            return self._draw(logits)
-        self._append(first.token, first)
-        return self._force(opening[1:])
+        if first:
+            self._append(first.token, first)
+            self._force(opening[1:])
+        else:
+            self._draw(logits)
 
     def _begin(self, knobs: Knobs, grammar: Grammar | None, phrases: Phrases | None) -> Sampler:
         plan = self.plan
@@ -112,7 +115,8 @@ class Sequence:
     def _draw(self, logits: Logits, banned: Rows[int] = ()) -> None:
         assert self._sampler is not None
         if self._thinking and self._must_close(logits):
-            return self._close(logits)
+            self._close(logits)
+            return
         if self.plan.taken_back:
             banned = self._held_back()
         if self._guard:
@@ -123,7 +127,7 @@ class Sequence:
         else:
             draw = self._sampler.draw(logits, banned=banned)
             self._append(draw.token, draw)
-        return self._force(())
+        self._force(())
 
     def _held_back(self) -> list[int]:
         """The sampler counts the tokens that heal a prompt towards the minimum length, but they are not output."""

@@ -13,7 +13,7 @@ from trimtab.engines.protocol import Engine
 from trimtab.errors import GenerationError
 
 _WORTH_COPYING = 8  # Tokens. A copy costs about as much as evaluating one or two.
-_REFRESH_CHUNK = 16  # Small, since a request that arrives meanwhile has to wait for it.
+_REFRESH_CHUNK = 8  # A request that arrives meanwhile waits for it, about as long as for three tokens.
 
 
 @dataclass(eq=False)

@@ -10,7 +10,9 @@ from trimtab.text.tokenizer import Tokenizer
 from trimtab.text.tools import CallFormat, Toolset, arguments_schema
 
 
-def compile_calls(toolset: Toolset, form: CallFormat, tokenizer: Tokenizer, otherwise: list[Part]) -> Grammar | None:
+def compile_calls(
+    toolset: Toolset, form: CallFormat, tokenizer: Tokenizer, otherwise: list[Part], seconds: int
+) -> Grammar | None:
     """Calls in the model's own form; or, given the parts of another constraint, either a call or that."""
 
     def spelt(pieces: Sequence[str]) -> str:
@@ -31,7 +33,8 @@ def compile_calls(toolset: Toolset, form: CallFormat, tokenizer: Tokenizer, othe
     if otherwise:
         start += " | @answer"
         parts += [{**otherwise[0], "name": "answer"}, *otherwise[1:]]
+    root = {"lark_grammar": f"start: {start}\ncall: {' | '.join(calls)}"}
     try:
-        return compile_parts([{"lark_grammar": f"start: {start}\ncall: {' | '.join(calls)}"}, *parts], tokenizer)
+        return compile_parts([root, *parts], tokenizer, seconds=seconds)
     except GrammarError as error:
         raise RequestError(f"tools: a call cannot be enforced: {error}", param="tools") from None
