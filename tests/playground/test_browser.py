@@ -129,7 +129,7 @@ def test_each_fault_stands_beside_its_control_and_nothing_runs(page, model):
 
 
 def test_the_schema_editor_checks_as_one_types(page):
-    set_knobs(page, max_output_tokens=200, json_schema='{"type": "object",}')
+    set_knobs(page, seed=1, max_output_tokens=200, json_schema='{"type": "object",}')
     expect(page.locator("#knob-json_schema-fault")).to_contain_text("line 1 column")
     set_knobs(page, json_schema='{"type": "nonsense"}')
     expect(page.locator("#knob-json_schema-fault")).to_contain_text("nonsense")
@@ -312,7 +312,7 @@ def test_a_narrow_screen_does_not_scroll_sideways_in_either_theme(page, width):
     page.set_viewport_size({"width": width, "height": 700})
     page.get_by_label("Compare").check()
     page.get_by_label("Preset").select_option("llamacpp")
-    set_knobs(page, stop="x" * 200, regex="[a-z]+")
+    set_knobs(page, seed=1, stop="x" * 200, regex="[a-z]+")
     run(page)
     tokens(page, "B").first.click()
     assert page.evaluate("document.documentElement.scrollWidth") <= width
