@@ -17,6 +17,7 @@ from trimtab.errors import (
     UnavailableError,
 )
 from trimtab.knobs import Knobs, register_step
+from trimtab.version import VERSION
 
 if TYPE_CHECKING:
     from trimtab.dialects.translate import translate
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
     from trimtab.sampling.sampler import Sampler
     from trimtab.text.tokenizer import Tokenizer
 
-__version__ = "0.1.0"
+__version__ = VERSION
 __all__ = [
     "BatchSamplingError",
     "GenerationError",

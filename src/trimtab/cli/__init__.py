@@ -7,12 +7,12 @@ from typing import Annotated
 
 import typer
 
-from trimtab import __version__
 from trimtab.cli.explain import explain
 from trimtab.cli.run import run
 from trimtab.cli.serve import serve
 from trimtab.cli.translate import translate
 from trimtab.errors import KnobError, RequestError, TrimtabError
+from trimtab.version import VERSION
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -27,7 +27,7 @@ for command in (run, explain, translate):
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        print(f"trimtab {__version__}")
+        print(f"trimtab {VERSION}")
         raise typer.Exit
 
 

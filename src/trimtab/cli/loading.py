@@ -51,10 +51,10 @@ with_model_flags = flag_group(
 )
 
 
-def over_preset(knobs: Knobs, preset: str | None) -> Knobs:
+def over_preset(knobs: Knobs, preset: str | None, *, strict: bool) -> Knobs:
     from trimtab.settings import load_preset
 
-    return knobs if preset is None else knobs.over(load_preset(preset))
+    return knobs if preset is None else knobs.over(load_preset(preset, strict=strict))
 
 
 def log_to_stderr(form: str, level: int = logging.INFO) -> None:

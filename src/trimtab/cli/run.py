@@ -41,7 +41,7 @@ def run(
 
     log_to_stderr("%(message)s")
     warnings.simplefilter("ignore", TrimtabWarning)  # The printer shows them.
-    knobs = over_preset(knobs, preset)
+    knobs = over_preset(knobs, preset, strict=strict)
     if not as_json and (knobs.logprobs is not None or knobs.trace):
         raise RequestError("--logprobs and --trace need --json, since plain text has no place for them")
     if prompt is None and not sys.stdin.isatty():

@@ -77,7 +77,7 @@ def serve(
 
     log_to_stderr("%(asctime)s %(levelname)s %(message)s", logging.DEBUG if verbose else logging.INFO)
     _check_variables(command)
-    access, defaults = Access(api_key, cors or (), allow_host or ()), over_preset(knobs, preset)
+    access, defaults = Access(api_key, cors or (), allow_host or ()), over_preset(knobs, preset, strict=strict)
     if upstream is None and upstream_dialect is None:
         opening = _local(model or DEFAULT_MODEL, limits, loading | {"preset": defaults, "strict": strict})
     elif upstream is None or upstream_dialect is None:

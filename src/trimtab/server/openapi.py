@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from trimtab import __version__
 from trimtab.dialects.dialect import Dialect
 from trimtab.dialects.route import Json, Route
 from trimtab.knobs import KNOBS
 from trimtab.knobs.names import SPELLINGS
+from trimtab.version import VERSION
 
 _RESPONSES = {
     "200": {"description": "The reply, whole or streamed, in this API's own shape."},
@@ -30,7 +30,7 @@ def document(routes: Sequence[Route]) -> Json:
         paths.setdefault(path, {})[method] = operation
     return {
         "openapi": "3.1.0",
-        "info": {"title": "Trimtab", "version": __version__},
+        "info": {"title": "Trimtab", "version": VERSION},
         "paths": paths,
         "security": [{}, {"key": []}],
         "components": {
