@@ -85,7 +85,7 @@ class Exchange:
             _log.exception("Request %s failed", self._record.id)
             await self._fail(TrimtabError(f"{type(error).__name__} in request {self._record.id}; the log has more"))
         finally:
-            self._record.end(routine=self._route is None)
+            self._record.end(routine=self._route is None or self._route.path.startswith("/playground/"))
 
     async def _answer(self, routes: Sequence[Route]) -> None:
         async with self._service.uploads.receiving(self._request) as data:

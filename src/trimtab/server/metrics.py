@@ -88,7 +88,7 @@ class Record:
         self._notes.append(f"error={cause or 'invalid_request'!r}")
 
     def end(self, *, routine: bool = False) -> None:
-        """A `routine` request, such as a probe, is logged only if it fails or debugging is on."""
+        """A `routine` request, such as a probe or a move of a slider, is logged only if it fails or debugging is on."""
         metrics, starts = self._metrics, self._starts.values()
         metrics.requests.labels(self._route, self.status).inc()
         words = [self._method, self._route, str(self.status), f"{time.monotonic() - self._began:.3f}s", f"id={self.id}"]
