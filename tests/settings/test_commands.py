@@ -1,3 +1,4 @@
+import io
 import json
 import subprocess
 import sys
@@ -86,6 +87,14 @@ def test_strict_fails_on_advice(command):
 
 def test_text_that_utf8_cannot_hold_is_still_explained(command):
     assert command("explain", r'{"model": "m", "\ud800": 1}').status == 0
+
+
+def test_explain_writes_to_any_stream(command, monkeypatch):
+    for stream, shown in ((io.StringIO(), "é"), (io.TextIOWrapper(io.BytesIO(), "ascii"), r"\xe9")):
+        monkeypatch.setattr(sys, "stdout", stream)
+        assert command("explain", "--stop", "é").status == 0
+        stream.seek(0)
+        assert f'stop  ["{shown}"]' in stream.read()
 
 
 def test_translate_keeps_the_body_apart_from_the_losses(command):

@@ -76,7 +76,7 @@ def explain(
         raise RequestError("there is nothing to explain; give a file, standard input, --preset or knob flags")
     report = explanation.explain(settings, flags=knobs, preset=None if preset is None else read_settings(preset))
     text = json.dumps(report, indent=2) if as_json else "\n".join(_lines(report))
-    encoding = sys.stdout.encoding  # A stop string or a file's name may hold what the terminal cannot.
+    encoding = sys.stdout.encoding or "utf-8"  # A stop string or a file's name may hold what the terminal cannot.
     print(text.encode(encoding, "backslashreplace").decode(encoding))
     if strict and (notes := [*report["warnings"], *report["advice"]]):
         raise RequestError(f"{'; '.join(notes)} (an error, because of --strict)")
