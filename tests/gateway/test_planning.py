@@ -106,6 +106,7 @@ def test_what_cannot_be_honoured_is_refused_by_the_callers_name_before_anything_
         ("ollama", Request([1]), "takes no token ids"),
         ("ollama", Request(Infill("", "b")), "empty prefix.*--infill-template"),
         ("tgi", Request(Infill("a", "b")), "takes no suffix.*--infill-template"),
+        ("tgi", Request(Chat(HELLO.messages, continue_final=True)), "only an assistant"),
         ("openai", Request(Chat(HELLO.messages, continue_final=True)), "cannot continue"),
     ],
 )

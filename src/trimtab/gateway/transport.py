@@ -14,11 +14,11 @@ from functools import cached_property
 
 import aiohttp
 
-from trimtab import __version__
 from trimtab.dialects.route import Json, compact
 from trimtab.errors import UpstreamError
 from trimtab.gateway.address import Address
 from trimtab.gateway.failures import UNREACHABLE, broken, refusal, seconds_to_wait
+from trimtab.version import VERSION
 
 ATTEMPTS = 3
 LARGEST_EVENT = 2**25  # Bytes. One event may hold a whole prompt, scored with alternatives.
@@ -36,7 +36,7 @@ class Transport:
 
     @cached_property
     def _session(self) -> aiohttp.ClientSession:
-        headers = {"User-Agent": f"trimtab/{__version__}", "Accept-Encoding": "identity"}
+        headers = {"User-Agent": f"trimtab/{VERSION}", "Accept-Encoding": "identity"}
         return aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),
             headers=headers | self.address.headers,

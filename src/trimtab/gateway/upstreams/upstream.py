@@ -19,7 +19,7 @@ from trimtab.errors import ModelError, UpstreamError, brief
 from trimtab.gateway.failures import FORBIDDEN, NOT_FOUND, broken
 from trimtab.gateway.transport import Transport
 from trimtab.generation.events import UNKNOWN_ID, Token
-from trimtab.generation.request import Chat, Prompt, Request
+from trimtab.generation.request import Chat, Request
 from trimtab.text.tool_calls import CallDelta
 
 Shape = TypeVar("Shape", bound=BaseModel)
@@ -128,8 +128,8 @@ class Upstream(ABC):
         body |= {
             name: value for name, value in (("model", remote.name), ("stream", True)) if value and name in target.parts
         }
-        if self.continues_unasked and _wants_a_turn_after_its_own(prompt):
-            losses.append(Loss("messages", "approximate", f"{target.title} may continue an assistant's last message"))
+        if self.continues_unasked and isinstance(prompt, Chat):
+            losses += _continuing_losses(prompt, target.title)
         return Outgoing(str(target.stream_path or target.path), body, losses)
 
     async def _fetch(self, shape: type[Shape], path: str, body: Json | None = None) -> Shape:
@@ -177,5 +177,10 @@ def choose_model(model: str | None, names: Sequence[str]) -> str | None:
     raise ModelError(f"the upstream {problem}; it has {', '.join(names[:20])}{', …' * (len(names) > 20)}")
 
 
-def _wants_a_turn_after_its_own(prompt: Prompt) -> bool:
-    return isinstance(prompt, Chat) and prompt.messages[-1]["role"] == "assistant" and not prompt.continue_final
+def _continuing_losses(chat: Chat, title: str) -> list[Loss]:
+    """For an upstream that goes by the last message's role, whatever it is told."""
+    if chat.continue_final == (chat.messages[-1]["role"] == "assistant"):
+        return []
+    if chat.continue_final:
+        return [Loss("continue_final_message", "impossible", f"{title} continues only an assistant's message")]
+    return [Loss("messages", "approximate", f"{title} may continue an assistant's last message")]
