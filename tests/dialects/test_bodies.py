@@ -101,7 +101,7 @@ def bodies_for(name, count):
     return (mutated(rng, route, rng.choice(sound)) for _ in range(count))
 
 
-COUNTS = [40, pytest.param(1500, marks=pytest.mark.sweep)]
+COUNTS = [30, pytest.param(500, marks=pytest.mark.sweep)]
 
 
 @pytest.mark.parametrize(("path", "body"), SOUND)

@@ -9,7 +9,9 @@ import sys
 import numpy as np
 import pytest
 
+import trimtab
 from tests.conftest import SMOL
+from tests.serving import serve
 
 pytestmark = [
     pytest.mark.sweep,
@@ -59,11 +61,12 @@ def test_local_completions_agrees_with_transformers(smol_url, tmp_path):
     }
     (tmp_path / "facts.yaml").write_text(json.dumps(task))
     expected, accuracy = scores(tmp_path, "hf", f"pretrained={SMOL},dtype=float32")
-    for tokenizer in ("huggingface", "remote"):
-        arguments = f"model={SMOL},base_url={smol_url}/v1/completions,tokenizer_backend={tokenizer}"
-        served, served_accuracy = scores(tmp_path, "local-completions", arguments)
-        gap = np.abs(served - expected)
-        print(f"{tokenizer}: accuracy {served_accuracy} and {accuracy}; gap {gap.mean():.3f}, at most {gap.max():.3f}")
-        # The served weights have 8 bits, and the error grows with the number of tokens in a choice.
-        np.testing.assert_allclose(served, expected, atol=0.25, rtol=0.02)
-        assert served_accuracy == accuracy
+    with trimtab.load(SMOL, engine="transformers", dtype="float32", threads=1) as model, serve(model) as exact_url:
+        # With 8-bit weights the error grows with the number of tokens in a choice. With the same weights there is none.
+        for url, tokenizer, atol, rtol in ((smol_url, "huggingface", 0.25, 0.02), (exact_url, "remote", 0.001, 0)):
+            arguments = f"model={SMOL},base_url={url}/v1/completions,tokenizer_backend={tokenizer}"
+            served, served_accuracy = scores(tmp_path, "local-completions", arguments)
+            gap = np.abs(served - expected)
+            print(f"{tokenizer}: accuracy {served_accuracy} and {accuracy}; gap {gap.mean():.5f} to {gap.max():.5f}")
+            np.testing.assert_allclose(served, expected, atol=atol, rtol=rtol)
+            assert served_accuracy == accuracy

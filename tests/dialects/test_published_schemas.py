@@ -1,6 +1,6 @@
 """Bodies for servers that the tests cannot run, checked against what those servers publish.
 
-$TRIMTAB_API_SOURCES is a folder with the packages `vllm` and `sglang` unpacked, and TGI's docs/openapi.json as tgi.json.
+$TRIMTAB_API_SOURCES holds the packages `vllm` and `sglang` unpacked, and TGI's docs/openapi.json as tgi.json.
 """
 
 import ast

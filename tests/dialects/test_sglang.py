@@ -19,6 +19,16 @@ def test_a_stream_repeats_the_text_so_far(wire):
     assert wire.send_json(PATH, {"text": "a", "stream": True}).text.endswith("data: [DONE]\n\n")
 
 
+def test_a_long_stream_sends_its_growing_messages_less_often(wire):
+    wire.engine.reply = None
+    events = wire.events(
+        PATH, text="a", return_logprob=True, top_logprobs_num=20, sampling_params={"max_new_tokens": 200}
+    )
+    counts = [len(event["output_ids"]) for event in events]
+    assert (counts[:3], counts[-1]) == ([1, 2, 3], 200)
+    assert sum(counts) < 200 * 200 / 2 / 4
+
+
 def test_a_batch_may_have_knobs_for_each_prompt(wire):
     replies = wire.reply(PATH, text=["a", "b"], sampling_params=[{"max_new_tokens": 1, "n": 2}, {"n": 2}], colour=1)
     assert [reply["text"] for reply in replies] == ["Hello"] * 2 + ["Hello there"] * 2

@@ -206,4 +206,4 @@ def test_a_models_file_gives_only_what_it_sets_and_can_be_honoured(caplog):
     }
     assert model_defaults(config) == Knobs(temperature=0.6, banned_tokens=[4])
     assert all(key in caplog.text for key in ("top_p", "num_beams"))
-    assert model_defaults({"do_sample": False, "temperature": 0.6}) == Knobs(temperature=0)
+    assert model_defaults({"do_sample": False, "temperature": 0.6, "talker_top_k": 5}) == Knobs(temperature=0)

@@ -93,8 +93,7 @@ class Work:
 class Route:
     """Where routes share a method and path, the first that `claims` the body answers.
 
-    `handle` may block. `dialect` and `properties` (JSON schemas of the other fields) describe the body in OpenAPI;
-    the knobs are in the object `knobs_in`, or at the top.
+    `handle` may block. `dialect` and `properties` (JSON schemas of the other fields) describe the body in OpenAPI.
     """
 
     method: str
@@ -104,8 +103,12 @@ class Route:
     summary: str
     dialect: Dialect | None = None
     properties: Mapping[str, Json] = field(default_factory=dict)
-    knobs_in: str | None = None
     claims: Callable[[Mapping[str, Any]], bool] = lambda body: True
+
+    @property
+    def knobs_in(self) -> str | None:
+        """The object that holds the knobs, unless they are at the top."""
+        return self.dialect.knobs_in if self.dialect else None
 
 
 _ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"))

@@ -24,6 +24,7 @@ from trimtab.dialects.target import (
 from trimtab.dialects.values import DO_SAMPLE, NO_BEAMS, NO_WATERMARK
 from trimtab.errors import KnobError
 from trimtab.knobs import Knobs
+from trimtab.knobs.names import parse_key
 from trimtab.knobs.steps import DEFAULT_ORDER
 
 _log = logging.getLogger(__name__)
@@ -134,7 +135,9 @@ TARGET = Target(
 
 def model_defaults(config: Mapping[str, Any]) -> Knobs:
     """Only what a model's file really sets. A value that cannot be honoured is left out, with a warning."""
-    values = {key: value for key, value in config.items() if key != "num_return_sequences"}
+    # How many choices is the caller's to say, and a key such as `talker_top_k` is for a part that is not served.
+    left_out = {"num_return_sequences", *(key for key in config if (parsed := parse_key(key)) and parsed.stage)}
+    values = {key: value for key, value in config.items() if key not in left_out}
     while True:
         try:
             return CONFIG.read(values).knobs

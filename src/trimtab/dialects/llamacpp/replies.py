@@ -27,8 +27,9 @@ def error_shape(error: TrimtabError) -> Json:
 
 
 def settings(knobs: Knobs) -> Json:
-    """Those of the knobs that llama.cpp has, under its names."""
-    return write_knobs(knobs, TARGETS[0]).body
+    """The chain and its numbers, under llama.cpp's names. Each choice repeats them, so what can be long is left out."""
+    fields = write_knobs(knobs, TARGETS[0]).body
+    return {name: value for name, value in fields.items() if name == "samplers" or isinstance(value, int | float)}
 
 
 class CompletionReply(GatheringReply):

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from trimtab import __version__
 from trimtab.dialects.api import Api
 from trimtab.dialects.body import Body, shape
 from trimtab.dialects.extras import leftovers
@@ -20,6 +19,7 @@ from trimtab.dialects.schemas import COUNT, ENVELOPE, FLAG, IDS, PROMPTS, TEXT, 
 from trimtab.errors import bad_field
 from trimtab.generation.request import Prompt
 from trimtab.text.infill.prompt import File, Infill
+from trimtab.version import VERSION
 
 
 def _call(body: Body, served: Served, prompts: Sequence[Prompt]) -> Call:
@@ -111,7 +111,7 @@ def _props(body: Body, served: Served) -> Json:
         "modalities": {"vision": False, "audio": False},
         "chat_template": served.info.chat_template or "",
         **{name: served.info.template_tokens.get(name, "") for name in ("bos_token", "eos_token")},
-        "build_info": f"trimtab-{__version__}",
+        "build_info": f"trimtab-{VERSION}",
         "infill_template": served.infill_template,
     }
 

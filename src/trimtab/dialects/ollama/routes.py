@@ -162,7 +162,6 @@ ROUTES = (
         "Answer a prompt, or fill in before a suffix, as Ollama does",
         OLLAMA,
         ENVELOPE | _PROMPT,
-        OLLAMA.knobs_in,
     ),
     Route(
         "POST",
@@ -172,7 +171,6 @@ ROUTES = (
         "Reply to a conversation, as Ollama does",
         OLLAMA,
         ENVELOPE | {"messages": MESSAGES, "tools": TOOLS["tools"]},
-        OLLAMA.knobs_in,
     ),
     Route("GET", "/api/tags", _tags, error_shape, "The model that is served, as Ollama lists it"),
     Route("POST", "/api/show", _show, error_shape, "The model's details and defaults", properties={"model": TEXT}),

@@ -45,8 +45,8 @@ class _Item:
         self.place = {"item_id": self.id, "output_index": self.index} | ({} if self.call else {"content_index": 0})
 
     def part(self) -> Json:
-        scored = {"annotations": [], "logprobs": self.logprobs} if self.kind == "message" else {}
-        return {"type": self.streams_as, "text": "".join(self.pieces), **scored}
+        part: Json = {"type": self.streams_as, "text": "".join(self.pieces)}
+        return part | ({"annotations": [], "logprobs": self.logprobs} if self.kind == "message" else {})
 
     def json(self, status: str) -> Json:
         head = {"id": self.id, "type": self.kind, "status": status}

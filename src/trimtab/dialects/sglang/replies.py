@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import secrets
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -10,6 +11,9 @@ from trimtab.dialects.extras import all_tokens, finite, notes, traces
 from trimtab.dialects.gathering import GatheringReply, Progress, numbered
 from trimtab.dialects.route import Json, server_event
 from trimtab.generation.events import UNKNOWN_ID, Choice, Delta, Finish, Result, Start, Token
+
+# Messages come less often as they grow, which keeps a stream's cost linear in its length.
+_ENTRIES_PER_DELTA = 256
 
 
 class GenerateReply(GatheringReply):
@@ -19,15 +23,21 @@ class GenerateReply(GatheringReply):
         super().__init__()
         self._batch, self._scored_from, self._with_text = batch, scored_from, with_text
         self._id = secrets.token_hex(14)
+        self._sent = Counter[int]()  # For each choice, how many deltas its last message held.
 
     def whole(self, results: Sequence[Result]) -> Json | list[Any]:
         replies = [self._finished(*made) for made in numbered(results)]
         return replies if self._batch or len(replies) > 1 else replies[0]
 
     def more(self, progress: Progress, delta: Delta) -> Iterator[str]:
+        start, count = progress.start, len(progress.deltas)
+        entries = (len(start.prompt) + count) * (1 + (start.knobs.logprobs or 0))
+        if count - self._sent[progress.number] < entries // _ENTRIES_PER_DELTA:
+            return
+        self._sent[progress.number] = count
         text = "".join(earlier.text for earlier in progress.deltas)
         tokens = [token for earlier in progress.deltas for token in earlier.tokens]
-        yield server_event(self._output(progress.number, progress.start, text, tokens))
+        yield server_event(self._output(progress.number, start, text, tokens))
 
     def closing(self, number: int, start: Start, choice: Choice) -> Iterator[str]:
         yield server_event(self._finished(number, start, choice))

@@ -68,7 +68,6 @@ ROUTES = (
             **dict.fromkeys(("stream", "return_logprob", "return_text_in_logprobs"), FLAG),
             **dict.fromkeys(("top_logprobs_num", "logprob_start_len"), COUNT),
         },
-        SGLANG.knobs_in,
     ),
 )
 API = Api(

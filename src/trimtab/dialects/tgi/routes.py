@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import partial
 
-from trimtab import __version__
 from trimtab.dialects.api import Api
 from trimtab.dialects.body import Body
 from trimtab.dialects.openai import routes as openai
@@ -17,6 +16,7 @@ from trimtab.dialects.tgi.replies import GenerateReply, error_shape
 from trimtab.dialects.tgi.targets import TARGETS
 from trimtab.errors import bad_field
 from trimtab.generation.request import Prompt
+from trimtab.version import VERSION
 
 _NO_LIMIT = 2**31 - 1
 
@@ -59,14 +59,14 @@ def _info(body: Body, served: Served) -> Json:
         "validation_workers": 1,
         "max_client_batch_size": 1,
         "router": "trimtab",
-        "version": __version__,
+        "version": VERSION,
     }
 
 
 def _route(path: str, summary: str, streams: bool | None) -> Route:
     properties = {"inputs": TEXT} | ({"stream": FLAG} if streams is None else {})
     handle = partial(_generate, streams=streams)
-    return Route("POST", path, handle, error_shape, f"{summary}, as TGI does", TGI, properties, TGI.knobs_in)
+    return Route("POST", path, handle, error_shape, f"{summary}, as TGI does", TGI, properties)
 
 
 ROUTES = (
