@@ -21,13 +21,25 @@ def agrees(reference, row, shares, token):
 
 
 class Float32Reference(ReferenceSampler):
-    """These two steps bring logits very close together, and in float32 some of those tie."""
+    """Rounds as the kernels do after the two steps that bring logits very close together: before any temperature."""
+
+    def filtered(self, given):
+        self.unit = 1.0
+        return super().filtered(given)
+
+    def temperature(self, logits):
+        self.unit = self.divisor(logits)
+        return super().temperature(logits)
+
+    def rounded(self, logits):
+        return (logits * self.unit).astype(np.float32).astype(float) / self.unit
 
     def adaptive_p(self, logits):
-        return super().adaptive_p(logits).astype(np.float32).astype(float)
+        self.unit = 1.0
+        return self.rounded(super().adaptive_p(logits))
 
     def smoothing(self, logits):
-        return super().smoothing(logits).astype(np.float32).astype(float)
+        return self.rounded(super().smoothing(logits))
 
 
 def nudged(reference):

@@ -68,6 +68,10 @@ def test_a_bad_constraint_is_refused_under_the_name_it_was_given(name, value, wo
     assert caught.value.param == name and caught.match(words) and len(str(caught.value)) < 600
 
 
+def chain_of_rules(length):
+    return "".join(f"r{index}: r{index + 1}\n" for index in range(length)) + f'r{length}: "a"'
+
+
 def chain_of_references(length):
     steps = {str(index): {"$ref": f"#/$defs/{index + 1}"} for index in range(length)}
     return {"$ref": "#/$defs/0", "$defs": steps | {str(length): {"type": "null"}}}
@@ -77,7 +81,7 @@ def chain_of_references(length):
     "values",
     [
         {"json_schema": chain_of_references(9000)},
-        {"grammar": "start: r0\n" + "".join(f"r{index}: r{index + 1}\n" for index in range(30_000)) + 'r30000: "a"'},
+        {"grammar": "start: <tool> <[265]> r0\n" + chain_of_rules(30_000)},
         {"regex": "a?" * 100_000},
         {"regex": r"\p{L}" * 200_000},
     ],
@@ -107,7 +111,7 @@ def test_a_runaway_forced_text_fails_its_own_sampler(tokenizer, rule):
 @pytest.fixture
 def trials(monkeypatch):
     tried = []
-    monkeypatch.setattr(trial, "is_affordable", lambda source, seconds: tried.append(source) is None)
+    monkeypatch.setattr(trial, "is_affordable", lambda source, *_: tried.append(source) is None)
     return tried
 
 

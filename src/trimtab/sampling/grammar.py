@@ -33,9 +33,8 @@ _REWORDED = {
     r"^NoExtensionBias": "no text in this vocabulary satisfies it",
 }
 
-_RULE_TEMPERATURE = re.compile(
-    r"^[ \t]*+[\w?!-]++ *+\[[^\]\n]*\btemperature *+=", re.MULTILINE
-)  # llguidance ignores it.
+# llguidance would ignore it.
+_RULE_TEMPERATURE = re.compile(r"^[ \t]*+[\w?!-]++ *+\[[^\]\n]*\btemperature *+=", re.MULTILINE)
 
 Part = dict[str, Any]  # One of llguidance's grammars: {"lark_grammar": …} or {"json_schema": …}, maybe with a "name".
 
@@ -139,6 +138,7 @@ class _Compiler:
             encode=WeakMethod(tokenizer.encode_exactly),  # A strong one would keep the tokenizer forever.
         )
         self.vocabulary = LLTokenizer(TokenizerWrapper(source), eos_token=list(tokenizer.end_tokens))
+        self._controls = [tokenizer.pieces[token] for token in source.special_token_ids]
         self._recent: OrderedDict[str, tuple[LLMatcher, float]] = OrderedDict()
         self._lock = threading.Lock()
 
@@ -157,7 +157,7 @@ class _Compiler:
             if source in recent:
                 recent.move_to_end(source)
                 return recent[source][0]
-        if not trial.is_affordable(source, seconds):
+        if not trial.is_affordable(source, seconds, self._controls, self.vocabulary.vocab_size):
             bounds = f"{seconds} s or {trial.MEMORY >> 20} MiB"
             raise GrammarError(f"it is too complex: it nests too deeply, or compiling it takes more than {bounds}")
         began, matcher = time.thread_time(), self.compile(parts)

@@ -167,8 +167,17 @@ class State(_Record):
             "memory": np.array([[2 * knobs.mirostat_tau, knobs.adaptive_target]]),
         }
         self.vocab_size, self.prompt_length = vocab_size, len(prompt)
-        self.length = self.capacity = 0  # Mirrors of the record's, which is slower to read.
+        self.capacity = 0
         self.extend(prompt)
+
+    def _link(self) -> None:
+        super()._link()
+        self._length = self._storage["length"]  # A view, which is quicker to read than the field.
+
+    @property
+    def length(self) -> int:
+        length: int = self._length.item()
+        return length
 
     def _attach_ids(self, name: str, count_name: str, ids: NDArray[np.int32]) -> None:
         self.attach(name, ids)
@@ -196,12 +205,10 @@ class State(_Record):
         """Append ids that `as_ids` has checked."""
         self.reserve(len(tokens))
         entries.extend(self.address, tokens)
-        self.length += len(tokens)
 
     def retract(self, count: int) -> None:
         """Remove tokens, no more than were appended."""
         entries.retract(self.address, count)
-        self.length -= count
 
     def history(self) -> NDArray[np.int32]:
         view = self.arrays["history"][: self.length]

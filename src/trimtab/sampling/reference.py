@@ -146,12 +146,15 @@ class ReferenceSampler:
         return logits
 
     def temperature(self, logits: Logits) -> Logits:
+        return logits / self.divisor(logits)
+
+    def divisor(self, logits: Logits) -> float:
         k, count = self.knobs, len(ranked(logits))
         value = k.temperature
         if k.dynatemp_range and count > 1:
             low, high = max(0, value - k.dynatemp_range), value + k.dynatemp_range
             value = low + (high - low) * (entropy(logits) / math.log(count)) ** k.dynatemp_exponent
-        return logits / max(value, 1e-250)
+        return max(value, 1e-250)
 
     def smoothing(self, logits: Logits) -> Logits:
         s, q, alive = self.knobs.smoothing_factor, self.knobs.smoothing_curve, logits > -np.inf

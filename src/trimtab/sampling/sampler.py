@@ -208,7 +208,6 @@ class Sampler:
         """Follow a kernel that has drawn and pushed a token, or has failed."""
         if result < 0:
             raise native.failure(result)
-        self._state.length += 1
         if self._constraint:
             self._constraint.consume(result)
         return result

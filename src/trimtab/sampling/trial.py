@@ -4,11 +4,12 @@ llguidance limits much of its work but not all: a long chain of references overf
 inputs take minutes. This file is also that process's script, so it imports nothing from Trimtab.
 """
 
+import marshal
 import os
 import sys
 import threading
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if __name__ == "__main__" and not TYPE_CHECKING:
     import _lib as llguidance  # The compiled part alone loads several times sooner than its package.
@@ -36,8 +37,11 @@ def fault_of(matcher: llguidance.LLMatcher) -> str:
     return trial.get_error()
 
 
-def is_affordable(source: str, seconds: int) -> bool:
-    """Whether compiling ends, in a grammar or an error, within so much processor time and `MEMORY`."""
+def is_affordable(source: str, seconds: int, controls: list[bytes], vocab_size: int) -> bool:
+    """Whether compiling ends, in a grammar or an error, within so much processor time and `MEMORY`.
+
+    The trial knows the control tokens and the ids that a grammar may name, so that it fails no sooner than we would.
+    """
     import subprocess  # The script has no use for it, and starts sooner without.
 
     command = [sys.executable, "-P", "-S", __file__, str(seconds)]
@@ -45,7 +49,7 @@ def is_affordable(source: str, seconds: int) -> bool:
         try:
             ended = subprocess.run(
                 command,
-                input=source.encode(),
+                input=marshal.dumps((source, controls, vocab_size if "<[" in source else 0)),
                 capture_output=True,
                 env={**os.environ, "PYTHONPATH": llguidance.__path__[0]},
                 timeout=min(20 * seconds, 86_400),  # For systems that cannot limit processor time.
@@ -67,10 +71,26 @@ def _confine(seconds: int) -> None:
                 resource.setrlimit(kind, (most, most))
 
 
+class _Bytes:
+    """A vocabulary of single bytes and control tokens, in the shape of llguidance's TokenizerWrapper."""
+
+    is_tokenizer_wrapper, bos_token_id, eos_token_id = True, None, 256
+
+    def __init__(self, controls: list[bytes], size: int) -> None:
+        self.tokens = [bytes([byte]) for byte in range(256)] + controls
+        self.special_token_ids = list(range(256, len(self.tokens)))
+        self.tokens += [b""] * (size - len(self.tokens))
+
+    def __call__(self, text: str) -> list[int]:
+        return list(text.encode())
+
+
 def _compile() -> None:
-    source = sys.stdin.buffer.read().decode()
+    source, controls, size = marshal.loads(sys.stdin.buffer.read())
+    wrapper: Any = _Bytes(controls, size)
+    vocabulary = llguidance.LLTokenizer(wrapper, slices=[])
     with suppress(ValueError):  # The caller meets the same error, and words it.
-        fault_of(llguidance.LLMatcher(llguidance.LLTokenizer("byte"), source, log_level=0, limits=LIMITS))
+        fault_of(llguidance.LLMatcher(vocabulary, source, log_level=0, limits=LIMITS))
     print("ended", end="", flush=True)
 
 

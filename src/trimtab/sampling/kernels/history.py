@@ -113,5 +113,7 @@ def continuations(row: Row, state: State, tokens: Array, least: int) -> Array:
                 count += 1
             if length > longest[token]:
                 longest[token] = length
+        if right > last:  # This match reaches the start, so the rest only repeat what is known.
+            break
         shift = state.length - earlier[np.uint64(state.length - 1 - shift)]
     return found[:count]

@@ -115,13 +115,24 @@ def typical(row: Row, state: State) -> None:
 
 
 @kernel
-def _curvature_passes(weights: Array, limit: float) -> tuple[int, float]:
-    """How many second differences it takes for their sum to exceed `limit`, or 0 if it never does; and the sum."""
-    total = 0.0
-    for index in range(len(weights) - 2):
-        total += abs(np.float64(weights[index]) - 2.0 * weights[index + 1] + weights[index + 2])
-        if total > limit:
-            return index + 1, total
+def _exact_weight(row: Row, logit: np.float32) -> float:
+    return math.exp((np.float64(logit) - row.top) * row.scale)
+
+
+@kernel
+def _curvature_passes(row: Row, logits: Array, limit: float) -> tuple[int, float]:
+    """How many second differences it takes for their sum to exceed `limit`, or 0 if it never does; and the sum.
+
+    In float64, since on a flat row they are as small as float32's rounding.
+    """
+    total = first = second = 0.0
+    for index, logit in enumerate(logits):
+        third = _exact_weight(row, logit)
+        if index >= 2:
+            total += abs(first - 2 * second + third)
+            if total > limit:
+                return index - 1, total
+        first, second = second, third
     return 0, total
 
 
@@ -130,14 +141,14 @@ def tail_free(row: Row, state: State) -> None:
     """Sorts only as many of the best as it takes for the rest to be unable to move the cut."""
     wanted = int64(64)
     while True:
-        weights = weigh(row, sorted_best(row, wanted))
-        known = _curvature_passes(weights, np.inf)[1]
-        count = _curvature_passes(weights, state.tail_free_z * known)[0]
-        if len(weights) < wanted:
+        logits = sorted_best(row, wanted)
+        known = _curvature_passes(row, logits, np.inf)[1]
+        count = _curvature_passes(row, logits, state.tail_free_z * known)[0]
+        if len(logits) < wanted:
             break
         # A second difference is at most the sum of its two first differences, and those telescope.
-        unseen = np.float64(weights[-2]) + weights[-1]
-        if count and count == _curvature_passes(weights, state.tail_free_z * (known + unseen))[0]:
+        unseen = _exact_weight(row, logits[-2]) + _exact_weight(row, logits[-1])
+        if count and count == _curvature_passes(row, logits, state.tail_free_z * (known + unseen))[0]:
             break
         wanted *= 4
     if count:

@@ -14,8 +14,8 @@ from trimtab.sampling.kernels.row import maxima_of, saturate
 _ZERO = np.float32(0)
 _DEEPEST = np.float32(-100)  # A weight below 2 ** this is zero, which keeps slow subnormal numbers away.
 
-# 2 ** x on [-1/2, 1/2], as its Taylor series: exact at 0, and within 1e-8 elsewhere.
-_SERIES = tuple(np.float32(math.log(2) ** power / math.factorial(power)) for power in range(8))
+# (2 ** x − 1) / x, interpolated at Chebyshev's nodes on [−1/2, 1/2]. So 2 ** x is exact at 0, and within 1e-8.
+_SERIES = tuple(map(np.float32, (0.693147188, 0.240226508, 0.0555035711, 0.00961808256, 0.00133908634, 0.000154531629)))
 
 
 @kernel
@@ -31,7 +31,8 @@ def weight(logit: np.float32, top: np.float32, rate: np.float32) -> np.float32:
     bounded = exponent if exponent > _DEEPEST else _DEEPEST
     whole = np.rint(bounded)
     x, c = bounded - whole, _SERIES
-    series = c[0] + x * (c[1] + x * (c[2] + x * (c[3] + x * (c[4] + x * (c[5] + x * (c[6] + x * c[7]))))))
+    square = x * x  # Pairs of terms make a shorter chain of dependent steps than Horner's rule.
+    series = np.float32(1) + x * (c[0] + x * c[1] + square * (c[2] + x * c[3] + square * (c[4] + x * c[5])))
     power = float_from_bits(np.int32(np.int32(np.int32(whole) + np.int32(127)) << np.int32(23)))
     return np.float32(series * power) if exponent > _DEEPEST else _ZERO
 
