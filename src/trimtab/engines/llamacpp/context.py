@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -37,6 +38,9 @@ class Context:
                 "Try fewer slots or a smaller context."
             )
         self._memory, self._batch = llama.llama_get_memory(self._handle), llama.llama_batch_init(batch, 0, 1)
+        for index in range(batch):
+            self._batch.n_seq_id[index] = 1
+        self._columns = self._batch.token, self._batch.pos, self._batch.seq_id[:batch], self._batch.logits
         self._vocab_size, self._window = len(weights.tokenizer), llama.llama_model_n_swa(weights.handle)
         # A saved state is only the cells in use, where `seq_cp` between separate caches copies all that there are.
         # But it leaves out what has slid from a window, which a copy that is then cut back would need.
@@ -44,18 +48,16 @@ class Context:
 
     def evaluate(self, steps: Sequence[Step], outputs: int) -> NDArray[np.float32]:
         """Run one batch. Returns the logits after its last `outputs` steps, valid until the next call."""
-        batch = self._batch
+        batch, (tokens, positions, sequences, wanted) = self._batch, self._columns
         for index, (sequence, position, token) in enumerate(steps):
-            batch.token[index], batch.pos[index], batch.n_seq_id[index] = token, position, 1
-            batch.seq_id[index][0], batch.logits[index] = sequence, index >= len(steps) - outputs
+            tokens[index], positions[index], sequences[index][0] = token, position, sequence
+            wanted[index] = index >= len(steps) - outputs
         batch.n_tokens = len(steps)
         forget_errors()
         if status := llama.llama_decode(self._handle, batch):
             cause = "the KV cache is full" if status == _NO_ROOM else last_error()
             raise GenerationError(f"llama.cpp could not evaluate the tokens: {cause}")
-        address = ctypes.addressof(llama.llama_get_logits(self._handle).contents)
-        logits: Any = (ctypes.c_float * (outputs * self._vocab_size)).from_address(address)
-        return np.frombuffer(logits, np.float32).reshape(outputs, self._vocab_size)
+        return _matrix(ctypes.addressof(llama.llama_get_logits(self._handle).contents), outputs, self._vocab_size)
 
     def truncate(self, sequence: int, length: int) -> int:
         if length and llama.llama_memory_seq_rm(self._memory, sequence, length, -1):
@@ -86,6 +88,13 @@ class Context:
     def close(self) -> None:
         llama.llama_batch_free(self._batch)
         llama.llama_free(self._handle)
+
+
+@lru_cache(maxsize=64)
+def _matrix(address: int, rows: int, columns: int) -> NDArray[np.float32]:
+    """Cached, like the batch's columns: a forward pass empties the CPU's caches, which makes Python slow."""
+    values: Any = (ctypes.c_float * (rows * columns)).from_address(address)
+    return np.frombuffer(values, np.float32).reshape(rows, columns)
 
 
 def _pointer(state: NDArray[np.uint8]) -> object:

@@ -63,6 +63,8 @@ class LlamaCppEngine(CheckedEngine):
         return self._native.evaluate(steps, outputs if self.batches else max(outputs, min(len(steps), 2)))[-outputs:]
 
     def _decode(self, steps: Sequence[Step]) -> Sequence[NDArray[np.float32]]:
+        if len(steps) == 1:
+            return [self._native.evaluate([Step(self._sequences[steps[0].slot], *steps[0][1:])], 1)[0]]
         if not self.batches:
             return [self._prefill(slot, [token], 1)[0].copy() for slot, _, token in steps]
         if self._native.moves_states:
