@@ -53,7 +53,8 @@ class _Item:
         if self.call:
             return head | self.call | {"arguments": "".join(self.pieces)}
         content = [] if status == "in_progress" else [self.part()]
-        return head | {"content": content} | ({"role": "assistant"} if self.kind == "message" else {"summary": []})
+        own: Json = {"role": "assistant"} if self.kind == "message" else {"summary": []}
+        return head | own | {"content": content}
 
 
 class ResponseReply(GatheringReply):
