@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import reprlib
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
 
@@ -50,10 +50,6 @@ class KnobError(RequestError):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.faults,)
-
-    def respelt(self, spelling: Mapping[str, str]) -> KnobError:
-        """The same faults under the names that the caller used."""
-        return KnobError(replace(fault, key=spelling.get(fault.key, fault.key)) for fault in self.faults)
 
 
 def bad_field(where: str, value: object, rule: str) -> RequestError:
