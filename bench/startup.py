@@ -1,10 +1,13 @@
 """Seconds from a new process to being of use, with the model and the compiled kernels already cached."""
 
+import compileall
 import subprocess
 import sys
 import time
+from pathlib import Path
 from statistics import median
 
+import trimtab
 from bench import report, servers
 from tests.conftest import SMOL
 
@@ -24,6 +27,7 @@ def until_serving(command):
 
 
 def main():
+    compileall.compile_dir(Path(trimtab.__file__).parent, quiet=1)  # As installing a wheel does.
     trials = {
         "Python alone": (lambda: until_done("-c", ""), None),
         "import trimtab": (lambda: until_done("-c", "import trimtab"), 0.5),
