@@ -10,13 +10,15 @@ _CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32
 _EVERYTHING = 2**16  # As a window. llama.cpp allocates it.
 
 
-def _llamacpp_step(name, k, size, seed):
+def _llamacpp_step(name, k, size, seed, vocab):
+    texts = [text.encode() for text in k.dry_sequence_breakers]
+    breakers = (ctypes.c_char_p * len(texts))(*texts), len(texts)
     biases = [llama.llama_logit_bias(token, bias) for token, bias in k.logit_bias.items()]
     window, dry_window = k.penalty_window or _EVERYTHING, k.dry_penalty_last_n or _EVERYTHING
     kind, *arguments = {
         "bias": ("logit_bias", size, len(biases), (llama.llama_logit_bias * len(biases))(*biases)),
         "penalties": ("penalties", size, window, k.repetition_penalty, k.frequency_penalty, k.presence_penalty),
-        "dry": ("dry", None, k.dry_multiplier, k.dry_base, k.dry_allowed_length, dry_window, None, 0),
+        "dry": ("dry", vocab, k.dry_multiplier, k.dry_base, k.dry_allowed_length, dry_window, *breakers),
         "temperature": ("temp_ext", k.temperature, k.dynatemp_range, k.dynatemp_exponent),
         "top_n_sigma": ("top_n_sigma", k.top_n_sigma),
         "top_k": ("top_k", k.top_k),
@@ -27,6 +29,7 @@ def _llamacpp_step(name, k, size, seed):
         "mirostat1": ("mirostat", size, seed, k.mirostat_tau, k.mirostat_eta, 100),
         "mirostat2": ("mirostat_v2", seed, k.mirostat_tau, k.mirostat_eta),
         "adaptive_p": ("adaptive_p", k.adaptive_target, k.adaptive_decay, seed),
+        "infill": ("infill", vocab),
         "greedy": ("greedy",),
         "dist": ("dist", seed),
     }[name]
@@ -34,9 +37,9 @@ def _llamacpp_step(name, k, size, seed):
 
 
 class LlamaChain:
-    """It counts the prompt in every penalty, and has no DRY breakers."""
+    """It counts the prompt in every penalty, and needs llama.cpp's `vocab` for DRY's breakers and for infill."""
 
-    def __init__(self, knobs, size, prompt=(), seed=0):
+    def __init__(self, knobs, size, prompt=(), seed=0, vocab=None):
         renamed = {"repetition": "penalties", "frequency": "penalties", "mirostat": f"mirostat{knobs.mirostat}"}
         names = list(dict.fromkeys(renamed.get(name, name) for name in knobs.steps))
         if not {"mirostat", "adaptive_p"} & set(knobs.steps):  # Those two draw for themselves.
@@ -44,7 +47,7 @@ class LlamaChain:
         self._chain = llama.llama_sampler_chain_init(llama.llama_sampler_chain_default_params())
         weakref.finalize(self, llama.llama_sampler_free, self._chain)
         for name in names:
-            llama.llama_sampler_chain_add(self._chain, _llamacpp_step(name, knobs, size, seed))
+            llama.llama_sampler_chain_add(self._chain, _llamacpp_step(name, knobs, size, seed, vocab))
         for token in prompt:
             llama.llama_sampler_accept(self._chain, token)
         self._ids, self._candidates = np.arange(size, dtype=np.int32), np.zeros(size, _CANDIDATE)

@@ -1,14 +1,19 @@
 """Distributions on real logits against llama.cpp's samplers and transformers' processors."""
 
 import itertools
+from contextlib import closing
 
+import llama_cpp
 import numpy as np
 import pytest
 import torch
 
+from tests.conftest import SMOL
 from tests.sampling.peers import LlamaChain, transformers_processors
 from tests.sampling.real import real_rows
 from trimtab import Knobs, Sampler
+from trimtab.engines.llamacpp.sources import gguf_for
+from trimtab.engines.llamacpp.weights import Weights
 from trimtab.sampling.reference import softmax
 
 BOTH = [
@@ -28,6 +33,7 @@ LLAMACPP = [
     {"repetition_penalty": 1.2, "frequency_penalty": 0.4, "presence_penalty": 0.7, "penalty_window": 16},
     {"dry_multiplier": 0.8, "dry_allowed_length": 1},
     {"dry_multiplier": 2.0, "dry_base": 1.2, "dry_penalty_last_n": 14},
+    {"dry_multiplier": 0.8, "dry_sequence_breakers": ["nodded, and"]},
     {"top_n_sigma": 1.5},
     {"xtc_probability": 1.0, "xtc_threshold": 0.03},
     {"xtc_probability": 1.0, "xtc_threshold": 0.03, "top_k": 5, "min_keep": 4},
@@ -59,6 +65,12 @@ def positions(smol):
     return [(tokens[: at + 1], rows[at]) for at in (*range(2, len(tokens), 11), repeating)]
 
 
+@pytest.fixture(scope="module")
+def vocab(smol):
+    with closing(Weights(gguf_for(SMOL), vocab_only=True)) as weights:
+        yield llama_cpp.llama_model_get_vocab(weights.handle)
+
+
 def same(shares, their_logits):
     theirs = softmax(np.asarray(their_logits, float))
     as_many = np.count_nonzero(shares) == pytest.approx(np.count_nonzero(theirs), rel=0.01)
@@ -66,15 +78,29 @@ def same(shares, their_logits):
 
 
 @pytest.mark.parametrize("values", BOTH + LLAMACPP, ids=str)
-def test_llamacpp_gives_the_same_distribution(positions, values):
-    knobs = Knobs(**values).replace(count_prompt=True, dry_sequence_breakers=[])
+def test_llamacpp_gives_the_same_distribution(smol, vocab, positions, values):
+    knobs = Knobs(**values).replace(count_prompt=True)
     for prompt, row in positions:
-        chain = LlamaChain(knobs, len(row), prompt)
+        chain = LlamaChain(knobs, len(row), prompt, vocab=vocab)
         chain.fill(row)
         chain.sample()
         # Its float32 sum drops the least weights, so its top-p is a little narrower than asked.
         near = [knobs, *([knobs.replace(top_p=knobs.top_p * 0.9995)] if "top_p" in values else [])]
-        assert any(same(Sampler(each, len(row), prompt).probabilities(row), chain.logits()) for each in near)
+        samplers = (Sampler(each, prompt=prompt, tokenizer=smol.tokenizer) for each in near)
+        assert any(same(sampler.probabilities(row), chain.logits()) for sampler in samplers)
+
+
+def test_llamacpps_infill_keeps_the_same_tokens(smol, vocab, positions):
+    knobs, compared = Knobs(top_k=40, order=["top_k", "infill"]), 0
+    for _, row in positions:
+        chain = LlamaChain(knobs, len(row), vocab=vocab)
+        chain.fill(row)
+        chain.sample()
+        theirs = np.flatnonzero(chain.logits() > -np.inf).tolist()
+        if set(theirs) <= set(np.argsort(-row)[:40]):  # Otherwise it has brought back an end token.
+            assert np.flatnonzero(Sampler(knobs, tokenizer=smol.tokenizer).probabilities(row)).tolist() == theirs
+            compared += 1
+    assert compared >= len(positions) / 2
 
 
 @pytest.mark.parametrize("values", FEEDBACK, ids=str)
