@@ -109,6 +109,8 @@ def test_what_cannot_be_imported_is_refused_before_its_weights_come(hub, tmp_pat
         ("owner/empty", "has no config.json"),
         ("models/absent.gguf", "is not a file, a folder, or a Hub id"),
         ("../absent", "is not a file, a folder, or a Hub id"),
+        ("~nobody-at-all/model", "cannot look for"),
+        pytest.param("a prompt by mistake " * 20, "cannot look for|is not a file", id="long"),
         ("", "is not a file, a folder, or a Hub id"),
     ],
 )

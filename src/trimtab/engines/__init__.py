@@ -5,17 +5,17 @@ from __future__ import annotations
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from trimtab.engines.protocol import Engine, EngineOptions
-from trimtab.errors import MissingExtraError, ModelError, UnsupportedModelError
+from trimtab.errors import MissingExtraError, ModelError, UnsupportedModelError, brief
 
 _log = logging.getLogger(__name__)
 
 
 def open_engine(model: str, options: EngineOptions) -> Engine:
     """Load a Hub id, `repo:quant`, GGUF file or folder. "auto" takes llama.cpp wherever that can run it."""
-    if not model.strip():  # As a path, it would be the current folder.
-        raise ModelError(f"{model!r} is not a file, a folder, or a Hub id")
+    _check_source(model)
     if options.engine != "auto":
         return _open_llamacpp(model, options) if options.engine == "llamacpp" else _open_transformers(model, options)
     try:
@@ -33,6 +33,15 @@ def open_engine(model: str, options: EngineOptions) -> Engine:
             raise ModelError(f"no engine can run {model}.\nllama.cpp: {refusal}\ntransformers: {failure}") from None
         _log.info("Running on transformers, since llama.cpp cannot: %s", str(refusal).partition(". ")[0])
         return engine
+
+
+def _check_source(model: str) -> None:
+    if not model.strip():  # As a path, it would be the current folder.
+        raise ModelError(f"{model!r} is not a file, a folder, or a Hub id")
+    try:
+        Path(model).expanduser().exists()
+    except (OSError, RuntimeError) as error:  # Too long, out of reach, or in the home of nobody.
+        raise ModelError(f"cannot look for {brief(model)}: {getattr(error, 'strerror', error)}") from None
 
 
 @contextmanager
