@@ -47,7 +47,8 @@ def nudged(reference):
     twin = copy.deepcopy(reference)
     twin.__class__ = Float32Reference
     yield twin
-    for factor in (1 - NUDGE, 1 + NUDGE):
+    # The widest nudges nearly always do. Far down the tail, one spans many tokens, and a finer one is needed.
+    for factor in 1 + NUDGE * np.array([-1, 1, *np.linspace(-1, 1, 1001)]):
         for name in (name for name in EDGES if not reference.knobs.is_off(name)):
             twin = copy.deepcopy(reference)
             twin.knobs = twin.knobs.replace(**{name: min(getattr(twin.knobs, name) * factor, 1.0)})
