@@ -6,7 +6,9 @@ import re
 
 import pytest
 
+from tests.dialects.conftest import wired
 from tests.dialects.wire import ASK, CALL, TOOLS, values_of
+from tests.scripted import small_tokenizer
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 NOISY = {"temperature": 1.5, "seed": 3, "max_tokens": 12}
@@ -120,13 +122,20 @@ def test_seeds_are_64_bits_wide_and_minus_one_is_random(noisy):
 
 
 def test_choices_are_numbered_through_the_prompts_and_repeat(noisy):
-    body = {"prompt": ["a", [98]], "n": 2, "temperature": 1.5, "stream_options": {"include_usage": True}}
+    body = {"prompt": ["a", [98]], "n": 2, "temperature": 1.5, "seed": 3, "stream_options": {"include_usage": True}}
     reply = noisy.reply(TEXT, body)
-    *chunks, last = noisy.events(TEXT, body, seed=reply["seed"])
+    *chunks, last = noisy.events(TEXT, body)
     texts = ["".join(c["text"] for k in chunks for c in k["choices"] if c["index"] == index) for index in range(4)]
     assert [each["text"] for each in reply["choices"]] == texts
     assert len(set(texts)) == 4
     assert (last["choices"], last["usage"]["total_tokens"]) == ([], 2 + 4 * 16)
+
+
+def test_prompts_share_a_seed_only_if_one_is_given(noisy):
+    choices = noisy.reply(TEXT, prompt=["Say:"] * 3)["choices"]
+    assert len({each["text"] for each in choices}) == 3
+    assert [text(noisy, seed=each["seed"]) for each in choices] == values_of("text", choices)
+    assert values_of("text", noisy.reply(TEXT, prompt=["Say:"] * 2, seed=5)) == [text(noisy, seed=5)] * 2
 
 
 def test_logprobs_are_raw_and_zero_is_not_off(noisy):
@@ -139,9 +148,26 @@ def test_logprobs_are_raw_and_zero_is_not_off(noisy):
     assert len(choice(noisy, logprobs=0, max_tokens=3)["logprobs"]["token_logprobs"]) == 3
 
 
-def test_an_echo_ends_with_the_drawn_token_even_if_that_ended_the_text(wire):
-    wire.engine.reply = ""
-    assert choice(wire, prompt="ab", echo=True, logprobs=1)["logprobs"]["tokens"] == ["a", "b", "<|im_end|>"]
+@pytest.mark.parametrize(
+    ("reply", "more", "last"),
+    [
+        ("", {}, "<|im_end|>"),
+        ("!", {"stop_token_ids": [33]}, "!"),
+        ("!", {"stop_token_ids": [33], "include_stop": True}, "!"),
+    ],
+)
+def test_an_echo_ends_with_the_drawn_token_even_if_that_ended_the_text(wire, reply, more, last):
+    wire.engine.reply, body = reply, {"prompt": "ab", "echo": True, "logprobs": 1, **more}
+    pieces = values_of("tokens", wire.events(TEXT, body))
+    assert (
+        choice(wire, **body)["logprobs"]["tokens"] == [token for piece in pieces for token in piece] == ["a", "b", last]
+    )
+
+
+def test_offsets_leave_out_the_tokens_that_the_text_does():
+    with wired(reply=["x", "<|im_start|>", "y"], tokenizer=small_tokenizer(bos="<|endoftext|>")) as wire:
+        echoed = choice(wire, prompt="é<|im_start|>b", echo=True, logprobs=0, max_tokens=3)
+    assert (echoed["text"], echoed["logprobs"]["text_offset"]) == ("é<|im_start|>bxy", [0, 0, 1, 13, 14, 15, 15])
 
 
 @pytest.mark.parametrize("schema", [{"type": "wibble"}, {"type": "string", "pattern": "^(ab$"}, {"enum": []}])

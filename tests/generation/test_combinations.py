@@ -59,7 +59,8 @@ def test_features_keep_their_promises_together(scripted, rounds):
     for _ in range(rounds):
         knobs, prompt = random_knobs(chance), chance.choice([HI, HI, ">a", ">abc", ">c"])
         ask = model.chat if prompt is HI else model.complete
-        knobs = knobs.replace(token_healing=prompt is not HI and chance.random() < 0.5)
+        if prompt is not HI:
+            knobs = knobs.replace(token_healing=chance.random() < 0.5, reasoning_budget_tokens=None)
         try:
             plain = ask(prompt, knobs)
         except SamplingError:

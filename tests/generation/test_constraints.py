@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import nullcontext
 
 import jsonschema
 import pytest
@@ -147,3 +148,23 @@ def test_a_template_without_tools_is_shown_tools_calls_and_results(scripted):
     prompt = model.engine.text_in()
     assert json.dumps(TOOLS[0]["function"]) in prompt
     assert f"assistant\n{CALL}<|im_end|>\n<|im_start|>user\nTool result: rain\nTool result: wind<|im_end|>" in prompt
+
+
+@pytest.mark.parametrize(
+    ("form", "warns"),
+    [
+        ("<tool_call>\n{{ call | tojson }}\n</tool_call>", False),
+        ('{"name": "{{ call.name }}", "parameters": {{ call.arguments | tojson }}}', False),
+        ("[TOOL_CALLS]{{ call.name }}[ARGS]{{ call.arguments | tojson }}", False),
+        ("{{ raise_exception('no calls') }}", False),
+        ("", False),
+        ("<tool_call>{{ call.name }}<arg_key>key</arg_key></tool_call>", True),
+        ("[{{ call.name }}(key='value')]", True),
+    ],
+)
+def test_auto_warns_of_a_template_whose_calls_cannot_be_read(scripted, form, warns):
+    calls = "{% for call in message.tool_calls | default([]) | map(attribute='function') %}" + form + "{% endfor %}"
+    model = scripted(chat_template=KNOWS_TOOLS.replace("{{ message.content }}", "{{ message.content }}" + calls))
+    with pytest.warns(TrimtabWarning, match="come back as text") if warns else nullcontext():
+        assert model.chat(HI, tools=TOOLS).text == "Hello there"
+    assert model.chat(HI, tools=TOOLS, tool_choice={"name": "time"}).tool_calls

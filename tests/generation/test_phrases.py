@@ -7,6 +7,8 @@ import pytest
 from tests.generation.conftest import HI
 from tests.scripted import THINKING_CHATML, small_tokenizer
 from trimtab import GenerationError, Knobs, SamplingError
+from trimtab.generation.phrases import Phrases
+from trimtab.text.piece_index import PieceIndex
 
 WORDS = ("aa", "ab", "ba", "bc", "cab", "abc", "cc")
 
@@ -98,3 +100,21 @@ def test_a_model_that_cannot_rewind_says_so(scripted):
     model.engine.can_truncate = False
     with pytest.raises(GenerationError, match="banned_phrases"):
         model.complete(">", Knobs(banned_phrases="bcd", seed=0))
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_tokens_that_complete_a_phrase_are_those_that_a_search_finds(seed):
+    chance = random.Random(seed)
+
+    def texts(count, longest):
+        return ["".join(chance.choices("aaaab\0", k=chance.randint(2, longest))) for _ in range(count)]
+
+    tokenizer, banned = small_tokenizer(texts(300, 14)), texts(12, 12)
+    phrases = Phrases(banned, PieceIndex(tokenizer))
+    for before in (text.encode() for text in texts(20, 8)):
+        assert phrases.completing(before) == {
+            token
+            for token, piece in enumerate(tokenizer.pieces)
+            for phrase in map(str.encode, banned)
+            if phrase in before[1 - len(phrase) :] + piece
+        }

@@ -120,3 +120,14 @@ def test_stages_that_cannot_be_honoured_are_named(scripted, plain_thinker):
         plain_thinker.complete(">", Knobs(reasoning_temperature=1))
     with pytest.raises(RequestError, match="reasoning_markers"):
         scripted(reasoning_markers=("<think>", ""))
+
+
+def test_a_budget_on_raw_text_is_warned_of(scripted):
+    with pytest.warns(TrimtabWarning, match="only a chat"):
+        scripted(chat_template=THINKING_CHATML).complete(">", Knobs(reasoning_budget_tokens=5))
+
+
+def test_a_missing_stage_and_a_missing_token_are_named_together(scripted):
+    with pytest.raises(KnobError) as caught:
+        scripted().complete(">", Knobs(talker_top_k=3, banned_tokens=[99999]))
+    assert [fault.key for fault in caught.value.faults] == ["talker_top_k", "banned_tokens"]

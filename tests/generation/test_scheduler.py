@@ -51,9 +51,10 @@ def test_a_prompt_goes_in_chunks_and_never_a_token_alone(scripted, length):
     assert min(map(len, chunks)) >= 2
 
 
-def test_a_long_prompt_holds_up_nobody():
+@pytest.mark.parametrize("n", [1, 3])
+def test_a_long_prompt_holds_up_nobody(n):
     manual = Manual(chunk=4)
-    (_, long), (_, short) = manual.add(LONG_PROMPT), manual.add("abc")
+    (_, long), (_, short) = manual.add(LONG_PROMPT, SHORT.replace(n=n)), manual.add("abc")
     manual.step(8)
     assert (long, short[-1]) == ([], None)
 
@@ -73,6 +74,25 @@ def test_a_shared_prefix_is_not_evaluated_again(scripted):
     assert model.complete(LONG_PROMPT + "123", SHORT).start.cached_tokens == 100
     assert model.complete(LONG_PROMPT, SHORT).start.cached_tokens == 98
     assert model.engine.evaluated() == 100 + 3 + 2
+
+
+@pytest.mark.parametrize("endings", [["", "", ""], ["111", "22", "3333"]])
+def test_prompts_that_arrive_together_share_what_they_have_in_common(scripted, endings):
+    model, prompts = scripted(None), [LONG_PROMPT + ending for ending in endings]
+    results = [
+        stream.result() for stream in together(model, *(partial(model.stream_complete, p, SHORT) for p in prompts))
+    ]
+    assert model.engine.evaluated() == 100 + (len("".join(endings)) or 2 + 2)
+    assert model.engine.evaluated() == sum(result.prompt_tokens - result.start.cached_tokens for result in results)
+    assert [result.text for result in results] == [scripted(None).complete(prompt, SHORT).text for prompt in prompts]
+
+
+def test_prompts_that_arrive_together_finish_on_an_engine_that_cannot_truncate(scripted):
+    model = scripted(None, chunk=8)
+    model.engine.can_truncate = False
+    prompts = [LONG_PROMPT[:length] + "-" * (200 - 2 * length) for length in (50, 60, 70)]
+    streams = together(model, *(partial(model.stream_complete, prompt, SHORT) for prompt in prompts))
+    assert [stream.result().text for stream in streams] == [scripted(None).complete(p, SHORT).text for p in prompts]
 
 
 def test_a_shared_preamble_is_copied_and_evicts_no_chat(scripted):

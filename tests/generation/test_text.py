@@ -164,3 +164,9 @@ def test_healing_goes_with_a_constraint_and_a_continued_message(scripted):
     assert model.chat([*HI, {"role": "assistant", "content": "Hel"}], knobs, continue_final=True).text == "lo there"
     with pytest.raises(RequestError, match="token_healing"):
         model.complete(">Hel", knobs.replace(logprobs=0), echo=True)
+
+
+def test_a_presets_healing_yields_to_a_request_that_it_cannot_go_with(scripted):
+    model = scripted("Hello there", preset=Knobs(token_healing=True))
+    assert model.complete(">Hel").tokens[0].text == "Hello"
+    assert model.complete(">Hel", Knobs(logprobs=0), echo=True).tokens[0].text == "l"

@@ -1,3 +1,5 @@
+import threading
+
 import pytest
 
 from tests.server.conftest import TEXT
@@ -41,3 +43,21 @@ def test_leaving_during_the_upload_is_no_failure(rig):
     server.connect(f"POST {TEXT} HTTP/1.1\r\nContent-Length: 99", b"{").close()
     wait_until(lambda: server.metric("requests_total", route=TEXT))
     assert server.metric("requests_total", route=TEXT, status="499") == 1
+
+
+def test_no_more_prompts_are_planned_for_a_client_that_has_left(rig, monkeypatch):
+    server, planned, gone = rig(), [], threading.Event()
+    plan = server.model.planner.plan
+
+    def slow_plan(request):
+        planned.append(request.prompt)
+        gone.wait()
+        return plan(request)
+
+    monkeypatch.setattr(server.model.planner, "plan", slow_plan)
+    with server.send_unread(TEXT, {"prompt": ["a"] * 50}):
+        wait_until(lambda: planned)
+    wait_until(lambda: server.metric("requests_total", status="499"))
+    gone.set()
+    server.complete()
+    assert planned == ["a", "Say:"]

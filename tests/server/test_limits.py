@@ -75,3 +75,17 @@ def test_large_bodies_share_one_budget_until_their_requests_end(rig):
 def test_a_limit_must_be_positive():
     with pytest.raises(RequestError, match="--limit-queue=0"):
         Limits(queue=0)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_echo_counts_once_for_each_choice_before_any_work(rig, stream):
+    server, echo = rig(limits={"reply_tokens": 100}), {"prompt": "x" * 20, "echo": True, "logprobs": 1, "max_tokens": 0}
+    assert "would hold 120 tokens" in message(server.complete(**echo, n=3, stream=stream))
+    assert not server.engine.calls
+    assert server.complete(**echo, n=2, stream=stream).status_code == 200
+
+
+def test_a_long_echo_is_not_taken_for_a_slow_reader(rig):
+    server = rig(limits={"unread_tokens": 50})
+    reply = server.complete(prompt="x" * 200, echo=True, logprobs=20, max_tokens=0, stream=True)
+    assert reply.text.endswith("data: [DONE]\n\n")

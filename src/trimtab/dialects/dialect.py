@@ -12,7 +12,6 @@ from trimtab.generation.request import Prompt, Request
 from trimtab.knobs import Knobs
 from trimtab.knobs.check import unknown_knob
 from trimtab.knobs.names import join_key, likely_knob, parse_key
-from trimtab.knobs.seeds import fresh_seed
 
 MOST_NAMED = 32  # Unknown fields past this many are only counted, since looking for a near miss is slow.
 
@@ -61,10 +60,8 @@ class Reading:
         return replace(self, knobs=self.knobs.replace(**values), warnings=(*self.warnings, *warnings))
 
     def requests(self, prompts: Sequence[Prompt], **options: Any) -> list[Request]:
-        # A reply reports one seed, so its prompts must share it.
-        defaults = self.assuming(seed=fresh_seed()).defaults if len(prompts) > 1 else self.defaults
         options |= {"evaluate_only": self.evaluate_only, "warnings": self.warnings}
-        return [Request(prompt, self.knobs, defaults, **options) for prompt in prompts]
+        return [Request(prompt, self.knobs, self.defaults, **options) for prompt in prompts]
 
 
 @dataclass(frozen=True)

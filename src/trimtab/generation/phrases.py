@@ -2,63 +2,35 @@
 
 from __future__ import annotations
 
-import re
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import accumulate
-
-import numpy as np
-from numpy.typing import NDArray
 
 from trimtab.errors import SamplingError
 from trimtab.sampling.native import Logits
 from trimtab.sampling.sampler import Draw, Sampler
+from trimtab.text.piece_index import PieceIndex
 from trimtab.text.stops import Patterns
-from trimtab.text.tokenizer import Tokenizer
 
 # Tokens that may be thrown away: this many, and two more for each token kept. Past that, only the token that
 # completes a phrase is drawn again, which costs the engine nothing.
 _ALLOWANCE = 64
 _MOST_HELD = 32  # Each keeps a row of logits.
 _ONE_BY_ONE = 8  # Redraws at one position, after which every token that completes a phrase is banned at once.
-_GAP = b"\xff"  # In no UTF-8 text.
 
 
 class Phrases:
     """One stage's phrases, which its choices share."""
 
-    def __init__(self, phrases: Sequence[str], tokenizer: Tokenizer) -> None:
-        self._phrases, self._tokenizer = [phrase.encode() for phrase in phrases], tokenizer
-        self.patterns = Patterns(self._phrases)
+    def __init__(self, phrases: Sequence[str], index: PieceIndex) -> None:
+        encoded = [phrase.encode() for phrase in phrases]
+        self.patterns, self._index = Patterns(encoded), index
+        self._holding = {token for phrase in encoded for token in index.holding(phrase)}
 
     def completing(self, text: bytes) -> set[int]:
         """The ordinary tokens that would complete a phrase, coming after `text`."""
-        rests = {
-            phrase[length:]
-            for phrase in self._phrases
-            for length in range(1, min(len(phrase), len(text) + 1))
-            if text.endswith(phrase[:length])
-        }
-        return self._holding.union(*(self._tokens_at(_GAP + rest) for rest in rests))
-
-    @cached_property
-    def _holding(self) -> set[int]:
-        return set[int]().union(*map(self._tokens_at, self._phrases))
-
-    @cached_property
-    def _vocabulary(self) -> tuple[bytes, NDArray[np.int64]]:
-        """All pieces in one string, each after a gap, and where each ends."""
-        special = self._tokenizer.special
-        pieces = [_GAP if token in special else _GAP + piece for token, piece in enumerate(self._tokenizer.pieces)]
-        return b"".join(pieces), np.cumsum(list(map(len, pieces)))
-
-    def _tokens_at(self, text: bytes) -> list[int]:
-        joined, ends = self._vocabulary
-        starts = [match.start() for match in re.finditer(re.escape(text), joined)]
-        tokens: list[int] = np.searchsorted(ends, starts, side="right").tolist()
-        return tokens
+        return self._holding.union(*map(self._index.starting_with, self.patterns.rests(text)))
 
 
 @dataclass

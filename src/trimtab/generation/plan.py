@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cache, lru_cache, partial
 
 from trimtab.errors import KnobError, RequestError, bad_field, brief
 from trimtab.generation.moments import Moments
@@ -17,11 +18,16 @@ from trimtab.text.chat import ChatTemplate
 from trimtab.text.healing import Healer
 from trimtab.text.infill.builder import InfillBuilder
 from trimtab.text.infill.prompt import Infill
+from trimtab.text.piece_index import PieceIndex
 from trimtab.text.reasoning import ANSWER, REASONING, Markers
 from trimtab.text.tokenizer import Tokenizer
-from trimtab.text.tools import PLAIN, REQUIRED, Toolset, as_plain_text, format_of
+from trimtab.text.tools import AUTO, PLAIN, REQUIRED, Toolset, as_plain_text, format_of
 
 _LONGEST_MARKER = 24  # Tokens. A marker is evaluated in one piece.
+_UNKNOWN_CALLS = (
+    "this model writes tool calls in a form that Trimtab does not read, so they come back as text; "
+    'set tool_choice to "required", or name a tool'
+)
 
 
 @dataclass(frozen=True)
@@ -82,6 +88,9 @@ class Planner:
 
     def __post_init__(self) -> None:
         self._healer = Healer(self.tokenizer)
+        index = cache(partial(PieceIndex, self.tokenizer))
+        # The prompts of one call, and the turns of one chat, bring the same long list again.
+        self._phrases = lru_cache(maxsize=4)(lambda phrases: Phrases(phrases, index()) if phrases else None)
         self.check(self.defaults)
         for marker in self.markers[:2] if self.markers else ():
             if not isinstance(marker, str) or not marker.strip() or len(self._marker(marker)) > _LONGEST_MARKER:
@@ -93,8 +102,11 @@ class Planner:
 
     def check(self, knobs: Knobs) -> None:
         """Raise KnobError for knobs that this model cannot take."""
-        knobs.check_ids(len(self.tokenizer))
         faults = stage_faults(knobs, self.stages)
+        try:
+            knobs.check_ids(len(self.tokenizer))
+        except KnobError as error:
+            faults += error.faults
         if knobs.reasoning_budget_tokens and not self.markers:
             faults.append(knobs.fault("reasoning_budget_tokens", "needs a model that reasons"))
         if faults:
@@ -116,11 +128,12 @@ class Planner:
             plan.prompt = self._raw_prompt(request.prompt)
         if not plan.prompt:
             raise RequestError("the prompt comes to no tokens", param="prompt")
-        if not isinstance(request.prompt, Chat) and request.knobs.stage_keys(REASONING):
+        tunes_reasoning = request.knobs.stage_keys(REASONING) or request.knobs.reasoning_budget_tokens
+        if tunes_reasoning and not isinstance(request.prompt, Chat):
             warnings.append("only a chat has a reasoning stage, so the reasoning knobs do nothing here")
         self._check_length(len(plan.prompt) + (not request.evaluate_only), f"is {len(plan.prompt)} tokens")
         plan.limit = min(total_limit(knobs) or self.context, self.context - len(plan.prompt))
-        plan.phrases, plan.moments = self._phrases(answer), self.moments
+        plan.phrases, plan.moments = self._phrases(answer.banned_phrases), self.moments
         self._plan_grammar(plan)
         plan.room = self.context - len(plan.prompt)
         if self.strict:
@@ -135,9 +148,6 @@ class Planner:
     def _check_characters(self, count: int) -> None:
         """Refuse what cannot fit however it is tokenized, without tokenizing it."""
         self._check_length(count // self.tokenizer.longest_piece, f"is {count} characters")
-
-    def _phrases(self, knobs: Knobs) -> Phrases | None:
-        return Phrases(knobs.banned_phrases, self.tokenizer) if knobs.banned_phrases else None
 
     def _raw_prompt(self, prompt: object) -> list[int]:
         if isinstance(prompt, str):
@@ -159,6 +169,8 @@ class Planner:
         self._check_characters(sum(len(message["content"]) for message in chat.messages))
         if template.uses("tools"):
             messages, tools = chat.messages, toolset.tools if toolset else ()
+            if toolset and toolset.choice == AUTO and not plan.knobs.constraint and template.writes_unknown_calls:
+                plan.warnings.append(_UNKNOWN_CALLS)
         else:
             messages, tools = as_plain_text(chat.messages, toolset), ()
         rendered = template.render(messages, tools, chat.variables, continue_final=chat.continue_final)
@@ -181,7 +193,8 @@ class Planner:
         if must_answer:
             knobs = knobs.replace(min_output_tokens=self.context, max_output_tokens=None)
         closing, budget = self._marker(markers.close), reasoning_budget(plan.effective)
-        plan.reasoning = Reasoning(knobs, markers.close, opening, closing, budget, must_answer, self._phrases(knobs))
+        phrases = self._phrases(knobs.banned_phrases)
+        plan.reasoning = Reasoning(knobs, markers.close, opening, closing, budget, must_answer, phrases)
 
     def _marker(self, text: str) -> list[int]:
         token = self.tokenizer.find(text)
@@ -219,6 +232,8 @@ class Planner:
 
     def _plan_healing(self, plan: Plan) -> None:
         if plan.scores_prompt or plan.tools or plan.reasoning:
+            if not plan.request.knobs.token_healing:
+                return  # It is the server's default, which yields to the request.
             rule = "cannot be combined with tools, reasoning, or the prompt's own logprobs"
             raise KnobError([plan.knobs.fault("token_healing", rule)])
         kept, tail = self._healer.split(plan.prompt, plan.end_tokens)

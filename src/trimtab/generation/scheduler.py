@@ -107,23 +107,23 @@ class Scheduler:
         self._tasks.clear()
 
     def _admit(self) -> None:
-        while self.queue:
-            job = self.queue[0]
+        """A prompt's other choices wait to share its evaluation. Others may pass them, but leave them their slots."""
+        place = reserved = 0
+        while place < len(self.queue):
+            job = self.queue[place]
             if job.over or job.next_choice == job.plan.knobs.n:
-                self.queue.popleft()
-            elif job.prefilling or len(self._tasks) == self._engine.slots:
-                break  # A prompt's other choices wait to share its evaluation, and stay next in line.
+                del self.queue[place]
+            elif len(self._tasks) + reserved >= self._engine.slots:
+                break
+            elif job.prefilling:
+                place, reserved = place + 1, reserved + job.plan.knobs.n - job.next_choice
             else:
                 with self._blaming(job):
                     self._start(job)
 
     def _start(self, job: Job) -> None:
-        plan, prompt = job.plan, job.plan.prompt
-        if job.logits is not None:
-            reusable = len(prompt)
-        else:  # The last token's logits are needed, and it must not be evaluated alone.
-            reusable = 0 if plan.scores_prompt or not plan.request.reuse_cache else max(len(prompt) - 2, 0)
-        task = _Task(job, job.next_choice, self._slots.take(prompt, reusable))
+        prompt = job.plan.prompt
+        task = _Task(job, job.next_choice, self._slots.take(prompt, _reusable(job)))
         self._tasks.append(task)
         job.next_choice += 1
         if job.logits is None:
@@ -138,13 +138,22 @@ class Scheduler:
         if not self._oldest_first:
             waiting.sort(key=lambda task: len(task.job.plan.prompt) - task.slot.length)
         for task in waiting:
-            left = len(task.job.plan.prompt) - task.slot.length
-            size = min(left, budget)
-            size -= left - size == 1
-            if (size >= 2 or size == left) and not task.job.over:
-                budget -= size
-                with self._blaming(task.job):
+            if task.job.over or not budget:
+                continue
+            with self._blaming(task.job):
+                self._catch_up(task)
+                left = len(task.job.plan.prompt) - task.slot.length
+                size = min(left, budget)
+                size -= left - size == 1
+                if size >= 2 or size == left:
+                    budget -= size
                     self._prefill_chunk(task, size)
+
+    def _catch_up(self, task: _Task) -> None:
+        job, held = task.job, task.slot.length
+        if job.logits is None:
+            self._slots.catch_up(task.slot, job.plan.prompt, _reusable(job))
+            job.cached = max(job.cached + task.slot.length - held, 0)
 
     def _prefill_chunk(self, task: _Task, size: int) -> None:
         job, plan, start = task.job, task.job.plan, task.slot.length
@@ -263,6 +272,15 @@ class Scheduler:
         began = time.perf_counter()
         yield
         self.timings.engine += time.perf_counter() - began
+
+
+def _reusable(job: Job) -> int:
+    """How many of the prompt's tokens may come from the cache."""
+    plan = job.plan
+    if job.logits is not None:
+        return len(plan.prompt)
+    # The last token's logits are needed, and it must not be evaluated alone.
+    return 0 if plan.scores_prompt or not plan.request.reuse_cache else max(len(plan.prompt) - 2, 0)
 
 
 def _start_event(job: Job) -> Start:

@@ -38,27 +38,44 @@ class Slots:
     def __init__(self, engine: Engine) -> None:
         self._engine, self._clock = engine, itertools.count(1)
         self._slots = [Slot(index) for index in range(engine.slots)]
+        self._truncates = True  # Until the engine has had to drop more than it was asked to.
 
     def take(self, prompt: list[int], reusable: int) -> Slot:
         """A free slot that holds as much as any does of the prompt's first `reusable` tokens, and nothing else."""
-
-        def shared(slot: Slot) -> int:
-            length = min(common_length(slot.prompt, prompt), reusable)
-            return length - (len(prompt) - length == 1 and length > 0)  # Leave no lone token to evaluate.
-
-        lengths = {slot: shared(slot) for slot in self._slots}
+        lengths = self._shared(prompt, reusable)
         free = [slot for slot in self._slots if not slot.busy]
         # A slot that is mostly this prompt, else the stalest: a shared preamble must not evict a whole chat.
         mostly = [slot for slot in free if 2 * lengths[slot] > len(slot.prompt)]
         slot = max(mostly, key=lengths.__getitem__) if mostly else min(free, key=lambda slot: slot.last_used)
-        source, length = max(lengths, key=lengths.__getitem__), lengths[slot]
-        slot.prompt, slot.reply, slot.length = [], [], 0  # True whatever fails below.
-        if lengths[source] >= length + _WORTH_COPYING or lengths[source] == len(prompt) > length:
-            self._engine.copy(source.index, slot.index)
-            length = lengths[source]
-        slot.length = self._engine.truncate(slot.index, length)
-        slot.prompt, slot.busy = prompt[: slot.length], True
+        source = max(lengths, key=lengths.__getitem__)
+        copies = lengths[source] >= lengths[slot] + _WORTH_COPYING or lengths[source] == len(prompt) > lengths[slot]
+        source = source if copies else slot
+        self._fill(slot, source, prompt[: lengths[source]])
+        slot.busy = True
         return slot
+
+    def catch_up(self, slot: Slot, prompt: list[int], reusable: int) -> None:
+        """Copy what another slot has evaluated of the prompt meanwhile, as when like prompts arrive together."""
+        lengths = self._shared(prompt, reusable)
+        source = max(lengths, key=lengths.__getitem__)
+        if self._truncates and lengths[source] >= slot.length + _WORTH_COPYING:
+            self._fill(slot, source, prompt[: lengths[source]])
+
+    def _shared(self, prompt: list[int], reusable: int) -> dict[Slot, int]:
+        def shared(slot: Slot) -> int:
+            length = min(common_length(slot.prompt, prompt), reusable)
+            return length - (len(prompt) - length == 1 and length > 0)  # Leave no lone token to evaluate.
+
+        return {slot: shared(slot) for slot in self._slots}
+
+    def _fill(self, slot: Slot, source: Slot, tokens: list[int]) -> None:
+        """Leave in `slot` just these first tokens of `source`, or as many of them as the engine can keep."""
+        slot.prompt, slot.reply, slot.length = [], [], 0  # True whatever fails below.
+        if source is not slot:
+            self._engine.copy(source.index, slot.index)
+        slot.length = self._engine.truncate(slot.index, len(tokens))
+        slot.prompt = tokens[: slot.length]
+        self._truncates &= slot.length == len(tokens)
 
     def release(self, slot: Slot, reply: list[int]) -> None:
         slot.busy, slot.reply, slot.last_used = False, reply, next(self._clock)

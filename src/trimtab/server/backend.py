@@ -30,9 +30,9 @@ class Backend(Protocol):
 
 
 def weight(event: Event) -> int:
-    """How many tokens and alternatives an event holds, as a measure of its memory."""
+    """How many tokens and alternatives an event holds, as a measure of its memory. Each choice repeats an echo."""
     if isinstance(event, Finish):
         return 1
     assert isinstance(event, Start | Delta)
-    tokens = event.prompt if isinstance(event, Start) else event.tokens
-    return sum(1 + len(token.top) + len(token.candidates) for token in tokens) or 1
+    tokens, copies = (event.prompt, event.knobs.n) if isinstance(event, Start) else (event.tokens, 1)
+    return copies * sum(1 + len(token.top) + len(token.candidates) for token in tokens) or 1

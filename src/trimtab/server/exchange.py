@@ -7,6 +7,7 @@ import logging
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import TypeVar
 
 from starlette.requests import ClientDisconnect, Request
@@ -24,7 +25,8 @@ from trimtab.server.limits import Limits
 from trimtab.server.metrics import CLIENT_GONE, Metrics, Record
 
 T = TypeVar("T")
-_INLINE_BYTES, _INLINE_TOKENS = 2**15, 2**11  # More work than this leaves the event loop for a thread.
+# More work than this leaves the event loop for a thread. Each object of a body may be a set of knobs.
+_INLINE_BYTES, _INLINE_OBJECTS, _INLINE_TOKENS = 2**15, 2**5, 2**11
 _log = logging.getLogger(__name__)
 
 
@@ -111,7 +113,7 @@ class Exchange:
                 service.limits.check(outcome.requests)
             return outcome
 
-        return await _maybe_in_thread(handle, len(data) > _INLINE_BYTES)
+        return await _maybe_in_thread(handle, len(data) > _INLINE_BYTES or data.count(b"{") > _INLINE_OBJECTS)
 
     async def _while_client_waits(self, call: Call) -> None:
         async def until_gone() -> None:
@@ -153,17 +155,21 @@ class Exchange:
 
     async def _stream(self, call: Call, batches: AsyncGenerator[Batch, None]) -> None:
         reply = call.reply
+
+        def encode(batch: Batch) -> bytes:
+            return _encoded("".join(chunk for index, event in batch for chunk in reply.chunks(index, event)))
+
         async for batch in batches:
-            chunks: list[str] = []
             for index, event in batch:
                 self._record.see(index, event)
-                chunks += reply.chunks(index, event)
+            large = sum(weight(event) for _, event in batch) > _INLINE_TOKENS
+            data = await _maybe_in_thread(partial(encode, batch), large)
             if self._streaming is None:
                 self._streaming = reply
                 headers = {"content-type": reply.stream_type, "cache-control": "no-cache", "x-accel-buffering": "no"}
                 await self._begin(200, headers)
-            if chunks:
-                await self._write(_encoded("".join(chunks)), last=False)
+            if data:
+                await self._write(data, last=False)
         await self._write(_encoded("".join(reply.end())), last=True)
 
     async def _fail(self, error: TrimtabError) -> None:

@@ -32,7 +32,9 @@ class Limits:
     prompts: int = _limit(512, "Prompts in one request.")
     choices: int = _limit(2048, "Choices in one request, over all of its prompts.")
     queue: int = _limit(1024, "Prompts waiting for a slot; in a gateway, requests in flight.")
-    reply_tokens: int = _limit(2_000_000, "Tokens and their alternatives in a reply that is not streamed.")
+    reply_tokens: int = _limit(
+        2_000_000, "Tokens and their alternatives in a reply that is not streamed, or in an echo."
+    )
     unread_tokens: int = _limit(100_000, "Tokens and their alternatives that a stream's reader may fall behind by.")
     stall_seconds: int = _limit(60, "Seconds for a client to send its body, or to read on.")
 

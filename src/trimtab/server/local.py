@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import threading
 import time
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -14,6 +14,8 @@ from trimtab.dialects.route import Call, Served
 from trimtab.errors import OverloadedError, TrimtabError
 from trimtab.generation.events import Event, Start
 from trimtab.generation.moments import Moments
+from trimtab.generation.plan import Plan
+from trimtab.generation.request import Request
 from trimtab.generation.scheduler import Job
 from trimtab.model import Model
 from trimtab.server.backend import Batch, weight
@@ -57,11 +59,7 @@ class LocalBackend:
         if self._waiting() >= self._limits.queue:
             raise OverloadedError(f"the queue is full, at {self._limits.queue} prompts ({flag_for('queue')})")
         inbox = _Inbox(self._limits, streaming=call.stream)
-        self._planning += len(call.requests)
-        try:
-            plans = await asyncio.wrap_future(self._planners.submit(list, map(self._model.planner.plan, call.requests)))
-        finally:
-            self._planning -= len(call.requests)
+        plans = await self._plan(call.requests)
         inbox.jobs = [Job(plan, partial(inbox.put, index)) for index, plan in enumerate(plans)]
         try:
             self._model.worker.submit(inbox.jobs)
@@ -81,6 +79,22 @@ class LocalBackend:
 
     async def close(self) -> None:
         await asyncio.to_thread(self._planners.shutdown, cancel_futures=True)
+
+    async def _plan(self, requests: Sequence[Request]) -> list[Plan]:
+        """One at a time, so that other calls get their turn, and none is planned for a client that has left."""
+        plans, echoed = [], 0
+        self._planning += len(requests)
+        try:
+            for request in requests:
+                plans.append(
+                    plan := await asyncio.wrap_future(self._planners.submit(self._model.planner.plan, request))
+                )
+                if request.echo:
+                    echoed += len(plan.prompt) * plan.knobs.n * (1 + (plan.knobs.logprobs or 0))
+                    self._limits.hold("reply_tokens", echoed, "the echo would hold {} tokens and alternatives, or more")
+        finally:
+            self._planning -= len(requests)
+        return plans
 
     def _waiting(self) -> int:
         return self._model.worker.waiting + self._planning
@@ -119,8 +133,10 @@ class _Inbox:
         if self._streaming:
             self._limits.hold("unread_tokens", self._weight, "the stream's reader is {} tokens behind", status=408)
         self._batch.append((index, item))
+        if isinstance(item, Start):
+            return True  # An echo comes all at once, however quick the reader is, and has a limit of its own.
         self._weight += weight(item)
-        return self._streaming or isinstance(item, Start) or self._weight >= _PLAIN_BATCH
+        return self._streaming or self._weight >= _PLAIN_BATCH
 
     async def take(self) -> Batch:
         """The events since the last call; none once all have been taken."""

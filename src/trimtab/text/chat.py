@@ -7,12 +7,21 @@ import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
+from os.path import commonprefix
 from typing import Any, NamedTuple
 
 from trimtab.errors import RequestError, bad_field
 from trimtab.text.messages import Message
 from trimtab.text.sandbox import SandboxedTemplate
 from trimtab.text.tokenizer import Tokenizer
+from trimtab.text.tool_calls import CallParser
+
+_PROBE = "probing_function"
+_PROBE_SCHEMA = {
+    "type": "object",
+    "properties": {"key": {"type": "string", "description": "A key."}},
+    "required": ["key"],
+}
 
 
 class Rendered(NamedTuple):
@@ -36,6 +45,25 @@ class ChatTemplate:
 
     def uses(self, variable: str) -> bool:
         return variable in self._template.names
+
+    @cached_property
+    def writes_unknown_calls(self) -> bool:
+        """Whether the template writes a call of the assistant's in a form that `CallParser` does not take for one."""
+        function = {"name": _PROBE, "description": "A probe.", "parameters": _PROBE_SCHEMA}
+        call = {"id": "a1b2c3d4e", "type": "function", "function": {"name": _PROBE, "arguments": {"key": "value"}}}
+        turns: list[Message] = [
+            {"role": "user", "content": "Hi"},
+            {"role": "assistant", "content": "", "tool_calls": [call]},
+        ]
+        try:
+            asked, answered = (
+                self.render(turns[:count], [{"type": "function", "function": function}]).text for count in (1, 2)
+            )
+        except RequestError:
+            return False
+        reply, parser = answered[len(commonprefix([asked, answered])) :], CallParser({_PROBE: function})  # noqa: RUF071
+        parser.feed(reply)
+        return answered.count(_PROBE) > asked.count(_PROBE) and not parser.count
 
     @cached_property
     def _template(self) -> SandboxedTemplate:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from bisect import bisect_left
+from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
 from typing import AnyStr, Generic
 
@@ -13,25 +13,38 @@ class Patterns(Generic[AnyStr]):
     def __init__(self, patterns: Iterable[AnyStr]) -> None:
         self._sorted: list[AnyStr] = sorted(set(patterns))
         self.longest = max(map(len, self._sorted), default=0)
-        self._by_last: dict[str | int, list[AnyStr]] = {}
+        self._all: set[AnyStr] = set(self._sorted)
+        self._lengths: dict[str | int, dict[int, None]] = {}  # By last character, longest first.
         for pattern in sorted(self._sorted, key=len, reverse=True):
-            self._by_last.setdefault(pattern[-1], []).append(pattern)
+            self._lengths.setdefault(pattern[-1], {})[len(pattern)] = None
 
     def matches(self, text: AnyStr, seen: int = 0) -> Iterator[tuple[int, int]]:
         """The start and end of each match that ends after `seen`: first to end first, and the longest on a tie."""
         for end in range(seen + 1, len(text) + 1):
-            for pattern in self._by_last.get(text[end - 1], ()):
-                if text.endswith(pattern, 0, end):
-                    yield end - len(pattern), end
+            for length in self._lengths.get(text[end - 1], ()):
+                if length <= end and text[end - length : end] in self._all:
+                    yield end - length, end
+
+    def rests(self, text: AnyStr) -> Iterator[AnyStr]:
+        """What would complete each match that the end of `text` has begun."""
+        for start in self._beginnings(text):
+            tail = text[start:]
+            index = bisect_right(self._sorted, tail)
+            while self._extends(index, tail):
+                yield self._sorted[index][len(tail) :]
+                index += 1
 
     def safe_length(self, text: AnyStr) -> int:
         """How much of `text` cannot be the start of a match that is still to end."""
+        return next(self._beginnings(text), len(text))
+
+    def _beginnings(self, text: AnyStr) -> Iterator[int]:
         for start in range(max(len(text) - self.longest + 1, 0), len(text)):
-            tail = text[start:]
-            index = bisect_left(self._sorted, tail)
-            if any(len(other) > len(tail) and other.startswith(tail) for other in self._sorted[index : index + 2]):
-                return start
-        return len(text)
+            if self._extends(bisect_right(self._sorted, text[start:]), text[start:]):
+                yield start
+
+    def _extends(self, index: int, tail: AnyStr) -> bool:
+        return index < len(self._sorted) and self._sorted[index].startswith(tail)
 
 
 class StopMatcher:

@@ -86,7 +86,7 @@ def arguments_schema(name: str, parameters: Mapping[str, Any]) -> dict[str, Any]
     closed = not parameters or (
         _PLAIN_KEYWORDS.issuperset(parameters)
         and isinstance(listed, Mapping)
-        and not (isinstance(required, list) and any(key not in list(listed) for key in required))
+        and not (isinstance(required, list) and any(not isinstance(key, str) or key not in listed for key in required))
     )
     return {**parameters, "type": "object", **({"additionalProperties": False} if closed else {})}
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import secrets
 import time
 from abc import abstractmethod
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from trimtab.dialects.extras import all_tokens, finite, notes, token_logprob, trace_entry, traces
@@ -58,6 +57,9 @@ class _Choices(Reply):
     @abstractmethod
     def _more(self, index: int, start: Start, delta: Delta) -> Json: ...
 
+    def _closing(self, index: int, start: Start, finish: Finish) -> Json:
+        return self._more(index, start, Delta(finish.choice))
+
     def whole(self, results: Sequence[Result]) -> Json:
         starts = [result.start for result in results]
         made = numbered(results)
@@ -65,6 +67,8 @@ class _Choices(Reply):
             _choice(index, self._whole_choice(index, start, choice) | traces(choice.tokens), choice.finish)
             for index, start, choice in made
         ]
+        if len(results) > 1:  # Unless a seed was given, each prompt has drawn its own.
+            choices = [choice | {"seed": start.seed} for choice, (_, start, _) in zip(choices, made, strict=True)]
         totals = usage(starts, [choice.finish for _, _, choice in made])
         return {**self._head, "object": self.whole_object, "choices": choices, "usage": totals, **notes(starts)}
 
@@ -82,7 +86,7 @@ class _Choices(Reply):
             self._finishes.append(event)
             self._starts[index] = event.start or start
             so_far = {"usage": usage(self._starts.values(), self._finishes)} if self._usage_at_finish else {}
-            yield self._chunk([_choice(number, self._more(number, start, Delta(event.choice)), event)], **so_far)
+            yield self._chunk([_choice(number, self._closing(number, start, event), event)], **so_far)
 
     def end(self) -> Iterator[str]:
         if self._include_usage:
@@ -139,7 +143,8 @@ class CompletionReply(_Choices):
 
     def __init__(self, model: str, *, include_usage: bool = False) -> None:
         super().__init__(model, include_usage=include_usage)
-        self._offsets = Counter[int]()  # For each choice, the characters that its tokens have begun so far.
+        self._offsets: dict[int, int] = {}  # For each choice, the characters that its tokens have begun so far.
+        self._latest: dict[int, Token] = {}
 
     def _whole_choice(self, index: int, start: Start, choice: Choice) -> Json:
         # An evaluator cuts the last token off an echo, and so needs it there even if it ended the text.
@@ -152,13 +157,24 @@ class CompletionReply(_Choices):
     def _more(self, index: int, start: Start, delta: Delta) -> Json:
         return self._text(index, start, delta.text, delta.tokens)
 
+    def _closing(self, index: int, start: Start, finish: Finish) -> Json:
+        ending = finish.last_token
+        owed = start.prompt and ending is not self._latest.get(index)
+        return self._text(index, start, "", [ending] if owed and ending else [])
+
     def _text(self, index: int, start: Start, text: str, tokens: Sequence[Token]) -> Json:
         if start.knobs.logprobs is None:
             return {"text": text}
+        if index not in self._offsets:  # A BOS, or SentencePiece's first space, comes before the prompt's text.
+            self._offsets[index] = len(start.prompt_text) - sum(map(_characters, start.prompt))
         offsets = []
         for token in tokens:
-            offsets.append(self._offsets[index])
-            self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in token.bytes)
+            offsets.append(max(self._offsets[index], 0))
+            hidden = (
+                token.special and start.knobs.skip_special_tokens and self._offsets[index] >= len(start.prompt_text)
+            )
+            self._offsets[index] += 0 if hidden else _characters(token)
+            self._latest[index] = token
         logprobs = {
             "tokens": [token.text for token in tokens],
             "token_logprobs": [finite(token.logprob) for token in tokens],
@@ -166,6 +182,11 @@ class CompletionReply(_Choices):
             "text_offset": offsets,
         }
         return {"text": text, "logprobs": logprobs}
+
+
+def _characters(token: Token) -> int:
+    """How many begin in it."""
+    return sum(byte & 0xC0 != 0x80 for byte in token.bytes)
 
 
 def _alternatives(token: Token) -> Json | None:
