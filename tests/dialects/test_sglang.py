@@ -90,3 +90,8 @@ def test_its_own_ranges_hold(wire, params):
 )
 def test_a_bad_body_is_refused(wire, body, named):
     assert named in wire.refusal(PATH, body)
+
+
+@pytest.mark.parametrize("ids", [[1, 99999], [[1], [99999]]])
+def test_an_id_past_the_vocabulary_is_refused_under_its_own_field(wire, ids):
+    assert wire.refusal(PATH, input_ids=ids).startswith("input_ids holds 99999")

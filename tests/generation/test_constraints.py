@@ -156,6 +156,7 @@ def test_a_template_without_tools_is_shown_tools_calls_and_results(scripted):
         ("<tool_call>\n{{ call | tojson }}\n</tool_call>", False),
         ('{"name": "{{ call.name }}", "parameters": {{ call.arguments | tojson }}}', False),
         ("[TOOL_CALLS]{{ call.name }}[ARGS]{{ call.arguments | tojson }}", False),
+        ("[TOOL_CALLS]{{ call.name }}[CALL_ID]a1b2c3d4e[ARGS]{{ call.arguments | tojson }}", False),
         ("{{ raise_exception('no calls') }}", False),
         ("", False),
         ("<tool_call>{{ call.name }}<arg_key>key</arg_key></tool_call>", True),
@@ -168,3 +169,15 @@ def test_auto_warns_of_a_template_whose_calls_cannot_be_read(scripted, form, war
     with pytest.warns(TrimtabWarning, match="come back as text") if warns else nullcontext():
         assert model.chat(HI, tools=TOOLS).text == "Hello there"
     assert model.chat(HI, tools=TOOLS, tool_choice={"name": "time"}).tool_calls
+
+
+def test_a_prompt_that_opens_the_turn_with_more_hides_no_known_form(scripted):
+    calls = "{% for call in message.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}"
+    template = KNOWS_TOOLS.replace("{{ message.content }}", calls).replace("assistant\n", "assistant\n<turn>")
+    assert scripted(chat_template=template).chat(HI, tools=TOOLS).warnings == ()
+
+
+def test_a_template_that_lists_tools_but_writes_no_calls_loses_none(scripted):
+    model, call = scripted(chat_template=KNOWS_TOOLS), {"function": json.loads(CALL)}
+    model.chat([*HI, {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "rain"}], tools=TOOLS)
+    assert f"assistant\n{CALL}<|im_end|>\n<|im_start|>tool\nrain<|im_end|>" in model.engine.text_in()

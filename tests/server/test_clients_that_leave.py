@@ -61,3 +61,11 @@ def test_no_more_prompts_are_planned_for_a_client_that_has_left(rig, monkeypatch
     gone.set()
     server.complete()
     assert planned == ["a", "Say:"]
+
+
+def test_a_large_plain_reply_is_not_kept_for_a_stalled_reader(rig):
+    server, body = rig(limits={"stall_seconds": 1}), {"tokens": [256] * 600_000}
+    with server.send_unread("/detokenize", body):
+        wait_until(lambda: server.metric("requests_total", route="/detokenize"))
+    assert server.metric("requests_total", route="/detokenize", status="408") == 1
+    assert server.client.post("/detokenize", json=body).json()["content"] == "<|endoftext|>" * 600_000

@@ -89,3 +89,17 @@ def test_a_long_echo_is_not_taken_for_a_slow_reader(rig):
     server = rig(limits={"unread_tokens": 50})
     reply = server.complete(prompt="x" * 200, echo=True, logprobs=20, max_tokens=0, stream=True)
     assert reply.text.endswith("data: [DONE]\n\n")
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/tokenize", {"content": "abcd"}),
+        ("/tokenize", {"prompt": "abcd"}),
+        ("/detokenize", {"tokens": [1, 2, 3, 4]}),
+        ("/completion", {"prompt": ["abc", 1]}),
+    ],
+)
+def test_what_a_route_tokenizes_itself_has_a_limit(rig, path, body):
+    assert "--limit-tokenize-size" in message(rig(limits={"tokenize_size": 3}).client.post(path, json=body))
+    assert rig(limits={"tokenize_size": 4}).client.post(path, json=body).status_code == 200

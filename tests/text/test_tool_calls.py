@@ -25,6 +25,7 @@ CALLS = [
     (f'<|python_tag|>{{"type": "function", {F[1:]}; {G}', "", BOTH),
     (f'[TOOL_CALLS] [{F[:-1]}, "id": "abc"}}, {G}]', "", BOTH),
     (f"[TOOL_CALLS]f[ARGS]{ARGUMENTS}[TOOL_CALLS]g[ARGS]{{}}", "", BOTH),
+    (f"[TOOL_CALLS]f[CALL_ID]a1b2c3d4e[ARGS]{ARGUMENTS}", "", ONE),
     (f'<tool_call>{{"arguments": {ARGUMENTS}, "name": "f"}}</tool_call>', "", ONE),
     (json.dumps({"name": "f", "arguments": ARGUMENTS}), "", ONE),
     ('<tool_call>{"name": "g"}</tool_call>', "", [("g", "{}")]),
@@ -45,7 +46,7 @@ NOT_CALLS = [
     '{"arguments": {"a": "\\ud800"}, "name": "f"}',
 ]
 FRAGMENTS = [
-    *("<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]", "<|python_tag|>", F, G, ARGUMENTS),
+    *("<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]", "<|python_tag|>", F, G, ARGUMENTS),
     *('{"name": "f", "arguments": ', '"name"', '"arguments"', '"type": "function", ', '"f"', "null"),
     *("<tool_call><function=f>", "</function>", "<parameter=n>", "</parameter>"),
     *'{}[]":,;\\<f \n\xa0é',

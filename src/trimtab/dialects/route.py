@@ -38,7 +38,7 @@ class Served:
     infill_template: str | None = None
     created: int = 0  # Unix time.
     planner: Planner | None = None  # A local model's.
-    check_prompts: Callable[[int], None] = lambda count: None  # Refuses too many, before any work is spent on each.
+    hold: Callable[..., None] = lambda *size, param: None  # The server's `Limits.hold`, for work that a route does.
 
     def check_model(self, body: Body, field: str = "model") -> None:
         """Take the field that names a model, and warn if it is another. Ollama's clients add a tag."""
@@ -46,7 +46,9 @@ class Served:
         if asked and self.name and asked not in (self.name, f"{self.name}:latest"):
             body.warnings.append(f"the model {brief(asked)} is not served; {self.name} answered")
 
-    def vocabulary(self, needed_for: str) -> Tokenizer:
+    def vocabulary(self, needed_for: str, size: int = 0) -> Tokenizer:
+        """`size` is how many characters or ids it will be given."""
+        self.hold("tokenize_size", size, f"{needed_for} has {{}} characters or ids", param=needed_for)
         if self.tokenizer is None:
             raise RequestError(f"{needed_for} needs the model's tokenizer, and a gateway has none", param=needed_for)
         return self.tokenizer

@@ -78,9 +78,10 @@ API = Api(
 
 
 def _tokenize(body: Body, served: Served) -> Json:
-    tokenizer = served.vocabulary("/tokenize")
+    text = body.require("prompt", str)
+    tokenizer = served.vocabulary("/tokenize", len(text))
     served.check_model(body)
-    tokens = tokenizer.encode(body.require("prompt", str), parse_special=True)
+    tokens = tokenizer.encode(text, parse_special=True)
     if body.take("add_special_tokens", bool, True):
         tokens = tokenizer.start(tokens)
     return {"count": len(tokens), "max_model_len": served.context, "tokens": tokens, **leftovers(body)}

@@ -21,7 +21,7 @@ from trimtab.text.infill.prompt import Infill
 from trimtab.text.piece_index import PieceIndex
 from trimtab.text.reasoning import ANSWER, REASONING, Markers
 from trimtab.text.tokenizer import Tokenizer
-from trimtab.text.tools import AUTO, PLAIN, REQUIRED, Toolset, as_plain_text, format_of
+from trimtab.text.tools import AUTO, PLAIN, REQUIRED, Toolset, as_plain_text, format_of, with_calls_as_text
 
 _LONGEST_MARKER = 24  # Tokens. A marker is evaluated in one piece.
 _UNKNOWN_CALLS = (
@@ -169,6 +169,8 @@ class Planner:
         self._check_characters(sum(len(message["content"]) for message in chat.messages))
         if template.uses("tools"):
             messages, tools = chat.messages, toolset.tools if toolset else ()
+            if "tool_calls" not in template.source:
+                messages = list(map(with_calls_as_text, messages))
             if toolset and toolset.choice == AUTO and not plan.knobs.constraint and template.writes_unknown_calls:
                 plan.warnings.append(_UNKNOWN_CALLS)
         else:
@@ -225,8 +227,8 @@ class Planner:
         elif tools and any(function.get("strict") for function in tools.functions.values()):
             plan.warnings.append('strict arguments are enforced only when tool_choice is "required" or names a tool')
 
-        if plan.constrained and (plan.request.min_indent or plan.request.time_limit is not None):
-            raise RequestError("a limit on indentation or time cannot be combined with a constraint")
+        if knobs.constraint and (plan.request.min_indent or plan.request.time_limit is not None):
+            raise KnobError([knobs.fault(knobs.constraint, "cannot be combined with n_indent or t_max_predict_ms")])
         if knobs.token_healing and not plan.request.evaluate_only:
             self._plan_healing(plan)
 

@@ -27,6 +27,7 @@ from trimtab.server.metrics import CLIENT_GONE, Metrics, Record
 T = TypeVar("T")
 # More work than this leaves the event loop for a thread. Each object of a body may be a set of knobs.
 _INLINE_BYTES, _INLINE_OBJECTS, _INLINE_TOKENS = 2**15, 2**5, 2**11
+_PIECE_BYTES = 2**18  # uvicorn buffers a whole write, however long its reader stalls, and waits only before the next.
 _log = logging.getLogger(__name__)
 
 
@@ -100,7 +101,7 @@ class Exchange:
 
     async def _read(self, routes: Sequence[Route], data: bytearray) -> Call | Work | Json:
         service = self._service
-        served = replace(service.backend.served, check_prompts=service.limits.check_prompts)
+        served = replace(service.backend.served, hold=service.limits.hold)
         if service.log_prompts and data:
             self._record.log_body(data)
 
@@ -198,8 +199,10 @@ class Exchange:
     async def _write(self, data: bytes, *, last: bool) -> None:
         self._answered = last
         try:
-            async with asyncio.timeout(self._service.limits.stall_seconds):
-                await self._send({"type": "http.response.body", "body": data, "more_body": not last})
+            for start in range(0, len(data) or 1, _PIECE_BYTES):
+                piece, more = data[start : start + _PIECE_BYTES], start + _PIECE_BYTES < len(data) or not last
+                async with asyncio.timeout(self._service.limits.stall_seconds):
+                    await self._send({"type": "http.response.body", "body": piece, "more_body": more})
         except TimeoutError:
             self._answered = True
             raise RequestError("the client stopped reading", code="stalled", status=408) from None

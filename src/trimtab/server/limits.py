@@ -28,6 +28,7 @@ class Limits:
     stop_length: int = _limit(1024, "Characters in one stop string, breaker or banned phrase.")
     token_ids: int = _limit(2**18, "Biases, and likewise the ids in any other knob.")
     messages: int = _limit(16_384, "Messages in a chat.")
+    tokenize_size: int = _limit(2**20, "Characters to tokenize, or ids to detokenize, outside a plain prompt.")
     n: int = _limit(128, "Choices for one prompt.")
     prompts: int = _limit(512, "Prompts in one request.")
     choices: int = _limit(2048, "Choices in one request, over all of its prompts.")
@@ -48,9 +49,6 @@ class Limits:
         if size > (most := getattr(self, name)):
             message = f"{what.format(size)}; this server's limit is {most} ({flag_for(name)})"
             raise RequestError(message, param=param, code="limit_exceeded", status=status)
-
-    def check_prompts(self, count: int) -> None:
-        self.hold("prompts", count, "the request has {} prompts", param="prompt")
 
     def check(self, requests: Sequence[Request]) -> None:
         for knobs in {id(request.knobs): request.knobs for request in requests}.values():

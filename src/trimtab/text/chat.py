@@ -7,7 +7,6 @@ import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from os.path import commonprefix
 from typing import Any, NamedTuple
 
 from trimtab.errors import RequestError, bad_field
@@ -17,11 +16,13 @@ from trimtab.text.tokenizer import Tokenizer
 from trimtab.text.tool_calls import CallParser
 
 _PROBE = "probing_function"
-_PROBE_SCHEMA = {
-    "type": "object",
-    "properties": {"key": {"type": "string", "description": "A key."}},
-    "required": ["key"],
-}
+_SCHEMA = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}, "required": ["key"]}
+_PROBE_TOOL = {"type": "function", "function": {"name": _PROBE, "description": "A probe.", "parameters": _SCHEMA}}
+_PROBE_CALL = {"id": "a1b2c3d4e", "type": "function", "function": {"name": _PROBE, "arguments": {"key": "value"}}}
+_PROBE_TURNS: list[Message] = [
+    {"role": "user", "content": "Hi"},
+    {"role": "assistant", "content": "", "tool_calls": [_PROBE_CALL]},
+]
 
 
 class Rendered(NamedTuple):
@@ -49,20 +50,16 @@ class ChatTemplate:
     @cached_property
     def writes_unknown_calls(self) -> bool:
         """Whether the template writes a call of the assistant's in a form that `CallParser` does not take for one."""
-        function = {"name": _PROBE, "description": "A probe.", "parameters": _PROBE_SCHEMA}
-        call = {"id": "a1b2c3d4e", "type": "function", "function": {"name": _PROBE, "arguments": {"key": "value"}}}
-        turns: list[Message] = [
-            {"role": "user", "content": "Hi"},
-            {"role": "assistant", "content": "", "tool_calls": [call]},
-        ]
         try:
-            asked, answered = (
-                self.render(turns[:count], [{"type": "function", "function": function}]).text for count in (1, 2)
-            )
+            asked, answered = (self.render(_PROBE_TURNS[:count], [_PROBE_TOOL]).text for count in (1, 2))
         except RequestError:
             return False
-        reply, parser = answered[len(commonprefix([asked, answered])) :], CallParser({_PROBE: function})  # noqa: RUF071
-        parser.feed(reply)
+        # A prompt may open the turn with more than a past turn has, such as a marker for reasoning.
+        shared = asked
+        while not answered.startswith(shared):
+            shared = shared[: shared.rfind("\n", 0, -1) + 1]
+        parser = CallParser({_PROBE: {}})
+        parser.feed(answered[len(shared) :])
         return answered.count(_PROBE) > asked.count(_PROBE) and not parser.count
 
     @cached_property

@@ -15,7 +15,7 @@ from trimtab.text.stops import Patterns
 from trimtab.text.tools import NAME
 
 _OPENERS = ("<tool_call>", "<|python_tag|>", "[TOOL_CALLS]")
-MARKERS = (*_OPENERS, "</tool_call>", "[ARGS]")  # The parser must see these, even where they are control tokens.
+MARKERS = (*_OPENERS, "</tool_call>", "[CALL_ID]", "[ARGS]")  # The parser must see even control tokens among these.
 _OPENER_PATTERNS, _CLOSER = Patterns(_OPENERS), "</tool_call>"
 _BLANKS = " \t\r\n"
 _GAP, _BRACE = f"[{_BLANKS}]*", rf"[{_BLANKS}\[]*\{{[{_BLANKS}]*"
@@ -23,8 +23,8 @@ _HEAD = re.compile(
     rf'{_BRACE}(?:"type"{_GAP}:{_GAP}"function"{_GAP},{_GAP})?"name"{_GAP}:{_GAP}"({NAME})"{_GAP},{_GAP}'
     rf'"(?:arguments|parameters)"{_GAP}:{_GAP}(?=\{{)'
 )
-_NAMED_HEAD = re.compile(rf"{_GAP}({NAME})\[ARGS\]{_GAP}(?=\{{)")
-_PARTIAL_NAMED_HEAD = re.compile(rf"{_GAP}(?:{NAME})?(?:\[[ARGS]{{0,4}}\]?{_GAP})?")
+_NAMED_HEAD = re.compile(rf"{_GAP}({NAME})(?:\[CALL_ID\]{NAME})?\[ARGS\]{_GAP}(?=\{{)")
+_PARTIAL_NAMED_HEAD = re.compile(rf"{_GAP}(?:{NAME})?(?:\[CALL_ID\](?:{NAME})?)?(?:\[[A-Z_]{{0,7}}\]?{_GAP})?")
 _FIRST_KEY = re.compile(rf'{_BRACE}"([^"]*)"')
 _BETWEEN_CALLS = re.compile(rf"(?:[{_BLANKS},;\]]|{_CLOSER})*")
 

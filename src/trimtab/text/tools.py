@@ -113,20 +113,22 @@ def format_of(chat_template: str) -> CallFormat:
     return next((form for sign, form in signs if sign in chat_template), PLAIN)
 
 
+def with_calls_as_text(message: Message) -> Message:
+    calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", ())]
+    content = "\n".join(filter(None, [message["content"], *calls]))
+    return {key: message[key] for key in message if key != "tool_calls"} | {"content": content}
+
+
 def as_plain_text(messages: Sequence[Message], toolset: Toolset | None) -> list[Message]:
     """The same conversation for a template that knows no tools, with tools, calls and results written out."""
     plain: list[Message] = []
-    for message in messages:
-        calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", ())]
-        role, content = message["role"], "\n".join(filter(None, [message["content"], *calls]))
-        if role == "tool":
-            role, content = "user", f"Tool result: {content}"
-        if message["role"] == "tool" and plain and plain[-1]["role"] == role:  # Many templates insist on turns.
-            plain[-1]["content"] += f"\n{content}"
+    for message in map(with_calls_as_text, messages):
+        if message["role"] != "tool":
+            plain.append(message)
+        elif plain and plain[-1]["role"] == "user":  # Many templates insist on turns.
+            plain[-1]["content"] += f"\nTool result: {message['content']}"
         else:
-            plain.append(
-                {key: message[key] for key in message if key != "tool_calls"} | {"role": role, "content": content}
-            )
+            plain.append(message | {"role": "user", "content": f"Tool result: {message['content']}"})
     if toolset is not None:
         listed = "\n".join(json.dumps(function, ensure_ascii=False) for function in toolset.functions.values())
         form = '{"name": <its name>, "arguments": <a JSON object>}'

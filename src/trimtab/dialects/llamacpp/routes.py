@@ -42,7 +42,7 @@ def _completion(body: Body, served: Served) -> Call:
     prompt = body.raw("prompt")
     if not _is_mixed(prompt):
         return _call(body, served, openai.prompts_in(body, "prompt", served))
-    tokenizer = served.vocabulary("prompt")
+    tokenizer = served.vocabulary("prompt", sum(len(part) if isinstance(part, str) else 1 for part in prompt))
     runs = [tokenizer.encode(part, parse_special=True) if isinstance(part, str) else [part] for part in prompt]
     tokens = [token for run in runs for token in run]
     return _call(body, served, [tokenizer.start(tokens) if isinstance(prompt[0], str) else tokens])
@@ -76,9 +76,10 @@ def chat(body: Body, served: Served) -> Call:
 
 
 def _tokenize(body: Body, served: Served) -> Json:
-    tokenizer = served.vocabulary("/tokenize")
+    text = body.require("content", str)
+    tokenizer = served.vocabulary("/tokenize", len(text))
     served.check_model(body)
-    tokens = tokenizer.encode(body.require("content", str), parse_special=body.take("parse_special", bool, True))
+    tokens = tokenizer.encode(text, parse_special=body.take("parse_special", bool, True))
     if body.take("add_special", bool, False):
         tokens = tokenizer.start(tokens)
     if not body.take("with_pieces", bool, False):
@@ -94,7 +95,8 @@ def _piece(data: bytes) -> str | list[int]:
 
 
 def _detokenize(body: Body, served: Served) -> Json:
-    tokenizer, tokens = served.vocabulary("/detokenize"), body.require("tokens", list)
+    tokens = body.require("tokens", list)
+    tokenizer = served.vocabulary("/detokenize", len(tokens))
     served.check_model(body)
     tokenizer.check_ids(tokens, "tokens")
     text = tokenizer.decode(tokens)

@@ -72,7 +72,7 @@ def prompts_in(body: Body, where: str, served: Served) -> list[Prompt]:
         return [value]
     if not isinstance(value, list) or not value or not all(map(is_prompt, value)):
         raise bad_field(where, value, "must be a string, a list of token ids, or a list of several of either")
-    served.check_prompts(len(value))
+    served.hold("prompts", len(value), "the request has {} prompts", param=where)
     return value
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
+from itertools import chain
 
 from trimtab.dialects.api import Api
 from trimtab.dialects.body import Body
@@ -27,6 +28,8 @@ def _generate(body: Body, served: Served) -> Call:
     prompts = openai.prompts_in(body, name, served)
     if any(isinstance(prompt, str) != (name == "text") for prompt in prompts):
         raise bad_field(name, value, "text holds strings, and input_ids holds token ids")
+    if served.tokenizer and name == "input_ids":
+        served.tokenizer.check_ids(chain.from_iterable(value) if prompts is value else value, name)
     start = body.count("logprob_start_len", least=-1)
     scored_from = start if start != -1 and body.peek("return_logprob") else None
     with_text, stream = body.take("return_text_in_logprobs", bool, False), body.take("stream", bool, False)
