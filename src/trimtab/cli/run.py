@@ -35,7 +35,10 @@ def run(
     loading: dict[str, Any],
     knobs: Knobs,
 ) -> None:
-    """Answer a prompt, or chat, in the terminal. Text goes to stdout; reasoning, warnings and the seed to stderr."""
+    """Answer a prompt, or chat, in the terminal.
+
+    The text goes to stdout. Reasoning, warnings and the seed go to stderr.
+    """
     from trimtab.cli.printing import Printer
     from trimtab.model import load
 
