@@ -1,9 +1,10 @@
 import json
+import threading
 
 import numpy as np
 import pytest
 
-from tests.server.conftest import CHAT, HELLO, message
+from tests.server.conftest import CHAT, HELLO, TEXT, message
 from trimtab import GenerationError
 
 
@@ -57,3 +58,13 @@ def test_a_closed_model_is_alive_but_not_ready(rig):
     server.model.close()
     statuses = [server.client.get("/health"), server.client.get("/ready"), server.complete()]
     assert [reply.status_code for reply in statuses] == [200, 503, 503]
+
+
+def test_a_fast_stream_keeps_nothing_back_while_the_engine_stalls(rig):
+    server, resume = rig("abcdef"), threading.Event()
+    server.engine.fault = lambda call: call.tokens == (ord("e"),) and not resume.wait(60) and TimeoutError()
+    with server.client.stream("POST", TEXT, json={"prompt": ">", "stream": True}) as reply:
+        lines = reply.iter_lines()
+        assert any('"text":"e"' in line for line in lines)
+        resume.set()
+        assert "data: [DONE]" in list(lines)

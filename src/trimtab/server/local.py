@@ -12,7 +12,7 @@ from functools import partial
 
 from trimtab.dialects.route import Call, Served
 from trimtab.errors import OverloadedError, TrimtabError
-from trimtab.generation.events import Event, Start
+from trimtab.generation.events import Delta, Event, Start
 from trimtab.generation.moments import Moments
 from trimtab.generation.plan import Plan
 from trimtab.generation.request import Request
@@ -23,6 +23,7 @@ from trimtab.server.limits import Limits, flag_for
 
 _PLANNERS = 4  # Threads that tokenize and compile grammars; so many can be slow at once and hold up nobody.
 _PLAIN_BATCH = 4096  # A plain reply wakes the event loop only this often, since each wake slows the engine.
+_PACE = 0.04  # Seconds. For the same reason, a stream of more than two tokens in this time sends them together.
 
 
 class LocalBackend:
@@ -109,7 +110,7 @@ class _Inbox:
         self._loop, self._arrived, self._lock = asyncio.get_running_loop(), asyncio.Event(), threading.Lock()
         self._batch: Batch = []
         self._weight = self._ended = 0
-        self._woken = False
+        self._woken = self._resting = False
         self._error: TrimtabError | None = None
 
     def put(self, index: int, item: Event | TrimtabError | None) -> None:
@@ -136,18 +137,25 @@ class _Inbox:
         if isinstance(item, Start):
             return True  # An echo comes all at once, however quick the reader is, and has a limit of its own.
         self._weight += weight(item)
-        return self._streaming or self._weight >= _PLAIN_BATCH
+        return (self._streaming and not self._resting) or self._weight >= _PLAIN_BATCH
 
     async def take(self) -> Batch:
         """The events since the last call; none once all have been taken."""
+        if self._resting:
+            alarm = self._loop.call_later(_PACE, self._arrived.set)
+            await self._arrived.wait()
+            alarm.cancel()
+        soon = self._loop.time() + _PACE / 2
         while True:
             with self._lock:
                 batch, self._batch, self._weight, self._woken = self._batch, [], 0, False
+                self._arrived.clear()
+                fast = self._streaming and self._loop.time() < soon and not (self._error or self._ended)
+                self._resting = fast and any(isinstance(event, Delta) for _, event in batch)
                 if self._error and not batch:
                     raise self._error
                 if batch or self._ended == len(self.jobs):
                     return batch
-                self._arrived.clear()
             await self._arrived.wait()
 
     def cancel(self) -> None:
