@@ -89,7 +89,7 @@ def mutated(rng, route, body):
             holder, key = rng.choice(list(places_in(body)))
         else:
             key = rng.choice(rng.choice([own, list(SPELLINGS)]))
-            inner = body.get(route.knobs_in)
+            inner = body.get(route.dialect and route.dialect.knobs_in)
             holder = inner if isinstance(inner, dict) and key not in route.properties else body
         holder[key] = value
     return body | ({"stream": True} if rng.random() < 0.3 else {})

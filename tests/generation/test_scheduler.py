@@ -136,7 +136,7 @@ def test_a_reply_serves_the_next_prompt_only_if_repeatability_is_given_up(script
 
 
 def test_idle_time_readies_a_chats_next_turn_without_changing_it(scripted):
-    model, knobs = scripted(None), Knobs(seed=3, max_tokens=40, allowed_tokens=list(b"abcdxyz"))
+    model, knobs = scripted(None, chunk=5), Knobs(seed=3, max_tokens=40, allowed_tokens=list(b"abcdxyz"))
     model.worker.works_when_idle = True
     first = model.chat(HI, knobs)
     eventually(lambda: model.engine.evaluated() >= first.prompt_tokens + 39)

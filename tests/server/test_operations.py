@@ -1,8 +1,10 @@
 import logging
 
+import pytest
 from jsonschema import Draft202012Validator
 
-from tests.server.conftest import CHAT, TEXT
+from tests.dialects.wire import GENERATING, TOOLS
+from tests.server.conftest import CHAT, HELLO, TEXT
 from tests.serving import wait_until
 from trimtab.knobs import KNOBS
 
@@ -60,5 +62,30 @@ def test_openapi_describes_every_knob(rig):
     schema = document["paths"][CHAT]["post"]["requestBody"]["content"]["application/json"]["schema"]
     assert set(KNOBS) <= set(schema["properties"])
     validator = Draft202012Validator(schema | {"components": document["components"]})
-    assert validator.is_valid({"top_p": 0.5, "top_k": -1, "max_tokens": 3})
-    assert not validator.is_valid({"top_p": 0})
+    assert validator.is_valid(HELLO | {"top_p": 0.5, "top_k": -1})
+    assert not validator.is_valid(HELLO | {"top_p": 0})
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "valid"),
+    [
+        *((path, body, True) for path, body, _ in GENERATING.values()),
+        (CHAT, HELLO | {"logprobs": True, "top_logprobs": 2, "tools": TOOLS, "stop": ""}, True),
+        ("/api/chat", {"format": "json", "options": {"num_predict": -1}}, True),
+        ("/completion", {"prompt": [1], "samplers": "kt", "logit_bias": [[1, False]], "top_k": 40.0}, True),
+        (CHAT, {}, False),
+        (CHAT, {"messages": []}, False),
+        (CHAT, {"messages": [{"role": "user"}]}, False),
+        (CHAT, HELLO | {"top_k": "1"}, False),
+        (CHAT, HELLO | {"tools": [{}]}, False),
+        ("/infill", {"input_prefix": "a"}, False),
+        ("/api/generate", {"prompt": "a", "format": "xml"}, False),
+        ("/v1/completions", {"prompt": []}, False),
+    ],
+)
+def test_openapi_agrees_with_the_server(rig, path, body, valid):
+    client = rig(infill=True).client
+    described = client.get("/openapi.json").json()
+    assert client.post(path, json=body).status_code == (200 if valid else 400)
+    schema = described["paths"][path]["post"]["requestBody"]["content"]["application/json"]["schema"]
+    assert Draft202012Validator(schema | {"components": described["components"]}).is_valid(body) == valid

@@ -26,11 +26,13 @@ class Field:
 
     `read` gets the field's value and then those of `along`. It returns the knob's value, None for unset, or `Sets`,
     and raises ValueError with the API's rule. What it returns still goes through the knob's own check.
+    `schema` is the field's JSON Schema, where its type is not the knob's.
     """
 
     knob: str
     read: Callable[..., Any] = lambda value: value
     along: tuple[str, ...] = ()
+    schema: Mapping[str, Any] | None = None
 
 
 class Unsupported(NamedTuple):

@@ -46,6 +46,7 @@ ROUTES = (
         "Fill in before a suffix, as Mistral does",
         MISTRAL,
         schemas.ENVELOPE | {"prompt": schemas.TEXT, "suffix": schemas.TEXT},
+        ["prompt"],
     ),
 )
 

@@ -95,7 +95,8 @@ class Work:
 class Route:
     """Where routes share a method and path, the first that `claims` the body answers.
 
-    `handle` may block. `dialect` and `properties` (JSON schemas of the other fields) describe the body in OpenAPI.
+    `handle` may block. `dialect`, `properties` (JSON schemas of the other fields) and `required` describe the body
+    in OpenAPI.
     """
 
     method: str
@@ -105,12 +106,8 @@ class Route:
     summary: str
     dialect: Dialect | None = None
     properties: Mapping[str, Json] = field(default_factory=dict)
+    required: Sequence[str] = ()
     claims: Callable[[Mapping[str, Any]], bool] = lambda body: True
-
-    @property
-    def knobs_in(self) -> str | None:
-        """The object that holds the knobs, unless they are at the top."""
-        return self.dialect.knobs_in if self.dialect else None
 
 
 _ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"))

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from trimtab.dialects.dialect import Field, Sets, Unsupported
+from trimtab.dialects.schemas import COUNT, FLAG, any_of
 from trimtab.errors import Fault, KnobError
 
 ANY_OBJECT = {"type": "object"}
@@ -52,7 +53,7 @@ def switched_logprobs(switch: str, count: str) -> Field:
             raise KnobError([Fault(count, alternatives, f"needs {switch} to be true")])
         return None if wanted is False else wanted  # An integer is the core knob.
 
-    return Field("logprobs", read, (count,))
+    return Field("logprobs", read, (count,), any_of(FLAG, COUNT))
 
 
 def typed_constraint(grammar: Any) -> Sets:
@@ -79,4 +80,5 @@ def _only_checked(value: Any) -> None:
     flag(value)
 
 
-DO_SAMPLE = Field("temperature", _only_checked)  # Its meaning depends on other fields, which `Dialect.settle` sees.
+# Its meaning depends on other fields, which `Dialect.settle` sees.
+DO_SAMPLE = Field("temperature", _only_checked, schema=FLAG)

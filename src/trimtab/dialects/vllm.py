@@ -102,6 +102,7 @@ ROUTES = (
         error_shape,
         "Tokenize a prompt, as vLLM does",
         properties={"prompt": TEXT, "add_special_tokens": FLAG},
+        required=["prompt"],
         claims=lambda body: "prompt" in body,
     ),
     Route("GET", "/tokenizer_info", _tokenizer_info, error_shape, "The special tokens and the chat template"),

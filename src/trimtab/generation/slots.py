@@ -98,7 +98,8 @@ class Slots:
         slot = max((slot for slot in self._slots if len(slot.reply) > 1), key=lambda slot: slot.last_used, default=None)
         if slot is None:
             return False
-        tokens, reply = slot.reply[:_REFRESH_CHUNK], slot.reply[_REFRESH_CHUNK:]
+        size = min(_REFRESH_CHUNK, self._engine.chunk)
+        tokens, reply = slot.reply[:size], slot.reply[size:]
         prompt, slot.prompt, slot.reply = slot.prompt, [], []  # True whatever fails below.
         slot.length = self._engine.truncate(slot.index, len(prompt))
         if prompt and slot.length == len(prompt):

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from trimtab.dialects.dialect import Dialect
 from trimtab.dialects.route import Json, Route
+from trimtab.dialects.schemas import any_of, object_of
 from trimtab.knobs import KNOBS
 from trimtab.knobs.names import SPELLINGS
 from trimtab.version import VERSION
@@ -25,7 +26,7 @@ def document(routes: Sequence[Route]) -> Json:
     for (path, method), alike in shared.items():
         operation: Json = {"summary": "; ".join(route.summary for route in alike), "responses": _RESPONSES}
         if method == "post":
-            schema = _body(alike[0]) if len(alike) == 1 else {"anyOf": list(map(_body, alike))}
+            schema = _body(alike[0]) if len(alike) == 1 else any_of(*map(_body, alike))
             operation["requestBody"] = {"required": True, "content": {"application/json": {"schema": schema}}}
         paths.setdefault(path, {})[method] = operation
     return {
@@ -42,13 +43,22 @@ def document(routes: Sequence[Route]) -> Json:
 
 def _body(route: Route) -> Json:
     knobs = _knobs(route.dialect) if route.dialect else {}
-    if route.knobs_in:
-        knobs = {route.knobs_in: {"type": "object", "properties": knobs}}
-    return {"type": "object", "properties": {**knobs, **route.properties}}
+    if route.dialect and (holder := route.dialect.knobs_in):
+        outer = {name: knobs.pop(name) for name in route.dialect.outer}
+        knobs = outer | {holder: object_of(**knobs)}
+    return object_of(*route.required, **knobs | dict(route.properties))
 
 
 def _knobs(dialect: Dialect) -> Json:
-    """A field that the dialect adapts has the API's own rule, and not the knob's."""
-    core = {spelling: {"$ref": f"#/components/schemas/{knob}"} for spelling, (knob, _) in SPELLINGS.items()}
-    adapted = {name: {"description": f"{dialect.name}'s form of {spec.knob}."} for name, spec in dialect.fields.items()}
-    return core | adapted
+    fields = {spelling: {"$ref": f"#/components/schemas/{knob}"} for spelling, (knob, _) in SPELLINGS.items()}
+    for name, spec in dialect.fields.items():
+        own = KNOBS[SPELLINGS[spec.knob][0]].json_schema()
+        fields |= dict.fromkeys(spec.along, own)
+        fields[name] = {**(spec.schema or _types(own)), "description": f"{dialect.name}'s form of {spec.knob}."}
+    return {name: schema for name, schema in fields.items() if "." not in name and name not in dialect.unsupported}
+
+
+def _types(schema: Json) -> Json:
+    """Without the knob's range, since a field that a dialect adapts has its API's own."""
+    types: Json = {key: schema[key] for key in ("type", "items", "additionalProperties") if key in schema}
+    return any_of(*map(_types, schema["anyOf"])) if "anyOf" in schema else types

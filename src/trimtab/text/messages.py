@@ -9,8 +9,8 @@ from typing import Any
 from trimtab.errors import RequestError, bad_field
 
 Message = dict[str, Any]
-_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
-_TEXT_PARTS = ("text", "input_text", "output_text")
+ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
+TEXT_PARTS = ("text", "input_text", "output_text")
 _PASSED_ON = ("name", "tool_call_id", "reasoning_content")
 
 
@@ -27,15 +27,15 @@ def _message(message: object, where: str) -> Message:
     if not isinstance(message, Mapping):
         raise bad_field(where, message, "must be an object with a role and content")
     role = message.get("role")
-    if not isinstance(role, str) or role not in _ROLES:
-        raise bad_field(f"{where}.role", role, f"must be one of {', '.join(_ROLES)}")
+    if not isinstance(role, str) or role not in ROLES:
+        raise bad_field(f"{where}.role", role, f"must be one of {', '.join(ROLES)}")
     for key in ("images", "audio", "function_call"):
         if message.get(key):
             raise RequestError(f"{where}.{key} is not supported", param=f"{where}.{key}")
     content = message.get("content")
     if content is None and role != "assistant":
         raise bad_field(f"{where}.content", content, "is required")
-    checked: Message = {"role": _ROLES[role], "content": _text(content, f"{where}.content")}
+    checked: Message = {"role": ROLES[role], "content": _text(content, f"{where}.content")}
     for key in _PASSED_ON:
         if (value := message.get(key)) is not None:
             if not isinstance(value, str):
@@ -56,7 +56,7 @@ def _text(content: object, where: str) -> str:
     texts = []
     for index, part in enumerate(content):
         kind = part.get("type") if isinstance(part, Mapping) else None
-        if kind not in _TEXT_PARTS:
+        if kind not in TEXT_PARTS:
             raise bad_field(f"{where}[{index}].type", kind, "is not supported; only text is")
         if not isinstance(part.get("text"), str):
             raise bad_field(f"{where}[{index}].text", part.get("text"), "must be a string")

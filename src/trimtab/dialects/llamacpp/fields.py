@@ -9,6 +9,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from trimtab.dialects.dialect import Dialect, Field, Reading, Sets, Unsupported
+from trimtab.dialects.schemas import FLAG, OBJECT, TEXT, any_of, list_of
 from trimtab.dialects.values import ANY_OBJECT, NO_ADAPTERS, ONLY_TEXT, flag, meaning, signed_seed, unless_empty
 from trimtab.errors import brief
 from trimtab.knobs import KNOBS, Knobs
@@ -138,13 +139,13 @@ LLAMACPP = Dialect(
         "n_predict": LENGTH,
         "n_cmpl": Field("n", whole()),
         "n_probs": Field("logprobs", whole(meaning(0, None))),
-        "post_sampling_probs": Field("logprobs_mode", lambda after: "processed" if flag(after) else "raw"),
+        "post_sampling_probs": Field("logprobs_mode", lambda after: "processed" if flag(after) else "raw", schema=FLAG),
         "penalty_last_n": _WINDOW,  # Tabby's spelling.
         "dry_penalty_last_n": replace(_WINDOW, knob="dry_penalty_last_n"),
         "top_n_sigma": Field("top_n_sigma", _off_below_zero),
         "reasoning_budget_tokens": Field("reasoning_budget_tokens", whole(meaning(-1, None))),
-        "samplers": Field("order", _order),
-        "logit_bias": Field("logit_bias", partial(_biases, None)),
+        "samplers": Field("order", _order, schema=any_of(TEXT, list_of(TEXT))),
+        "logit_bias": Field("logit_bias", partial(_biases, None), schema=any_of(OBJECT, list_of({"type": "array"}))),
         "grammar": Field("grammar", unless_empty),
         "json_schema": Field("json_schema", lambda schema: ANY_OBJECT if schema == {} else schema),
     },

@@ -15,7 +15,7 @@ from trimtab.dialects.llamacpp.targets import TARGETS
 from trimtab.dialects.openai import routes as openai
 from trimtab.dialects.openai.fields import OPENAI, for_chat
 from trimtab.dialects.route import Call, Json, Route, Served
-from trimtab.dialects.schemas import COUNT, ENVELOPE, FLAG, IDS, PROMPTS, TEXT, list_of, object_of
+from trimtab.dialects.schemas import COUNT, ENVELOPE, FLAG, PROMPTS, TEXT, list_of, object_of
 from trimtab.errors import bad_field
 from trimtab.generation.request import Prompt
 from trimtab.text.infill.prompt import File, Infill
@@ -120,13 +120,13 @@ def _props(body: Body, served: Served) -> Json:
 
 _COMMON = ENVELOPE | {
     "n_indent": COUNT,
-    "t_max_predict_ms": COUNT,
+    "t_max_predict_ms": COUNT | {"minimum": -1},
     "cache_prompt": FLAG,
     "return_tokens": FLAG,
     "response_fields": list_of(TEXT),
 }
 _INFILL = dict.fromkeys(("input_prefix", "input_suffix", "prompt"), TEXT) | {
-    "input_extra": list_of(object_of(filename=TEXT, text=TEXT))
+    "input_extra": list_of(object_of("text", filename=TEXT, text=TEXT))
 }
 _TOKENIZE = {"content": TEXT} | dict.fromkeys(("add_special", "parse_special", "with_pieces"), FLAG)
 ROUTES = (
@@ -139,12 +139,33 @@ ROUTES = (
             "Continue text, as llama.cpp does",
             LLAMACPP,
             _COMMON | {"prompt": PROMPTS},
+            ["prompt"],
         )
         for path in ("/completion", "/completions")
     ),
-    Route("POST", "/infill", _infill, error_shape, "Fill in at a cursor", LLAMACPP, _COMMON | _INFILL),
-    Route("POST", "/tokenize", _tokenize, error_shape, "Tokenize text, as llama.cpp does", properties=_TOKENIZE),
-    Route("POST", "/detokenize", _detokenize, error_shape, "The text of token ids", properties={"tokens": IDS}),
+    Route(
+        "POST",
+        "/infill",
+        _infill,
+        error_shape,
+        "Fill in at a cursor",
+        LLAMACPP,
+        _COMMON | _INFILL,
+        ["input_prefix", "input_suffix"],
+    ),
+    Route(
+        "POST", "/tokenize", _tokenize, error_shape, "Tokenize text, as llama.cpp does", None, _TOKENIZE, ["content"]
+    ),
+    Route(
+        "POST",
+        "/detokenize",
+        _detokenize,
+        error_shape,
+        "The text of token ids",
+        None,
+        {"tokens": list_of(COUNT)},
+        ["tokens"],
+    ),
     Route("GET", "/props", _props, error_shape, "The model and its defaults, as llama.cpp gives them"),
 )
 API = Api(

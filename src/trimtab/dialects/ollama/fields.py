@@ -6,6 +6,7 @@ from typing import Any
 
 from trimtab.dialects.dialect import Dialect, Field, Unsupported
 from trimtab.dialects.llamacpp.fields import LENGTH, LLAMACPP, SHARED, settle
+from trimtab.dialects.schemas import OBJECT, any_of
 from trimtab.dialects.values import ANY_OBJECT, ONE_CHOICE, ONLY_TEXT, switched_logprobs
 
 
@@ -20,7 +21,7 @@ OLLAMA = Dialect(
     fields={
         **SHARED,
         "num_predict": LENGTH,
-        "format": Field("json_schema", _format),
+        "format": Field("json_schema", _format, schema=any_of(OBJECT, {"enum": ["", "json"]})),
         "logprobs": switched_logprobs("logprobs", "top_logprobs"),
     },
     defaults=LLAMACPP.defaults.replace(top_p=0.9, min_p=None),

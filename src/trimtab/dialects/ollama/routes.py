@@ -15,7 +15,7 @@ from trimtab.dialects.ollama.replies import OllamaReply, error_shape, timestamp
 from trimtab.dialects.ollama.targets import MESSAGE_KEYS, TARGETS
 from trimtab.dialects.openai.routes import CALL_SHAPE, TOOL_SHAPE
 from trimtab.dialects.route import Call, Json, Route, Served, compact
-from trimtab.dialects.schemas import ENVELOPE, FLAG, MESSAGES, TEXT, TOOLS
+from trimtab.dialects.schemas import ENVELOPE, FLAG, MESSAGE, TEXT, TOOLS, list_of
 from trimtab.dialects.writing import write_knobs
 from trimtab.errors import bad_field
 from trimtab.generation.request import Chat, Prompt
@@ -170,7 +170,7 @@ ROUTES = (
         error_shape,
         "Reply to a conversation, as Ollama does",
         OLLAMA,
-        ENVELOPE | {"messages": MESSAGES, "tools": TOOLS["tools"]},
+        ENVELOPE | {"messages": list_of(MESSAGE), "tools": TOOLS},
     ),
     Route("GET", "/api/tags", _tags, error_shape, "The model that is served, as Ollama lists it"),
     Route("POST", "/api/show", _show, error_shape, "The model's details and defaults", properties={"model": TEXT}),

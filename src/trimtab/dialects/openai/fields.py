@@ -7,6 +7,7 @@ from typing import Any
 
 from trimtab.dialects.body import shape
 from trimtab.dialects.dialect import Dialect, Field, Sets, Unsupported
+from trimtab.dialects.schemas import object_of
 from trimtab.dialects.values import (
     ANY_OBJECT,
     BEST_OF,
@@ -68,7 +69,8 @@ def _structured_outputs(options: Any) -> Sets:
     return Sets({_STRUCTURED[key]: value for key, value in given.items()})
 
 
-RESPONSE_FORMAT = Field("json_schema", _response_format)
+_FORMAT_TYPES = ["text", "json_object", "json_schema", "json", "regex"]  # The last two are TGI's.
+RESPONSE_FORMAT = Field("json_schema", _response_format, schema=object_of("type", type={"enum": _FORMAT_TYPES}))
 _SCHEMA_KEYS = ("name", "description", "schema", "strict")
 FORMAT_SHAPE = shape("type", "value", *_SCHEMA_KEYS, json_schema=shape(*_SCHEMA_KEYS))
 OPENAI = Dialect(

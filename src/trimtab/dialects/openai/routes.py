@@ -10,7 +10,20 @@ from trimtab.dialects.openai import responses
 from trimtab.dialects.openai.fields import CHAT, COMPLETIONS, FORMAT_SHAPE
 from trimtab.dialects.openai.replies import ChatReply, CompletionReply, error_shape
 from trimtab.dialects.route import Call, Json, Route, Served
-from trimtab.dialects.schemas import ENVELOPE, FLAG, MESSAGES, PROMPTS, TEXT, TOOLS, object_of
+from trimtab.dialects.schemas import (
+    ENVELOPE,
+    FLAG,
+    FUNCTION,
+    MESSAGE,
+    MESSAGES,
+    PROMPTS,
+    TEXT,
+    TOOL_CHOICE,
+    TOOLS,
+    any_of,
+    list_of,
+    object_of,
+)
 from trimtab.errors import bad_field
 from trimtab.generation.request import Chat, Prompt
 from trimtab.text.infill.prompt import Infill
@@ -82,6 +95,9 @@ def _models(body: Body, served: Served) -> Json:
 
 
 _COMMON = ENVELOPE | {"stream_options": object_of(include_usage=FLAG)}
+_ITEM = object_of("type", type={"enum": ["function_call", "function_call_output", "reasoning"]})
+_INPUT = any_of(TEXT, list_of(any_of(MESSAGE, _ITEM), least=1))
+_FLAT_TOOL = object_of("type", "name", type={"const": "function"}, **FUNCTION["properties"])
 ROUTES = (
     Route(
         "POST",
@@ -90,7 +106,8 @@ ROUTES = (
         error_shape,
         "Reply to a conversation",
         CHAT,
-        _COMMON | TOOLS | {"messages": MESSAGES},
+        _COMMON | {"messages": MESSAGES, "tools": TOOLS, "tool_choice": TOOL_CHOICE},
+        ["messages"],
     ),
     Route(
         "POST",
@@ -100,6 +117,7 @@ ROUTES = (
         "Continue text, or fill in before a suffix",
         COMPLETIONS,
         _COMMON | {"prompt": PROMPTS, "suffix": TEXT, "echo": FLAG},
+        ["prompt"],
     ),
     Route(
         "POST",
@@ -108,7 +126,8 @@ ROUTES = (
         error_shape,
         "Reply to a conversation, which is not stored",
         responses.RESPONSES,
-        ENVELOPE | TOOLS | {"input": {"anyOf": [TEXT, MESSAGES]}, "instructions": TEXT},
+        ENVELOPE | {"input": _INPUT, "instructions": TEXT, "tools": list_of(_FLAT_TOOL), "tool_choice": TOOL_CHOICE},
+        ["input"],
     ),
     Route("GET", "/v1/models", _models, error_shape, "The model that is served"),
 )

@@ -11,7 +11,7 @@ from trimtab.dialects.openai import routes as openai
 from trimtab.dialects.openai.fields import for_chat, for_completions
 from trimtab.dialects.openai.replies import error_shape
 from trimtab.dialects.route import Call, Route, Served
-from trimtab.dialects.schemas import COUNT, FLAG, IDS, TEXT, list_of
+from trimtab.dialects.schemas import COUNT, FLAG, IDS, TEXT, any_of, list_of
 from trimtab.dialects.sglang.fields import FLAT, SGLANG
 from trimtab.dialects.sglang.replies import GenerateReply
 from trimtab.dialects.sglang.targets import TARGETS
@@ -29,7 +29,7 @@ def _generate(body: Body, served: Served) -> Call:
     if any(isinstance(prompt, str) != (name == "text") for prompt in prompts):
         raise bad_field(name, value, "text holds strings, and input_ids holds token ids")
     if served.tokenizer and name == "input_ids":
-        served.tokenizer.check_ids(chain.from_iterable(value) if prompts is value else value, name)
+        served.tokenizer.check_ids(chain(*body.fields[name]) if prompts is value else value, name)
     start = body.count("logprob_start_len", least=-1)
     scored_from = start if start != -1 and body.peek("return_logprob") else None
     with_text, stream = body.take("return_text_in_logprobs", bool, False), body.take("stream", bool, False)
@@ -66,10 +66,10 @@ ROUTES = (
         "Continue text, as SGLang does",
         SGLANG,
         {
-            "text": {"anyOf": [TEXT, list_of(TEXT)]},
-            "input_ids": {"anyOf": [IDS, list_of(IDS)]},
-            **dict.fromkeys(("stream", "return_logprob", "return_text_in_logprobs"), FLAG),
-            **dict.fromkeys(("top_logprobs_num", "logprob_start_len"), COUNT),
+            "text": any_of(TEXT, list_of(TEXT, least=1)),
+            "input_ids": any_of(IDS, list_of(IDS, least=1)),
+            **dict.fromkeys(("stream", "return_text_in_logprobs"), FLAG),
+            "logprob_start_len": COUNT | {"minimum": -1},
         },
     ),
 )

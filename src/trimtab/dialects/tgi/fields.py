@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from trimtab.dialects.dialect import Dialect, Field, Reading
+from trimtab.dialects.schemas import object_of
 from trimtab.dialects.values import (
     BEST_OF,
     DO_SAMPLE,
@@ -43,7 +44,7 @@ TGI = Dialect(
         "seed": Field("seed", signed_seed),
         "stop": Field("stop", unless_empty),
         "top_n_tokens": Field("logprobs", meaning(0, None)),
-        "grammar": Field("json_schema", typed_constraint),
+        "grammar": Field("json_schema", typed_constraint, schema=object_of("type", "value")),
     },
     defaults=Knobs(include_stop=True, count_prompt=True),
     unsupported={"best_of": BEST_OF, "watermark": NO_WATERMARK, "adapter_id": NO_ADAPTERS, "n": ONE_CHOICE},

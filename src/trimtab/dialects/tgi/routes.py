@@ -66,7 +66,7 @@ def _info(body: Body, served: Served) -> Json:
 def _route(path: str, summary: str, streams: bool | None) -> Route:
     properties = {"inputs": TEXT} | ({"stream": FLAG} if streams is None else {})
     handle = partial(_generate, streams=streams)
-    return Route("POST", path, handle, error_shape, f"{summary}, as TGI does", TGI, properties)
+    return Route("POST", path, handle, error_shape, f"{summary}, as TGI does", TGI, properties, ["inputs"])
 
 
 ROUTES = (
