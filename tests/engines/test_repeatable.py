@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import threading
 from itertools import pairwise
 from pathlib import Path
 
@@ -123,6 +124,13 @@ def test_the_user_is_told_where_it_does_not_hold(checkpoint, opened, monkeypatch
     monkeypatch.setattr(invariance, "ignores_chunks", lambda *_: False)
     assert not opened(checkpoint).repeatable
     assert "a seed may not give the same text" in caplog.text
+
+
+def test_loading_leaves_no_team_of_threads_with_the_caller(checkpoint, opened, monkeypatch):
+    threads, decode = set(), llama.llama_decode
+    monkeypatch.setattr(llama, "llama_decode", lambda *given: threads.add(threading.current_thread()) or decode(*given))
+    opened(checkpoint)
+    assert [thread.is_alive() for thread in threads] == [False]
 
 
 def test_the_environment_is_left_as_it_was(checkpoint, opened):

@@ -23,7 +23,9 @@ class Context:
 
     def __init__(self, weights: Weights, sequences: int, length: int, batch: int, threads: int, *, separate: bool):
         params = llama.llama_context_default_params()
-        params.n_ctx, params.n_seq_max = -(-length // _CELL_PADDING) * _CELL_PADDING * sequences, sequences
+        # An odd number of blocks: values are stored transposed, and rows a power of two apart evict each other.
+        blocks = -(-length // _CELL_PADDING) | separate
+        params.n_ctx, params.n_seq_max = blocks * _CELL_PADDING * sequences, sequences
         params.n_batch = params.n_ubatch = batch  # One micro-batch for each call: it never splits off a lone token.
         params.n_threads = params.n_threads_batch = threads
         params.kv_unified = not separate

@@ -15,6 +15,7 @@ from trimtab.engines.llamacpp.context import Context
 from trimtab.engines.llamacpp.sources import gguf_for
 from trimtab.engines.llamacpp.weights import Weights, wants_gpu
 from trimtab.engines.protocol import EngineOptions, Step
+from trimtab.engines.threads import on_a_passing_thread
 
 _CPU_CHUNK, _GPU_CHUNK = 128, 512  # Small enough that a long prompt does not stall the other slots.
 _PATIENCE = 4  # Scattered batches in a row, after which moving caches together is likely to pay.
@@ -45,7 +46,7 @@ class LlamaCppEngine(CheckedEngine):
                 self._native = Context(weights, self.slots, context, batch, threads, separate=self.repeatable)
                 stack.callback(self._native.close)
                 if self.repeatable:
-                    self._confirm_repeatable()
+                    on_a_passing_thread(self._confirm_repeatable)
             self._resources = stack.pop_all()
 
     def _confirm_repeatable(self) -> None:

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from trimtab.engines.checked import CheckedEngine
 from trimtab.engines.protocol import EngineOptions, ModelInfo, Step
+from trimtab.engines.threads import on_a_passing_thread
 from trimtab.engines.transformers import loading
 from trimtab.engines.transformers.abilities import PROBE_LENGTH, Abilities, find_abilities
 from trimtab.engines.transformers.caches import SlotCaches
@@ -33,8 +34,9 @@ def open_transformers(model: str, options: EngineOptions) -> TransformersEngine:
     network = loading.load_network(folder, device, options)
     make = partial(TransformersEngine, network, *loading.load_text_side(folder, network, options))
     context = options.context_for(loading.trained_context(network))
+    tolerance = 1e-4 if network.dtype == torch.float32 else 0.05
     try:
-        abilities = find_abilities(partial(make, 2, PROBE_LENGTH), 1e-4 if network.dtype == torch.float32 else 0.05)
+        abilities = on_a_passing_thread(lambda: find_abilities(partial(make, 2, PROBE_LENGTH), tolerance))
     except Exception as error:
         raise ModelError(f"transformers loads {model}, but cannot run it: {error!r}") from error
     if not abilities.caches:
