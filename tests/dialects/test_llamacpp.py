@@ -166,3 +166,12 @@ def test_what_llama_cpp_would_clamp_or_skip_is_refused(wire, fields):
     response = wire.send_json("/completion", {"prompt": "x"} | fields)
     assert response.json()["error"]["code"] == response.status_code == 400
     assert response.json()["error"]["message"].startswith(next(iter(fields)))
+
+
+def test_response_fields_are_bounded(wire):
+    assert "at most 256" in wire.refusal("/completion", prompt="a", response_fields=["content"] * 257)
+
+
+def test_a_constraint_cannot_be_cut_by_indentation(wire):
+    refusal = wire.refusal("/completion", prompt="a", n_indent=2, ebnf='root ::= "a"')
+    assert refusal.startswith("ebnf=") and "n_indent" in refusal

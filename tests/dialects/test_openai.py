@@ -261,3 +261,10 @@ def test_a_control_tokens_name_in_a_message_stays_text(wire):
 
 def test_a_suffix_needs_a_template(real):
     assert "suffix" in real.refusal(TEXT, prompt="total = ", suffix="\n")
+
+
+def test_a_long_list_of_names_is_cut_short_in_a_message(wire):
+    names = [f"name{index}" for index in range(1000)]
+    [warning] = wire.reply(CHAT, messages=ASK, chat_template_kwargs=dict.fromkeys(names, 1))["warnings"]
+    refusal = wire.refusal(CHAT, messages=ASK, tools=[{"function": {"name": name}} for name in names], tool_choice={})
+    assert all("'name0', 'name1'" in text and len(text) < 200 for text in (warning, refusal))

@@ -3,7 +3,7 @@
 import openai
 import pytest
 
-from tests.dialects.wire import CALL, WEATHER
+from tests.dialects.wire import CALL, WEATHER, values_of
 from trimtab import GenerationError
 
 PATH = "/v1/responses"
@@ -94,3 +94,14 @@ def test_the_client_raises_on_a_broken_stream(wire, client):
 )
 def test_what_is_not_done_is_refused_by_name(wire, fields, named):
     assert named in wire.refusal(PATH, {"input": "a"} | fields)
+
+
+def test_a_stream_has_the_logprobs_of_tokens_without_text(wire):
+    wire.engine.reply, body = (
+        ["<|im_start|>", "y", "<|im_start|>"],
+        {"input": "Hi", "top_logprobs": 0, "max_output_tokens": 3},
+    )
+    [whole] = values_of("logprobs", wire.reply("/v1/responses", body)["output"])
+    deltas = [event for event in wire.events("/v1/responses", body) if event["type"] == "response.output_text.delta"]
+    assert [entry for event in deltas for entry in event["logprobs"]] == whole
+    assert len(whole) == 3

@@ -75,3 +75,9 @@ def test_a_refusal_has_tgis_shape(wire, parameters):
 def test_info(wire):
     info = wire.get("/info").json()
     assert (info["model_id"], info["max_total_tokens"]) == ("scripted", 512)
+
+
+def test_held_text_never_rides_on_a_token_that_clients_skip(wire):
+    wire.engine.reply = ["x", "<|im_start|>", "y"]
+    events = wire.events("/", inputs=">", parameters={"stop": ["xz"], "max_new_tokens": 2})
+    assert [(event["token"]["text"], event["token"]["special"]) for event in events] == [("x", False), ("", True)]

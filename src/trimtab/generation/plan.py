@@ -180,7 +180,8 @@ class Planner:
         self._check_characters(len(text))
         plan.prompt, plan.tools = rendered.tokens(self.tokenizer), toolset
         unused = [name for name in chat.variables if not template.uses(name) or name in ("messages", "tools")]
-        plan.warnings += [f"the chat template takes no variable {brief(name)}" for name in unused]
+        if unused:
+            plan.warnings.append(f"the chat template takes no variable {brief(unused)[1:-1]}")
         if self.markers:
             state = self.markers.state_of(text)
             if state == REASONING or (state is None and not chat.continue_final):

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from trimtab.errors import RequestError, bad_field
+from trimtab.errors import RequestError, bad_field, brief
 from trimtab.text.messages import Message
 
 AUTO, NONE, REQUIRED = "auto", "none", "required"
@@ -41,9 +41,7 @@ class Toolset:
             function = choice.get("function", choice)
             only = function.get("name") if isinstance(function, Mapping) else None
             if only not in names:
-                raise bad_field(
-                    "tool_choice", only, f"must name one of the tools: {', '.join(names) or 'there are none'}"
-                )
+                raise bad_field("tool_choice", only, f"must name one of the tools, which are {brief(names)}")
             choice = REQUIRED
         if choice not in (None, AUTO, NONE, REQUIRED):
             raise bad_field("tool_choice", choice, 'must be "auto", "none", "required" or a named function')

@@ -21,12 +21,14 @@ from trimtab.generation.request import Prompt
 from trimtab.text.infill.prompt import File, Infill
 from trimtab.version import VERSION
 
+_MOST_FIELDS = 256  # More than a reply has. Each is looked up for every choice.
+
 
 def _call(body: Body, served: Served, prompts: Sequence[Prompt]) -> Call:
     served.check_model(body)
     fields = body.take("response_fields", list, [])
-    if not all(isinstance(path, str) for path in fields):
-        raise bad_field("response_fields", fields, "must be a list of strings")
+    if len(fields) > _MOST_FIELDS or not all(isinstance(path, str) and len(path) < 100 for path in fields):
+        raise bad_field("response_fields", fields, f"must be a list of at most {_MOST_FIELDS} paths into the reply")
     reply = CompletionReply(served, return_tokens=body.take("return_tokens", bool, False), fields=fields)
     milliseconds = body.count("t_max_predict_ms", least=-1) or 0
     options = {

@@ -67,6 +67,7 @@ class ResponseReply(GatheringReply):
         self._head = identity | {"model": model, "store": False, "error": None, **repeated}
         self._items: dict[str | int, _Item] = {}  # Calls go by their index, and the others by their kind.
         self._sequence = count()
+        self._unreported: list[Token] = []  # Tokens without text of the message's go out with its next piece.
 
     def whole(self, results: Sequence[Result]) -> Json:
         start, choice = results[0].start, results[0].choices[0]
@@ -87,9 +88,9 @@ class ResponseReply(GatheringReply):
     def more(self, progress: Progress, delta: Delta) -> Iterator[str]:
         if delta.reasoning:
             yield from self._extend("reasoning", delta.reasoning)
-        logprobs = _logprobs(progress.start, delta.tokens)
+        self._unreported += delta.tokens
         if delta.text:
-            yield from self._extend("message", delta.text, logprobs=logprobs, **traces(delta.tokens))
+            yield from self._extend("message", delta.text, **self._reports(progress.start))
         for piece in delta.calls:
             if piece.index not in self._items:
                 yield from self._open(piece.index, call_id=piece.id, name=piece.name)
@@ -100,6 +101,8 @@ class ResponseReply(GatheringReply):
         if "message" not in self._items and not choice.tool_calls:
             yield from self._open("message")
         if "message" in self._items:
+            if any((reports := self._reports(start)).values()):
+                yield from self._extend("message", "", **reports)
             self._items["message"].logprobs += _logprobs(start, choice.tokens)
         response = self._finished(start, choice)
         for item, done in zip(self._items.values(), response["output"], strict=True):
@@ -119,6 +122,10 @@ class ResponseReply(GatheringReply):
         return server_event(
             {**error["error"], "type": "error", "sequence_number": next(self._sequence), **error}, "error"
         )
+
+    def _reports(self, start: Start) -> Json:
+        tokens, self._unreported = self._unreported, []
+        return {"logprobs": _logprobs(start, tokens), **traces(tokens)}
 
     def _add(self, key: str | int, **call: object) -> _Item:
         item = self._items[key] = _Item(key if isinstance(key, str) else "function_call", len(self._items), call)

@@ -42,8 +42,9 @@ def _generate(body: Body, served: Served) -> Call:
     elif len(each) != len(prompts):
         raise bad_field("sampling_params", each, f"must be one object, or one for each of the {len(prompts)} prompts")
     else:
+        shared = body.unread()
         for prompt, params in zip(prompts, each, strict=True):
-            own = Body(body.unread() | {"sampling_params": params})
+            own = Body(shared | {"sampling_params": params})
             own.warnings = body.warnings
             requests += SGLANG.read(own).requests([prompt], echo=echo)
         if len({request.knobs.n for request in requests}) > 1:

@@ -55,7 +55,10 @@ class GenerateReply(GatheringReply):
         tokens = delta.tokens or (_NO_TOKEN,)
         texts = [token.text for token in tokens]
         if "".join(texts) != whole:  # A character or a stop is split between tokens.
-            texts = [""] * (len(tokens) - 1) + [whole]
+            if whole and all(token.special for token in tokens):  # Clients skip the text of those.
+                tokens = (*tokens, _NO_TOKEN)
+            bearer = max((index for index, token in enumerate(tokens) if not token.special), default=0)
+            texts = [whole if index == bearer else "" for index in range(len(tokens))]
         for token, text in zip(tokens, texts, strict=True):
             yield from self._release()
             self._held = self._message(token, text)
