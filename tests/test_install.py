@@ -15,7 +15,7 @@ def test_an_install_outside_the_checkout_runs_the_model(tmp_path, source):
     def run(*command):
         return subprocess.run(command, cwd=tmp_path, check=True, stdout=subprocess.PIPE, text=True).stdout
 
-    location = f"git+{ROOT.as_uri()}"
+    location = ROOT.as_uri().replace("file://", "git+file://localhost")  # An old pip refuses a URL without a host.
     if source == "wheel":
         run(sys.executable, "-m", "build", "--outdir", tmp_path, ROOT)
         location = next(tmp_path.glob("*.whl")).as_uri()
