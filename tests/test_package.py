@@ -9,6 +9,13 @@ import trimtab
 HEAVY = {"numpy", "numba", "torch", "llama_cpp", "llguidance", "starlette", "uvicorn", "aiohttp", "huggingface_hub"}
 
 
+def modules_of(imported):
+    script = f"import sys, {imported}; print(*sys.modules)"
+    return set(
+        subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
+    )
+
+
 def test_the_public_names_are_these_and_all_exist():
     errors = {"BatchSampling", "Generation", "Knob", "Model", "Request", "Sampling", "Trimtab", "Unavailable"}
     classes = {"Knobs", "Model", "Result", "Sampler", "Stream", "Tokenizer", "TrimtabWarning"}
@@ -23,6 +30,8 @@ def test_the_version_is_the_distributions():
 
 @pytest.mark.parametrize("module", ["trimtab", "trimtab.cli"])
 def test_importing_loads_no_engine_web_framework_or_jit(module):
-    script = f"import sys, {module}; print(*sys.modules)"
-    loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
-    assert HEAVY.isdisjoint(loaded.split())
+    assert modules_of(module).isdisjoint(HEAVY)
+
+
+def test_a_gateway_loads_no_engine_or_jit():
+    assert modules_of("trimtab.gateway, trimtab.server.run").isdisjoint({"numba", "torch", "llama_cpp", "llguidance"})

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 import logging
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import fields
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -72,8 +73,6 @@ def serve(
     Knob flags set defaults, which a request can override. Each flag is also a variable: --port is TRIMTAB_PORT.
     """
     from trimtab.server.access import Access
-    from trimtab.server.exchange import Service
-    from trimtab.server.run import Server, listen
 
     log_to_stderr("%(asctime)s %(levelname)s %(message)s", logging.DEBUG if verbose else logging.INFO)
     _check_variables(command)
@@ -85,8 +84,24 @@ def serve(
     else:
         options = {"model": model, "preset": defaults, "strict": strict, "timeout": upstream_timeout}
         opening = _gateway(upstream, upstream_dialect, loading, options | {"most_running": limits.queue})
-    with listen(host, port) as listener, opening as backend:
+    with ExitStack() as stack:
+        with _long_lived():
+            from trimtab.server.exchange import Service
+            from trimtab.server.run import Server, listen
+
+            listener, backend = stack.enter_context(listen(host, port)), stack.enter_context(opening)
         Server(Service(backend, limits, access, log_prompts), listener, drain_seconds).run_until_told()
+
+
+@contextmanager
+def _long_lived() -> Iterator[None]:
+    """What is made inside lasts as long as the server, so the collector need not look at it, then or later."""
+    gc.disable()
+    try:
+        yield
+        gc.freeze()
+    finally:
+        gc.enable()
 
 
 def _check_variables(command: Context) -> None:

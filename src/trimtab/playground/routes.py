@@ -13,8 +13,6 @@ from trimtab.dialects.route import Json, Route, Served, Work
 from trimtab.dialects.translate import translate
 from trimtab.errors import KnobError, RequestError, TrimtabError, bad_field
 from trimtab.generation.request import Request
-from trimtab.generation.sequence import Sequence
-from trimtab.generation.writer import describe
 from trimtab.knobs import Knobs
 from trimtab.knobs.presets import PRESETS
 from trimtab.knobs.steps import DEFAULT_ORDER
@@ -66,6 +64,10 @@ def _redraw(body: Body, served: Served) -> Work:
     moment = planner.moments.recall(name)
 
     def run() -> Json:
+        # Here, so that a gateway, which serves the playground too, never compiles the sampler.
+        from trimtab.generation.sequence import Sequence
+        from trimtab.generation.writer import describe
+
         plan = replace(planner.plan(request), moments=None)  # A dragged slider must not push out real positions.
         if plan.prompt != moment.prompt.tolist():
             raise RequestError("the prompt comes to other tokens than it did, so this needs a new run", param="prompt")

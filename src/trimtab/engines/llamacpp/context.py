@@ -43,7 +43,7 @@ class Context:
         for index in range(batch):
             self._batch.n_seq_id[index] = 1
         self._columns = self._batch.token, self._batch.pos, self._batch.seq_id[:batch], self._batch.logits
-        self._vocab_size, self._window = len(weights.tokenizer), llama.llama_model_n_swa(weights.handle)
+        self._vocab_size, self._window = weights.vocab_size, llama.llama_model_n_swa(weights.handle)
         # A saved state is only the cells in use, where `seq_cp` between separate caches copies all that there are.
         # But it leaves out what has slid from a window, which a copy that is then cut back would need.
         self.moves_states = separate and not self._window

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, nullcontext
 
 import numpy as np
@@ -39,12 +40,13 @@ class LlamaCppEngine(CheckedEngine):
             stack.callback(weights.close)
             weights.check_causal()
             context, chunk = options.context_for(weights.trained_context), _GPU_CHUNK if gpu else _CPU_CHUNK
-            super().__init__(weights.tokenizer, weights.info, options.slots, context, chunk)
-            self._sequences, self._scattered, self.batches = list(range(self.slots)), 0, True
-            with invariance.without_tiles() if self.repeatable else nullcontext():
-                batch, threads = max(chunk, self.slots), options.thread_count()
-                self._native = Context(weights, self.slots, context, batch, threads, separate=self.repeatable)
+            self._sequences, self._scattered, self.batches = list(range(options.slots)), 0, True
+            with invariance.without_tiles() if self.repeatable else nullcontext(), ThreadPoolExecutor(1) as pool:
+                tokenizer = pool.submit(lambda: weights.tokenizer)  # While llama.cpp clears its caches.
+                batch, threads = max(chunk, options.slots), options.thread_count()
+                self._native = Context(weights, options.slots, context, batch, threads, separate=self.repeatable)
                 stack.callback(self._native.close)
+                super().__init__(tokenizer.result(), weights.info, options.slots, context, chunk)
                 if self.repeatable:
                     on_a_passing_thread(self._confirm_repeatable)
             self._resources = stack.pop_all()

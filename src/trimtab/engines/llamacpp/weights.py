@@ -118,9 +118,13 @@ class Weights:
     def trained_context(self) -> int | None:
         return int(llama.llama_model_n_ctx_train(self.handle)) or None
 
+    @property
+    def vocab_size(self) -> int:
+        return int(llama.llama_vocab_n_tokens(self._vocab))
+
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        vocab, count = self._vocab, llama.llama_vocab_n_tokens(self._vocab)
+        vocab, count = self._vocab, self.vocab_size
         control = llama.LLAMA_TOKEN_ATTR_CONTROL | llama.LLAMA_TOKEN_ATTR_UNKNOWN
         special = [token for token in range(count) if llama.llama_vocab_get_attr(vocab, token) & control]
         # llama.cpp guesses further end tokens from their names. An import knows the real ones.
