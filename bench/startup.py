@@ -34,8 +34,11 @@ def main():
         "trimtab explain": (lambda: until_done("-m", "trimtab", "explain", '{"top_p": 0.9}'), 0.5),
         "trimtab serve": (lambda: until_serving([sys.executable, "-m", "trimtab", "serve", SMOL]), 3),
     }
-    for name, command in servers.commands(servers.LLAMA).items():
-        trials[name] = (lambda command=command: until_serving(command), None)
+    for name, command in servers.commands(servers.TRIMTAB, servers.LLAMA).items():
+        trials[f"{name}, {servers.SLOTS} slots of {servers.CONTEXT:,}"] = (
+            lambda command=command: until_serving(command),
+            None,
+        )
     seconds = {name: median(trial() for _ in range(RUNS)) for name, (trial, _) in trials.items()}
     report.table("Starting", ["what", "seconds"], list(seconds.items()))
     for name, (_, most) in trials.items():
