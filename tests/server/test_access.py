@@ -1,3 +1,5 @@
+import socket
+
 import pytest
 from starlette.datastructures import Headers
 
@@ -61,3 +63,14 @@ def test_only_names_that_a_stranger_could_own_need_allowing():
 def test_access_settings_that_could_never_match_are_refused(options):
     with pytest.raises(RequestError):
         Access(**options)
+
+
+@pytest.mark.parametrize(
+    ("address", "key", "warns"), [("0.0.0.0", None, True), ("0.0.0.0", "k", False), ("127.0.0.1", None, False)]
+)
+def test_a_server_beyond_loopback_without_a_key_warns(rig, caplog, monkeypatch, address, key, warns):
+    """The socket stays on loopback, and only reports another address."""
+    real = socket.socket.getsockname
+    monkeypatch.setattr(socket.socket, "getsockname", lambda self: (address, real(self)[1]))
+    rig(service={"access": Access(key)})
+    assert ("Set TRIMTAB_API_KEY" in caplog.text) == warns
