@@ -36,7 +36,7 @@ class Asked(NamedTuple):
 
     @property
     def warnings(self) -> tuple[str, ...]:
-        return (*self.request.warnings, *self.request.knobs.warnings)
+        return self.request.all_warnings
 
 
 @dataclass(frozen=True)

@@ -121,5 +121,10 @@ def compact(value: object) -> str:
     return text.replace("\x85", r"\u0085").replace("\u2028", r"\u2028").replace("\u2029", r"\u2029")
 
 
+def encoded(text: str) -> bytes:
+    """Half a surrogate pair, quoted from a request, goes out as the JSON escape that it came as."""
+    return text.encode(errors="backslashreplace")
+
+
 def server_event(data: object, name: str | None = None) -> str:
     return (f"event: {name}\n" if name else "") + f"data: {compact(data)}\n\n"

@@ -79,7 +79,7 @@ class Planner:
         if remote.vocab_size:
             knobs.check_ids(remote.vocab_size)
         sent = Request(request.prompt, knobs, reuse_cache=request.reuse_cache)
-        plan = Plan(request, knobs, sent, [*request.warnings, *request.knobs.warnings])
+        plan = Plan(request, knobs, sent, list(request.all_warnings))
 
         if isinstance(request.prompt, Chat):
             self._plan_tools(plan, request.prompt, remote)

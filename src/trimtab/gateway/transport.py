@@ -14,7 +14,7 @@ from functools import cached_property
 
 import aiohttp
 
-from trimtab.dialects.route import Json, compact
+from trimtab.dialects.route import Json, compact, encoded
 from trimtab.errors import UpstreamError
 from trimtab.gateway.address import Address
 from trimtab.gateway.failures import UNREACHABLE, broken, refusal, seconds_to_wait
@@ -66,7 +66,7 @@ class Transport:
 
     async def _ask(self, path: str, body: Json | None, attempts: int) -> aiohttp.ClientResponse:
         method, url = "GET" if body is None else "POST", self.address.url(path)
-        data = None if body is None else compact(body).encode(errors="backslashreplace")
+        data = None if body is None else encoded(compact(body))
         headers = {} if body is None else {"Content-Type": "application/json"}
         for attempt in range(attempts):
             wait = None

@@ -117,7 +117,7 @@ class Planner:
         knobs = request.effective(self.defaults)
         assert knobs.seed is not None
         answer = knobs.for_stage(ANSWER) if self.markers else knobs
-        warnings = [*request.warnings, *request.knobs.warnings]
+        warnings = list(request.all_warnings)
         plan = Plan(request, self.tokenizer, knobs, answer, knobs.seed, self.tokenizer.end_tokens, warnings)
 
         if isinstance(request.prompt, Chat):

@@ -40,6 +40,11 @@ class Request:
     time_limit: float | None = None  # End at the first newline that comes this many seconds after the first token.
     warnings: tuple[str, ...] = ()
 
+    @property
+    def all_warnings(self) -> tuple[str, ...]:
+        """Its own, and those of its knobs."""
+        return (*self.warnings, *self.knobs.warnings)
+
     def effective(self, server_defaults: Knobs) -> Knobs:
         """The request's knobs over the server's, over the dialect's. A seed is drawn if none of them has one."""
         return self.knobs.over(server_defaults).over(self.defaults).over(Knobs(seed=fresh_seed()))

@@ -14,7 +14,7 @@ from trimtab.knobs.names import STAGE_NAME, join_key, parse_key
 from trimtab.knobs.presets import PRESETS
 from trimtab.knobs.steps import CUSTOM_STEPS, DEFAULT_ORDER, PENALTY_STEPS, SWITCHES
 
-_ID_KNOBS = ("logit_bias", "banned_tokens", "allowed_tokens", "protected_tokens", "stop_token_ids")
+ID_KNOBS = ("logit_bias", "banned_tokens", "allowed_tokens", "protected_tokens", "stop_token_ids")
 
 
 class Knobs(Declaration):
@@ -130,7 +130,7 @@ class Knobs(Declaration):
         faults = []
         for stage, values in self._checked.stages.items():
             breakers = (run for run in values.get("dry_sequence_breakers", ()) if not isinstance(run, str))
-            lists: dict[str, Iterable[int]] = {name: values.get(name, ()) for name in _ID_KNOBS}
+            lists: dict[str, Iterable[int]] = {name: values.get(name, ()) for name in ID_KNOBS}
             lists["dry_sequence_breakers"] = (token for run in breakers for token in run)
             for name, ids in lists.items():
                 if (largest := max(ids, default=0)) >= vocab_size:

@@ -20,7 +20,7 @@ def create_app(service: Service) -> ASGIApp:
     routes: dict[tuple[str, str], list[Route]] = {}
     for route in ROUTES:
         routes.setdefault((route.method, route.path), []).append(route)
-    own = pages(service, ROUTES)
+    own = pages(service, routes)
     known = [*routes, *(("GET", path) for path in own)]
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:

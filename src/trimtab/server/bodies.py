@@ -5,8 +5,8 @@ from __future__ import annotations
 import asyncio
 import json
 import math
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from typing import Any, NamedTuple
 
 from starlette.requests import Request
@@ -52,10 +52,8 @@ class Parsed(NamedTuple):
     fields: dict[str, Any]
     not_finite: list[str]
 
-    @contextmanager
-    def refusing_what_is_not_finite(self) -> Iterator[None]:
-        """Afterwards, so that a knob's own check has had the chance to name the field."""
-        yield
+    def check_finite(self) -> None:
+        """For after the route has read the fields, so that a knob's own check can name the one at fault."""
         if self.not_finite:
             raise RequestError(f"the body holds {self.not_finite[0]:.40}, which is not a finite number")
 

@@ -15,7 +15,7 @@ from starlette.types import Receive, Scope, Send
 
 from trimtab.dialects.body import Body
 from trimtab.dialects.openai.replies import error_shape
-from trimtab.dialects.route import Call, Json, Reply, Route, Work, compact
+from trimtab.dialects.route import Call, Json, Reply, Route, Work, compact, encoded
 from trimtab.errors import RequestError, TrimtabError, UnavailableError
 from trimtab.generation.events import Event, Result
 from trimtab.server.access import Access
@@ -97,7 +97,7 @@ class Exchange:
                 await self._while_client_waits(outcome)
                 return
             reply = await asyncio.to_thread(outcome.run) if isinstance(outcome, Work) else outcome
-            await self._respond_json(200, _encoded(compact(reply)))
+            await self._respond_json(200, encoded(compact(reply)))
 
     async def _read(self, routes: Sequence[Route], data: bytearray) -> Call | Work | Json:
         service = self._service
@@ -108,8 +108,8 @@ class Exchange:
         def handle() -> Call | Work | Json:
             parsed = parse(data, service.limits) if self._request.method == "POST" else Parsed({}, [])
             self._route = route = next((route for route in routes if route.claims(parsed.fields)), routes[-1])
-            with parsed.refusing_what_is_not_finite():
-                outcome = route.handle(Body(parsed.fields), served)
+            outcome = route.handle(Body(parsed.fields), served)
+            parsed.check_finite()
             if isinstance(outcome, Call | Work):
                 service.limits.check(outcome.requests)
             return outcome
@@ -150,7 +150,7 @@ class Exchange:
             self._service.limits.hold("reply_tokens", held, "the reply has grown to {} tokens, so stream it")
 
         def encode() -> bytes:
-            return _encoded(compact(call.reply.whole([Result.of(each) for each in events])))
+            return encoded(compact(call.reply.whole([Result.of(each) for each in events])))
 
         await self._respond_json(200, await _maybe_in_thread(encode, held > _INLINE_TOKENS))
 
@@ -158,7 +158,7 @@ class Exchange:
         reply = call.reply
 
         def encode(batch: Batch) -> bytes:
-            return _encoded("".join(chunk for index, event in batch for chunk in reply.chunks(index, event)))
+            return encoded("".join(chunk for index, event in batch for chunk in reply.chunks(index, event)))
 
         async for batch in batches:
             for index, event in batch:
@@ -171,7 +171,7 @@ class Exchange:
                 await self._begin(200, headers)
             if data:
                 await self._write(data, last=False)
-        await self._write(_encoded("".join(reply.end())), last=True)
+        await self._write(encoded("".join(reply.end())), last=True)
 
     async def _fail(self, error: TrimtabError) -> None:
         self._record.fail(error, self._route.dialect if self._route else None)
@@ -180,9 +180,9 @@ class Exchange:
             return
         with suppress(RequestError):  # The reader has stalled.
             if self._streaming:
-                await self._write(_encoded(self._streaming.failed(shaped)), last=True)
+                await self._write(encoded(self._streaming.failed(shaped)), last=True)
             else:
-                await self._respond_json(error.status, _encoded(compact(shaped)), **_advice(error))
+                await self._respond_json(error.status, encoded(compact(shaped)), **_advice(error))
 
     async def _respond_json(self, status: int, data: bytes, **headers: str) -> None:
         await self._respond(status, data, {"content-type": "application/json", **headers})
@@ -193,8 +193,8 @@ class Exchange:
 
     async def _begin(self, status: int, headers: Mapping[str, str]) -> None:
         every = {**headers, "x-request-id": self._record.id, "x-content-type-options": "nosniff"}
-        encoded = [(name.encode(), value.encode()) for name, value in every.items()]
-        await self._send({"type": "http.response.start", "status": status, "headers": encoded})
+        pairs = [(name.encode(), value.encode()) for name, value in every.items()]
+        await self._send({"type": "http.response.start", "status": status, "headers": pairs})
 
     async def _write(self, data: bytes, *, last: bool) -> None:
         self._answered = last
@@ -212,11 +212,6 @@ def _advice(error: TrimtabError) -> dict[str, str]:
     if error.retry_after is not None:
         return {"retry-after": str(error.retry_after)}
     return {"www-authenticate": "Bearer"} if error.status == 401 else {}
-
-
-def _encoded(text: str) -> bytes:
-    """Half a surrogate pair, quoted from a request, goes back as the JSON escape that it came as."""
-    return text.encode(errors="backslashreplace")
 
 
 async def _maybe_in_thread(work: Callable[[], T], large: bool) -> T:

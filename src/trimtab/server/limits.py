@@ -10,6 +10,7 @@ from typing import Any
 from trimtab.errors import RequestError, bad_field
 from trimtab.generation.request import Chat, Request
 from trimtab.knobs import CONSTRAINTS, Knobs
+from trimtab.knobs.knobs import ID_KNOBS
 
 
 def _limit(default: int, counts: str) -> Any:
@@ -74,7 +75,7 @@ def _sizes(knobs: Knobs) -> Iterator[tuple[str, str, int, str]]:
         texts = getattr(knobs, knob)
         yield knob, name, len(texts), "has {} entries"
         yield knob, "stop_length", max(map(len, texts), default=0), "has an entry of length {}"
-    for knob in ("logit_bias", "banned_tokens", "allowed_tokens", "protected_tokens", "stop_token_ids"):
+    for knob in ID_KNOBS:
         yield knob, "token_ids", len(getattr(knobs, knob) or ()), "has {} entries"
     for knob in CONSTRAINTS:
         if (value := getattr(knobs, knob)) is not None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from trimtab.dialects.dialect import Dialect
 from trimtab.dialects.route import Json, Route
@@ -18,17 +18,17 @@ _RESPONSES = {
 }
 
 
-def document(routes: Sequence[Route]) -> Json:
-    shared: dict[tuple[str, str], list[Route]] = {}
-    for route in routes:
-        shared.setdefault((route.path, route.method.lower()), []).append(route)
+RouteTable = Mapping[tuple[str, str], Sequence[Route]]  # By method and path.
+
+
+def document(routes: RouteTable) -> Json:
     paths: dict[str, Json] = {}
-    for (path, method), alike in shared.items():
+    for (method, path), alike in routes.items():
         operation: Json = {"summary": "; ".join(route.summary for route in alike), "responses": _RESPONSES}
-        if method == "post":
+        if method == "POST":
             schema = _body(alike[0]) if len(alike) == 1 else any_of(*map(_body, alike))
             operation["requestBody"] = {"required": True, "content": {"application/json": {"schema": schema}}}
-        paths.setdefault(path, {})[method] = operation
+        paths.setdefault(path, {})[method.lower()] = operation
     return {
         "openapi": "3.1.0",
         "info": {"title": "Trimtab", "version": VERSION},

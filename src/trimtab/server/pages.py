@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping
 from functools import cache, partial
 from importlib.resources import files
 from importlib.resources.abc import Traversable
@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from trimtab.dialects.route import Route, compact
+from trimtab.dialects.route import compact
 from trimtab.errors import UnavailableError
 from trimtab.server.exchange import Service
-from trimtab.server.openapi import document
+from trimtab.server.openapi import RouteTable, document
 
 Content = tuple[bytes, Mapping[str, str]]
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
@@ -25,7 +25,7 @@ class Page(NamedTuple):
     needs_key: bool = False
 
 
-def pages(service: Service, routes: Sequence[Route]) -> dict[str, Page]:
+def pages(service: Service, routes: RouteTable) -> dict[str, Page]:
     describe = cache(lambda: _json(document(routes)))
 
     async def health() -> Content:

@@ -14,16 +14,12 @@ from filelock import FileLock, Timeout
 from trimtab.engines.checkpoint import weight_files
 from trimtab.engines.llamacpp.architecture import check_importable
 from trimtab.errors import ModelError
+from trimtab.folders import cache_folder
 
 _VERSION = 1  # Raise it when an import would come out differently.
 _TYPES = {"auto": "Q8_0", "float32": "F32", "float16": "F16", "bfloat16": "BF16"}
 _SETTINGS = ("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
 _log = logging.getLogger(__name__)
-
-
-def cache_folder() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "trimtab")
-    return Path(os.environ.get("TRIMTAB_CACHE") or default).expanduser()
 
 
 def import_checkpoint(folder: Path, dtype: str, title: str) -> Path:

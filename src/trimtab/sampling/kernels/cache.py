@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import hashlib
 import logging
-import os
 import pickle
 import sys
 import uuid
@@ -25,6 +24,7 @@ from numba.core.compiler import CompileResult
 from numba.core.runtime import rtsys
 from numba.core.serialize import dumps
 
+from trimtab.folders import cache_folder
 from trimtab.knobs import KNOBS
 from trimtab.knobs.steps import DEFAULT_ORDER
 
@@ -33,9 +33,7 @@ _HERE = Path(__file__).parent
 
 def folders() -> list[Path]:
     """Kernels are read from any of these, and written to each that takes them."""
-    user = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "trimtab")
-    home = os.path.expanduser(os.environ.get("TRIMTAB_CACHE") or user)  # noqa: PTH111 - Path's own can raise.
-    return [Path(home, "kernels"), _HERE / "__pycache__"]
+    return [cache_folder() / "kernels", _HERE / "__pycache__"]
 
 
 @cache
