@@ -19,7 +19,7 @@ from bench import report, servers
 from bench.servers import FAST, LLAMA, PYTHON, TRIMTAB
 from trimtab.engines.llamacpp.context import Context
 from trimtab.engines.llamacpp.weights import Weights
-from trimtab.engines.protocol import Step
+from trimtab.engines.protocol import Run
 
 BARE, TOKENS = "bare loop", 48
 ROUNDS = {1: 7, 8: 3}  # For each number of clients.
@@ -80,10 +80,10 @@ async def serve_round(url, bodies):
 def bare_round(context, prompts):
     """The same evaluations with llama.cpp's default settings, and no sampling, text or HTTP."""
     began = time.perf_counter()
-    context.evaluate([Step(row, *place) for row, prompt in enumerate(prompts) for place in enumerate(prompt)], 1)
+    context.evaluate([Run(row, 0, prompt) for row, prompt in enumerate(prompts)])
     first = time.perf_counter()
     for index in range(TOKENS - 1):
-        context.evaluate([Step(row, len(prompt) + index, 100) for row, prompt in enumerate(prompts)], len(prompts))
+        context.evaluate([Run(row, len(prompt) + index, [100]) for row, prompt in enumerate(prompts)])
     seconds = time.perf_counter() - began
     for row in range(len(prompts)):
         context.truncate(row, 0)

@@ -23,11 +23,11 @@ class IdleEngine:
         self.rows = 3 * np.random.default_rng(0).standard_normal((1, VOCABULARY), np.float32)
         self.rows[0, 0] = -np.inf
 
-    def prefill(self, slot, start, tokens, *, every_row=False):
-        return self.rows
+    def passes(self, runs):
+        return [runs]
 
-    def decode(self, steps):
-        return [self.rows[0]] * len(steps)
+    def evaluate(self, runs):
+        return [self.rows] * len(runs)
 
     def truncate(self, slot, length):
         return length

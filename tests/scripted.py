@@ -6,7 +6,7 @@
         model.engine.reply = None                                   # Noise, which depends on the whole history.
         model.engine.logits = lambda tokens: row                    # Or the logits themselves.
         model.engine.fault = lambda call: call.kind == "decode" and GenerationError("the KV cache is full")
-        with model.engine.held(): ...                               # No prefill or decode returns meanwhile.
+        with model.engine.held(): ...                               # No evaluation returns meanwhile.
 
 A reply goes on from the longest end of the text so far that begins it, and is followed by an end token.
 So a prompt should not end with the reply's own first characters.
@@ -56,7 +56,7 @@ def small_tokenizer(words=WORDS, controls=CONTROLS, bos=None):
 
 
 class Call(NamedTuple):
-    kind: str  # "prefill", "decode", "truncate" or "copy".
+    kind: str  # "decode" for lone tokens, "prefill" for any other pass, "truncate" or "copy".
     slots: tuple[int, ...]
     tokens: tuple[int, ...] = ()
 
@@ -97,20 +97,21 @@ class ScriptedEngine:
     def text_in(self, slot=0):
         return self.tokenizer.decode(token for token, _ in self.cache[slot])
 
-    def prefill(self, slot, start, tokens, *, every_row=False):
-        self._require(0 < len(tokens) <= self.chunk, f"a prefill of {len(tokens)} tokens")
-        self._enter(Call("prefill", (slot,), tuple(tokens)))
-        self._append(slot, start, tokens, alone=len(tokens) == 1)
-        end = start + len(tokens)
-        return self._lend([self.cache[slot][:length] for length in range(start + 1 if every_row else end, end + 1)])
+    def passes(self, runs):
+        """As llama.cpp does: only if it need not be repeatable does a longer run share a pass."""
+        groups = [[run] for run in runs if len(run.tokens) > 1] + [[run for run in runs if len(run.tokens) == 1]]
+        return list(filter(None, groups if self.repeatable else [runs]))
 
-    def decode(self, steps):
-        slots = tuple(step.slot for step in steps)
-        self._require(slots and list(slots) == sorted(set(slots)), f"a decode of the slots {slots}")
-        self._enter(Call("decode", slots, tuple(step.token for step in steps)))
-        for slot, position, token in steps:
-            self._append(slot, position, [token], alone=True)
-        return list(self._lend([self.cache[slot] for slot in slots]))
+    def evaluate(self, runs):
+        slots, tokens = tuple(run.slot for run in runs), tuple(token for run in runs for token in run.tokens)
+        self._require(len(self.passes(runs)) == 1 and len(set(slots)) == len(slots), f"a pass of {runs}")
+        self._require(all(0 < run.outputs <= len(run.tokens) <= self.chunk for run in runs), f"the sizes of {runs}")
+        self._enter(Call("decode" if len(tokens) == len(runs) else "prefill", slots, tokens))
+        histories = []
+        for slot, start, given, outputs in runs:
+            self._append(slot, start, given, alone=len(given) == 1)
+            histories += [self.cache[slot][: start + len(given) - back] for back in reversed(range(outputs))]
+        return np.split(self._lend(histories), np.cumsum([run.outputs for run in runs])[:-1])
 
     def truncate(self, slot, length):
         self._require(length <= len(self.cache[slot]), f"slot {slot} truncated to {length}, past its end")

@@ -18,9 +18,10 @@ from trimtab.engines import open_engine
 from trimtab.engines.protocol import Engine, EngineOptions
 from trimtab.errors import TrimtabWarning, bad_field
 from trimtab.generation.events import Result
+from trimtab.generation.job import Job
 from trimtab.generation.plan import Planner
 from trimtab.generation.request import Chat, Request
-from trimtab.generation.scheduler import Job, Scheduler
+from trimtab.generation.scheduler import Scheduler
 from trimtab.generation.stream import Stream
 from trimtab.generation.worker import Worker
 from trimtab.knobs import Knobs

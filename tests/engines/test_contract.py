@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from tests.engines import tiny
-from trimtab.engines.protocol import Step
+from tests.engines.calls import decode, prefill
+from trimtab.engines.protocol import Run
 from trimtab.errors import GenerationError
 
 NETWORKS = {
@@ -42,7 +43,7 @@ both = pytest.mark.parametrize("engine", ["llamacpp-llama", "transformers-llama"
 def assert_logits_of(engine, tokens, rows):
     """Against one pass over all the tokens, in the last slot, which the tests keep free."""
     engine.truncate(engine.slots - 1, 0)
-    expected = engine.prefill(engine.slots - 1, 0, tokens, every_row=True)[-len(rows) :]
+    expected = prefill(engine, engine.slots - 1, 0, tokens, every_row=True)[-len(rows) :]
     tolerance = 1e-4 if engine.name == "transformers" else 0.03  # llama.cpp rounds activations and its cache.
     np.testing.assert_allclose(rows, expected, atol=tolerance * abs(expected).max())
 
@@ -65,15 +66,15 @@ def test_any_order_of_calls_gives_the_logits_of_one_pass(engine, request):
             held[slot] = held[source].copy()
         elif action == "prefill":
             tokens, every_row = tiny.tokens(chance.randint(1, 12), chance.randrange(999)), chance.random() < 0.5
-            rows = engine.prefill(slot, len(held[slot]), tokens, every_row=every_row).copy()
+            rows = prefill(engine, slot, len(held[slot]), tokens, every_row=every_row).copy()
             assert (rows.shape, rows.dtype) == ((len(tokens) if every_row else 1, len(engine.tokenizer)), np.float32)
             held[slot] += tokens
             assert_logits_of(engine, held[slot], rows)
         else:
             slots = sorted(chance.sample(range(3), chance.randint(1, 3)))
             for _ in range(chance.choice([1, 2, 6])):
-                steps = [Step(slot, len(held[slot]), chance.randrange(tiny.VOCAB)) for slot in slots]
-                rows = np.array(engine.decode(steps))
+                steps = [(slot, len(held[slot]), chance.randrange(tiny.VOCAB)) for slot in slots]
+                rows = decode(engine, steps)
                 for slot, _, token in steps:
                     held[slot].append(token)
             for slot, row in zip(slots, rows, strict=True):
@@ -81,49 +82,80 @@ def test_any_order_of_calls_gives_the_logits_of_one_pass(engine, request):
 
 
 @every_kind
+def test_runs_of_any_lengths_may_be_evaluated_together(engine):
+    chance, held = random.Random(3), [[], [], []]
+    for _ in range(6):
+        texts = {slot: tiny.tokens(chance.choice([1, 1, 2, 5]), chance.randrange(999)) for slot in (2, 0, 1)}
+        runs = [Run(slot, len(held[slot]), text, chance.randint(1, len(text))) for slot, text in texts.items()]
+        assert sorted(run for group in engine.passes(runs) for run in group) == sorted(runs)
+        for run, rows in zip(runs, [rows.copy() for rows in engine.evaluate(runs)], strict=True):
+            held[run.slot] += run.tokens
+            assert len(rows) == run.outputs
+            assert_logits_of(engine, held[run.slot], rows)
+
+
+@pytest.mark.parametrize(
+    ("repeatable", "held", "lengths", "expected"),
+    [
+        (True, 9, (1, 3, 1, 3), [[1], [3], [0, 2]]),
+        (False, 9, (1, 3, 1, 3), [[1, 3, 0, 2]]),
+        (False, 0, (20, 20, 20, 20), [[0, 1, 2, 3]]),
+        (False, 0, (100, 100, 1, 1), [[0], [1], [2, 3]]),
+        (False, 900, (1, 30, 1, 1), [[1], [0, 2, 3]]),
+    ],
+)
+def test_llamacpp_mixes_runs_only_where_it_may_and_gains(checkpoint, opened, repeatable, held, lengths, expected):
+    engine = opened(checkpoint, repeatable=repeatable)
+    groups = engine.passes([Run(slot, held, [1] * length) for slot, length in enumerate(lengths)])
+    assert [[run.slot for run in group] for group in groups] == expected
+
+
+@every_kind
 def test_a_copy_that_is_cut_back_past_a_window_is_right(engine):
     tokens = tiny.tokens(30)
-    engine.prefill(0, 0, tokens)
+    prefill(engine, 0, 0, tokens)
     engine.copy(0, 1)
     kept = engine.truncate(1, 12)
-    assert_logits_of(engine, tokens[:14], engine.prefill(1, kept, tokens[kept:14]).copy())
+    assert_logits_of(engine, tokens[:14], prefill(engine, 1, kept, tokens[kept:14]).copy())
 
 
 @both
 @pytest.mark.parametrize(
     "call",
     [
-        *(lambda engine, token=token: engine.prefill(1, 0, [1, token]) for token in (-1, tiny.VOCAB, 2**32 + 1, 1.0)),
-        lambda engine: engine.decode([Step(0, 3, 1), Step(1, 0, tiny.VOCAB)]),
-        lambda engine: engine.decode([Step(0, 3, 1), Step(0, 3, 1)]),
-        lambda engine: engine.decode([Step(0, 2, 1)]),
-        lambda engine: engine.decode([]),
-        lambda engine: engine.prefill(0, 3, []),
-        lambda engine: engine.prefill(0, 3, [1] * 62),
-        lambda engine: engine.prefill(4, 0, [1, 2]),
+        *(lambda engine, token=token: prefill(engine, 1, 0, [1, token]) for token in (-1, tiny.VOCAB, 2**32 + 1, 1.0)),
+        lambda engine: decode(engine, [(0, 3, 1), (1, 0, tiny.VOCAB)]),
+        lambda engine: decode(engine, [(0, 3, 1), (0, 3, 1)]),
+        lambda engine: decode(engine, [(0, 2, 1)]),
+        lambda engine: decode(engine, []),
+        lambda engine: prefill(engine, 0, 3, []),
+        lambda engine: prefill(engine, 0, 3, [1] * 62),
+        lambda engine: prefill(engine, 4, 0, [1, 2]),
+        lambda engine: engine.evaluate([Run(0, 3, [1, 2], 3)]),
+        lambda engine: engine.evaluate([Run(slot, 0, [1] * 60) for slot in (1, 2, 3)]),
         lambda engine: engine.truncate(-1, 0),
         lambda engine: engine.truncate(0, -1),
         lambda engine: engine.copy(0, 999),
     ],
 )
 def test_a_bad_call_is_refused_and_changes_nothing(engine, call):
-    engine.prefill(0, 0, [5, 6, 7])
+    prefill(engine, 0, 0, [5, 6, 7])
     with pytest.raises(GenerationError):
         call(engine)
-    assert_logits_of(engine, [5, 6, 7, 8], np.array(engine.decode([Step(0, 3, 8)])))
+    assert_logits_of(engine, [5, 6, 7, 8], decode(engine, [(0, 3, 8)]))
 
 
 @both
 def test_every_slot_holds_a_whole_context_at_once(engine):
     for slot in range(engine.slots):
-        engine.prefill(slot, 0, tiny.tokens(engine.context - 1, slot))
-    assert np.isfinite(engine.decode([Step(slot, engine.context - 1, 1) for slot in range(engine.slots)])).all()
+        prefill(engine, slot, 0, tiny.tokens(engine.context - 1, slot))
+    assert np.isfinite(decode(engine, [(slot, engine.context - 1, 1) for slot in range(engine.slots)])).all()
 
 
 @both
 def test_a_closed_engine_refuses_calls(engine):
     engine.close()
-    for call in (lambda: engine.prefill(0, 0, [1, 2]), lambda: engine.truncate(0, 0), lambda: engine.copy(0, 1)):
+    for call in (lambda: prefill(engine, 0, 0, [1, 2]), lambda: engine.truncate(0, 0), lambda: engine.copy(0, 1)):
         with pytest.raises(GenerationError, match="closed"):
             call()
 

@@ -9,11 +9,11 @@ from contextlib import contextmanager
 import pytest
 from filelock import FileLock
 
+from tests.engines.calls import decode, prefill
 from trimtab import GenerationError, ModelError
 from trimtab.engines.llamacpp import weights
 from trimtab.engines.llamacpp.sources import gguf_for
 from trimtab.engines.llamacpp.weights import llama
-from trimtab.engines.protocol import Step
 from trimtab.errors import UnavailableError
 
 KILL_HALF_WAY = """
@@ -134,13 +134,13 @@ def test_a_cached_model_writes_nothing_so_its_caches_may_be_read_only(hub, check
 
 @pytest.mark.parametrize(("status", "cause"), [(1, "the KV cache is full"), (-3, "it gave no reason")])
 def test_a_failure_in_llamacpp_gives_its_cause_and_keeps_the_slot(checkpoint, opened, monkeypatch, status, cause):
-    engine, decode = opened(checkpoint), llama.llama_decode
-    engine.prefill(0, 0, [1, 2])
+    engine, native = opened(checkpoint), llama.llama_decode
+    prefill(engine, 0, 0, [1, 2])
     with monkeypatch.context() as patch:
-        patch.setattr(llama, "llama_decode", lambda *arguments: decode(*arguments) or status)
+        patch.setattr(llama, "llama_decode", lambda *arguments: native(*arguments) or status)
         with pytest.raises(GenerationError, match=rf"^llama\.cpp could not evaluate the tokens: {cause}$"):
-            engine.decode([Step(0, 2, 3)])
-    assert len(engine.decode([Step(0, 2, 3)])) == 1
+            decode(engine, [(0, 2, 3)])
+    assert len(decode(engine, [(0, 2, 3)])) == 1
 
 
 def test_a_path_that_llamacpp_logs_stays_out_of_the_error(checkpoint, opened, monkeypatch):
@@ -148,7 +148,7 @@ def test_a_path_that_llamacpp_logs_stays_out_of_the_error(checkpoint, opened, mo
     line = b"compute: failed at /home/ann/llama.cpp/ggml.c:12 and C:\\ann\\ggml.c, with 3/4 done"
     monkeypatch.setattr(llama, "llama_decode", lambda *_: weights._on_log(4, line, None) or -3)
     with pytest.raises(GenerationError, match=r": failed at ggml\.c:12 and ggml\.c, with 3/4 done$"):
-        engine.prefill(0, 0, [1, 2])
+        prefill(engine, 0, 0, [1, 2])
 
 
 def test_a_model_closed_while_text_is_tokenized_is_freed_afterwards(checkpoint, opened, monkeypatch):

@@ -11,13 +11,14 @@ from safetensors.numpy import load_file, save_file
 
 import trimtab
 from tests.engines import tiny
+from tests.engines.calls import prefill
 from trimtab import Knobs, ModelError
 from trimtab.engines.llamacpp.sources import gguf_for
 
 
 def assert_engines_agree(opened, folder, dtype="float32", tolerance=0.01):
     engines = opened(folder, engine="llamacpp", dtype=dtype), opened(folder, engine="transformers")
-    ours, theirs = (engine.prefill(0, 0, tiny.tokens(40), every_row=True) for engine in engines)
+    ours, theirs = (prefill(engine, 0, 0, tiny.tokens(40), every_row=True) for engine in engines)
     np.testing.assert_allclose(ours, theirs, atol=tolerance)
     return engines
 

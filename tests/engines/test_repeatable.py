@@ -12,10 +12,10 @@ import pytest
 
 from tests.conftest import SMOL
 from tests.engines import tiny
+from tests.engines.calls import decode, prefill
 from trimtab.engines.llamacpp import invariance
 from trimtab.engines.llamacpp.sources import gguf_for
 from trimtab.engines.llamacpp.weights import llama
-from trimtab.engines.protocol import Step
 
 WIDE = {"hidden_size": 256, "intermediate_size": 512}  # K-quants need rows of 256.
 REPLY = 7
@@ -37,21 +37,21 @@ def logits(engine, prompt, *, cuts=(), slot=0, mates=(), copied=False):
         extend(engine, mate, tiny.tokens(mates[mate], mate))
     lengths = dict(sorted({slot: len(prompt), **dict(mates)}.items()))
     for index, token in enumerate(tiny.tokens(REPLY)):
-        batch = engine.decode([Step(each, length + index, token) for each, length in lengths.items()])
+        batch = decode(engine, [(each, length + index, token) for each, length in lengths.items()])
         rows.append(batch[list(lengths).index(slot)].copy())
     return np.array(rows)
 
 
 def extend(engine, slot, tokens, start=0):
     for offset in range(0, len(tokens), engine.chunk):
-        rows = engine.prefill(slot, start + offset, tokens[offset : offset + engine.chunk])
+        rows = prefill(engine, slot, start + offset, tokens[offset : offset + engine.chunk])
     return rows[-1].copy()
 
 
 def assert_repeatable(engine, length, longest_mate):
     assert engine.repeatable
     prompt = tiny.tokens(length, 1)
-    scored = engine.prefill(0, 0, prompt[:20], every_row=True)[-1].copy()
+    scored = prefill(engine, 0, 0, prompt[:20], every_row=True)[-1].copy()
     np.testing.assert_array_equal(scored, extend(engine, 1, prompt[:20]))
     alone = logits(engine, prompt)
     for arrangement in (
@@ -108,15 +108,15 @@ def test_the_real_model_quantised(tmp_path, import_cache, kind):
 
 
 def test_scattered_slots_end_up_in_one_pass_over_the_weights(checkpoint, opened, monkeypatch):
-    engine, batches, decode = opened(checkpoint, slots=8), [], llama.llama_decode
+    engine, batches, native = opened(checkpoint, slots=8), [], llama.llama_decode
 
     def record(context, batch):
         batches.append([batch.seq_id[row][0] for row in range(batch.n_tokens)])
-        return decode(context, batch)
+        return native(context, batch)
 
     monkeypatch.setattr(llama, "llama_decode", record)
     for position in range(REPLY):
-        engine.decode([Step(slot, position, 1) for slot in (0, 3, 5, 7)])
+        decode(engine, [(slot, position, 1) for slot in (0, 3, 5, 7)])
     assert [set(np.diff(batch)) == {1} for batch in (batches[0], batches[-1])] == [False, True]
 
 
@@ -127,8 +127,8 @@ def test_the_user_is_told_where_it_does_not_hold(checkpoint, opened, monkeypatch
 
 
 def test_loading_leaves_no_team_of_threads_with_the_caller(checkpoint, opened, monkeypatch):
-    threads, decode = set(), llama.llama_decode
-    monkeypatch.setattr(llama, "llama_decode", lambda *given: threads.add(threading.current_thread()) or decode(*given))
+    threads, native = set(), llama.llama_decode
+    monkeypatch.setattr(llama, "llama_decode", lambda *given: threads.add(threading.current_thread()) or native(*given))
     opened(checkpoint)
     assert [thread.is_alive() for thread in threads] == [False]
 

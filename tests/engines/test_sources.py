@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from tests.engines import tiny
+from tests.engines.calls import prefill
 from trimtab import ModelError, RequestError
 from trimtab.engines.llamacpp import weights
 from trimtab.engines.llamacpp.sources import choose_gguf, gguf_for
@@ -43,7 +44,7 @@ def builds(checkpoint, tmp_path):
 
 
 def last_row(engine):
-    return engine.prefill(0, 0, [3, 4, 5])[0]
+    return prefill(engine, 0, 0, [3, 4, 5])[0]
 
 
 def test_a_file_a_folder_and_any_part_of_a_split_file(builds, checkpoint, opened):

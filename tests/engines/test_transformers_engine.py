@@ -8,8 +8,8 @@ from safetensors.torch import load_file, save_file
 import trimtab
 from tests.conftest import SMOL
 from tests.engines import tiny
+from tests.engines.calls import decode, prefill
 from trimtab import Knobs, ModelError, RequestError
-from trimtab.engines.protocol import Step
 from trimtab.engines.transformers.abilities import Abilities
 
 FULL = Abilities(caches=True, extends=True, batches=True)
@@ -38,8 +38,8 @@ def test_a_batch_of_unlike_lengths_agrees_with_the_plain_model(tmp_path, opened,
     engine, texts = opened(tmp_path), [tiny.tokens(length, length) for length in (20, 3, 9)]
     assert (engine.name, engine.abilities) == ("transformers", abilities)
     for slot, text in enumerate(texts):
-        engine.prefill(slot, 0, text[:-1])
-    rows = engine.decode([Step(slot, len(text) - 1, text[-1]) for slot, text in enumerate(texts)])
+        prefill(engine, slot, 0, text[:-1])
+    rows = decode(engine, [(slot, len(text) - 1, text[-1]) for slot, text in enumerate(texts)])
     with torch.no_grad():
         expected = [network(torch.tensor([text])).logits[0, -1].numpy() for text in texts]
     np.testing.assert_allclose(rows, expected, atol=1e-4)
@@ -49,14 +49,14 @@ def test_a_batch_of_unlike_lengths_agrees_with_the_plain_model(tmp_path, opened,
 def test_half_precision_keeps_its_cache_and_gives_float32(checkpoint, opened, dtype):
     engine = opened(checkpoint, engine="transformers", dtype=dtype)
     assert (engine.abilities, engine.info.quantization) == (FULL, dtype)
-    assert engine.prefill(0, 0, [1, 2]).dtype == np.float32
+    assert prefill(engine, 0, 0, [1, 2]).dtype == np.float32
 
 
 def test_a_batch_is_one_pass_and_a_failed_one_can_be_repeated(checkpoint, opened):
     engine, passes = opened(checkpoint, engine="transformers"), []
-    steps = [Step(0, 5, 7), Step(2, 2, 8)]
+    steps = [(0, 5, 7), (2, 2, 8)]
     for slot, position, _ in steps:
-        engine.prefill(slot, 0, tiny.tokens(position))
+        prefill(engine, slot, 0, tiny.tokens(position))
         engine.copy(slot, slot + 1)
 
     def fail_once(layer, inputs):
@@ -66,9 +66,9 @@ def test_a_batch_is_one_pass_and_a_failed_one_can_be_repeated(checkpoint, opened
 
     engine._network.model.layers[1].register_forward_pre_hook(fail_once)  # The first layer has already cached.
     with pytest.raises(trimtab.GenerationError, match=r"^the GPU is out of memory[^/]*$"):
-        engine.decode(steps)
-    again = np.array(engine.decode(steps))
-    np.testing.assert_array_equal(again, engine.decode([step._replace(slot=step.slot + 1) for step in steps]))
+        decode(engine, steps)
+    again = decode(engine, steps)
+    np.testing.assert_array_equal(again, decode(engine, [(slot + 1, *rest) for slot, *rest in steps]))
     assert passes == [2, 2, 2]
 
 
@@ -89,7 +89,7 @@ def test_the_real_model_agrees_with_its_import(opened):
     for name in ("pieces", "end_tokens", "special", "bos"):
         assert getattr(ours.tokenizer, name) == getattr(theirs.tokenizer, name)
     assert (ours.abilities, ours.info.chat_template) == (FULL, theirs.info.chat_template)
-    rows = [engine.prefill(0, 0, tokens)[0] for engine in (ours, theirs)]
+    rows = [prefill(engine, 0, 0, tokens)[0] for engine in (ours, theirs)]
     assert rows[0].argmax() == rows[1].argmax()
     assert np.corrcoef(rows)[0, 1] > 0.99
 

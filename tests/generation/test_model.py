@@ -50,7 +50,7 @@ def test_dropping_a_stream_cancels_it(scripted):
     model = scripted(None, slots=1)
     with model.engine.held():
         model.stream_complete("dropped")
-    model.complete(">", Knobs(max_tokens=1))
+    model.complete("kept", Knobs(max_tokens=1))
     assert model.engine.evaluated("decode") == 0
 
 

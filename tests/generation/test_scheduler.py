@@ -8,10 +8,11 @@ import pytest
 
 from tests.generation.conftest import HI, eventually, together
 from tests.scripted import ScriptedEngine
-from trimtab import GenerationError, Knobs, SamplingError, TrimtabError
+from trimtab import GenerationError, Knobs, Result, SamplingError, TrimtabError
+from trimtab.generation.job import Job
 from trimtab.generation.plan import Planner
 from trimtab.generation.request import Request
-from trimtab.generation.scheduler import Job, Scheduler
+from trimtab.generation.scheduler import Scheduler
 
 SHORT = Knobs(seed=1, max_tokens=6)
 LONG_PROMPT = "".join(random.Random(0).choices("abcdxyz", k=100))
@@ -40,6 +41,24 @@ def test_requests_share_decode_steps(scripted):
     streams = together(model, *(partial(model.stream_complete, prompt, SHORT) for prompt in ("aa", "bb", "cc", "dd")))
     assert [stream.result().output_tokens for stream in streams] == [6] * 4
     assert [len(call.slots) for call in model.engine.calls if call.kind == "decode"] == [3] * 5 + [1] * 5
+
+
+def test_prompts_forced_tokens_and_draws_share_a_pass_if_the_engine_lets_them():
+    manual = Manual(repeatable=False)
+    manual.add("aa", SHORT.replace(regex="[ab]cde[0-9]+"))
+    manual.add("bb")
+    manual.step()
+    manual.add("ccc")
+    manual.step()
+    passes = [call for call in manual.engine.calls if call.tokens]
+    assert [(len(call.slots), len(call.tokens)) for call in passes] == [(2, 2 + 2), (3, 4 + 1 + 3)]
+
+
+@pytest.mark.parametrize(("repeatable", "evaluated"), [(True, 2), (False, 1)])
+def test_a_keystroke_costs_a_second_token_only_to_be_repeatable(scripted, repeatable, evaluated):
+    model = scripted(None, repeatable=repeatable)
+    starts = [model.complete(LONG_PROMPT[:length], Knobs(max_tokens=1)).start for length in (50, 51, 52)]
+    assert [start.prompt_tokens - start.cached_tokens for start in starts] == [50, evaluated, evaluated]
 
 
 @pytest.mark.parametrize("length", range(2, 20))
@@ -189,6 +208,20 @@ def test_an_engine_fault_fails_only_the_request_concerned(scripted, kind, error,
     with pytest.raises(GenerationError, match=message):
         bad.result()
     assert other.result().text == model.complete("good", good).text == expected
+
+
+def test_a_fault_in_a_shared_pass_spares_the_other_prompts_and_replies(scripted):
+    manual = Manual(repeatable=False)
+    manual.engine.fault = lambda call: ord("?") in call.tokens and GenerationError("a fault")
+    knobs = SHORT.replace(banned_tokens=[ord("?")])
+    _, replying = manual.add("first", knobs)
+    manual.step()
+    (_, bad), (_, good) = manual.add("bad?"), manual.add("good", knobs)
+    manual.step(7)
+    assert any(len(call.slots) == 3 and ord("?") in call.tokens for call in manual.engine.calls)
+    assert list(map(str, bad)) == ["a fault"]
+    for prompt, events in (("first", replying), ("good", good)):
+        assert Result.of(events[:-1]).text == scripted(None).complete(prompt, knobs).text
 
 
 def test_nan_logits_and_an_empty_mask_fail_one_request(scripted):

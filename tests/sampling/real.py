@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from tests.engines.calls import prefill
+
 TEXT = """\
 The harbour pilot climbed aboard at dawn. She had guided ships through the strait for twenty years, and she knew \
 that the tide would turn at six. "Keep her steady," she said. The captain nodded, and the ship moved on. The captain \
@@ -18,6 +20,6 @@ def real_rows(engine):
     tokens, slot = engine.tokenizer.encode(TEXT), engine.slots - 1
     engine.truncate(slot, 0)
     starts = range(0, len(tokens), engine.chunk)
-    rows = [engine.prefill(slot, at, tokens[at : at + engine.chunk], every_row=True).copy() for at in starts]
+    rows = [prefill(engine, slot, at, tokens[at : at + engine.chunk], every_row=True).copy() for at in starts]
     engine.truncate(slot, 0)
     return tokens, np.concatenate(rows)

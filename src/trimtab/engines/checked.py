@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from itertools import pairwise
+from collections.abc import Sequence
 from numbers import Integral
 
 import numpy as np
 from numpy.typing import NDArray
 
-from trimtab.engines.protocol import ModelInfo, Step
+from trimtab.engines.protocol import ModelInfo, Run
 from trimtab.errors import GenerationError, brief
 from trimtab.text.tokenizer import Tokenizer
 
@@ -27,24 +25,27 @@ class CheckedEngine(ABC):
         self._held: list[list[int]] = [[] for _ in range(slots)]
         self._closed = False
 
-    def prefill(self, slot: int, start: int, tokens: Sequence[int], *, every_row: bool = False) -> NDArray[np.float32]:
-        _check("the number of tokens", len(tokens), 1, self.chunk)
-        self._check_append(slot, start, tokens)
-        with self._undoing([slot]):
-            rows = self._prefill(slot, tokens, len(tokens) if every_row else 1)
-        self._held[slot] += tokens
-        return rows
+    def passes(self, runs: Sequence[Run]) -> list[list[Run]]:
+        """Lone tokens go together, by slot. Longer runs join them, or each other, where the engine gains by it."""
+        groups: list[list[Run]] = []
+        lone = sorted([run for run in runs if len(run.tokens) == 1])
+        for group in [*([run] for run in runs if len(run.tokens) != 1), *([lone] if lone else ())]:
+            if groups and self._mixes(groups[-1] + group):
+                groups[-1] += group
+            else:
+                groups.append(group)
+        return groups
 
-    def decode(self, steps: Sequence[Step]) -> Sequence[NDArray[np.float32]]:
-        for slot, position, token in steps:
-            self._check_append(slot, position, (token,))
-        slots = [step.slot for step in steps]
-        if not slots or any(left >= right for left, right in pairwise(slots)):
-            raise GenerationError(f"a batch needs one or more slots in rising order, not {slots}")
-        with self._undoing(slots):
-            rows = self._decode(steps)
-        for slot, _, token in steps:
-            self._held[slot].append(token)
+    def evaluate(self, runs: Sequence[Run]) -> Sequence[NDArray[np.float32]]:
+        self._check_runs(runs)
+        try:
+            rows = self._evaluate(runs)
+        except BaseException:
+            for run in runs:
+                self._forget(run.slot, run.start)
+            raise
+        for run in runs:
+            self._held[run.slot] += run.tokens
         return rows
 
     def truncate(self, slot: int, length: int) -> int:
@@ -60,8 +61,11 @@ class CheckedEngine(ABC):
         if source != target:
             self._forget(target, 0)
             if self._held[source]:
-                with self._undoing([target]):
+                try:
                     self._copy(source, target)
+                except BaseException:
+                    self._forget(target, 0)
+                    raise
                 self._held[target] = self._held[source].copy()
 
     def close(self) -> None:
@@ -69,12 +73,13 @@ class CheckedEngine(ABC):
             self._closed = True
             self._free()
 
-    @abstractmethod
-    def _prefill(self, slot: int, tokens: Sequence[int], outputs: int) -> NDArray[np.float32]:
-        """The logits after each of the last `outputs` tokens."""
+    def _mixes(self, runs: Sequence[Run]) -> bool:
+        """Whether one pass is best for these runs, of which some have several tokens."""
+        return False
 
     @abstractmethod
-    def _decode(self, steps: Sequence[Step]) -> Sequence[NDArray[np.float32]]: ...
+    def _evaluate(self, runs: Sequence[Run]) -> Sequence[NDArray[np.float32]]:
+        """They may be any runs, with at most `chunk` tokens in all beyond one for each."""
 
     @abstractmethod
     def _truncate(self, slot: int, length: int) -> int:
@@ -90,29 +95,27 @@ class CheckedEngine(ABC):
     def _forget(self, slot: int, length: int) -> None:
         del self._held[slot][self._truncate(slot, length) :]
 
-    @contextmanager
-    def _undoing(self, slots: Sequence[int]) -> Iterator[None]:
-        try:
-            yield
-        except BaseException:
-            for slot in slots:
-                self._forget(slot, len(self._held[slot]))
-            raise
-
     def _check_slot(self, slot: int) -> None:
         if self._closed:
             raise GenerationError("the model is closed")
         _check("the slot", slot, 0, self.slots - 1)
 
-    def _check_append(self, slot: int, start: int, tokens: Sequence[int]) -> None:
-        self._check_slot(slot)
-        if start != len(self._held[slot]):
-            raise GenerationError(f"slot {slot} holds {len(self._held[slot])} tokens, not {brief(start)}")
-        if start + len(tokens) > self.context:
-            raise GenerationError(f"slot {slot} is full: its context is {self.context} tokens")
-        last = len(self.tokenizer) - 1
-        for token in tokens:
-            _check("a token id", token, 0, last)
+    def _check_runs(self, runs: Sequence[Run]) -> None:
+        last, beyond_one = len(self.tokenizer) - 1, 0
+        for slot, start, tokens, outputs in runs:
+            self._check_slot(slot)
+            if start != len(self._held[slot]):
+                raise GenerationError(f"slot {slot} holds {len(self._held[slot])} tokens, not {brief(start)}")
+            if start + len(tokens) > self.context:
+                raise GenerationError(f"slot {slot} is full: its context is {self.context} tokens")
+            _check("the number of outputs", outputs, 1, len(tokens))
+            for token in tokens:
+                _check("a token id", token, 0, last)
+            beyond_one += len(tokens) - 1
+        if not runs or len({run.slot for run in runs}) < len(runs):
+            raise GenerationError(f"a pass needs one or more different slots, not {[run.slot for run in runs]}")
+        if beyond_one > self.chunk:
+            raise GenerationError(f"{beyond_one + len(runs)} tokens are too many for one pass")
 
 
 def _check(what: str, value: int, least: int, most: int) -> None:

@@ -80,10 +80,13 @@ class ModelInfo:
     generation_config: Mapping[str, Any] = field(default_factory=dict)  # Under transformers' names.
 
 
-class Step(NamedTuple):
+class Run(NamedTuple):
+    """Tokens to append to a slot that holds `start`. The logits after the last `outputs` of them are wanted."""
+
     slot: int
-    position: int
-    token: int
+    start: int
+    tokens: Sequence[int]
+    outputs: int = 1
 
 
 class Engine(Protocol):
@@ -98,14 +101,14 @@ class Engine(Protocol):
     info: ModelInfo
     slots: int
     context: int
-    chunk: int  # The most tokens for one `prefill`.
+    chunk: int  # The most tokens in one run.
     repeatable: bool  # Whether its logits are the same to the bit, if the scheduler keeps to its rules.
 
-    def prefill(self, slot: int, start: int, tokens: Sequence[int], *, every_row: bool = False) -> NDArray[np.float32]:
-        """Append tokens to a slot that holds `start`. Returns the logits after the last, or after each."""
+    def passes(self, runs: Sequence[Run]) -> list[list[Run]]:
+        """Group runs of different slots into calls of `evaluate`. Runs of several tokens come first, in their order."""
 
-    def decode(self, steps: Sequence[Step]) -> Sequence[NDArray[np.float32]]:
-        """Append one token to each of some slots, given in rising order. Returns a row for each."""
+    def evaluate(self, runs: Sequence[Run]) -> Sequence[NDArray[np.float32]]:
+        """Take one run, or any part of one of the `passes`. Returns `outputs` rows of logits for each run."""
 
     def truncate(self, slot: int, length: int) -> int:
         """Forget all after `length` tokens. Returns how many remain: 0 for a model that cannot forget in part."""

@@ -3,7 +3,7 @@
 llama.cpp's logits on a CPU are the same to the bit, whatever the batch, as long as:
 
 - prompt tokens are evaluated two or more at a time, since a lone token takes another code path;
-- generated tokens are evaluated one for each sequence, and never in a batch with prompt tokens;
+- how generated tokens are grouped into runs depends on those tokens alone;
 - what was cached for generated tokens never serves as part of a later prompt.
 """
 
@@ -12,14 +12,12 @@ from __future__ import annotations
 import logging
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from trimtab.engines.protocol import Engine, Step
+from trimtab.engines.protocol import Engine, Run
 from trimtab.errors import GenerationError, TrimtabError
-from trimtab.generation.events import Event, Finish, Start, Token
-from trimtab.generation.plan import Plan
+from trimtab.generation.events import Finish
+from trimtab.generation.job import Job
 from trimtab.generation.request import Chat
 from trimtab.generation.sequence import Sequence
 from trimtab.generation.slots import Slot, Slots
@@ -28,28 +26,7 @@ from trimtab.sampling.logprobs import raw_logprobs
 from trimtab.sampling.native import Logits
 from trimtab.sampling.sampler import Draw
 
-# A job's events, then None when all are out, or an error in their place. Called on the scheduler's thread.
-Sink = Callable[[Event | TrimtabError | None], None]
 _log = logging.getLogger(__name__)
-
-
-@dataclass(eq=False)
-class Job:
-    """One request in the scheduler. Any thread may `cancel` it; its slots are free by the next step."""
-
-    plan: Plan
-    sink: Sink
-    over: bool = False
-    next_choice: int = 0
-    finished_choices: int = 0
-    logits: Logits | None = None  # After the prompt. Every choice starts from these.
-    prefilling: bool = False
-    started: float = 0.0
-    cached: int = 0
-    scored: list[Token] = field(default_factory=list)
-
-    def cancel(self) -> None:
-        self.over = True
 
 
 @dataclass(eq=False)
@@ -89,8 +66,10 @@ class Scheduler:
         for task in [task for task in self._tasks if task.job.over]:
             self._retire(task)
         self._admit()
-        self._prefill()
-        self._generate()
+        planned = {**self._prompt_runs(), **self._reply_runs()}
+        tasks = {task.slot.index: task for task in planned}
+        for runs in self._engine.passes(list(planned.values())):
+            self._evaluate(runs, tasks)
         return bool(self._tasks or self.queue)
 
     def refresh(self) -> bool:
@@ -118,12 +97,14 @@ class Scheduler:
             elif job.prefilling:
                 place, reserved = place + 1, reserved + job.plan.knobs.n - job.next_choice
             else:
-                with self._blaming(job):
+                try:
                     self._start(job)
+                except BaseException as error:
+                    self._fail(job, error)
 
     def _start(self, job: Job) -> None:
         prompt = job.plan.prompt
-        task = _Task(job, job.next_choice, self._slots.take(prompt, _reusable(job)))
+        task = _Task(job, job.next_choice, self._slots.take(prompt, self._reusable(job)))
         self._tasks.append(task)
         job.next_choice += 1
         if job.logits is None:
@@ -131,44 +112,108 @@ class Scheduler:
         elif task.slot.length == len(prompt):
             self._begin(task)
 
-    def _prefill(self) -> None:
+    def _prompt_runs(self) -> dict[_Task, Run]:
         """Up to one chunk in all. The shortest and the oldest prompts go first by turns, so that none starves."""
         budget, self._oldest_first = self._engine.chunk, not self._oldest_first
         waiting = [task for task in self._tasks if task.sequence is None]
         if not self._oldest_first:
             waiting.sort(key=lambda task: len(task.job.plan.prompt) - task.slot.length)
+        runs: dict[_Task, Run] = {}
         for task in waiting:
-            if task.job.over or not budget:
+            if not budget or task.job.over or not self._catch_up(task, runs):
                 continue
-            with self._blaming(task.job):
-                self._catch_up(task)
-                left = len(task.job.plan.prompt) - task.slot.length
-                size = min(left, budget)
-                size -= left - size == 1
-                if size >= 2 or size == left:
-                    budget -= size
-                    self._prefill_chunk(task, size)
+            job, start, shortest = task.job, task.slot.length, self._slots.shortest_run
+            left = len(job.plan.prompt) - start
+            size = min(left, budget)
+            size -= 0 < left - size < shortest
+            if size >= shortest or size == left:
+                budget -= size
+                outputs = size if job.scoring else 1
+                runs[task] = Run(task.slot.index, start, job.plan.prompt[start : start + size], outputs)
+        return runs
 
-    def _catch_up(self, task: _Task) -> None:
-        job, held = task.job, task.slot.length
-        if job.logits is None:
-            self._slots.catch_up(task.slot, job.plan.prompt, _reusable(job))
-            job.cached = max(job.cached + task.slot.length - held, 0)
+    def _catch_up(self, task: _Task, runs: dict[_Task, Run]) -> bool:
+        """Returns whether to go on now, beside these runs."""
+        job, slot, held = task.job, task.slot, task.slot.length
+        if job.logits is not None:
+            return True
+        coming = (other.job.plan.prompt[: run.start + len(run.tokens)] for other, run in runs.items())
+        try:
+            ready = self._slots.catch_up(slot, job.plan.prompt, self._reusable(job), coming)
+        except BaseException as error:
+            self._fail(job, error)
+            return False
+        job.cached = max(job.cached + slot.length - held, 0)
+        return ready
 
-    def _prefill_chunk(self, task: _Task, size: int) -> None:
-        job, plan, start = task.job, task.job.plan, task.slot.length
-        scoring = plan.scores_prompt and job.logits is None
-        with self._timing_engine():
-            rows = self._slots.extend_prompt(task.slot, plan.prompt[start : start + size], every_row=scoring)
-        if scoring:
-            for row, token in zip(rows, plan.prompt[start + 1 :], strict=False):
+    def _reusable(self, job: Job) -> int:
+        """How many of the prompt's tokens may come from the cache."""
+        plan = job.plan
+        if job.logits is not None:
+            return len(plan.prompt)
+        if plan.scores_prompt or not plan.request.reuse_cache:
+            return 0
+        return max(len(plan.prompt) - self._slots.shortest_run, 0)  # The last token's logits are needed.
+
+    def _reply_runs(self) -> dict[_Task, Run]:
+        runs: dict[_Task, Run] = {}
+        for task in self._tasks:
+            sequence, slot = task.sequence, task.slot
+            if sequence is None or task.job.over:
+                continue
+            try:
+                self._slots.rewind(slot, len(task.job.plan.prompt) + sequence.evaluated)
+            except BaseException as error:
+                self._fail(task.job, error)
+                continue
+            pending = sequence.pending
+            runs[task] = Run(slot.index, slot.length, pending, len(pending) if sequence.wants_every_row else 1)
+        return runs
+
+    def _evaluate(self, runs: list[Run], tasks: dict[int, _Task]) -> None:
+        runs = [run for run in runs if not tasks[run.slot].job.over]
+        began = time.perf_counter()
+        try:
+            results = self._engine.evaluate(runs) if runs else ()
+        except BaseException as error:
+            self._retry_alone(runs, tasks, error)
+            return
+        self.timings.engine += time.perf_counter() - began
+        for run in runs:  # All first, since a failure below empties the slots of its job.
+            task = tasks[run.slot]
+            task.slot.length += len(run.tokens)
+            if task.sequence is None and len(run.tokens) >= self._slots.shortest_run:
+                task.slot.prompt += run.tokens
+        for run, rows in zip(runs, results, strict=True):
+            task = tasks[run.slot]
+            try:
+                if not task.job.over:
+                    (self._advance if task.sequence else self._after_chunk)(task, rows)
+            except BaseException as error:
+                self._fail(task.job, error)
+
+    def _retry_alone(self, runs: list[Run], tasks: dict[int, _Task], error: BaseException) -> None:
+        """So that only the request at fault fails."""
+        for run in runs:
+            try:
+                if len(runs) == 1 or self._engine.truncate(run.slot, run.start) != run.start:
+                    raise error
+            except BaseException as cause:
+                self._fail(tasks[run.slot].job, cause)
+            else:
+                self._evaluate([run], tasks)
+
+    def _after_chunk(self, task: _Task, rows: Logits) -> None:
+        job, plan = task.job, task.job.plan
+        if job.scoring:
+            for row, token in zip(rows, plan.prompt[task.slot.length - len(rows) + 1 :], strict=False):
                 scores = raw_logprobs(row, token, plan.knobs.logprobs or 0)
                 job.scored.append(describe(plan.tokenizer, Draw(token, scores)))
         if task.slot.length < len(plan.prompt):
             return
         if job.logits is None:
             job.logits, job.prefilling = rows[-1].copy(), False
-            job.sink(_start_event(job))
+            job.sink(job.start_event())
         if plan.request.evaluate_only:
             for index in range(plan.knobs.n):
                 job.sink(Finish(index, "length", "length"))
@@ -180,49 +225,11 @@ class Scheduler:
     def _begin(self, task: _Task) -> None:
         assert task.job.logits is not None
         task.sequence = Sequence(task.job.plan, task.index, self._engine.chunk)
-        self._advance(task, [task.job.logits])
+        self._advance(task, task.job.logits[None])
 
-    def _generate(self) -> None:
-        steps: list[tuple[Step, _Task]] = []
-        for task in sorted(self._tasks, key=lambda task: task.slot.index):
-            if task.sequence is None or task.job.over:
-                continue
-            with self._blaming(task.job):
-                sequence, slot = task.sequence, task.slot
-                self._slots.rewind(slot, len(task.job.plan.prompt) + sequence.evaluated)
-                pending = sequence.pending
-                if len(pending) == 1:
-                    steps.append((Step(slot.index, slot.length, pending[0]), task))
-                    continue
-                with self._timing_engine():
-                    rows = self._engine.prefill(slot.index, slot.length, pending, every_row=sequence.wants_every_row)
-                slot.length += len(pending)
-                self._advance(task, list(rows))
-        if steps:
-            self._decode(steps)
-
-    def _decode(self, steps: list[tuple[Step, _Task]]) -> None:
-        try:
-            with self._timing_engine():
-                rows = self._engine.decode([step for step, _ in steps])
-        except Exception as error:
-            # Try each alone, so that only the request at fault fails.
-            for step, task in steps:
-                with self._blaming(task.job):
-                    if len(steps) == 1 or self._engine.truncate(step.slot, step.position) != step.position:
-                        raise error
-                    self._decode([(step, task)])
-            return
-        for (_, task), row in zip(steps, rows, strict=True):
-            task.slot.length += 1
-            with self._blaming(task.job):
-                self._advance(task, [row])
-
-    def _advance(self, task: _Task, rows: list[Logits]) -> None:
+    def _advance(self, task: _Task, rows: Logits) -> None:
         job, sequence, began = task.job, task.sequence, time.perf_counter()
         assert sequence is not None
-        if job.over:
-            return
         sequence.advance(rows)
         self.timings.sampling += time.perf_counter() - began
         events, sequence.writer.events = sequence.writer.events, []
@@ -252,52 +259,13 @@ class Scheduler:
             except Exception:
                 _log.exception("A request's reader failed")
 
-    @contextmanager
-    def _blaming(self, job: Job) -> Iterator[None]:
-        """Whatever goes wrong inside fails this job, and no other."""
-        try:
-            yield
-        except BaseException as error:  # Such as a panic in Rust. No signal reaches this thread.
-            if not isinstance(error, TrimtabError):
-                _log.exception("A request failed")
-                error = GenerationError(f"generation failed with {type(error).__name__}; the log has the details")
-            for task in self._tasks:
-                if task.job is job:
-                    task.slot.prompt.clear()  # Its cache may be what is wrong.
-                    task.slot.length = 0
-            self._end(job, error)
-
-    @contextmanager
-    def _timing_engine(self) -> Iterator[None]:
-        began = time.perf_counter()
-        yield
-        self.timings.engine += time.perf_counter() - began
-
-
-def _reusable(job: Job) -> int:
-    """How many of the prompt's tokens may come from the cache."""
-    plan = job.plan
-    if job.logits is not None:
-        return len(plan.prompt)
-    # The last token's logits are needed, and it must not be evaluated alone.
-    return 0 if plan.scores_prompt or not plan.request.reuse_cache else max(len(plan.prompt) - 2, 0)
-
-
-def _start_event(job: Job) -> Start:
-    plan, tokenizer = job.plan, job.plan.tokenizer
-    prompt = plan.prompt + plan.taken_back
-    echoed: list[Token] = []
-    if plan.request.echo:
-        echoed = [describe(tokenizer, Draw(token)) for token in prompt[: len(prompt) - len(job.scored)]] + job.scored
-    given = plan.request.prompt
-    return Start(
-        seed=plan.seed,
-        knobs=plan.effective,
-        prompt_tokens=len(prompt),
-        cached_tokens=job.cached,
-        seconds=time.monotonic() - job.started,
-        warnings=tuple(plan.warnings),
-        truncated=plan.truncated,
-        prompt=tuple(echoed),
-        prompt_text="" if not echoed else given if isinstance(given, str) else tokenizer.decode(prompt),
-    )
+    def _fail(self, job: Job, error: BaseException) -> None:
+        """Fail this job, and no other. Even a panic in Rust ends here, and no signal reaches this thread."""
+        if not isinstance(error, TrimtabError):
+            _log.error("A request failed", exc_info=error)
+            error = GenerationError(f"generation failed with {type(error).__name__}; the log has the details")
+        for task in self._tasks:
+            if task.job is job:
+                task.slot.prompt.clear()  # Its cache may be what is wrong.
+                task.slot.length = 0
+        self._end(job, error)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence as Rows
+from collections.abc import Sequence as Ids
 
 from trimtab.generation.phrases import PhraseGuard, Phrases
 from trimtab.generation.plan import Plan
@@ -41,7 +41,7 @@ class Sequence:
         """Forced tokens are reported against the logits that came before each."""
         return self.plan.knobs.logprobs is not None or self.plan.knobs.trace > 0
 
-    def advance(self, rows: Rows[Logits]) -> None:
+    def advance(self, rows: Logits) -> None:
         """`rows` end with the logits after the last pending token, or after the prompt."""
         self.evaluated = len(self.tokens) + len(self._forced)
         if self._forced:
@@ -51,7 +51,7 @@ class Sequence:
         elif not self.writer.finished:
             self._draw(rows[-1])
         if self._forced and not self.wants_every_row:
-            self._accept_forced(())  # At once, since they may end the text and so need no evaluation.
+            self._accept_forced(None)  # At once, since they may end the text and so need no evaluation.
 
     def redraw(self, moment: Moment) -> Draw:
         """In place of `advance`: the draw that this plan makes at a moment of another, which had the same prompt."""
@@ -112,7 +112,7 @@ class Sequence:
         texts = self.writer.visible(tokens)
         return [b"" if [token] == closing else text for token, text in zip(tokens, texts, strict=True)]
 
-    def _draw(self, logits: Logits, banned: Rows[int] = ()) -> None:
+    def _draw(self, logits: Logits, banned: Ids[int] = ()) -> None:
         assert self._sampler is not None
         if self._thinking and self._must_close(logits):
             self._close(logits)
@@ -136,7 +136,7 @@ class Sequence:
             return []
         return [*filter(self.writer.is_end, self.plan.end_tokens), *knobs.stop_token_ids]
 
-    def _force(self, tokens: Rows[int]) -> None:
+    def _force(self, tokens: Ids[int]) -> None:
         """After a token: end if it is time, and else line up these, or those that the constraint dictates."""
         assert self._sampler is not None
         self._check_ends()
@@ -161,11 +161,11 @@ class Sequence:
         self._accept(first, logits)
         self._force(rest)
 
-    def _accept_forced(self, rows: Rows[Logits]) -> None:
+    def _accept_forced(self, rows: Logits | None) -> None:
         forced, self._forced = self._forced, []
         for index, token in enumerate(forced):
             if not self.writer.finished:
-                self._accept(token, rows[index] if self.wants_every_row else None)
+                self._accept(token, rows[index] if rows is not None else None)
         self._check_ends()
 
     def _accept(self, token: int, logits: Logits | None) -> None:

@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-import numpy as np
-from numpy.typing import NDArray
-
-from trimtab.engines.protocol import Engine
+from trimtab.engines.protocol import Engine, Run
 from trimtab.errors import GenerationError
 
 _WORTH_COPYING = 8  # Tokens. A copy costs about as much as evaluating one or two.
@@ -38,6 +35,7 @@ class Slots:
     def __init__(self, engine: Engine) -> None:
         self._engine, self._clock = engine, itertools.count(1)
         self._slots = [Slot(index) for index in range(engine.slots)]
+        self.shortest_run = 2 if engine.repeatable else 1  # Of a prompt's tokens.
         self._truncates = True  # Until the engine has had to drop more than it was asked to.
 
     def take(self, prompt: list[int], reusable: int) -> Slot:
@@ -54,17 +52,24 @@ class Slots:
         slot.busy = True
         return slot
 
-    def catch_up(self, slot: Slot, prompt: list[int], reusable: int) -> None:
-        """Copy what another slot has evaluated of the prompt meanwhile, as when like prompts arrive together."""
+    def catch_up(self, slot: Slot, prompt: list[int], reusable: int, coming: Iterable[list[int]]) -> bool:
+        """Copy what another slot has evaluated of the prompt meanwhile, as when like prompts arrive together.
+
+        `coming` is what other slots are about to hold. Returns False if it is better to wait for one of them.
+        """
         lengths = self._shared(prompt, reusable)
         source = max(lengths, key=lengths.__getitem__)
-        if self._truncates and lengths[source] >= slot.length + _WORTH_COPYING:
+        soon = max((min(common_length(tokens, prompt), reusable) for tokens in coming), default=0)
+        if self._truncates and max(lengths[source], soon) >= slot.length + _WORTH_COPYING:
+            if soon > lengths[source]:
+                return False
             self._fill(slot, source, prompt[: lengths[source]])
+        return True
 
     def _shared(self, prompt: list[int], reusable: int) -> dict[Slot, int]:
         def shared(slot: Slot) -> int:
             length = min(common_length(slot.prompt, prompt), reusable)
-            return length - (len(prompt) - length == 1 and length > 0)  # Leave no lone token to evaluate.
+            return length - (0 < len(prompt) - length < self.shortest_run and length > 0)
 
         return {slot: shared(slot) for slot in self._slots}
 
@@ -79,13 +84,6 @@ class Slots:
 
     def release(self, slot: Slot, reply: list[int]) -> None:
         slot.busy, slot.reply, slot.last_used = False, reply, next(self._clock)
-
-    def extend_prompt(self, slot: Slot, tokens: list[int], *, every_row: bool = False) -> NDArray[np.float32]:
-        rows = self._engine.prefill(slot.index, slot.length, tokens, every_row=every_row)
-        if len(tokens) > 1:  # A one-token prompt went the lone token's way.
-            slot.prompt += tokens
-        slot.length += len(tokens)
-        return rows
 
     def rewind(self, slot: Slot, length: int) -> None:
         if slot.length > length:
@@ -103,6 +101,6 @@ class Slots:
         prompt, slot.prompt, slot.reply = slot.prompt, [], []  # True whatever fails below.
         slot.length = self._engine.truncate(slot.index, len(prompt))
         if prompt and slot.length == len(prompt):
-            self._engine.prefill(slot.index, slot.length, tokens)
+            self._engine.evaluate([Run(slot.index, slot.length, tokens)])
             slot.prompt, slot.reply, slot.length = prompt + tokens, reply, slot.length + len(tokens)
         return True

@@ -11,8 +11,8 @@ from typing import Self
 
 from trimtab.errors import GenerationError, TrimtabError
 from trimtab.generation.events import Delta, Event, Result
+from trimtab.generation.job import Job
 from trimtab.generation.plan import Plan
-from trimtab.generation.scheduler import Job
 
 
 class Stream:

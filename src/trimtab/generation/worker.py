@@ -8,7 +8,8 @@ import threading
 from collections.abc import Sequence
 
 from trimtab.errors import UnavailableError
-from trimtab.generation.scheduler import Job, Scheduler
+from trimtab.generation.job import Job
+from trimtab.generation.scheduler import Scheduler
 
 _QUIET = 0.05  # Seconds without a request, after which idle work begins.
 _log = logging.getLogger(__name__)

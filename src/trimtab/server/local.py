@@ -13,10 +13,10 @@ from functools import partial
 from trimtab.dialects.route import Call, Served
 from trimtab.errors import OverloadedError, TrimtabError
 from trimtab.generation.events import Delta, Event, Start
+from trimtab.generation.job import Job
 from trimtab.generation.moments import Moments
 from trimtab.generation.plan import Plan
 from trimtab.generation.request import Request
-from trimtab.generation.scheduler import Job
 from trimtab.model import Model
 from trimtab.server.backend import Batch, weight
 from trimtab.server.limits import Limits, flag_for

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trimtab.engines.llamacpp.weights import Weights, forget_errors, last_error, llama
-from trimtab.engines.protocol import Step
+from trimtab.engines.protocol import Run
 from trimtab.errors import GenerationError, ModelError
 
 _CELL_PADDING = 256  # llama.cpp sizes and reads its caches in multiples of this.
@@ -46,20 +46,25 @@ class Context:
         self._vocab_size, self._window = weights.vocab_size, llama.llama_model_n_swa(weights.handle)
         # A saved state is only the cells in use, where `seq_cp` between separate caches copies all that there are.
         # But it leaves out what has slid from a window, which a copy that is then cut back would need.
-        self.moves_states = separate and not self._window
+        self.separate, self.moves_states = separate, separate and not self._window
 
-    def evaluate(self, steps: Sequence[Step], outputs: int) -> NDArray[np.float32]:
-        """Run one batch. Returns the logits after its last `outputs` steps, valid until the next call."""
+    def evaluate(self, runs: Sequence[Run]) -> Sequence[NDArray[np.float32]]:
+        """One batch, in which a run's slot is its sequence. Returns each run's logits, valid until the next call."""
         batch, (tokens, positions, sequences, wanted) = self._batch, self._columns
-        for index, (sequence, position, token) in enumerate(steps):
-            tokens[index], positions[index], sequences[index][0] = token, position, sequence
-            wanted[index] = index >= len(steps) - outputs
-        batch.n_tokens = len(steps)
+        index = 0
+        for sequence, start, given, outputs in runs:
+            first_wanted = start + len(given) - outputs
+            for position, token in enumerate(given, start):
+                tokens[index], positions[index], sequences[index][0] = token, position, sequence
+                wanted[index] = position >= first_wanted
+                index += 1
+        batch.n_tokens = index
         forget_errors()
         if status := llama.llama_decode(self._handle, batch):
             cause = "the KV cache is full" if status == _NO_ROOM else last_error()
             raise GenerationError(f"llama.cpp could not evaluate the tokens: {cause}")
-        return _matrix(ctypes.addressof(llama.llama_get_logits(self._handle).contents), outputs, self._vocab_size)
+        address = ctypes.addressof(llama.llama_get_logits(self._handle).contents)
+        return _matrices(address, tuple([run.outputs for run in runs]), self._vocab_size)
 
     def truncate(self, sequence: int, length: int) -> int:
         if length and llama.llama_memory_seq_rm(self._memory, sequence, length, -1):
@@ -93,10 +98,10 @@ class Context:
 
 
 @lru_cache(maxsize=64)
-def _matrix(address: int, rows: int, columns: int) -> NDArray[np.float32]:
+def _matrices(address: int, heights: tuple[int, ...], columns: int) -> list[NDArray[np.float32]]:
     """Cached, like the batch's columns: a forward pass empties the CPU's caches, which makes Python slow."""
-    values: Any = (ctypes.c_float * (rows * columns)).from_address(address)
-    return np.frombuffer(values, np.float32).reshape(rows, columns)
+    values: Any = (ctypes.c_float * (sum(heights) * columns)).from_address(address)
+    return np.split(np.frombuffer(values, np.float32).reshape(-1, columns), np.cumsum(heights[:-1], dtype=int))
 
 
 def _pointer(state: NDArray[np.uint8]) -> object:

@@ -15,11 +15,15 @@ from trimtab.engines.llamacpp import invariance
 from trimtab.engines.llamacpp.context import Context
 from trimtab.engines.llamacpp.sources import gguf_for
 from trimtab.engines.llamacpp.weights import Weights, wants_gpu
-from trimtab.engines.protocol import EngineOptions, Step
+from trimtab.engines.protocol import EngineOptions, Run
 from trimtab.engines.threads import on_a_passing_thread
 
 _CPU_CHUNK, _GPU_CHUNK = 128, 512  # Small enough that a long prompt does not stall the other slots.
 _PATIENCE = 4  # Scattered batches in a row, after which moving caches together is likely to pay.
+# With one cache, each token of a mixed pass looks over the cells of every slot in it. On a model of 135M parameters
+# this many looks cost what a pass does, and on a larger one less. From 64 tokens up, attention works in tiles,
+# where a look costs twelve times as much.
+_LOOKS_FOR_A_PASS, _TILE, _TILED_LOOK = 2**16, 64, 12
 _log = logging.getLogger(__name__)
 
 
@@ -43,7 +47,7 @@ class LlamaCppEngine(CheckedEngine):
             self._sequences, self._scattered, self.batches = list(range(options.slots)), 0, True
             with invariance.without_tiles() if self.repeatable else nullcontext(), ThreadPoolExecutor(1) as pool:
                 tokenizer = pool.submit(lambda: weights.tokenizer)  # While llama.cpp clears its caches.
-                batch, threads = max(chunk, options.slots), options.thread_count()
+                batch, threads = chunk + options.slots, options.thread_count()
                 self._native = Context(weights, options.slots, context, batch, threads, separate=self.repeatable)
                 stack.callback(self._native.close)
                 super().__init__(tokenizer.result(), weights.info, options.slots, context, chunk)
@@ -59,23 +63,34 @@ class LlamaCppEngine(CheckedEngine):
             self.batches = False
             _log.info("Decoding one slot at a time, to be repeatable with these weights. Not repeatable is faster.")
 
-    def _prefill(self, slot: int, tokens: Sequence[int], outputs: int) -> NDArray[np.float32]:
-        sequence, start = self._sequences[slot], len(self._held[slot])
-        steps = [Step(sequence, start + offset, token) for offset, token in enumerate(tokens)]
-        # The last layer sees only the rows that are asked for, and a lone one may take another kernel.
-        return self._native.evaluate(steps, outputs if self.batches else max(outputs, min(len(steps), 2)))[-outputs:]
+    def _mixes(self, runs: Sequence[Run]) -> bool:
+        """Never with separate caches, where llama.cpp would cut the runs to one length and leave lone tokens."""
+        tokens = sum(len(run.tokens) for run in runs)
+        if self._native.separate or tokens - len(runs) > self.chunk:
+            return False
+        longer = sum(len(run.tokens) > 1 for run in runs)
+        saved_passes = min(longer, len(runs) - 1)
+        looks = tokens * sum(run.start + len(run.tokens) for run in runs)
+        return looks * (_TILED_LOOK if tokens >= _TILE else 1) <= saved_passes * _LOOKS_FOR_A_PASS
 
-    def _decode(self, steps: Sequence[Step]) -> Sequence[NDArray[np.float32]]:
-        if len(steps) == 1:
-            return [self._native.evaluate([Step(self._sequences[steps[0].slot], *steps[0][1:])], 1)[0]]
-        if not self.batches:
-            return [self._prefill(slot, [token], 1)[0].copy() for slot, _, token in steps]
+    def _evaluate(self, runs: Sequence[Run]) -> Sequence[NDArray[np.float32]]:
+        if not self._native.separate:
+            return self._native.evaluate(runs)
+        if len(runs) == 1:
+            return [self._alone(runs[0])]
+        if not self.batches or any(len(run.tokens) > 1 for run in runs):
+            return [self._alone(run).copy() for run in runs]
         if self._native.moves_states:
-            self._gather([step.slot for step in steps])
-        placed = [Step(self._sequences[slot], position, token) for slot, position, token in steps]
-        ordered = sorted(placed)
-        rows = dict(zip(ordered, self._native.evaluate(ordered, len(steps)), strict=True))
-        return [rows[step] for step in placed]
+            self._gather([run.slot for run in runs])
+        ordered = sorted([Run(self._sequences[run.slot], run.start, run.tokens) for run in runs])
+        rows = dict(zip([run.slot for run in ordered], self._native.evaluate(ordered), strict=True))
+        return [rows[self._sequences[run.slot]] for run in runs]
+
+    def _alone(self, run: Run) -> NDArray[np.float32]:
+        slot, start, tokens, outputs = run
+        # The last layer sees only the rows that are asked for, and a lone one may take another kernel.
+        asked = outputs if self.batches else max(outputs, min(len(tokens), 2))
+        return self._native.evaluate([Run(self._sequences[slot], start, tokens, asked)])[0][-outputs:]
 
     def _gather(self, slots: list[int]) -> None:
         used = {self._sequences[slot] for slot in slots}

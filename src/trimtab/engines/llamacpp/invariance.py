@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trimtab.engines.llamacpp.context import Context
-from trimtab.engines.protocol import Step
+from trimtab.engines.protocol import Run
 
 _TILES = "GGML_CPU_TILED_MM"
 _PROMPT = 10  # Tokens: past the eight rows at which kernels tend to change.
@@ -35,8 +35,9 @@ def ignores_chunks(context: Context, vocab_size: int) -> bool:
     """Whether a prompt's logits do not depend on how it is cut up."""
 
     def logits(*cuts: int) -> NDArray[np.float32]:
-        steps = [Step(0, position, vocab_size * position // _PROMPT) for position in range(_PROMPT)]
-        rows = [context.evaluate(steps[start:end], 1).copy() for start, end in pairwise((0, *cuts, _PROMPT))]
+        tokens = [vocab_size * position // _PROMPT for position in range(_PROMPT)]
+        runs = [Run(0, start, tokens[start:end]) for start, end in pairwise((0, *cuts, _PROMPT))]
+        rows = [context.evaluate([run])[0].copy() for run in runs]
         context.truncate(0, 0)
         return rows[-1]
 
@@ -48,8 +49,8 @@ def ignores_company(context: Context, vocab_size: int) -> bool:
 
     def logits(sequences: int) -> NDArray[np.float32]:
         for position in range(_REPLY):
-            steps = [Step(sequence, position, vocab_size // (position + 2)) for sequence in range(sequences)]
-            row: NDArray[np.float32] = context.evaluate(steps, sequences)[0].copy()
+            runs = [Run(sequence, position, [vocab_size // (position + 2)]) for sequence in range(sequences)]
+            row: NDArray[np.float32] = context.evaluate(runs)[0].copy()
         for sequence in range(sequences):
             context.truncate(sequence, 0)
         return row

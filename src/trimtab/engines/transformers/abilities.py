@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from trimtab.engines.protocol import Engine, Step
+from trimtab.engines.protocol import Engine, Run
 
 PROBE_LENGTH = 12
 _PROBE = "The ship left the harbour at dawn, and by noon the wind had turned against it."
@@ -30,23 +30,22 @@ def find_abilities(engine_with: Callable[[Abilities], Engine], tolerance: float)
     """`engine_with` makes an engine of two slots. `tolerance` is for rounding, as a share of the largest logit."""
     plain = engine_with(Abilities())
     tokens = (plain.tokenizer.start(plain.tokenizer.encode(_PROBE)) * PROBE_LENGTH)[:PROBE_LENGTH]
-    expected = plain.prefill(0, 0, tokens, every_row=True)
+    [expected] = plain.evaluate([Run(0, 0, tokens, len(tokens))])
 
     def passes(abilities: Abilities, trial: Callable[[Engine], NDArray[np.float32]], positions: list[int]) -> bool:
         try:
             engine = engine_with(abilities)
-            engine.prefill(0, 0, tokens[:_SHORT])
-            engine.prefill(1, 0, tokens[:_LONG])
+            engine.evaluate([Run(0, 0, tokens[:_SHORT]), Run(1, 0, tokens[:_LONG])])
             return bool(np.abs(trial(engine) - expected[positions]).max() <= tolerance * np.abs(expected).max())
         except Exception:  # Whatever the architecture raises, it lacks the ability.
             return False
 
     def decode(engine: Engine) -> NDArray[np.float32]:
-        rows = np.stack(engine.decode([Step(0, _SHORT, tokens[_SHORT]), Step(1, _LONG, tokens[_LONG])]))
-        return np.stack([*rows, *engine.decode([Step(0, _SHORT + 1, tokens[_SHORT + 1])])])
+        both = np.concatenate(engine.evaluate([Run(0, _SHORT, [tokens[_SHORT]]), Run(1, _LONG, [tokens[_LONG]])]))
+        return np.concatenate([both, *engine.evaluate([Run(0, _SHORT + 1, [tokens[_SHORT + 1]])])])
 
     def extend(engine: Engine) -> NDArray[np.float32]:
-        return engine.prefill(1, _LONG, tokens[_LONG:], every_row=True)
+        return engine.evaluate([Run(1, _LONG, tokens[_LONG:], PROBE_LENGTH - _LONG)])[0]
 
     for abilities in (Abilities(caches=True, batches=True), Abilities(caches=True)):
         if passes(abilities, decode, [_SHORT, _LONG, _SHORT + 1]):

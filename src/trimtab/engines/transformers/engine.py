@@ -14,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 
 from trimtab.engines.checked import CheckedEngine
-from trimtab.engines.protocol import EngineOptions, ModelInfo, Step
+from trimtab.engines.protocol import EngineOptions, ModelInfo, Run
 from trimtab.engines.threads import on_a_passing_thread
 from trimtab.engines.transformers import loading
 from trimtab.engines.transformers.abilities import PROBE_LENGTH, Abilities, find_abilities
@@ -60,18 +60,18 @@ class TransformersEngine(CheckedEngine):
         self._cache_argument = "past_key_values" if "past_key_values" in self._takes else "cache"
         self._caches = SlotCaches(network.config) if abilities.caches else None
 
-    def _prefill(self, slot: int, tokens: Sequence[int], outputs: int) -> NDArray[np.float32]:
-        start = len(self._held[slot])
+    def _evaluate(self, runs: Sequence[Run]) -> Sequence[NDArray[np.float32]]:
+        if self.abilities.batches and all(run.start and len(run.tokens) == 1 for run in runs):
+            lengths = {run.slot: run.start for run in runs}
+            return list(self._forward(lengths, [list(run.tokens) for run in runs], 1)[:, None])
+        return [self._alone(run) for run in runs]
+
+    def _alone(self, run: Run) -> NDArray[np.float32]:
+        slot, start, tokens, outputs = run
         if self._caches is None or self.abilities.extends or not start:
             return self._forward({slot: start}, [list(tokens)], outputs)
         rows = [self._forward({slot: start + index}, [[token]], 1) for index, token in enumerate(tokens)]
         return np.concatenate(rows[-outputs:])
-
-    def _decode(self, steps: Sequence[Step]) -> Sequence[NDArray[np.float32]]:
-        if self.abilities.batches and all(step.position for step in steps):
-            lengths = {step.slot: step.position for step in steps}
-            return list(self._forward(lengths, [[step.token] for step in steps], 1))
-        return [self._forward({slot: position}, [[token]], 1)[0] for slot, position, token in steps]
 
     def _truncate(self, slot: int, length: int) -> int:
         with _running():
