@@ -12,11 +12,12 @@ from __future__ import annotations
 import logging
 import time
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from trimtab.engines.protocol import Engine, Run
 from trimtab.errors import GenerationError, TrimtabError
-from trimtab.generation.events import Finish
+from trimtab.generation.events import Finish, Start
 from trimtab.generation.job import Job
 from trimtab.generation.request import Chat
 from trimtab.generation.sequence import Sequence
@@ -37,6 +38,7 @@ class _Task:
     index: int
     slot: Slot
     sequence: Sequence | None = None
+    start: Start | None = None  # Until it is reported.
 
 
 @dataclass
@@ -111,6 +113,7 @@ class Scheduler:
             job.prefilling, job.started, job.cached = True, time.monotonic(), task.slot.length
         elif task.slot.length == len(prompt):
             self._begin(task)
+            self._report(task)
 
     def _prompt_runs(self) -> dict[_Task, Run]:
         """Up to one chunk in all. The shortest and the oldest prompts go first by turns, so that none starves."""
@@ -186,9 +189,14 @@ class Scheduler:
                 task.slot.prompt += run.tokens
         for run, rows in zip(runs, results, strict=True):
             task = tasks[run.slot]
+            self._attempt(self._advance if task.sequence else self._after_chunk, task, rows)
+        for run in runs:  # Only now, since a reader that wakes would take the GIL at every draw.
+            self._attempt(self._report, tasks[run.slot])
+
+    def _attempt(self, work: Callable[..., None], task: _Task, *arguments: object) -> None:
+        if not task.job.over:
             try:
-                if not task.job.over:
-                    (self._advance if task.sequence else self._after_chunk)(task, rows)
+                work(task, *arguments)
             except BaseException as error:
                 self._fail(task.job, error)
 
@@ -213,13 +221,8 @@ class Scheduler:
             return
         if job.logits is None:
             job.logits, job.prefilling = rows[-1].copy(), False
-            job.sink(job.start_event())
-        if plan.request.evaluate_only:
-            for index in range(plan.knobs.n):
-                job.sink(Finish(index, "length", "length"))
-            self._retire(task)
-            self._end(job, None)
-        else:
+            task.start = job.start_event()
+        if not plan.request.evaluate_only:
             self._begin(task)
 
     def _begin(self, task: _Task) -> None:
@@ -228,10 +231,23 @@ class Scheduler:
         self._advance(task, task.job.logits[None])
 
     def _advance(self, task: _Task, rows: Logits) -> None:
-        job, sequence, began = task.job, task.sequence, time.perf_counter()
-        assert sequence is not None
-        sequence.advance(rows)
+        assert task.sequence is not None
+        began = time.perf_counter()
+        task.sequence.advance(rows)
         self.timings.sampling += time.perf_counter() - began
+
+    def _report(self, task: _Task) -> None:
+        job, sequence = task.job, task.sequence
+        if task.start:
+            job.sink(task.start)
+            task.start = None
+        if sequence is None:
+            if job.plan.request.evaluate_only and job.logits is not None:
+                for index in range(job.plan.knobs.n):
+                    job.sink(Finish(index, "length", "length"))
+                self._retire(task)
+                self._end(job, None)
+            return
         events, sequence.writer.events = sequence.writer.events, []
         for event in events:
             job.sink(event)

@@ -142,7 +142,7 @@ class _Inbox:
     async def take(self) -> Batch:
         """The events since the last call; none once all have been taken."""
         if self._resting:
-            alarm = self._loop.call_later(_PACE, self._arrived.set)
+            alarm = self._loop.call_later(_PACE - self._loop.time() % _PACE, self._arrived.set)  # One wake for all.
             await self._arrived.wait()
             alarm.cancel()
         soon = self._loop.time() + _PACE / 2
