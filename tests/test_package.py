@@ -28,7 +28,7 @@ def test_the_version_is_the_distributions():
     assert trimtab.__version__ == version("trimtab")
 
 
-@pytest.mark.parametrize("module", ["trimtab", "trimtab.cli"])
+@pytest.mark.parametrize("module", ["trimtab", "trimtab.cli", "trimtab.loading"])
 def test_importing_loads_no_engine_web_framework_or_jit(module):
     assert modules_of(module).isdisjoint(HEAVY)
 

@@ -23,7 +23,8 @@ if TYPE_CHECKING:
     from trimtab.dialects.translate import translate
     from trimtab.generation.events import Result
     from trimtab.generation.stream import Stream
-    from trimtab.model import Model, load
+    from trimtab.loading import load
+    from trimtab.model import Model
     from trimtab.sampling.batch import sample_batch
     from trimtab.sampling.sampler import Sampler
     from trimtab.text.tokenizer import Tokenizer
@@ -54,7 +55,7 @@ __all__ = [
 # Loaded on first use, so that `import trimtab` brings no JIT and no engine.
 _LAZY = {
     "Model": "model",
-    "load": "model",
+    "load": "loading",
     "Result": "generation.events",
     "Stream": "generation.stream",
     "Sampler": "sampling.sampler",

@@ -1,21 +1,18 @@
-"""`load` and `Model`: a model that completes, chats and fills in, for any number of threads at once."""
+"""`Model`: a model that completes, chats and fills in, for any number of threads at once."""
 
 from __future__ import annotations
 
 import inspect
 import logging
-import os
 import warnings
 import weakref
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
 from trimtab.dialects.transformers import model_defaults
-from trimtab.engines import open_engine
-from trimtab.engines.protocol import Engine, EngineOptions
+from trimtab.engines.protocol import Engine
 from trimtab.errors import TrimtabWarning, bad_field
 from trimtab.generation.events import Result
 from trimtab.generation.job import Job
@@ -26,11 +23,10 @@ from trimtab.generation.stream import Stream
 from trimtab.generation.worker import Worker
 from trimtab.knobs import Knobs
 from trimtab.sampling.sampler import Sampler
-from trimtab.settings import load_preset
-from trimtab.text.chat import ChatTemplate, check_source
+from trimtab.text.chat import ChatTemplate
 from trimtab.text.infill.builder import InfillBuilder
 from trimtab.text.infill.prompt import File, Infill
-from trimtab.text.infill.registry import detect_template, resolve_template
+from trimtab.text.infill.registry import detect_template
 from trimtab.text.infill.template import InfillTemplate
 from trimtab.text.messages import checked_messages
 from trimtab.text.reasoning import Markers, markers_in
@@ -38,58 +34,6 @@ from trimtab.text.tools import Toolset
 
 _log = logging.getLogger(__name__)
 _NO_KNOBS = Knobs()
-
-
-def load(
-    model: str | os.PathLike[str],
-    *,
-    engine: str = "auto",
-    slots: int = 4,
-    context: int | None = None,
-    threads: int | None = None,
-    repeatable: bool = True,
-    device: str = "auto",
-    dtype: str = "auto",
-    trust_remote_code: bool = False,
-    preset: Knobs | str | Path | None = None,
-    chat_template: str | None = None,
-    infill_template: InfillTemplate | str | Path | None = None,
-    reasoning_markers: tuple[str, str] | None = None,
-    strict: bool = False,
-) -> Model:
-    """Load a Hub id, `repo:quant`, GGUF file or folder. docs/library.md describes each option."""
-    options = EngineOptions(engine, slots, context, threads, repeatable, device, dtype, trust_remote_code)
-    # Whatever else can be wrong is read first, since a model may take minutes to fetch.
-    defaults = (
-        preset if isinstance(preset, Knobs) else _NO_KNOBS if preset is None else load_preset(preset, strict=strict)
-    )
-    template = None if infill_template is None else resolve_template(infill_template)
-    if chat_template is not None:
-        check_source(chat_template)
-    if reasoning_markers is not None and (
-        not isinstance(reasoning_markers, tuple | list) or len(reasoning_markers) != 2
-    ):
-        raise bad_field("reasoning_markers", reasoning_markers, "must be two strings: one opens, and one closes")
-    source = os.fspath(model)
-    opened = open_engine(source, options)
-    try:
-        return Model(
-            opened,
-            _name_of(source),
-            preset=defaults,
-            chat_template=chat_template,
-            infill_template=template,
-            reasoning_markers=reasoning_markers,
-            strict=strict,
-        )
-    except BaseException:
-        opened.close()
-        raise
-
-
-def _name_of(source: str) -> str:
-    """A Hub id, or the last part of a path. Links are not followed, since those in the Hub's cache lead to a hash."""
-    return Path(os.path.normpath(Path(source).absolute())).name if Path(source).exists() else source
 
 
 class Model:

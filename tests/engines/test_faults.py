@@ -11,9 +11,11 @@ from filelock import FileLock
 
 from tests.engines.calls import decode, prefill
 from trimtab import GenerationError, ModelError
+from trimtab.engines import open_engine
 from trimtab.engines.llamacpp import weights
 from trimtab.engines.llamacpp.sources import gguf_for
 from trimtab.engines.llamacpp.weights import llama
+from trimtab.engines.protocol import EngineOptions
 from trimtab.errors import UnavailableError
 
 KILL_HALF_WAY = """
@@ -149,6 +151,17 @@ def test_a_path_that_llamacpp_logs_stays_out_of_the_error(checkpoint, opened, mo
     monkeypatch.setattr(llama, "llama_decode", lambda *_: weights._on_log(4, line, None) or -3)
     with pytest.raises(GenerationError, match=r": failed at ggml\.c:12 and ggml\.c, with 3/4 done$"):
         prefill(engine, 0, 0, [1, 2])
+
+
+def test_an_interruption_while_the_caches_are_made_frees_them_before_the_weights(checkpoint, monkeypatch):
+    gguf_for(str(checkpoint))
+    freed = []
+    for name in ("llama_free", "llama_model_free"):
+        free = getattr(llama, name)
+        monkeypatch.setattr(llama, name, lambda handle, name=name, free=free: freed.append(name) or free(handle))
+    with pytest.raises(KeyboardInterrupt):
+        open_engine(str(checkpoint), EngineOptions(threads=1), meanwhile=lambda: signal.raise_signal(signal.SIGINT))
+    assert freed == ["llama_free", "llama_model_free"]
 
 
 def test_a_model_closed_while_text_is_tokenized_is_freed_afterwards(checkpoint, opened, monkeypatch):

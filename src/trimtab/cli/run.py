@@ -40,7 +40,7 @@ def run(
     The text goes to stdout. Reasoning, warnings and the seed go to stderr.
     """
     from trimtab.cli.printing import Printer
-    from trimtab.model import load
+    from trimtab.loading import load
 
     log_to_stderr("%(message)s")
     warnings.simplefilter("ignore", TrimtabWarning)  # The printer shows them.

@@ -116,10 +116,11 @@ def _check_variables(command: Context) -> None:
 
 @contextmanager
 def _local(source: str, limits: Limits, options: dict[str, Any]) -> Iterator[Backend]:
-    from trimtab.model import load
-    from trimtab.server.local import LocalBackend
+    from trimtab.loading import load
 
     with load(source, **options) as model:
+        from trimtab.server.local import LocalBackend
+
         yield LocalBackend(model, limits)
 
 

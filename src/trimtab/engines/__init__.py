@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -13,17 +13,20 @@ from trimtab.errors import MissingExtraError, ModelError, UnsupportedModelError,
 _log = logging.getLogger(__name__)
 
 
-def open_engine(model: str, options: EngineOptions) -> Engine:
-    """Load a Hub id, `repo:quant`, GGUF file or folder. "auto" takes llama.cpp wherever that can run it."""
+def open_engine(model: str, options: EngineOptions, meanwhile: Callable[[], object] = lambda: None) -> Engine:
+    """Load a Hub id, `repo:quant`, GGUF file or folder. "auto" takes llama.cpp wherever that can run it.
+
+    An engine that has to wait for native code calls `meanwhile`, on this thread.
+    """
     _check_source(model)
-    if options.engine != "auto":
-        return _open_llamacpp(model, options) if options.engine == "llamacpp" else _open_transformers(model, options)
+    if options.engine == "transformers":
+        return _open_transformers(model, options)
     try:
-        return _open_llamacpp(model, options)
+        return _open_llamacpp(model, options, meanwhile)
     except (UnsupportedModelError, MissingExtraError) as refusal:
         from trimtab.engines.hub import names_gguf
 
-        if names_gguf(model):
+        if options.engine == "llamacpp" or names_gguf(model):
             raise
         try:
             engine = _open_transformers(model, options)
@@ -52,11 +55,11 @@ def _needing(extra: str) -> Iterator[None]:
         raise MissingExtraError(extra, error.name) from None
 
 
-def _open_llamacpp(model: str, options: EngineOptions) -> Engine:
+def _open_llamacpp(model: str, options: EngineOptions, meanwhile: Callable[[], object]) -> Engine:
     with _needing("llamacpp"):
         from trimtab.engines.llamacpp.engine import LlamaCppEngine
 
-        return LlamaCppEngine(model, options)
+        return LlamaCppEngine(model, options, meanwhile)
 
 
 def _open_transformers(model: str, options: EngineOptions) -> Engine:

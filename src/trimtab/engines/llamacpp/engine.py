@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, closing, nullcontext
 
 import numpy as np
 from numpy.typing import NDArray
@@ -36,7 +36,7 @@ class LlamaCppEngine(CheckedEngine):
 
     name = "llamacpp"
 
-    def __init__(self, model: str, options: EngineOptions) -> None:
+    def __init__(self, model: str, options: EngineOptions, meanwhile: Callable[[], object]) -> None:
         gpu = wants_gpu(options.device)
         self.repeatable = options.repeatable and not gpu  # A GPU's kernels change with the batch regardless.
         with ExitStack() as stack:
@@ -45,12 +45,17 @@ class LlamaCppEngine(CheckedEngine):
             weights.check_causal()
             context, chunk = options.context_for(weights.trained_context), _GPU_CHUNK if gpu else _CPU_CHUNK
             self._sequences, self._scattered, self.batches = list(range(options.slots)), 0, True
-            with invariance.without_tiles() if self.repeatable else nullcontext(), ThreadPoolExecutor(1) as pool:
-                tokenizer = pool.submit(lambda: weights.tokenizer)  # While llama.cpp clears its caches.
-                batch, threads = chunk + options.slots, options.thread_count()
-                self._native = Context(weights, options.slots, context, batch, threads, separate=self.repeatable)
-                stack.callback(self._native.close)
-                super().__init__(tokenizer.result(), weights.info, options.slots, context, chunk)
+
+            def open_context() -> Context:
+                sizes = options.slots, context, chunk + options.slots, options.thread_count()
+                return stack.enter_context(closing(Context(weights, *sizes, separate=self.repeatable)))
+
+            with invariance.without_tiles() if self.repeatable else nullcontext():
+                with ThreadPoolExecutor(1) as pool:
+                    opening = pool.submit(open_context)  # Mostly the clearing of its caches, which needs no GIL.
+                    super().__init__(weights.tokenizer, weights.info, options.slots, context, chunk)
+                    meanwhile()
+                self._native = opening.result()
                 if self.repeatable:
                     on_a_passing_thread(self._confirm_repeatable)
             self._resources = stack.pop_all()

@@ -1,0 +1,86 @@
+"""`load`. It imports little at first, so that the rest can be imported while the engine clears its caches."""
+
+from __future__ import annotations
+
+import os
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from trimtab.engines import open_engine
+from trimtab.engines.protocol import EngineOptions
+from trimtab.errors import bad_field
+from trimtab.knobs import Knobs
+
+if TYPE_CHECKING:
+    from trimtab.model import Model
+    from trimtab.text.infill.template import InfillTemplate
+
+
+def load(
+    model: str | os.PathLike[str],
+    *,
+    engine: str = "auto",
+    slots: int = 4,
+    context: int | None = None,
+    threads: int | None = None,
+    repeatable: bool = True,
+    device: str = "auto",
+    dtype: str = "auto",
+    trust_remote_code: bool = False,
+    preset: Knobs | str | Path | None = None,
+    chat_template: str | None = None,
+    infill_template: InfillTemplate | str | Path | None = None,
+    reasoning_markers: tuple[str, str] | None = None,
+    strict: bool = False,
+) -> Model:
+    """Load a Hub id, `repo:quant`, GGUF file or folder. docs/library.md describes each option."""
+    options = EngineOptions(engine, slots, context, threads, repeatable, device, dtype, trust_remote_code)
+    # Whatever else can be wrong is read first, since a model may take minutes to fetch.
+    defaults, template = _read_preset(preset, strict), _read_infill_template(infill_template)
+    if chat_template is not None:
+        from trimtab.text.chat import check_source
+
+        check_source(chat_template)
+    if reasoning_markers is not None and (
+        not isinstance(reasoning_markers, tuple | list) or len(reasoning_markers) != 2
+    ):
+        raise bad_field("reasoning_markers", reasoning_markers, "must be two strings: one opens, and one closes")
+    source = os.fspath(model)
+    opened = open_engine(source, options, meanwhile=lambda: import_module("trimtab.model"))
+    try:
+        from trimtab.model import Model
+
+        return Model(
+            opened,
+            _name_of(source),
+            preset=defaults,
+            chat_template=chat_template,
+            infill_template=template,
+            reasoning_markers=reasoning_markers,
+            strict=strict,
+        )
+    except BaseException:
+        opened.close()
+        raise
+
+
+def _read_preset(preset: Knobs | str | Path | None, strict: bool) -> Knobs:
+    if preset is None or isinstance(preset, Knobs):
+        return preset or Knobs()
+    from trimtab.settings import load_preset
+
+    return load_preset(preset, strict=strict)
+
+
+def _read_infill_template(given: InfillTemplate | str | Path | None) -> InfillTemplate | None:
+    if given is None:
+        return None
+    from trimtab.text.infill.registry import resolve_template
+
+    return resolve_template(given)
+
+
+def _name_of(source: str) -> str:
+    """A Hub id, or the last part of a path. Links are not followed, since those in the Hub's cache lead to a hash."""
+    return Path(os.path.normpath(Path(source).absolute())).name if Path(source).exists() else source
