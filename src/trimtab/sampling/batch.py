@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from trimtab.errors import BatchSamplingError, SamplingError
 from trimtab.sampling import native
 from trimtab.sampling.kernels import entries
+from trimtab.sampling.kernels.layout import NOT_RUN
 from trimtab.sampling.sampler import Sampler
 
 
@@ -31,26 +32,26 @@ def sample_batch(samplers: Sequence[Sampler], rows: Any, *, threads: int = 1) ->
         raise ValueError(f"threads must be at least 1, not {threads}")
     if not samplers:
         return []
-    rows, addresses = _addressed(samplers, rows)
-    tokens: list[Any] = [None] * len(samplers)
+    sizes = {sampler.vocab_size for sampler in samplers}
+    rows, addresses = _addressed(samplers, rows, sizes)
     errors: dict[int, SamplingError] = {}
-    indices, states = [], []
-    for index, sampler in enumerate(samplers):
+    states = [sampler._state.address if sampler._compiled_only else 0 for sampler in samplers]
+    tended = [index for index, state in enumerate(states) if not state]  # The rows that Python has a part in.
+    for index in tended:
         try:
-            if sampler._program.in_python:
-                tokens[index] = sampler.sample(rows[index])
-            else:
-                states.append(sampler._prepare())
-                indices.append(index)
+            states[index] = 0 if samplers[index]._program.in_python else samplers[index]._prepare()
         except SamplingError as error:
             errors[index] = error
 
-    jobs = np.empty((len(indices), 3), np.int64)
-    jobs[:, 0], jobs[:, 1] = states, addresses[indices]
-    _run(jobs, max([sampler.vocab_size for sampler in samplers]), threads)
-    for index, result in zip(indices, jobs[:, 2].tolist(), strict=True):
+    jobs = np.empty((len(samplers), 3), np.int64)
+    jobs[:, 0], jobs[:, 1] = states, addresses
+    _run(jobs, max(sizes), threads)
+    tokens: list[Any] = jobs[:, 2].tolist()
+    for index in sorted({*tended, *(index for index, token in enumerate(tokens) if token < 0)}):
+        sampler, result, tokens[index] = samplers[index], tokens[index], None
         try:
-            tokens[index] = samplers[index]._record(result)
+            if index not in errors:
+                tokens[index] = sampler.sample(rows[index]) if result == NOT_RUN else sampler._record(result)
         except SamplingError as error:
             errors[index] = error
     if errors:
@@ -58,9 +59,9 @@ def sample_batch(samplers: Sequence[Sampler], rows: Any, *, threads: int = 1) ->
     return tokens
 
 
-def _addressed(samplers: Sequence[Sampler], rows: Any) -> tuple[Any, NDArray[np.int64]]:
+def _addressed(samplers: Sequence[Sampler], rows: Any, sizes: set[int]) -> tuple[Any, NDArray[np.int64]]:
     """The rows as float32, which the caller must keep alive, and the address of each."""
-    if getattr(rows, "ndim", None) == 2 and {sampler.vocab_size for sampler in samplers} == {rows.shape[1]}:
+    if getattr(rows, "ndim", None) == 2 and sizes == {rows.shape[1]}:
         matrix = native.as_float32(rows)
         return matrix, matrix.ctypes.data + np.arange(len(matrix)) * (matrix.shape[1] * matrix.itemsize)
     listed = [native.as_row(row, sampler.vocab_size) for row, sampler in zip(rows, samplers, strict=True)]

@@ -19,7 +19,7 @@ from trimtab.sampling.breakers import Breakers
 from trimtab.sampling.constraint import Constraint
 from trimtab.sampling.grammar import Grammar, compile_grammar
 from trimtab.sampling.kernels import entries
-from trimtab.sampling.kernels.layout import BREAKER, DRAW, FILTERED, LOAD, PROTECTED
+from trimtab.sampling.kernels.layout import BREAKER, DRAW, FILTERED, LOAD, NOT_RUN, PROTECTED
 from trimtab.sampling.logprobs import Logprobs, logprobs_in, raw_logprobs
 from trimtab.sampling.moment import Moment
 from trimtab.sampling.native import Logits, Workspace
@@ -99,10 +99,12 @@ class Sampler:
 
     def sample(self, logits: Any) -> int:
         """Draw a token and record it. `logits` is left as it was."""
-        row, state = native.as_row(logits, self.vocab_size), self._state
-        if self._compiled_only and state.length < state.capacity:
+        row = native.as_row(logits, self.vocab_size)
+        if self._compiled_only:
             space = native.workspace(self.vocab_size)
-            return self._record(entries.run(state.address, space.address, row, 0, self._step_count, LOAD | DRAW))
+            result = entries.run(self._state.address, space.address, row, 0, self._step_count, LOAD | DRAW)
+            if result != NOT_RUN:
+                return self._record(result)
         return self._record(self._run(row, self._step_count, DRAW)[0])
 
     def draw(self, logits: Any, *, banned: Sequence[int] = ()) -> Draw:

@@ -18,6 +18,7 @@ from trimtab.sampling.kernels.layout import (
     INFINITE,
     LOAD,
     NOT_A_NUMBER,
+    NOT_RUN,
     ROW,
     STATE,
     Array,
@@ -103,6 +104,8 @@ def _health(row: Row) -> int:
 def run(state_address: int, row_address: int, logits: Array, first: int, last: int, actions: int) -> int:
     """Run steps `first` to `last`, after a LOAD and before a DRAW if asked. Returns the token or a negative code."""
     state, row = _state_at(state_address), _row_at(row_address)
+    if actions & DRAW and state.length >= state.capacity:
+        return NOT_RUN
     if actions & LOAD:
         load(row, int64(logits.ctypes.data), state.vocab_size)
     ops = integers(state.ops, state.op_count)
@@ -124,12 +127,14 @@ def run(state_address: int, row_address: int, logits: Array, first: int, last: i
 
 @entry(types.void(_INT[:, ::1], _INT, _INT))
 def run_many(jobs: Array, next_job: int, row: int) -> None:
-    """Sample each job (state, logits, result). Threads share the work through the counter at `next_job`."""
+    """Sample each job (state or 0, logits, result). Threads share the work through the counter at `next_job`."""
     index = claim(next_job)
     while index < len(jobs):
-        state = _state_at(jobs[index, 0])
-        logits = floats(jobs[index, 1], state.vocab_size)
-        jobs[index, 2] = run(jobs[index, 0], row, logits, 0, state.op_count, LOAD | DRAW)
+        jobs[index, 2] = NOT_RUN
+        if jobs[index, 0]:
+            state = _state_at(jobs[index, 0])
+            logits = floats(jobs[index, 1], state.vocab_size)
+            jobs[index, 2] = run(jobs[index, 0], row, logits, 0, state.op_count, LOAD | DRAW)
         index = claim(next_job)
 
 

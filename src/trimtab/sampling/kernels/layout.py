@@ -25,8 +25,8 @@ Op = cast(Any, IntEnum)("Op", [*MASKS, *DEFAULT_ORDER, "greedy"], module=__name_
 
 # What `run` does besides its steps.
 LOAD, DRAW = 1, 2
-# What it returns in place of a token.
-FILTERED, NOT_A_NUMBER, INFINITE, EMPTY = -1, -2, -3, -4
+# What it returns in place of a token. A draw is not run while the history has no room.
+FILTERED, NOT_A_NUMBER, INFINITE, EMPTY, NOT_RUN = -1, -2, -3, -4, -5
 # Bits of `State.exempt`.
 PROTECTED, BREAKER = 1, 2
 BINS = 1024
@@ -60,6 +60,7 @@ STATE = _record(
     exempt=_ADDRESS,  # uint8[vocab_size]
     history=_ADDRESS,  # int32[length]: prompt, then output
     length=np.int64,
+    capacity=np.int64,  # The most tokens that `history`, and each array as long as it, can take.
     prompt_length=np.int64,
     since_breaker=np.int64,
     latest=_ADDRESS,  # int32[vocab_size]: 1 + a token's last index in the history, or 0. Null if nothing needs it.
