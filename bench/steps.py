@@ -1,6 +1,5 @@
 """Each step beside llama.cpp's, long histories, logprobs, grammar masks and batches."""
 
-import math
 import timeit
 
 import numpy as np
@@ -108,29 +107,32 @@ def extras():
 
 
 def time_batches(rows):
-    """Every pass does the same work, so the quickest is the least disturbed."""
+    """Median times, and the median speed-up within a round: a shared core's own speed moves between rounds."""
     mixed, prompt = [*STEPS.values(), {"temperature": 0}, {"top_k": 40}], np.mod(history(500), rows.shape[1])
     knobs = [Knobs(**mixed[row % len(mixed)], seed=row) for row in range(len(rows))]
     samplers = [Sampler(each, rows.shape[1], prompt) for each in knobs]
+
+    def microseconds(draw):
+        seconds = timeit.timeit(draw, number=1)
+        for sampler in samplers:
+            sampler.rewind(1)
+        return seconds * 1e6
+
     ways = (
         lambda: [sampler.sample(row) for sampler, row in zip(samplers, rows, strict=True)],
         lambda: sample_batch(samplers, rows),
         lambda: sample_batch(samplers, rows, threads=2),
     )
-    best = [math.inf] * len(ways)
-    for index in [*range(len(ways))] * 100:
-        best[index] = min(best[index], timeit.timeit(ways[index], number=1) * 1e6)
-        for sampler in samplers:
-            sampler.rewind(1)
-    return best
+    rounds = np.array([list(map(microseconds, ways)) for _ in range(300)])
+    return [*np.median(rounds, axis=0).tolist(), float(np.median(rounds[:, 1] / rounds[:, 2]))]
 
 
 def batches():
     rows = np.resize(rows_of(WIDE), (64, WIDE))
     lines = [[f"{size:,}", *time_batches(rows[:, :size].copy())] for size in (49_152, WIDE)]
-    header = ["logits", "`sample` in a loop", "`sample_batch`", "`sample_batch`, two threads"]
+    header = ["logits", "`sample` in a loop", "`sample_batch`", "`sample_batch`, two threads", "speed-up"]
     table("Microseconds for 64 rows with mixed knobs", header, lines)
-    target(f"speed-up on two threads at {WIDE:,}", lines[-1][2] / lines[-1][3], at_least=1.7)
+    target(f"speed-up on two threads at {WIDE:,}", lines[-1][-1], at_least=1.7)
 
 
 def main():
