@@ -207,3 +207,10 @@ def test_a_models_file_gives_only_what_it_sets_and_can_be_honoured(caplog):
     assert model_defaults(config) == Knobs(temperature=0.6, banned_tokens=[4])
     assert all(key in caplog.text for key in ("top_p", "num_beams"))
     assert model_defaults({"do_sample": False, "temperature": 0.6, "talker_top_k": 5}) == Knobs(temperature=0)
+
+
+@pytest.mark.parametrize("target", ["llamacpp", "sglang"])
+@pytest.mark.parametrize(("grammar", "lost"), [('start: "a ::= b"', True), ('# Note\nroot ::= "start: a"', False)])
+def test_a_lark_grammar_is_a_loss_where_only_gbnf_is_read(target, grammar, lost):
+    losses = trimtab.translate({"prompt": "a", "grammar": grammar}, "openai", target).losses
+    assert any("not Lark" in str(loss) for loss in losses) == lost

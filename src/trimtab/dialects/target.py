@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from trimtab.dialects.dialect import Sets
 from trimtab.knobs import Knobs
 from trimtab.knobs.frozen import thaw
+from trimtab.sampling.gbnf import is_gbnf
 
 Kind: TypeAlias = Literal["approximate", "impossible"]
 NULL = object()  # Written as null, where None leaves the field out.
@@ -96,7 +97,7 @@ def any_of(choices: Sequence[str]) -> str:
 
 
 UNSENT = Sent("", write=lambda _: None)  # It needs no field, and is no loss.
-GBNF_ONLY = impossible("reads GBNF, and not Lark", lambda knobs: knobs.grammar and "::=" not in knobs.grammar)
+GBNF_ONLY = impossible("reads GBNF, and not Lark", lambda knobs: knobs.grammar and not is_gbnf(knobs.grammar))
 STOPS_EARLY = approximate("lets a stop string end the text sooner", lambda k: k.stop and k.min_output_tokens)
 ONE_GREEDY_CHOICE = impossible("gives one choice when greedy", lambda knobs: knobs.n > 1 and not knobs.temperature)
 TEMPERATURE_IF_SAMPLING = Sent(
