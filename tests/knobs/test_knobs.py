@@ -175,3 +175,9 @@ def test_knobs_need_only_the_standard_library():
         "print({name.split('.')[0] for name in set(sys.modules) - before} - sys.stdlib_module_names)"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "{'trimtab'}"
+
+
+def test_a_ban_that_a_bias_implies_adds_to_those_of_each_stage_below():
+    implied = Knobs.spelt({"banned_tokens": [1]}, {"banned_tokens": "logit_bias"})
+    merged = implied.over(Knobs(banned_tokens=[2], answer_banned_tokens=[3])).over(Knobs(banned_tokens=[4]))
+    assert [set(merged.for_stage(stage).banned_tokens) for stage in ("reasoning", "answer")] == [{1, 2}, {1, 3}]

@@ -81,7 +81,7 @@ def test_what_is_said_to_do_nothing_does_nothing(idle, others, why):
         ({"stop_token_ids": [1], "allowed_tokens": [2]}, "stop_token_ids does nothing for [1]"),
         ({"stop": ["\n\n", "\n"]}, "stop never matches '\\n\\n', since '\\n' ends first"),
         ({"stop": "\\n"}, "stop holds a backslash and an n"),
-        ({"stop": "}", "json_schema": {}}, "stop can end the text before json_schema is satisfied"),
+        ({"stop": "}", "json_schema": {}}, "stop ends the text only where json_schema is already satisfied"),
         ({"ignore_eos": True}, "ignore_eos runs until the context is full"),
         ({"repeat_penalty": 0.9}, "repeat_penalty rewards repetition"),
         ({"no_repeat_ngram_size": 1}, "no_repeat_ngram_size lets no token appear twice"),
@@ -113,3 +113,9 @@ def test_sound_settings_get_no_advice(values):
 def test_nobodys_defaults_get_advice():
     assert explain(settings_of({"prompt": "a", "temperature": 0}, "llamacpp"))["advice"] == []
     assert explain(preset=read_settings("llamacpp"))["advice"] == []
+
+
+def test_a_ban_by_bias_is_shown_with_the_servers():
+    request = settings_of({"prompt": "a", "logit_bias": {"5": -100}}, "openai")
+    explained = explain(request, flags=Knobs(banned_tokens=[7]))
+    assert (sorted(explained["knobs"]["banned_tokens"]["value"]), explained["overridden"]) == ([5, 7], [])

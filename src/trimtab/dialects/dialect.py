@@ -160,6 +160,8 @@ class _Reader:
             self._values[key], self._spelling[key] = value, spelt
         elif key.endswith("banned_tokens") and isinstance(held, list) and isinstance(value, list):
             self._values[key] = held + value  # A bias can ban too, and bans add up.
+            if spelt == key:  # Named outright, they replace a server's.
+                self._spelling[key] = spelt
         elif value is not None and value != held:
             self._faults.append(Fault(spelt, self.fields[spelt], f"contradicts {self._spelling[key]}; give only one"))
 

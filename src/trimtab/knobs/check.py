@@ -11,6 +11,7 @@ from trimtab.knobs.declaration import CONSTRAINTS, KNOBS
 from trimtab.knobs.names import join_key, likely_knob, parse_key
 
 Values = dict[str, Any]
+_BANS = "banned_tokens"
 _MOST_STAGES = 64  # Each is checked with the shared knobs, so their number bounds the work.
 _MOST_GUESSES = 32  # Looking for a near miss is slow.
 
@@ -88,6 +89,17 @@ def yielding(lower: Values, upper: Values) -> Values:
     """`lower` without the values that would contradict `upper`."""
     clashing = {name for knob, _, other in _conflicts(overlay(upper, lower)) for name in (knob, other)} - set(upper)
     return {name: value for name, value in lower.items() if name not in clashing}
+
+
+def add_implied_bans(merged: Checked, upper: Checked, lower: Checked) -> None:
+    """Bans that were spelt as another knob, such as a bias of −100, do not lift those of `lower`."""
+    for stage in merged.stages:
+        above, below = (overlay(each.stages.get(stage, {}), each.stages.get("", {})) for each in (upper, lower))
+        if _BANS in above and _BANS in below:
+            key = parse_key(upper.spelt(stage, _BANS))
+            if key and key.knob != _BANS:
+                merged.stages[stage][_BANS] = tuple(dict.fromkeys((*below[_BANS], *above[_BANS])))
+                merged.spelling[join_key(stage, _BANS)] = lower.spelt(stage, _BANS)
 
 
 def _conflicts(values: Values) -> Iterator[tuple[str, str, str]]:

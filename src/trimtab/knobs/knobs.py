@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn
 
 from trimtab.errors import Fault, KnobError, brief
-from trimtab.knobs.check import Checked, check, overlay, yielding
+from trimtab.knobs.check import Checked, add_implied_bans, check, overlay, yielding
 from trimtab.knobs.declaration import CONSTRAINTS, KNOBS, Declaration
 from trimtab.knobs.frozen import thaw
 from trimtab.knobs.names import STAGE_NAME, join_key, parse_key
@@ -102,6 +102,7 @@ class Knobs(Declaration):
             merged.stages[stage] = {name: value for name, value in filled.items() if name in own or name not in shared}
             below = yielding(below, filled)  # A stage inherits the shared defaults, so they yield to it too.
         merged.stages = {"": overlay(shared, below), **merged.stages}
+        add_implied_bans(merged, upper, lower)
         return self._of(merged, self.stage or defaults.stage)
 
     def for_stage(self, stage: str) -> Knobs:

@@ -97,10 +97,10 @@ def _stops(knobs: Knobs) -> Notes:
         if "\\n" in stop:
             yield "stop", f"holds a backslash and an n, in {brief(stop)}; for a new line, write a real one"
     for short, long in permutations(knobs.stop[:_MOST_STOPS], 2):
-        if short in long[:-1] and not knobs.min_output_tokens:
+        if short in long[:-1] and not (knobs.min_output_tokens or knobs.constraint):
             yield "stop", f"never matches {brief(long)}, since {brief(short)} ends first"
     if knobs.constraint:
-        yield "stop", f"can end the text before {knobs.constraint} is satisfied"
+        yield "stop", f"ends the text only where {knobs.constraint} is already satisfied"
     if knobs.max_output_tokens is None and not (knobs.stop or knobs.stop_token_ids or knobs.constraint):
         yield "ignore_eos", "runs until the context is full, since there is no length limit and no stop"
 

@@ -68,11 +68,12 @@ def _sourced(
     overridden = []
     for rank, (source, layer) in enumerate(layers):
         for key, value in layer.to_dict().items():
-            if key not in effective or effective[key] != value:
+            among_bans = key.endswith("banned_tokens") and value and set(value) <= set(effective.get(key, ()))
+            if not (among_bans or (key in effective and effective[key] == value)):
                 overridden += [{"knob": key, "value": value, "source": source}] if rank < chosen else []
             elif entries[key]["source"] is None:
                 off = key in KNOBS and knobs.is_off(key)
-                entries[key] = {"value": value, "source": source, "spelt": layer.spelling(key), "off": off}
+                entries[key] = {"value": effective[key], "source": source, "spelt": layer.spelling(key), "off": off}
     return entries, overridden
 
 
