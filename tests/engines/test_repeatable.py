@@ -120,6 +120,17 @@ def test_scattered_slots_end_up_in_one_pass_over_the_weights(checkpoint, opened,
     assert [set(np.diff(batch)) == {1} for batch in (batches[0], batches[-1])] == [False, True]
 
 
+def test_caches_stay_put_while_other_slots_sit_out_each_step(checkpoint, opened, monkeypatch):
+    """As when they have forced tokens, which are a pass of their own."""
+    engine, lengths, saved = opened(checkpoint, slots=4), [0] * 4, []
+    save = llama.llama_state_seq_get_data
+    monkeypatch.setattr(llama, "llama_state_seq_get_data", lambda *given: saved.append(given) or save(*given))
+    for slots in [(0, 1, 3), (0, 2, 3)] * REPLY:
+        decode(engine, [(slot, lengths[slot], 1) for slot in slots])
+        lengths = [length + (slot in slots) for slot, length in enumerate(lengths)]
+    assert not saved
+
+
 def test_the_user_is_told_where_it_does_not_hold(checkpoint, opened, monkeypatch, caplog):
     monkeypatch.setattr(invariance, "ignores_chunks", lambda *_: False)
     assert not opened(checkpoint).repeatable

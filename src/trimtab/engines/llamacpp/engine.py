@@ -19,7 +19,7 @@ from trimtab.engines.protocol import EngineOptions, Run
 from trimtab.engines.threads import on_a_passing_thread
 
 _CPU_CHUNK, _GPU_CHUNK = 128, 512  # Small enough that a long prompt does not stall the other slots.
-_PATIENCE = 4  # Scattered batches in a row, after which moving caches together is likely to pay.
+_PATIENCE = 4  # Batches in a row of the same scattered slots, after which moving caches together is likely to pay.
 # With one cache, each token of a mixed pass looks over the cells of every slot in it. On a model of 135M parameters
 # this many looks cost what a pass does, and on a larger one less. From 64 tokens up, attention works in tiles,
 # where a look costs twelve times as much.
@@ -45,6 +45,7 @@ class LlamaCppEngine(CheckedEngine):
             weights.check_causal()
             context, chunk = options.context_for(weights.trained_context), _GPU_CHUNK if gpu else _CPU_CHUNK
             self._sequences, self._scattered, self.batches = list(range(options.slots)), 0, True
+            self._last_used: set[int] = set()
 
             def open_context() -> Context:
                 sizes = options.slots, context, chunk + options.slots, options.thread_count()
@@ -99,8 +100,9 @@ class LlamaCppEngine(CheckedEngine):
 
     def _gather(self, slots: list[int]) -> None:
         used = {self._sequences[slot] for slot in slots}
-        self._scattered = self._scattered + 1 if max(used) - min(used) >= len(used) else 0
-        if self._scattered > _PATIENCE:
+        stays_scattered = used == self._last_used and max(used) - min(used) >= len(used)
+        self._scattered, self._last_used = self._scattered + 1 if stays_scattered else 0, used
+        if self._scattered >= _PATIENCE:
             self._scattered = 0
             runs = (set(range(first, first + len(used))) for first in range(self.slots - len(used) + 1))
             run = max(runs, key=lambda run: len(run & used))
