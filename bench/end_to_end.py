@@ -1,14 +1,14 @@
 """Tokens a second and time to first token, streamed, beside llama.cpp's own servers and a bare decode loop.
 
-Each round gives every server the same fresh prompts, one server after another, so that a slow spell of the machine
-falls on all alike. A rate counts from the first request sent to the last token received, prompts included.
+Each round gives every server the same fresh prompts, one after another and in a turning order, so that a slow spell of
+the machine falls on all alike. A rate counts from the first request sent to the last token received, prompts included.
 """
 
 import asyncio
 import itertools
 import json
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from contextlib import ExitStack, closing
 from statistics import median
 
@@ -22,7 +22,7 @@ from trimtab.engines.llamacpp.weights import Weights
 from trimtab.engines.protocol import Run
 
 BARE, TOKENS = "bare loop", 48
-ROUNDS = {1: 7, 8: 3}  # For each number of clients.
+ROUNDS = {1: 32, 8: 16}  # For each number of clients.
 PERSON = {
     "type": "object",
     "properties": {"name": {"type": "string"}, "town": {"type": "string"}, "age": {"type": "integer"}},
@@ -36,6 +36,7 @@ SETTINGS = {
     "top-p alone": DEFAULTS | {"top_k": 0, "min_p": 0.0, "ignore_eos": True},
     "JSON schema": DEFAULTS | {"json_schema": PEOPLE},
 }
+_SETTLE = 0.03  # Seconds, in which the last one's threads stop spinning.
 _serials = itertools.count(100)
 
 
@@ -96,11 +97,16 @@ def measure(urls, context, encode):
     for clients, count in ROUNDS.items():
         for index, (setting, knobs) in itertools.product(range(count), SETTINGS.items()):
             prompts = [fresh_prompt() for _ in range(clients)]
-            rounds[clients, setting, BARE].append(bare_round(context, [*map(encode, prompts)]))
-            for server, url in urls.items():
-                if server != PYTHON or index < 3 / clients:  # It is slow, and serves one client at a time.
-                    bodies = [body_for(server, knobs, prompt, index + row) for row, prompt in enumerate(prompts)]
-                    rounds[clients, setting, server].append(asyncio.run(serve_round(url, bodies)))
+            order = deque([BARE, *(server for server in urls if server != PYTHON)])
+            order.rotate(index)
+            for server in [*order, *({PYTHON} & urls.keys() if index < 3 / clients else ())]:  # That one is slow.
+                bodies = [body_for(server, knobs, prompt, index + row) for row, prompt in enumerate(prompts)]
+                time.sleep(_SETTLE)
+                rounds[clients, setting, server].append(
+                    bare_round(context, [*map(encode, prompts)])
+                    if server == BARE
+                    else asyncio.run(serve_round(urls[server], bodies))
+                )
     return rounds
 
 
@@ -110,12 +116,15 @@ def show(rounds, names):
         rows = [[*case, *(median(each[part] for each in rounds[*case, name]) for name in names)] for case in cases]
         report.table(f"{title}, on {servers.THREADS} threads", ["clients", "sampling", *names], rows)
 
+    def ratios(case, ours, theirs):
+        return [a[0] / b[0] for a, b in zip(rounds[*case, ours], rounds[*case, theirs], strict=True)]
+
     def ratio(case, ours, theirs):
-        return median(a[0] / b[0] for a, b in zip(rounds[*case, ours], rounds[*case, theirs], strict=True))
+        return median(ratios(case, ours, theirs))
 
     pairs = [(ours, theirs) for theirs in (BARE, LLAMA) if theirs in names for ours in (FAST, TRIMTAB)]
     pairs.append((TRIMTAB, FAST))
-    rows = [[*case, *(ratio(case, *pair) for pair in pairs)] for case in cases]
+    rows = [[*case, *(report.with_error(ratios(case, *pair)) for pair in pairs)] for case in cases]
     header = ["clients", "sampling", *(" ÷ ".join(pair) for pair in pairs)]
     report.table("Speed ratios within a round; the last is the cost of repeatability", header, rows)
     for case in cases:

@@ -2,8 +2,10 @@
 
 import os
 import platform
+import random
 import re
 from pathlib import Path
+from statistics import median, stdev
 
 
 def hardware():
@@ -21,6 +23,13 @@ def _cell(value):
     if not isinstance(value, float):
         return "–" if value is None else str(value)
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.1f}" if abs(value) >= 10 else f"{value:.2f}"
+
+
+def with_error(values):
+    """The median, and its standard error by the bootstrap."""
+    chance = random.Random(0)
+    error = stdev(median(chance.choices(values, k=len(values))) for _ in range(1000))
+    return f"{median(values):.2f} ± {error:.2f}"
 
 
 def table(title, header, rows):
