@@ -147,6 +147,26 @@ def test_a_seed_gives_the_same_text_amid_any_traffic(scripted, can_truncate):
         assert [choice.tokens for choice in stream.result().choices] == [choice.tokens for choice in expected[index]]
 
 
+def test_shared_passes_give_each_request_its_own_rows_amid_traffic_and_faults(scripted):
+    def exact(**options):
+        """Its logits depend on the tokens alone, however they were evaluated."""
+        model = scripted(**options)
+        model.engine.logits = lambda tokens: 4 * np.random.default_rng(tokens).random(len(model.tokenizer))
+        return model
+
+    def outcome(stream):
+        result = stream.result()
+        return result.start.prompt, [choice.tokens for choice in result.choices]
+
+    chance, alone, model = random.Random(8), exact(), exact(repeatable=False, slots=5, chunk=8)
+    extras = [{}, {"n": 3}, {"regex": "ab[a-z]cde[0-9]+"}, {"regex": "[ab]cd[ef]gh", "logprobs": 1}, {"logprobs": 2}]
+    requests = [(LONG_PROMPT[: chance.randint(1, 40)], SHORT.replace(**chance.choice(extras))) for _ in range(80)]
+    expected = [outcome(alone.stream_complete(*request, echo=True)) for request in requests]
+    model.engine.fault = lambda call: len(call.slots) > 2 and chance.random() < 0.1 and GenerationError("a fault")
+    assert list(map(outcome, [model.stream_complete(*request, echo=True) for request in requests])) == expected
+    assert any(call.kind == "prefill" and len(call.slots) > 2 for call in model.engine.calls)
+
+
 def test_a_reply_serves_the_next_prompt_only_if_repeatability_is_given_up(scripted):
     for repeatable, cached in ((True, 100), (False, 105)):
         model = scripted("123456", repeatable=repeatable)

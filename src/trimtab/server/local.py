@@ -142,7 +142,9 @@ class _Inbox:
     async def take(self) -> Batch:
         """The events since the last call; none once all have been taken."""
         if self._resting:
-            alarm = self._loop.call_later(_PACE - self._loop.time() % _PACE, self._arrived.set)  # One wake for all.
+            # On a beat that all streams share, so that one wake serves them. A timer may be a millisecond early.
+            beat = (self._loop.time() + 0.002) // _PACE + 1
+            alarm = self._loop.call_at(beat * _PACE, self._arrived.set)
             await self._arrived.wait()
             alarm.cancel()
         soon = self._loop.time() + _PACE / 2
