@@ -1,3 +1,8 @@
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import torch
@@ -5,6 +10,14 @@ import torch
 from tests.sampling.cases import random_knobs, random_row
 from trimtab import BatchSamplingError, Knobs, Sampler, SamplingError, sample_batch
 from trimtab.errors import BadLogitsError
+from trimtab.sampling.helpers import on_threads
+
+AFTER_A_FORK = """
+import os, numpy, trimtab
+draw = lambda: trimtab.sample_batch([trimtab.Sampler(trimtab.Knobs(top_k=1), 2) for _ in "ab"], numpy.eye(2), threads=2)
+draw()
+print(os.waitstatus_to_exitcode(os.wait()[1]) if os.fork() else os._exit(draw() != [0, 1]))
+"""
 
 
 def mixed_samplers(tokenizer):
@@ -53,3 +66,25 @@ def test_a_malformed_batch_draws_nothing():
         with pytest.raises(ValueError, match=words):
             sample_batch(samplers, rows, threads=threads)
     assert first.tokens == second.tokens == sample_batch([], []) == []
+
+
+def test_callers_on_several_threads_each_get_helpers_and_leave_them_for_the_next():
+    def threads_used(_):
+        together, used = threading.Barrier(3), set()
+        on_threads(lambda: used.add(threading.get_ident()) or together.wait(30), 3)
+        return used
+
+    with ThreadPoolExecutor(4) as pool:
+        calls = list(pool.map(threads_used, range(40)))
+    assert {len(used) for used in calls} == {3}
+    assert threads_used(None) == threads_used(None)
+
+
+def test_a_helpers_failure_reaches_the_caller():
+    caller = threading.get_ident()
+    with pytest.raises(ZeroDivisionError):
+        on_threads(lambda: 1 / (threading.get_ident() == caller), 2)
+
+
+def test_threads_work_in_a_forked_process():
+    assert subprocess.run([sys.executable, "-c", AFTER_A_FORK], capture_output=True, timeout=120).stdout == b"0\n"

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import os
+import ctypes
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -13,9 +11,12 @@ from numpy.typing import NDArray
 
 from trimtab.errors import BatchSamplingError, SamplingError
 from trimtab.sampling import native
+from trimtab.sampling.helpers import on_threads
 from trimtab.sampling.kernels import entries
 from trimtab.sampling.kernels.layout import NOT_RUN
 from trimtab.sampling.sampler import Sampler
+
+_MOST_THREADS = 32  # Each keeps a workspace of eight rows for good.
 
 
 def sample_batch(samplers: Sequence[Sampler], rows: Any, *, threads: int = 1) -> list[int]:
@@ -47,6 +48,8 @@ def sample_batch(samplers: Sequence[Sampler], rows: Any, *, threads: int = 1) ->
     jobs[:, 0], jobs[:, 1] = states, addresses
     _run(jobs, max(sizes), threads)
     tokens: list[Any] = jobs[:, 2].tolist()
+    if not tended and min(tokens) >= 0:
+        return tokens
     for index in sorted({*tended, *(index for index, token in enumerate(tokens) if token < 0)}):
         sampler, result, tokens[index] = samplers[index], tokens[index], None
         try:
@@ -63,26 +66,16 @@ def _addressed(samplers: Sequence[Sampler], rows: Any, sizes: set[int]) -> tuple
     """The rows as float32, which the caller must keep alive, and the address of each."""
     if getattr(rows, "ndim", None) == 2 and sizes == {rows.shape[1]}:
         matrix = native.as_float32(rows)
-        return matrix, matrix.ctypes.data + np.arange(len(matrix)) * (matrix.shape[1] * matrix.itemsize)
+        first = matrix.ctypes.data
+        return matrix, np.arange(first, first + matrix.nbytes, matrix.shape[1] * matrix.itemsize)
     listed = [native.as_row(row, sampler.vocab_size) for row, sampler in zip(rows, samplers, strict=True)]
     return listed, np.array([row.ctypes.data for row in listed], np.int64)
 
 
-@cache
-def _pool(process: int) -> ThreadPoolExecutor:
-    """One for each process, since threads do not survive a fork."""
-    return ThreadPoolExecutor(thread_name_prefix="trimtab-sampler")
-
-
 def _run(jobs: NDArray[np.int64], vocab_size: int, threads: int) -> None:
-    next_job = np.zeros(1, np.int64)
+    next_job = ctypes.c_int64()
 
     def work() -> None:
-        entries.run_many(jobs, next_job.ctypes.data, native.workspace(vocab_size).address)
+        entries.run_many(jobs, ctypes.addressof(next_job), native.workspace(vocab_size).address)
 
-    helpers = [_pool(os.getpid()).submit(work) for _ in range(min(threads, len(jobs)) - 1)]
-    try:
-        work()
-    finally:
-        for helper in helpers:
-            helper.result()
+    on_threads(work, min(threads, len(jobs), _MOST_THREADS))
