@@ -58,8 +58,8 @@ def ratios(path):
 
 
 def main():
+    rows = [["Q8_0", *row] for row in ratios(servers.model_file())]
     with tempfile.TemporaryDirectory() as folder:
-        files = {"Q8_0": servers.model_file()}
-        files["Q4_0"] = quantize(*gguf_for(SMOL, "float16"), Path(folder, "Q4_0.gguf"), "Q4_0")
-        rows = [[kind, *row] for kind, path in files.items() for row in ratios(path)]
+        path = quantize(*gguf_for(SMOL, "float16"), Path(folder, "Q4_0.gguf"), "Q4_0")
+        rows += [["Q4_0", *row] for row in ratios(path)]
     report.table("Repeatable ÷ not repeatable, in speed", ["weights", "tokens so far", *SHAPES], rows)
