@@ -4,6 +4,7 @@ import asyncio
 import socket
 import time
 from email.utils import formatdate
+from types import SimpleNamespace
 
 import pytest
 
@@ -101,8 +102,9 @@ def test_an_error_as_the_first_event_is_an_http_error(upstream, gateway, kind, s
 
 @only("vllm")
 def test_a_retry_sends_the_same_body_after_the_wait_that_was_asked(upstream, gateway, monkeypatch):
-    waits, sleep = [], asyncio.sleep
-    monkeypatch.setattr(asyncio, "sleep", lambda seconds: waits.append(seconds) or sleep(0))
+    waits, own = [], SimpleNamespace(**vars(asyncio))  # Other tests' servers are still running, and sleep too.
+    own.sleep = lambda seconds: waits.append(seconds) or asyncio.sleep(0)
+    monkeypatch.setattr(transport, "asyncio", own)
     upstream.replies += [Reply([CUT], status=None), Reply(status=429, headers={"Retry-After": "3"})]
     assert gateway.ask().text == "Rain falls 🌧"
     assert ([seen.body for seen in upstream.seen], waits) == ([upstream.body] * 3, [0, 3])
