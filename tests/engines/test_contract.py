@@ -145,6 +145,12 @@ def test_a_bad_call_is_refused_and_changes_nothing(engine, call):
     assert_logits_of(engine, [5, 6, 7, 8], decode(engine, [(0, 3, 8)]))
 
 
+def test_a_run_is_at_most_one_chunk(checkpoint, opened):
+    engine = opened(checkpoint, context=256)
+    with pytest.raises(GenerationError, match="the number of tokens"):
+        prefill(engine, 0, 0, [1] * (engine.chunk + 1))
+
+
 @both
 def test_every_slot_holds_a_whole_context_at_once(engine):
     for slot in range(engine.slots):

@@ -30,8 +30,8 @@ class CheckedEngine(ABC):
         groups: list[list[Run]] = []
         lone = sorted([run for run in runs if len(run.tokens) == 1])
         for group in [*([run] for run in runs if len(run.tokens) != 1), *([lone] if lone else ())]:
-            if groups and self._mixes(groups[-1] + group):
-                groups[-1] += group
+            if groups and self._fits(joined := groups[-1] + group) and self._mixes(joined):
+                groups[-1] = joined
             else:
                 groups.append(group)
         return groups
@@ -79,7 +79,7 @@ class CheckedEngine(ABC):
 
     @abstractmethod
     def _evaluate(self, runs: Sequence[Run]) -> Sequence[NDArray[np.float32]]:
-        """They may be any runs, with at most `chunk` tokens in all beyond one for each."""
+        """They may be any runs that fit one pass."""
 
     @abstractmethod
     def _truncate(self, slot: int, length: int) -> int:
@@ -95,27 +95,31 @@ class CheckedEngine(ABC):
     def _forget(self, slot: int, length: int) -> None:
         del self._held[slot][self._truncate(slot, length) :]
 
+    def _fits(self, runs: Sequence[Run]) -> bool:
+        """A pass has room for a token of each slot, and one chunk more."""
+        return sum(len(run.tokens) - 1 for run in runs) <= self.chunk
+
     def _check_slot(self, slot: int) -> None:
         if self._closed:
             raise GenerationError("the model is closed")
         _check("the slot", slot, 0, self.slots - 1)
 
     def _check_runs(self, runs: Sequence[Run]) -> None:
-        last, beyond_one = len(self.tokenizer) - 1, 0
+        last = len(self.tokenizer) - 1
         for slot, start, tokens, outputs in runs:
             self._check_slot(slot)
             if start != len(self._held[slot]):
                 raise GenerationError(f"slot {slot} holds {len(self._held[slot])} tokens, not {brief(start)}")
             if start + len(tokens) > self.context:
                 raise GenerationError(f"slot {slot} is full: its context is {self.context} tokens")
+            _check("the number of tokens", len(tokens), 1, self.chunk)
             _check("the number of outputs", outputs, 1, len(tokens))
             for token in tokens:
                 _check("a token id", token, 0, last)
-            beyond_one += len(tokens) - 1
         if not runs or len({run.slot for run in runs}) < len(runs):
             raise GenerationError(f"a pass needs one or more different slots, not {[run.slot for run in runs]}")
-        if beyond_one > self.chunk:
-            raise GenerationError(f"{beyond_one + len(runs)} tokens are too many for one pass")
+        if not self._fits(runs):
+            raise GenerationError(f"{sum(len(run.tokens) for run in runs)} tokens are too many for one pass")
 
 
 def _check(what: str, value: int, least: int, most: int) -> None:

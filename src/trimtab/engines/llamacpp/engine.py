@@ -71,9 +71,9 @@ class LlamaCppEngine(CheckedEngine):
 
     def _mixes(self, runs: Sequence[Run]) -> bool:
         """Never with separate caches, where llama.cpp would cut the runs to one length and leave lone tokens."""
-        tokens = sum(len(run.tokens) for run in runs)
-        if self._native.separate or tokens - len(runs) > self.chunk:
+        if self._native.separate:
             return False
+        tokens = sum(len(run.tokens) for run in runs)
         longer = sum(len(run.tokens) > 1 for run in runs)
         saved_passes = min(longer, len(runs) - 1)
         looks = tokens * sum(run.start + len(run.tokens) for run in runs)
