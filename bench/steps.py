@@ -104,6 +104,7 @@ def extras():
         cost = time_on_row(Sampler(base.replace(**values), WIDE, history(4000), tokenizer=tokenizer).draw, rows)
         lines.append([name, cost, cost / read])
     table(f"`Sampler.draw` at T 0.8 and top-p 0.95, {WIDE:,} logits", ["with", "microseconds", "reads"], lines)
+    target("reads of the row, with the dearest of these", max(line[-1] for line in lines), at_most=12)
 
 
 def time_batches(rows):
