@@ -27,10 +27,14 @@ class Job:
     next_choice: int = 0
     finished_choices: int = 0
     logits: Logits | None = None  # After the prompt. Every choice starts from these.
-    prefilling: bool = False
     started: float = 0.0
     cached: int = 0
     scored: list[Token] = field(default_factory=list)
+
+    @property
+    def prefilling(self) -> bool:
+        """Whether its first choice has a slot, and is still evaluating the prompt."""
+        return self.next_choice > 0 and self.logits is None
 
     @property
     def scoring(self) -> bool:

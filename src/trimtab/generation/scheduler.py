@@ -14,6 +14,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeVar, TypeVarTuple
 
 from trimtab.engines.protocol import Engine, Run
 from trimtab.errors import GenerationError, TrimtabError
@@ -27,6 +28,8 @@ from trimtab.sampling.logprobs import raw_logprobs
 from trimtab.sampling.native import Logits
 from trimtab.sampling.sampler import Draw
 
+T = TypeVar("T")
+Ts = TypeVarTuple("Ts")
 _log = logging.getLogger(__name__)
 
 
@@ -99,10 +102,7 @@ class Scheduler:
             elif job.prefilling:
                 place, reserved = place + 1, reserved + job.plan.knobs.n - job.next_choice
             else:
-                try:
-                    self._start(job)
-                except BaseException as error:
-                    self._fail(job, error)
+                self._attempt(job, self._start, job)
 
     def _start(self, job: Job) -> None:
         prompt = job.plan.prompt
@@ -110,7 +110,7 @@ class Scheduler:
         self._tasks.append(task)
         job.next_choice += 1
         if job.logits is None:
-            job.prefilling, job.started, job.cached = True, time.monotonic(), task.slot.length
+            job.started, job.cached = time.monotonic(), task.slot.length
         elif task.slot.length == len(prompt):
             self._begin(task)
             self._report(task)
@@ -123,7 +123,7 @@ class Scheduler:
             waiting.sort(key=lambda task: len(task.job.plan.prompt) - task.slot.length)
         runs: dict[_Task, Run] = {}
         for task in waiting:
-            if not budget or task.job.over or not self._catch_up(task, runs):
+            if not (budget and self._attempt(task.job, self._catch_up, task, runs)):
                 continue
             job, start, shortest = task.job, task.slot.length, self._slots.shortest_run
             left = len(job.plan.prompt) - start
@@ -141,11 +141,7 @@ class Scheduler:
         if job.logits is not None:
             return True
         coming = (other.job.plan.prompt[: run.start + len(run.tokens)] for other, run in runs.items())
-        try:
-            ready = self._slots.catch_up(slot, job.plan.prompt, self._reusable(job), coming)
-        except BaseException as error:
-            self._fail(job, error)
-            return False
+        ready = self._slots.catch_up(slot, job.plan.prompt, self._reusable(job), coming)
         job.cached = max(job.cached + slot.length - held, 0)
         return ready
 
@@ -159,19 +155,15 @@ class Scheduler:
         return max(len(plan.prompt) - self._slots.shortest_run, 0)  # The last token's logits are needed.
 
     def _reply_runs(self) -> dict[_Task, Run]:
-        runs: dict[_Task, Run] = {}
-        for task in self._tasks:
-            sequence, slot = task.sequence, task.slot
-            if sequence is None or task.job.over:
-                continue
-            try:
-                self._slots.rewind(slot, len(task.job.plan.prompt) + sequence.evaluated)
-            except BaseException as error:
-                self._fail(task.job, error)
-                continue
-            pending = sequence.pending
-            runs[task] = Run(slot.index, slot.length, pending, len(pending) if sequence.wants_every_row else 1)
-        return runs
+        replying = [task for task in self._tasks if task.sequence]
+        return {task: run for task in replying if (run := self._attempt(task.job, self._reply_run, task))}
+
+    def _reply_run(self, task: _Task) -> Run:
+        sequence, slot = task.sequence, task.slot
+        assert sequence is not None
+        self._slots.rewind(slot, len(task.job.plan.prompt) + sequence.evaluated)
+        pending = sequence.pending
+        return Run(slot.index, slot.length, pending, len(pending) if sequence.wants_every_row else 1)
 
     def _evaluate(self, runs: list[Run], tasks: dict[int, _Task]) -> None:
         runs = [run for run in runs if not tasks[run.slot].job.over]
@@ -179,7 +171,12 @@ class Scheduler:
         try:
             results = self._engine.evaluate(runs) if runs else ()
         except BaseException as error:
-            self._retry_alone(runs, tasks, error)
+            for run in runs:  # Each alone, so that only the request at fault fails.
+                job = tasks[run.slot].job
+                if len(runs) > 1 and self._attempt(job, self._engine.truncate, run.slot, run.start) == run.start:
+                    self._evaluate([run], tasks)
+                else:
+                    self._fail(job, error)
             return
         self.timings.engine += time.perf_counter() - began
         for run in runs:  # All first, since a failure below empties the slots of its job.
@@ -189,27 +186,17 @@ class Scheduler:
                 task.slot.prompt += run.tokens
         for run, rows in zip(runs, results, strict=True):
             task = tasks[run.slot]
-            self._attempt(self._advance if task.sequence else self._after_chunk, task, rows)
+            self._attempt(task.job, self._advance if task.sequence else self._after_chunk, task, rows)
         for run in runs:  # Only now, since a reader that wakes would take the GIL at every draw.
-            self._attempt(self._report, tasks[run.slot])
+            self._attempt(tasks[run.slot].job, self._report, tasks[run.slot])
 
-    def _attempt(self, work: Callable[..., None], task: _Task, *arguments: object) -> None:
-        if not task.job.over:
-            try:
-                work(task, *arguments)
-            except BaseException as error:
-                self._fail(task.job, error)
-
-    def _retry_alone(self, runs: list[Run], tasks: dict[int, _Task], error: BaseException) -> None:
-        """So that only the request at fault fails."""
-        for run in runs:
-            try:
-                if len(runs) == 1 or self._engine.truncate(run.slot, run.start) != run.start:
-                    raise error
-            except BaseException as cause:
-                self._fail(tasks[run.slot].job, cause)
-            else:
-                self._evaluate([run], tasks)
+    def _attempt(self, job: Job, work: Callable[[*Ts], T], *arguments: *Ts) -> T | None:
+        """None if the job is over, or if the work fails it."""
+        try:
+            return None if job.over else work(*arguments)
+        except BaseException as error:
+            self._fail(job, error)
+            return None
 
     def _after_chunk(self, task: _Task, rows: Logits) -> None:
         job, plan = task.job, task.job.plan
@@ -220,7 +207,7 @@ class Scheduler:
         if task.slot.length < len(plan.prompt):
             return
         if job.logits is None:
-            job.logits, job.prefilling = rows[-1].copy(), False
+            job.logits = rows[-1].copy()
             task.start = job.start_event()
         if not plan.request.evaluate_only:
             self._begin(task)

@@ -48,8 +48,6 @@ def sample_batch(samplers: Sequence[Sampler], rows: Any, *, threads: int = 1) ->
     jobs[:, 0], jobs[:, 1] = states, addresses
     _run(jobs, max(sizes), threads)
     tokens: list[Any] = jobs[:, 2].tolist()
-    if not tended and min(tokens) >= 0:
-        return tokens
     for index in sorted({*tended, *(index for index, token in enumerate(tokens) if token < 0)}):
         sampler, result, tokens[index] = samplers[index], tokens[index], None
         try:

@@ -167,7 +167,6 @@ class State(_Record):
             "memory": np.array([[2 * knobs.mirostat_tau, knobs.adaptive_target]]),
         }
         self.vocab_size, self.prompt_length = vocab_size, len(prompt)
-        self._capacity = 0
         self.extend(prompt)
 
     def _link(self) -> None:
@@ -192,7 +191,7 @@ class State(_Record):
 
     def reserve(self, extra: int) -> None:
         """Make room for more tokens, doubling so that each costs O(1)."""
-        if self.length + extra < self._capacity:
+        if self.length + extra < self.fields["capacity"]:
             return
         capacity = 2 * (self.length + extra) + 64
         for name in ("history", "earlier", "matches", "tally", "memory"):
@@ -200,7 +199,7 @@ class State(_Record):
             grown = np.empty((capacity + 1, *old.shape[1:]), old.dtype)
             grown[: len(old)] = old
             self.attach(name, grown)
-        self._capacity = self.fields["capacity"] = capacity
+        self.fields["capacity"] = capacity
 
     def extend(self, tokens: NDArray[np.int32]) -> None:
         """Append ids that `as_ids` has checked."""
