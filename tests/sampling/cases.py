@@ -53,8 +53,9 @@ def random_knobs(rng, size):
         {"frequency_penalty": uniform(-2, 2), "presence_penalty": uniform(-2, 2)},
         {
             "dry_multiplier": uniform(0, 3),
+            "dry_base": pick(1.0, 1.75, uniform(1, 4)),
             "dry_allowed_length": pick(1, 2, 3),
-            "dry_penalty_last_n": pick(0, 5, 20),
+            "dry_penalty_last_n": pick(0, 5, 20, 100),
             "dry_sequence_breakers": [ids(2) for _ in range(pick(0, 1, 2))],
         },
         {"logit_bias": {token: uniform(-10, 15) for token in ids(6)}},
@@ -74,14 +75,14 @@ def random_knobs(rng, size):
         order=rng.permutation(DEFAULT_ORDER)[: pick(0, 4, len(DEFAULT_ORDER))].tolist(),
         penalize_prompt=pick(True, False),
         count_prompt=pick(True, False),
-        penalty_window=pick(0, 1, 3, 20),
+        penalty_window=pick(0, 1, 3, 20, 100),
         seed=int(rng.integers(-(2**63), 2**63)),
     )
 
 
 def random_prompt(rng, size):
     """From few tokens, so that it repeats itself."""
-    return rng.integers(min(size, rng.choice([2, 8, 300])), size=rng.integers(40)).tolist()
+    return rng.integers(min(size, rng.choice([2, 8, 300])), size=rng.integers(rng.choice([40, 40, 300]))).tolist()
 
 
 def accepts(knobs, tokenizer, text):

@@ -1,12 +1,13 @@
 """The compiled path against the float64 definitions."""
 
 import copy
+from itertools import islice
 
 import numpy as np
 import pytest
 
 from tests.sampling.cases import ROW_KINDS, SIZES, random_knobs, random_prompt, random_row
-from trimtab import Sampler, SamplingError
+from trimtab import Knobs, Sampler, SamplingError
 from trimtab.sampling.reference import ReferenceSampler
 
 NUDGE = 2e-6
@@ -51,8 +52,17 @@ def nudged(reference):
     for factor in 1 + NUDGE * np.array([-1, 1, *np.linspace(-1, 1, 1001)]):
         for name in (name for name in EDGES if not reference.knobs.is_off(name)):
             twin = copy.deepcopy(reference)
-            twin.knobs = twin.knobs.replace(**{name: min(getattr(twin.knobs, name) * factor, 1.0)})
+            value = getattr(twin.knobs, name) * factor
+            if name != "top_n_sigma":  # The others are shares.
+                value = min(value, 1.0)
+            twin.knobs = twin.knobs.replace(**{name: value})
             yield twin
+
+
+def test_a_nudge_is_no_larger_than_a_rounding_error():
+    knobs = Knobs(top_n_sigma=4, top_p=0.9)
+    for twin in islice(nudged(ReferenceSampler(knobs, 5)), 20):
+        assert (twin.knobs.top_n_sigma, twin.knobs.top_p) == pytest.approx((4, 0.9), rel=2 * NUDGE)
 
 
 def rounds_away(seed, kind, sizes):
@@ -87,3 +97,38 @@ def rounds_away(seed, kind, sizes):
 )
 def test_random_knobs_in_random_orders(kind, cases, sizes):
     assert sum(rounds_away(seed, kind, sizes) for seed in range(cases)) <= 1 + cases // 100
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_penalties_over_a_long_history(seed):
+    """Long enough for windows to slide, for repeats to reach hundreds of tokens, and for the history to be moved."""
+    rng = np.random.default_rng(seed)
+    size = 40
+    knobs = Knobs(
+        dry_multiplier=rng.uniform(0.1, 2),
+        dry_base=rng.choice([1.0, 1.02, 1.75, 4.0]),
+        dry_penalty_last_n=int(rng.choice([0, 50, 256])),
+        dry_sequence_breakers=[[39], [1, 2, 1]][: seed % 3],
+        repetition_penalty=rng.uniform(1, 1.5),
+        frequency_penalty=rng.uniform(0, 0.05),
+        count_prompt=seed % 2 == 0,
+        penalty_window=int(rng.choice([0, 64, 300])),
+        seed=seed,
+    )
+    refrain = rng.integers(12, size=rng.integers(1, 60)).tolist()
+    prompt = (refrain * 300)[: rng.choice([0, 20, 300])]
+    fast = Sampler(knobs, size, prompt)
+    reference = ReferenceSampler(knobs, size, prompt)
+    for position in range(240):
+        if position % 8:  # The penalties would never let a repeat grow this long.
+            token = refrain[(len(prompt) + position) % len(refrain)]
+            fast.accept(token)
+            reference.output.append(token)
+            continue
+        row = random_row(rng, "peaked", size)
+        assert fast.probabilities(row) == pytest.approx(reference.probabilities(row), abs=1e-4)
+        assert fast.sample(row) == reference.sample(row)
+        if rng.random() < 0.8:
+            fast.rewind(1)
+            reference.output[-1] = refrain[(len(prompt) + position) % len(refrain)]
+            fast.accept(reference.output[-1])

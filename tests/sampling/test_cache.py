@@ -46,11 +46,17 @@ def test_either_folder_is_enough(folders, unusable):
     assert [compiles(), compiles()] == [True, False]
 
 
+def test_a_cache_folder_that_cannot_be_written_is_named_even_so(folders, caplog):
+    block(folders[0])
+    compiles()
+    assert f"cannot be saved in {folders[0]}, so each fresh install or container compiles" in caplog.text
+
+
 def test_with_nowhere_to_write_it_works_and_says_what_to_set(folders, caplog):
     for folder in folders:
         block(folder)
     assert [compiles(), compiles()] == [True, True]
-    assert caplog.text.count("TRIMTAB_CACHE") == caplog.text.count("Compiling once") == 1
+    assert caplog.text.count("TRIMTAB_CACHE") == caplog.text.count("every start compiles") == 1
 
 
 def test_a_damaged_file_is_replaced(folders, tmp_path):

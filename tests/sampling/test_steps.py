@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 from trimtab import Knobs, Sampler
+from trimtab.knobs.steps import STEPS
+from trimtab.sampling.kernels.dispatch import OPS, dispatcher
 from trimtab.sampling.reference import ReferenceSampler
 
 P = [0.5, 0.2, 0.15, 0.1, 0.05]  # Its entropy is 1.3331 nats, and its logits' deviation 0.7635.
@@ -170,3 +172,12 @@ def test_extreme_knobs_and_logits_still_give_a_distribution(cases):
 @pytest.mark.parametrize("temperature", [5e-324, 1e-40, 1e-6])
 def test_a_tiny_temperature_is_greedy(temperature):
     assert Sampler(Knobs(temperature=temperature, top_p=0.9), 5).sample(LOGITS[::-1]) == 4
+
+
+def test_every_declared_step_has_its_reference():
+    assert [name for name in STEPS if not hasattr(ReferenceSampler, name)] == []
+
+
+def test_a_step_without_a_kernel_fails_on_import():
+    with pytest.raises(NotImplementedError, match="top_h"):
+        dispatcher([*OPS, "top_h"])

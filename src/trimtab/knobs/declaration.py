@@ -51,9 +51,16 @@ class Knob(Generic[T, Default]):
         return {**self.rule.json_schema(), "description": self.description, **default}
 
 
-SAMPLING, TRUNCATION, PENALTIES, TOKENS = "Sampling", "More truncation", "Penalties", "Tokens"
-LENGTH, OUTPUT, CONSTRAINT = "Length and stops", "Output", "Constraints"
-_SHARE, _MASS, _UNIT = number(ge=0, le=1), number(gt=0, le=1), (0.0, 1.0)
+SAMPLING = "Sampling"
+TRUNCATION = "More truncation"
+PENALTIES = "Penalties"
+TOKENS = "Tokens"
+LENGTH = "Length and stops"
+OUTPUT = "Output"
+CONSTRAINT = "Constraints"
+_SHARE = number(ge=0, le=1)
+_MASS = number(gt=0, le=1)
+_UNIT = (0.0, 1.0)
 _NO_IDS: tuple[int, ...] = ()
 _NO_TEXTS: tuple[str, ...] = ()
 

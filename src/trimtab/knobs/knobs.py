@@ -91,7 +91,8 @@ class Knobs(Declaration):
 
     def over(self, defaults: Knobs) -> Knobs:
         """These knobs, with `defaults` filling in what they leave unset and do not contradict."""
-        upper, lower = self._checked, defaults._checked
+        upper = self._checked
+        lower = defaults._checked
         merged = Checked({}, lower.spelling | upper.spelling, lower.warnings + upper.warnings)
         shared = upper.stages.get("", {})
         below = yielding(lower.stages.get("", {}), shared)

@@ -140,5 +140,6 @@ def _slips(typed: str, name: str) -> int:
             row.append(min(above[j + 1] + 1, row[j] + 1, above[j] + (letter != wanted)))
             if i and j and letter == name[j - 1] and typed[i - 1] == wanted:
                 row[-1] = min(row[-1], before[j - 1] + 1)
-        before, above = above, row
+        before = above
+        above = row
     return above[-1]

@@ -60,7 +60,8 @@ def _bounds(kind: str, ge: float | None, gt: float | None, le: float | None) -> 
 
 
 def number(*, ge: float | None = None, gt: float | None = None, le: float | None = None) -> Rule[float]:
-    low, high = -_LARGEST if ge is None else ge, _LARGEST if le is None else le
+    low = -_LARGEST if ge is None else ge
+    high = _LARGEST if le is None else le
 
     def read(value: Any) -> float:
         _require(isinstance(value, int | float) and not isinstance(value, bool))
@@ -154,8 +155,10 @@ FLAG = Rule("true or false", {"type": "boolean"}, _flag)
 SEED = integer(ge=-INT64_MAX - 1, le=INT64_MAX, text="a signed 64-bit integer")
 TEXT = Rule("a string that is not empty", {"type": "string", "minLength": 1}, _text)
 _ANY_TEXT = Rule("a string", {"type": "string"}, _any_text)
-_ID, _FINITE = integer(ge=0, text="a token id"), number()
-_TEXT_LIST, _NAMES = _list_of(TEXT, "a list of strings"), _list_of(_ANY_TEXT, "a list of names")
+_ID = integer(ge=0, text="a token id")
+_FINITE = number()
+_TEXT_LIST = _list_of(TEXT, "a list of strings")
+_NAMES = _list_of(_ANY_TEXT, "a list of names")
 
 TEXTS = Rule(
     "a string or a list of strings, none empty",

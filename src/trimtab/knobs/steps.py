@@ -1,39 +1,66 @@
-"""The names of the sampler's steps, their default order, and the steps that users add."""
+"""The one table of the sampler's steps, and the steps that users add."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Callable
+from enum import Enum, auto
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias, TypeVar
 
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-# Each step, and the knobs that turn it on by leaving their defaults.
-SWITCHES: dict[str, tuple[str, ...]] = {
-    "bias": ("logit_bias",),
-    "repetition": ("repetition_penalty",),
-    "frequency": ("frequency_penalty", "presence_penalty"),
-    "dry": ("dry_multiplier",),
-    "temperature": ("temperature", "dynatemp_range"),
-    "smoothing": ("smoothing_factor",),
-    "top_n_sigma": ("top_n_sigma",),
-    "top_k": ("top_k",),
-    "tail_free": ("tail_free_z",),
-    "top_p": ("top_p",),
-    "min_p": ("min_p",),
-    "typical": ("typical_p",),
-    "top_a": ("top_a",),
-    "epsilon": ("epsilon_cutoff",),
-    "eta": ("eta_cutoff",),
-    "xtc": ("xtc_probability",),
-    "mirostat": ("mirostat",),
-    "adaptive_p": ("adaptive_target",),
+
+class StepKind(Enum):
+    PENALTY = auto()  # Changes particular tokens' logits. Greedy decoding runs only these.
+    SCALING = auto()  # Changes every logit, and keeps their ranking.
+    TRUNCATION = auto()  # Removes tokens, by the distribution alone.
+    DYNAMIC = auto()  # Acts by chance, or on what it has learned from earlier draws.
+
+
+class Step(NamedTuple):
+    kind: StepKind
+    switches: tuple[str, ...]  # The knobs that turn it on, by leaving their defaults.
+    tuning: tuple[str, ...] = ()  # The knobs that matter only while it is on.
+
+
+_EXEMPTIONS = ("protected_tokens", "penalize_newline")
+_DRY_TUNING = ("dry_base", "dry_allowed_length", "dry_penalty_last_n", "dry_sequence_breakers")
+
+# In the default order. Each has a method of its name in `ReferenceSampler`, and a `@step` kernel of its name.
+STEPS = {
+    "bias": Step(StepKind.PENALTY, ("logit_bias",), _EXEMPTIONS),
+    "repetition": Step(StepKind.PENALTY, ("repetition_penalty",), ("penalize_prompt", "penalty_window", *_EXEMPTIONS)),
+    "frequency": Step(
+        StepKind.PENALTY, ("frequency_penalty", "presence_penalty"), ("count_prompt", "penalty_window", *_EXEMPTIONS)
+    ),
+    "dry": Step(StepKind.PENALTY, ("dry_multiplier",), ("penalize_prompt", *_EXEMPTIONS, *_DRY_TUNING)),
+    "temperature": Step(StepKind.SCALING, ("temperature", "dynatemp_range")),
+    "smoothing": Step(StepKind.SCALING, ("smoothing_factor",), ("smoothing_curve",)),
+    "top_n_sigma": Step(StepKind.TRUNCATION, ("top_n_sigma",), ("min_keep",)),
+    "top_k": Step(StepKind.TRUNCATION, ("top_k",)),
+    "tail_free": Step(StepKind.TRUNCATION, ("tail_free_z",), ("min_keep",)),
+    "top_p": Step(StepKind.TRUNCATION, ("top_p",), ("min_keep",)),
+    "min_p": Step(StepKind.TRUNCATION, ("min_p",), ("min_keep",)),
+    "typical": Step(StepKind.TRUNCATION, ("typical_p",), ("min_keep",)),
+    "top_a": Step(StepKind.TRUNCATION, ("top_a",), ("min_keep",)),
+    "epsilon": Step(StepKind.TRUNCATION, ("epsilon_cutoff",), ("min_keep",)),
+    "eta": Step(StepKind.TRUNCATION, ("eta_cutoff",), ("min_keep",)),
+    "xtc": Step(StepKind.DYNAMIC, ("xtc_probability",), ("xtc_threshold", "min_keep")),
+    "mirostat": Step(StepKind.DYNAMIC, ("mirostat",), ("mirostat_tau", "mirostat_eta", "min_keep")),
+    "adaptive_p": Step(StepKind.DYNAMIC, ("adaptive_target",), ("adaptive_decay",)),
 }
-DEFAULT_ORDER = tuple(SWITCHES)
-PENALTY_STEPS = ("bias", "repetition", "frequency", "dry")  # All that greedy decoding runs, beside users' steps.
 INFILL = "infill"  # It has no knob, so it runs only where `order` names it.
+
+
+def steps_of_kind(kind: StepKind) -> tuple[str, ...]:
+    return tuple(name for name, step in STEPS.items() if step.kind is kind)
+
+
+DEFAULT_ORDER = tuple(STEPS)
+SWITCHES = {name: step.switches for name, step in STEPS.items()}
+PENALTY_STEPS = steps_of_kind(StepKind.PENALTY)
 
 
 class History(NamedTuple):
@@ -56,7 +83,7 @@ def register_step(name: str, *, override: bool = False) -> Callable[[_Step], _St
     """
     if not re.fullmatch(r"[a-z][a-z0-9_]*", name):
         raise ValueError(f"a step's name is lower-case letters, digits and underscores, not {name!r}")
-    if name in SWITCHES or name == INFILL:
+    if name in STEPS or name == INFILL:
         raise ValueError(f"{name!r} is a built-in step")
     if name in CUSTOM_STEPS and not override:
         raise ValueError(f"a step named {name!r} is already registered; pass override=True to replace it")

@@ -13,7 +13,7 @@ from trimtab.errors import BatchSamplingError, SamplingError
 from trimtab.sampling import native
 from trimtab.sampling.helpers import on_threads
 from trimtab.sampling.kernels import entries
-from trimtab.sampling.kernels.layout import NOT_RUN
+from trimtab.sampling.kernels.layout import JOB_LOGITS, JOB_RESULT, JOB_STATE, NOT_RUN
 from trimtab.sampling.sampler import Sampler
 
 _MOST_THREADS = 32  # Each keeps a workspace of eight rows for good.
@@ -45,11 +45,14 @@ def sample_batch(samplers: Sequence[Sampler], rows: Any, *, threads: int = 1) ->
             errors[index] = error
 
     jobs = np.empty((len(samplers), 3), np.int64)
-    jobs[:, 0], jobs[:, 1] = states, addresses
+    jobs[:, JOB_STATE] = states
+    jobs[:, JOB_LOGITS] = addresses
     _run(jobs, max(sizes), threads)
-    tokens: list[Any] = jobs[:, 2].tolist()
+    tokens: list[Any] = jobs[:, JOB_RESULT].tolist()
     for index in sorted({*tended, *(index for index, token in enumerate(tokens) if token < 0)}):
-        sampler, result, tokens[index] = samplers[index], tokens[index], None
+        sampler = samplers[index]
+        result = tokens[index]
+        tokens[index] = None
         try:
             if index not in errors:
                 tokens[index] = sampler.sample(rows[index]) if result == NOT_RUN else sampler._record(result)

@@ -14,7 +14,8 @@ _Inbox = SimpleQueue[tuple[Callable[[], None], _Outcomes]]
 
 def on_threads(work: Callable[[], None], count: int) -> None:
     """Call `work` on so many threads at once, this one among them, and wait for all."""
-    idle, outcomes = _idle(os.getpid()), _Outcomes()
+    idle = _idle(os.getpid())
+    outcomes = _Outcomes()
     helpers = [_take(idle) for _ in range(count - 1)]
     for helper in helpers:
         helper.put((work, outcomes))

@@ -14,12 +14,14 @@ _MOST_MERGED = 256  # Merging compares every pair, and lesser tokens add too lit
 
 class InfillStep:
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._pieces, self._ends = tokenizer.pieces, list(tokenizer.end_tokens)
+        self._pieces = tokenizer.pieces
+        self._ends = list(tokenizer.end_tokens)
 
     def __call__(self, logits: NDArray[np.float32], history: History) -> NDArray[np.float64]:
         ids = np.flatnonzero(logits > -np.inf)
         weights = np.exp(logits[ids].astype(np.float64) - logits.max())
-        probabilities, is_end = weights / weights.sum(), np.isin(ids, self._ends)
+        probabilities = weights / weights.sum()
+        is_end = np.isin(ids, self._ends)
         ends = dict(zip(ids[is_end].tolist(), probabilities[is_end].tolist(), strict=True))
         kept = ends
         if 3 * sum(ends.values()) * len(ids) <= probabilities[~is_end].sum():

@@ -30,7 +30,10 @@ def logprobs_in(space: native.Workspace, token: int, count: int) -> Logprobs:
     if not 0 <= token < (space.vocab_size if space.fields["listed"] else space.fields["count"]):
         raise ValueError(f"token {token} is not in the vocabulary")
     logprob, log_mass = entries.summarise(space.address, token, count)
-    kept, top, scale = space.fields["count"], float(space.fields["top"]), float(space.fields["scale"])
-    ids, logits = space.arrays["ids"].view(np.int32)[:kept].tolist(), space.arrays["own"][:kept].tolist()
+    kept = space.fields["count"]
+    top = float(space.fields["top"])
+    scale = float(space.fields["scale"])
+    ids = space.arrays["ids"].view(np.int32)[:kept].tolist()
+    logits = space.arrays["own"][:kept].tolist()
     ranked = sorted(zip(ids, logits, strict=True), key=lambda entry: -entry[1])[:count]
     return Logprobs(logprob, tuple((other, (logit - top) * scale - log_mass) for other, logit in ranked))

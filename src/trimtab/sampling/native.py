@@ -89,7 +89,8 @@ class _Record:
         self._link()
 
     def _link(self) -> None:
-        self.fields, self.address = self._storage[0], self._storage.ctypes.data
+        self.fields = self._storage[0]
+        self.address = self._storage.ctypes.data
         for name, array in self.arrays.items():
             self.fields[name] = array.ctypes.data
 
@@ -113,7 +114,9 @@ class Workspace(_Record):
 
     def survivors(self, given: Logits) -> tuple[NDArray[np.int64], NDArray[np.float64], float]:
         """The candidates' ids, their true logits less the best, and that best. `given` is what was loaded."""
-        count, top, scale = self.fields["count"], float(self.fields["top"]), float(self.fields["scale"])
+        count = self.fields["count"]
+        top = float(self.fields["top"])
+        scale = float(self.fields["scale"])
         own = self.arrays["own"]
         logits = (own if self.fields["logits"] == own.ctypes.data else given)[:count]
         ids = self.arrays["ids"].view(np.int32)[:count].astype(np.int64) if self.fields["listed"] else np.arange(count)
@@ -142,12 +145,15 @@ class State(_Record):
     def __init__(self, knobs: Knobs, vocab_size: int, key: int, prompt: NDArray[np.int32], ends: Sequence[int]) -> None:
         super().__init__(layout.STATE)
         knobs.check_ids(vocab_size)
-        fields, steps = self.fields, knobs.steps
+        fields = self.fields
+        steps = knobs.steps
         for name, kind in layout.NUMERIC_KNOBS.items():
             value = getattr(knobs, name)
             fields[name] = min(value, 2**40) if kind is int else value
         fields["since_breaker"] = 2**40
-        fields["vocab_size"], fields["key"], fields["prompt_length"] = vocab_size, key, len(prompt)
+        fields["vocab_size"] = vocab_size
+        fields["key"] = key
+        fields["prompt_length"] = len(prompt)
         self._attach_ids("banned", "banned_count", as_ids(knobs.banned_tokens, vocab_size, "banned_tokens"))
         self._attach_ids("ends", "end_count", as_ids(ends, vocab_size, "end_tokens"))
         self._attach_ids("bias_tokens", "bias_count", as_ids(knobs.logit_bias, vocab_size, "logit_bias"))
@@ -160,13 +166,14 @@ class State(_Record):
         if "dry" in steps or knobs.no_repeat_ngram_size:
             self.attach("latest", np.zeros(vocab_size, np.int32))
         if "mirostat" in steps or "adaptive_p" in steps:
-            self.attach("noted", np.zeros((2, vocab_size), np.float32))
+            self.attach("feedback_probabilities", np.zeros((2, vocab_size), np.float32))
         self.arrays |= {name: np.empty(0, np.int32) for name in ("history", "earlier", "matches")}
         self.arrays |= {
             "tally": np.empty((0, 3), np.int32),
-            "memory": np.array([[2 * knobs.mirostat_tau, knobs.adaptive_target]]),
+            "feedback": np.array([[2 * knobs.mirostat_tau, knobs.adaptive_target]]),
         }
-        self.vocab_size, self.prompt_length = vocab_size, len(prompt)
+        self.vocab_size = vocab_size
+        self.prompt_length = len(prompt)
         self.extend(prompt)
 
     def _link(self) -> None:
@@ -194,7 +201,7 @@ class State(_Record):
         if self.length + extra < self.fields["capacity"]:
             return
         capacity = 2 * (self.length + extra) + 64
-        for name in ("history", "earlier", "matches", "tally", "memory"):
+        for name in ("history", "earlier", "matches", "tally", "feedback"):
             old = self.arrays[name]
             grown = np.empty((capacity + 1, *old.shape[1:]), old.dtype)
             grown[: len(old)] = old

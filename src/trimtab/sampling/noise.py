@@ -15,8 +15,15 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 GROUP = 256
-GOLDEN, MULTIPLIERS = 0x9E3779B97F4A7C15, (0xBF58476D1CE4E5B9, 0x94D049BB133111EB)  # SplitMix64's.
-EXCESS, LEAST, COIN = 0, 1, 2  # Counters are 4 × index + purpose.
+
+# SplitMix64's constants.
+GOLDEN = 0x9E3779B97F4A7C15
+MULTIPLIERS = (0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
+
+# What a number is for. Its counter is 4 × index + purpose.
+EXCESS = 0
+LEAST = 1
+COIN = 2
 
 
 def stream_key(seed: int, choice: int, stage: str) -> int:

@@ -8,7 +8,7 @@ from trimtab.errors import KnobError
 from trimtab.knobs import Knobs
 from trimtab.knobs.steps import CUSTOM_STEPS, INFILL, CustomStep
 from trimtab.sampling.infill_step import InfillStep
-from trimtab.sampling.kernels.layout import MASKS, Op
+from trimtab.sampling.kernels.dispatch import MASKS, OPS
 from trimtab.text.tokenizer import Tokenizer
 
 
@@ -22,7 +22,7 @@ class Program:
 
     @property
     def ops(self) -> list[int]:
-        return [0 if index in self.in_python else Op[name] for index, name in enumerate(self.names)]
+        return [0 if index in self.in_python else OPS.index(name) for index, name in enumerate(self.names)]
 
 
 def plan(knobs: Knobs, tokenizer: Tokenizer | None, *, constrained: bool) -> Program:

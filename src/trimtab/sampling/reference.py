@@ -51,16 +51,21 @@ class ReferenceSampler:
     def __init__(
         self, knobs: Knobs, vocab_size: int, prompt: Iterable[int] = (), end_tokens: Iterable[int] = (), choice: int = 0
     ) -> None:
-        self.knobs, self.vocab_size, self.prompt, self.end_tokens = knobs, vocab_size, list(prompt), list(end_tokens)
+        self.knobs = knobs
+        self.vocab_size = vocab_size
+        self.prompt = list(prompt)
+        self.end_tokens = list(end_tokens)
         self.output: list[int] = []
         self.key = noise.stream_key(fresh_seed() if knobs.seed is None else knobs.seed, choice, knobs.stage)
-        self.mu, self.average = 2 * knobs.mirostat_tau, knobs.adaptive_target
+        self.mu = 2 * knobs.mirostat_tau
+        self.average = knobs.adaptive_target
         self._learned_from: dict[str, Logits] = {}
 
     def sample(self, logits: ArrayLike) -> int:
         final = self.filtered(logits)
         token = int(np.argmin(np.log(noise.exponentials(self.key, len(self.output), np.arange(len(final)))) - final))
-        k, seen = self.knobs, self._learned_from
+        k = self.knobs
+        seen = self._learned_from
         if "mirostat" in seen:
             self.mu -= k.mirostat_eta * (-math.log2(max(seen["mirostat"][token], 1e-38)) - k.mirostat_tau)
         if "adaptive_p" in seen:
@@ -130,11 +135,13 @@ class ReferenceSampler:
         return logits
 
     def dry(self, logits: Logits) -> Logits:
-        k, everything = self.knobs, self.prompt + self.output
+        k = self.knobs
+        everything = self.prompt + self.output
         breakers = [list(run) for run in k.dry_sequence_breakers if not isinstance(run, str)]
         ends = [end for end in range(len(everything) + 1) if any(everything[:end][-len(b) :] == b for b in breakers)]
         limit = len(everything) - max(ends, default=0)
-        tokens, longest = self.seen(k.penalize_prompt, k.dry_penalty_last_n), Counter[int]()
+        tokens = self.seen(k.penalize_prompt, k.dry_penalty_last_n)
+        longest = Counter[int]()
         for index, token in enumerate(tokens):
             run = 0  # How many of the last tokens also came just before this one.
             while run < min(index, limit) and tokens[index - 1 - run] == tokens[-1 - run]:
@@ -149,15 +156,19 @@ class ReferenceSampler:
         return logits / self.divisor(logits)
 
     def divisor(self, logits: Logits) -> float:
-        k, count = self.knobs, len(ranked(logits))
+        k = self.knobs
+        count = len(ranked(logits))
         value = k.temperature
         if k.dynatemp_range and count > 1:
-            low, high = max(0, value - k.dynatemp_range), value + k.dynatemp_range
+            low = max(0, value - k.dynatemp_range)
+            high = value + k.dynatemp_range
             value = low + (high - low) * (entropy(logits) / math.log(count)) ** k.dynatemp_exponent
         return max(value, 1e-250)
 
     def smoothing(self, logits: Logits) -> Logits:
-        s, q, alive = self.knobs.smoothing_factor, self.knobs.smoothing_curve, logits > -np.inf
+        s = self.knobs.smoothing_factor
+        q = self.knobs.smoothing_curve
+        alive = logits > -np.inf
         d = np.maximum(logits[alive] - logits.max(), -1e90)
         logits[alive] = logits.max() - s * (3 - q) / 2 * d**2 + s * (q - 1) / 2 * d**3
         return logits
@@ -198,7 +209,8 @@ class ReferenceSampler:
         return self.best(logits, softmax(logits) >= min(eta, math.sqrt(eta) * math.exp(-entropy(logits))))
 
     def xtc(self, logits: Logits) -> Logits:
-        k, order = self.knobs, ranked(logits)
+        k = self.knobs
+        order = ranked(logits)
         removed = max(int(np.sum(softmax(logits)[order] >= k.xtc_threshold)) - 1, 0)
         if noise.coin(self.key, len(self.output)) < k.xtc_probability and len(order) - removed >= k.min_keep:
             return only(logits, order[removed:])

@@ -129,7 +129,7 @@ class Sampler:
         """Make another sampler's draw again. This one must be new, with the moment's prompt, `inherited` and choice."""
         for token in moment.output.tolist():
             self.accept(token)
-        self._state.arrays["memory"][self._state.length] += moment.drift
+        self._state.arrays["feedback"][self._state.length] += moment.drift
         return self.draw(moment.logits)
 
     def probabilities(self, logits: Any) -> NDArray[np.float64]:
@@ -190,9 +190,10 @@ class Sampler:
     def _moment(self, row: Logits) -> str:
         if self._remember is None:
             return ""
-        state, memory = self._state, self._state.arrays["memory"]
+        state = self._state
+        feedback = state.arrays["feedback"]
         prompt, inherited, output = np.split(state.history().copy(), [state.prompt_length, self._inherited])
-        drift = memory[state.length] - memory[0]
+        drift = feedback[state.length] - feedback[0]
         return self._remember(Moment(row.copy(), prompt, inherited, output, self._choice, self.knobs.stage, drift))
 
     def _prepare(self) -> int:

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import permutations
 
 from trimtab.dialects.effect import SAMPLING_SWITCHES, idle_tuning
 from trimtab.errors import brief
 from trimtab.knobs import Knobs
 from trimtab.knobs.names import join_key
-from trimtab.knobs.steps import DEFAULT_ORDER, SWITCHES
+from trimtab.knobs.steps import SWITCHES, StepKind, steps_of_kind
 from trimtab.text.reasoning import ANSWER, REASONING
 
 Notes = Iterator[tuple[str, str]]  # A knob, and the rest of a sentence about it.
-_TRUNCATIONS = DEFAULT_ORDER[DEFAULT_ORDER.index("top_n_sigma") : DEFAULT_ORDER.index("xtc")]
 _MOST_STOPS = 64  # They are compared in pairs.
 
 
@@ -51,30 +50,49 @@ def _notes(knobs: Knobs) -> dict[str, str]:
     return notes
 
 
+def _truncations(steps: Sequence[str]) -> list[str]:
+    return [step for step in steps if step in steps_of_kind(StepKind.TRUNCATION)]
+
+
 def _idle(knobs: Knobs) -> Notes:
     steps = knobs.steps
-    single = next((step for step in steps if step in ("top_k", "min_p") and getattr(knobs, step) == 1), None)
-    if knobs.temperature == 0:
-        why, moot = "temperature 0 takes the best token", list(SAMPLING_SWITCHES)
-    elif single == "top_k" or (single and knobs.min_keep <= 1):
-        why = f"{single}=1 leaves only the best token"
-        before, after = steps[: steps.index(single)], steps[steps.index(single) + 1 :]
-        # These steps can drop the best token or put another first, so what comes before them matters.
-        harmless = () if {"typical", "xtc", "adaptive_p"} & set(before) else ("temperature", "smoothing", *_TRUNCATIONS)
-        idle = [*(step for step in before if step in harmless), *after]
-        moot = [knob for step in idle for knob in SWITCHES.get(step, ())]
-    else:
-        why, moot = "", []
-    yield from ((knob, f"does nothing, since {why}") for knob in moot)
-    if why and not {"xtc", "mirostat"} & set(steps):
-        yield "seed", f"does nothing, since {why}"
-        yield "n", f"gives the same choice each time, since {why}"
+    yield from _without_a_choice(knobs)
     if knobs.xtc_threshold > 0.5:
         yield "xtc_probability", "does nothing, since no two tokens can pass an xtc_threshold above 0.5"
     if "top_k" in steps and knobs.min_keep >= knobs.top_k:
-        for step in (step for step in steps[steps.index("top_k") + 1 :] if step in _TRUNCATIONS):
+        for step in _truncations(steps[steps.index("top_k") + 1 :]):
             yield SWITCHES[step][0], "does nothing, since min_keep keeps all that top_k leaves"
-    yield from ((knob, "does nothing, since what it tunes is off") for knob in sorted(idle_tuning(knobs, steps)))
+    for knob in sorted(idle_tuning(knobs, steps)):
+        yield knob, "does nothing, since what it tunes is off"
+
+
+def _without_a_choice(knobs: Knobs) -> Notes:
+    """The knobs that do nothing because the best token is always taken."""
+    steps = knobs.steps
+    single = next((step for step in steps if step in ("top_k", "min_p") and getattr(knobs, step) == 1), None)
+    if knobs.temperature == 0:
+        why = "temperature 0 takes the best token"
+        moot = list(SAMPLING_SWITCHES)
+    elif single == "top_k" or (single and knobs.min_keep <= 1):
+        why = f"{single}=1 leaves only the best token"
+        moot = [knob for step in _idle_beside(single, steps) for knob in SWITCHES.get(step, ())]
+    else:
+        return
+    for knob in moot:
+        yield knob, f"does nothing, since {why}"
+    if "xtc" not in steps and "mirostat" not in steps:
+        yield "seed", f"does nothing, since {why}"
+        yield "n", f"gives the same choice each time, since {why}"
+
+
+def _idle_beside(single: str, steps: Sequence[str]) -> Sequence[str]:
+    """The steps that cannot matter, given that the step `single` leaves only the best token."""
+    before = steps[: steps.index(single)]
+    after = steps[steps.index(single) + 1 :]
+    if {"typical", "xtc", "adaptive_p"} & set(before):
+        return after  # These can drop the best token or put another first, so what comes before them matters.
+    keeping_the_best = (*steps_of_kind(StepKind.SCALING), *steps_of_kind(StepKind.TRUNCATION))
+    return [*(step for step in before if step in keeping_the_best), *after]
 
 
 def _tokens(knobs: Knobs) -> Notes:
@@ -110,5 +128,5 @@ def _surprises(knobs: Knobs) -> Notes:
         yield "repetition_penalty", "rewards repetition, since it is below 1"
     if knobs.no_repeat_ngram_size == 1:
         yield "no_repeat_ngram_size", "lets no token appear twice, not even a space or a comma"
-    if truncations := [step for step in knobs.steps if step in _TRUNCATIONS]:
+    if truncations := _truncations(knobs.steps):
         yield "mirostat", f"may never reach its target, since {truncations[0]} truncates as well"

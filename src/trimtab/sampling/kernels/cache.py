@@ -1,7 +1,7 @@
 """Compiled kernels on disk, named by all that they depend on, so that none can be stale.
 
-Numba's own cache misses a change to a callee's file, reads only folders that it can also write, and imports
-the whole compiler before it loads anything.
+Numba's own cache misses a change to a callee's file, cannot read a read-only image's folder, and imports the whole
+compiler before it loads anything. This one uses Numba's internals, so pyproject.toml bounds its version.
 """
 
 from __future__ import annotations
@@ -67,9 +67,15 @@ class KernelCache(NullCache):  # type: ignore[misc]
 
     def save_overload(self, signature: object, compiled: Any) -> None:
         data = zlib.compress(dumps(compiled._reduce()), 1)
-        written = [_write(path, data) for path in self._paths(compiled.target_context)]
-        if not any(written):
-            _warn_once("The compiled sampler cannot be saved; set TRIMTAB_CACHE to a folder that can be written")
+        in_cache, in_package = self._paths(compiled.target_context)
+        kept_in_package = _write(in_package, data)
+        if not _write(in_cache, data):
+            # The package's copy is enough on a machine that stays, but goes with a container.
+            when = "each fresh install or container" if kept_in_package else "every start"
+            _warn_once(
+                f"The sampler's kernels cannot be saved in {in_cache.parent}, so {when} compiles them again; "
+                "set TRIMTAB_CACHE to a folder that can be written"
+            )
 
 
 def _write(path: Path, data: bytes) -> bool:

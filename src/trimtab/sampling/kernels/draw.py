@@ -19,7 +19,8 @@ from trimtab.sampling.kernels.row import MASKED, logits_of, maxima_of, reaching,
 from trimtab.sampling.kernels.weights import block_mass, block_of, rate_of
 
 assert BLOCK == noise.GROUP
-_GOLDEN, _FIRST, _SECOND = (np.uint64(constant) for constant in (noise.GOLDEN, *noise.MULTIPLIERS))
+_GOLDEN = np.uint64(noise.GOLDEN)
+_FIRST, _SECOND = map(np.uint64, noise.MULTIPLIERS)
 
 
 @kernel
@@ -52,20 +53,23 @@ def _log_from_below(value: float) -> float:
 
 
 @kernel
-def _cost(key: np.uint64, token: int, handicap: float, to_beat: float) -> float:
-    """ln(noise) + handicap; or infinity, without any logarithm, where that clearly exceeds `to_beat`."""
+def _cost(key: np.uint64, token: int, gap: float, to_beat: float) -> float:
+    """ln(noise) + the logit's gap below the top. Infinity, which takes no logarithm, if that is clearly too much."""
     group = _hash(key, 4 * (token // BLOCK) + noise.LEAST)
     least = _uniform(group)
     leads = group % np.uint64(BLOCK) == np.uint64(token % BLOCK)
     excess = 0.0 if leads else _uniform(_hash(key, 4 * token + noise.EXCESS))
-    if _log_from_below(least / BLOCK + excess) + handicap >= to_beat:  # −ln(1 − u) ≥ u
+    if _log_from_below(least / BLOCK + excess) + gap >= to_beat:  # −ln(1 − u) ≥ u
         return np.inf
-    return math.log(-math.log1p(-least) / BLOCK - math.log1p(-excess)) + handicap
+    return math.log(-math.log1p(-least) / BLOCK - math.log1p(-excess)) + gap
 
 
 @kernel
 def _first_best(row: Row) -> int:
-    logits, maxima, block = logits_of(row), maxima_of(row), 0
+    """The index of the first entry that equals the top."""
+    logits = logits_of(row)
+    maxima = maxima_of(row)
+    block = 0
     while maxima[block] != row.top:
         block += 1
     start = block * BLOCK
@@ -77,7 +81,10 @@ def _first_best(row: Row) -> int:
 @kernel
 def _race(row: Row, key: np.uint64, first: int, floor: np.float32, tied_before: int) -> int:
     """The winner's index, among logits above `floor` and those equal to it before an index."""
-    logits, top, scale, winner = logits_of(row), np.float64(row.top), row.scale, first
+    logits = logits_of(row)
+    top = np.float64(row.top)
+    scale = row.scale
+    winner = first
     to_beat = _cost(key, token_at(row, first), 0.0, np.inf)
     for block, best in enumerate(maxima_of(row)):
         if best < floor:
@@ -96,7 +103,8 @@ def _race(row: Row, key: np.uint64, first: int, floor: np.float32, tied_before: 
                 if logits[index] > floor or index < tied_before:
                     cost = _cost(key, token_at(row, index), (top - logits[index]) * scale, to_beat)
                     if cost < to_beat:
-                        winner, to_beat = index, cost
+                        winner = index
+                        to_beat = cost
     return winner
 
 
@@ -107,15 +115,19 @@ def _in_nucleus(row: Row, winner: int) -> bool:
     Only blocks that reach the winner's logit hold such tokens. The other blocks can only help the winner,
     so they are read only until the answer is yes.
     """
-    maxima, rate, logit = maxima_of(row), rate_of(row.nucleus_scale), logits_of(row)[winner]
+    maxima = maxima_of(row)
+    rate = rate_of(row.nucleus_scale)
+    logit = logits_of(row)[winner]
     higher = np.nextafter(logit, np.float32(np.inf))
     total = above = 0.0
     for block, best in enumerate(maxima):
         if best >= logit:
-            part, split = block_of(row, block), min(max(winner - block * BLOCK, 0), BLOCK)
+            part = block_of(row, block)
+            split = min(max(winner - block * BLOCK, 0), BLOCK)
             for piece, floor in ((part[:split], logit), (part[split:], higher)):  # A tie goes to the lower id.
                 piece_total, piece_above = block_mass(piece, row.top, rate, floor)
-                total, above = total + piece_total, above + piece_above
+                total += piece_total
+                above += piece_above
     for block, best in enumerate(maxima):
         if above < row.nucleus * total:
             break
@@ -127,7 +139,8 @@ def _in_nucleus(row: Row, winner: int) -> bool:
 @kernel
 def draw(row: Row, state: State) -> int:
     """A winner outside the nucleus takes all that ranks below it along, and the same noise races again."""
-    first, key = _first_best(row), _position_key(state)
+    first = _first_best(row)
+    key = _position_key(state)
     winner = _race(row, key, first, LOWEST, ALL)
     while row.nucleus < 1 and winner != first and not _in_nucleus(row, winner):
         winner = _race(row, key, first, logits_of(row)[winner], winner)

@@ -7,82 +7,38 @@ import math
 import numpy as np
 from numba import carray, types
 
-from trimtab.sampling.kernels import edits, history, shaping, truncations
+from trimtab.sampling.kernels import edits, history, shaping, truncations  # noqa: F401 - they define the steps.
+from trimtab.sampling.kernels.dispatch import OPS, dispatcher
 from trimtab.sampling.kernels.draw import draw
-from trimtab.sampling.kernels.intrinsics import claim, pointer
-from trimtab.sampling.kernels.jit import entry, inlined, kernel
+from trimtab.sampling.kernels.intrinsics import fetch_and_increment, pointer
+from trimtab.sampling.kernels.jit import entry, kernel
 from trimtab.sampling.kernels.layout import (
     DRAW,
     EMPTY,
     FILTERED,
     INFINITE,
+    JOB_LOGITS,
+    JOB_RESULT,
+    JOB_STATE,
     LOAD,
     NOT_A_NUMBER,
     NOT_RUN,
     ROW,
     STATE,
     Array,
-    Op,
     Row,
     State,
     floats,
     int64,
     integers,
 )
-from trimtab.sampling.kernels.ranking import best, keep, keep_best, keep_weights_from
-from trimtab.sampling.kernels.row import MASKED, index_of, load, logits_of, settle
+from trimtab.sampling.kernels.ranking import cut_keeping, keep
+from trimtab.sampling.kernels.row import MASKED, index_of, load, logits_of, refresh_maxima
 from trimtab.sampling.kernels.weights import mass
 
 _INT = types.int64
 _LOGITS = types.Array(types.float32, 1, "C", readonly=True)
-
-
-@inlined
-def _step(op: int, row: Row, state: State) -> None:
-    if op == Op.allowed_tokens:
-        edits.allow(row, state, state.allowed_bits)
-    elif op == Op.grammar:
-        edits.allow(row, state, state.grammar_bits)
-    elif op == Op.banned_tokens:
-        edits.ban(row, integers(state.banned, state.banned_count))
-    elif op == Op.min_output_tokens and state.length - state.prompt_length < state.min_output_tokens:
-        edits.ban(row, integers(state.ends, state.end_count))
-    elif op == Op.no_repeat_ngram:
-        edits.no_repeat_ngram(row, state)
-    elif op == Op.bias:
-        edits.bias(row, state)
-    elif op == Op.repetition or op == Op.frequency:
-        edits.penalise(row, state, history.SEEN if op == Op.repetition else history.COUNTED)
-    elif op == Op.dry:
-        edits.dry(row, state)
-    elif op == Op.temperature:
-        shaping.temperature(row, state)
-    elif op == Op.smoothing:
-        shaping.smoothing(row, state)
-    elif op == Op.top_n_sigma:
-        truncations.top_n_sigma(row, state)
-    elif op == Op.top_k or op == Op.greedy:
-        keep_best(row, state.top_k if op == Op.top_k else 1)
-    elif op == Op.tail_free:
-        truncations.tail_free(row, state)
-    elif op == Op.top_p:
-        truncations.top_p(row, state)
-    elif op == Op.min_p:
-        keep_weights_from(row, state.min_p, state.min_keep)
-    elif op == Op.typical:
-        truncations.typical(row, state)
-    elif op == Op.top_a:
-        truncations.top_a(row, state)
-    elif op == Op.epsilon:
-        truncations.epsilon(row, state)
-    elif op == Op.eta:
-        truncations.eta(row, state)
-    elif op == Op.xtc:
-        truncations.xtc(row, state)
-    elif op == Op.mirostat:
-        shaping.mirostat(row, state)
-    elif op == Op.adaptive_p:
-        shaping.adaptive_p(row, state)
+_run_step = dispatcher(OPS)
 
 
 @kernel
@@ -96,29 +52,38 @@ def _row_at(address: int) -> Row:
 
 
 @kernel
-def _health(row: Row) -> int:
-    return NOT_A_NUMBER if math.isnan(row.top) else INFINITE if row.top == np.inf else EMPTY if row.top == MASKED else 0
+def _fault(row: Row) -> int:
+    """The code for why nothing can be drawn from the row, or 0."""
+    if math.isnan(row.top):
+        return NOT_A_NUMBER
+    if row.top == np.inf:
+        return INFINITE
+    return EMPTY if row.top == MASKED else 0
 
 
 @entry(_INT(_INT, _INT, _LOGITS, _INT, _INT, _INT))
 def run(state_address: int, row_address: int, logits: Array, first: int, last: int, actions: int) -> int:
     """Run steps `first` to `last`, after a LOAD and before a DRAW if asked. Returns the token or a negative code."""
-    state, row = _state_at(state_address), _row_at(row_address)
+    state = _state_at(state_address)
+    row = _row_at(row_address)
     if actions & DRAW and state.length >= state.capacity:
         return NOT_RUN
     if actions & LOAD:
         load(row, int64(logits.ctypes.data), state.vocab_size)
     ops = integers(state.ops, state.op_count)
     for index in range(first, last):
-        if _health(row):
+        if _fault(row):
             break
         if index == state.deferred_op and actions & DRAW and not row.listed:
-            row.nucleus, row.nucleus_scale = state.top_p, row.scale
+            row.nucleus = state.top_p
+            row.nucleus_scale = row.scale
         else:
-            _step(ops[index], row, state)
-            settle(row)
-    if _health(row) or not actions & DRAW:
-        return _health(row) or FILTERED
+            _run_step(ops[index], row, state)
+            refresh_maxima(row)
+    if _fault(row):
+        return _fault(row)
+    if not actions & DRAW:
+        return FILTERED
     token = draw(row, state)
     history.push(state, token)
     shaping.learn(state, token)
@@ -127,30 +92,33 @@ def run(state_address: int, row_address: int, logits: Array, first: int, last: i
 
 @entry(types.void(_INT[:, ::1], _INT, _INT))
 def run_many(jobs: Array, next_job: int, row: int) -> None:
-    """Sample each job (state or 0, logits, result). Threads share the work through the counter at `next_job`."""
-    index = claim(next_job)
+    """Sample each job that has a state. Threads share the work through the counter at `next_job`."""
+    index = fetch_and_increment(next_job)
     while index < len(jobs):
-        jobs[index, 2] = NOT_RUN
-        if jobs[index, 0]:
-            state = _state_at(jobs[index, 0])
-            logits = floats(jobs[index, 1], state.vocab_size)
-            jobs[index, 2] = run(jobs[index, 0], row, logits, 0, state.op_count, LOAD | DRAW)
-        index = claim(next_job)
+        state_address = jobs[index, JOB_STATE]
+        if state_address:
+            state = _state_at(state_address)
+            logits = floats(jobs[index, JOB_LOGITS], state.vocab_size)
+            jobs[index, JOB_RESULT] = run(state_address, row, logits, 0, state.op_count, LOAD | DRAW)
+        else:
+            jobs[index, JOB_RESULT] = NOT_RUN
+        index = fetch_and_increment(next_job)
 
 
 @entry(_INT(_INT, _LOGITS))
 def load_row(row: int, logits: Array) -> int:
     load(_row_at(row), int64(logits.ctypes.data), len(logits))
-    return _health(_row_at(row))
+    return _fault(_row_at(row))
 
 
 @entry(types.UniTuple(types.float64, 2)(_INT, _INT, _INT))
 def summarise(address: int, token: int, count: int) -> tuple[float, float]:
     """A token's log probability, and ln Z. Leaves the row listing its `count` best, or one."""
     row = _row_at(address)
-    log_mass, index = math.log(mass(row)), index_of(row, token)
+    log_mass = math.log(mass(row))
+    index = index_of(row, token)
     gap = np.float64(row.top) - logits_of(row)[index] if index >= 0 else np.inf
-    floor, ties = best(row, max(count, 1))
+    floor, ties = cut_keeping(row, max(count, 1))
     keep(row, floor, ties)
     return -gap * row.scale - log_mass, log_mass
 

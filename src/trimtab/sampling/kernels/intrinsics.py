@@ -11,7 +11,8 @@ from numba.extending import intrinsic
 
 BLOCK = 256  # Logits under one maximum.
 LANES = 64  # Logits under one bit mask.
-_FLOAT, _INDEX = ir.FloatType(), ir.IntType(32)
+_FLOAT = ir.FloatType()
+_INDEX = ir.IntType(32)
 _FLOATS = types.Array(types.float32, 1, "C")
 
 
@@ -46,7 +47,7 @@ def lowest_bit(builder: Any, bits: Any) -> Any:
 
 
 @_unary(types.int64(types.int64))
-def claim(builder: Any, address: Any) -> Any:
+def fetch_and_increment(builder: Any, address: Any) -> Any:
     """Atomically add one to the int64 at an address, and return what it held."""
     counter = builder.inttoptr(address, ir.IntType(64).as_pointer())
     return builder.atomic_rmw("add", counter, ir.Constant(ir.IntType(64), 1), "monotonic")
@@ -72,17 +73,22 @@ def block_maximum(typing: Any, values: Any, start: Any) -> Any:
     """The largest of `values[start : start + BLOCK]`, or NaN if one of them is."""
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        (array, first), width, best, unordered = arguments, 16, None, None
+        array, first = arguments
+        width = 16
+        best = None
+        unordered = None
         for offset in range(0, BLOCK, 2 * width):
             left, right = (
                 builder.load(_vector_at(context, builder, array, first, at, width), align=4)
                 for at in (offset, offset + width)
             )
-            pair, nan = _larger(builder, left, right), builder.fcmp_unordered("uno", left, right)
+            pair = _larger(builder, left, right)
+            nan = builder.fcmp_unordered("uno", left, right)
             best = pair if best is None else _larger(builder, best, pair)
             unordered = nan if unordered is None else builder.or_(unordered, nan)
         nans = builder.bitcast(unordered, ir.IntType(width))
-        while (width := width // 2) >= 1:
+        while width > 1:  # Fold the upper half of the lanes onto the lower.
+            width //= 2
             best = _larger(builder, _lanes(builder, best, range(width)), _lanes(builder, best, range(width, 2 * width)))
         is_nan = builder.icmp_unsigned("!=", nans, ir.Constant(nans.type, 0))
         largest = builder.extract_element(best, ir.Constant(_INDEX, 0))
@@ -112,7 +118,8 @@ def copy_lanes(typing: Any, source: Any, target: Any, start: Any, bits: Any) -> 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         *arrays, first, mask = arguments
         read, written = (_vector_at(context, builder, array, first, 0, LANES) for array in arrays)
-        vector, kept = builder.load(read, align=4), builder.bitcast(mask, ir.VectorType(ir.IntType(1), LANES))
+        vector = builder.load(read, align=4)
+        kept = builder.bitcast(mask, ir.VectorType(ir.IntType(1), LANES))
         builder.store(builder.select(kept, vector, ir.Constant(vector.type, [float("-inf")] * LANES)), written, align=4)
         return context.get_dummy_value()
 

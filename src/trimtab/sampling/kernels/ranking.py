@@ -17,14 +17,18 @@ from trimtab.sampling.kernels.row import LARGEST, MASKED, logits_of, maxima_of, 
 
 ALL = int64(2**62)  # As a number of ties.
 LOWEST = np.float32(-LARGEST)  # As a floor, it keeps all that is not masked.
-_PROBES = 2048
+_PROBES = 2048  # How many logits are looked at to guess where a cut lies.
 
 
 @kernel
 def collect(row: Row, floor: np.float32, ties: int, logits_to: int, ids_to: int) -> int:
     """Copy a cut's logits and ids to two addresses, which may be the row's own. Skips blocks below the floor."""
-    logits, ids, listed, kept = logits_of(row), integers(row.ids, row.count), row.listed, 0
-    new_logits, new_ids = floats(logits_to, row.count), integers(ids_to, row.count)
+    logits = logits_of(row)
+    ids = integers(row.ids, row.count)
+    listed = row.listed
+    kept = 0
+    new_logits = floats(logits_to, row.count)
+    new_ids = integers(ids_to, row.count)
     for block, best in enumerate(maxima_of(row)):
         if best >= floor:
             for start in range(block * BLOCK, min((block + 1) * BLOCK, len(logits)), LANES):
@@ -45,12 +49,13 @@ def collect(row: Row, floor: np.float32, ties: int, logits_to: int, ids_to: int)
 @kernel
 def keep(row: Row, floor: np.float32, ties: int) -> None:
     row.count = collect(row, floor, ties, row.own, row.ids)
-    row.logits, row.listed = row.own, True
+    row.logits = row.own
+    row.listed = True
     scan(row)
 
 
 @kernel
-def peek(row: Row, floor: np.float32) -> Array:
+def logits_from(row: Row, floor: np.float32) -> Array:
     """The logits that reach a floor, in scratch space."""
     return floats(row.scores, collect(row, floor, ALL, row.scores, row.spare))
 
@@ -59,7 +64,8 @@ def peek(row: Row, floor: np.float32) -> Array:
 def _extremes(scores: Array) -> tuple[np.float32, np.float32]:
     low = high = scores[0]
     for score in scores:
-        low, high = score if score < low else low, score if score > high else high
+        low = score if score < low else low
+        high = score if score > high else high
     return low, high
 
 
@@ -69,7 +75,8 @@ def cut_by_weight(row: Row, scores: Array, target: float) -> tuple[np.float32, i
 
     Each round spreads the weights over a histogram, and goes on with the one bin where the sum crosses.
     """
-    weights, above = floats(row.weights, len(scores)), 0.0
+    weights = floats(row.weights, len(scores))
+    above = 0.0
     low, high = _extremes(scores)
     while low < high:
         bins = doubles(row.bins, min(BINS, len(scores) + 1))
@@ -85,7 +92,8 @@ def cut_by_weight(row: Row, scores: Array, target: float) -> tuple[np.float32, i
         count = 0
         for index in range(len(scores)):
             if np.uint32((start - scores[index]) * per_unit) == crossing:
-                scores[count], weights[count] = scores[index], weights[index]
+                scores[count] = scores[index]
+                weights[count] = weights[index]
                 count += 1
         scores = scores[:count]
         low, high = _extremes(scores)
@@ -105,41 +113,45 @@ def cut_by_count(row: Row, scores: Array, count: int) -> tuple[np.float32, int]:
 @kernel
 def _probed_floor(row: Row, probes: Array, stride: int, rank: int) -> np.float32:
     """The `rank`-th best of every `stride`-th probe."""
-    scores, count = floats(row.scores, len(probes)), 0
+    scores = floats(row.scores, len(probes))
+    count = 0
     for index in range(0, len(probes), stride):
-        scores[count] = probes[index]
-        count += probes[index] != MASKED
+        if probes[index] != MASKED:
+            scores[count] = probes[index]
+            count += 1
     return cut_by_count(row, scores[:count], rank)[0] if count >= rank else LOWEST
 
 
 @kernel
-def best(row: Row, count: int) -> tuple[np.float32, int]:
+def cut_keeping(row: Row, count: int) -> tuple[np.float32, int]:
     """The cut that keeps `count` candidates."""
     if count == 1:
         return row.top, 1
-    floor, maxima = LOWEST, maxima_of(row)
+    floor = LOWEST
+    maxima = maxima_of(row)
     if 2 * count <= len(maxima):  # The k-th best block maximum is at most the k-th best logit.
         floor = _probed_floor(row, maxima, int64(1), count)
-    elif row.count > 4 * _PROBES:  # A guess, three standard errors low.
+    elif row.count > 4 * _PROBES:  # Guess from a sample, erring low by three standard errors.
         stride = row.count // _PROBES
-        floor = _probed_floor(row, logits_of(row), stride, int(count / stride + 3 * math.sqrt(count / stride) + 2))
-    scores = peek(row, floor)
+        expected_rank = count / stride
+        floor = _probed_floor(row, logits_of(row), stride, int(expected_rank + 3 * math.sqrt(expected_rank) + 2))
+    scores = logits_from(row, floor)
     if len(scores) < count and floor != LOWEST:
-        scores = peek(row, LOWEST)
+        scores = logits_from(row, LOWEST)
     return cut_by_count(row, scores, count)
 
 
 @kernel
 def keep_best(row: Row, count: int) -> None:
     if count < row.count:
-        floor, ties = best(row, count)
+        floor, ties = cut_keeping(row, count)
         keep(row, floor, ties)
 
 
 @kernel
 def sorted_best(row: Row, count: int) -> Array:
     """The `count` best logits, best first, in scratch space; fewer if the row has fewer."""
-    floor, ties = best(row, count)
+    floor, ties = cut_keeping(row, count)
     heap = floats(row.scores, collect(row, floor, ties, row.scores, row.spare))
     for root in range(len(heap) // 2 - 1, -1, -1):
         _sift(heap, root, len(heap))
@@ -155,10 +167,12 @@ def _sift(heap: Array, parent: int, end: int) -> None:
     value = heap[parent]
     while 2 * parent + 1 < end:
         child = 2 * parent + 1
-        child += child + 1 < end and heap[child + 1] < heap[child]
+        if child + 1 < end and heap[child + 1] < heap[child]:
+            child += 1
         if value <= heap[child]:
             break
-        heap[parent], parent = heap[child], child
+        heap[parent] = heap[child]
+        parent = child
     heap[parent] = value
 
 
@@ -172,6 +186,7 @@ def floor_at_gap(row: Row, gap: float) -> np.float32:
 
 @kernel
 def gap_of_weight(row: Row, weight: float) -> float:
+    """How far below the top a logit of this weight lies, unscaled."""
     return float(-np.log(weight) / row.scale)
 
 

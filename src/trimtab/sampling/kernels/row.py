@@ -34,10 +34,15 @@ def index_of(row: Row, token: int) -> int:
     """Where a token is among the candidates, or -1."""
     if not row.listed:
         return token
-    ids, low, high = integers(row.ids, row.count), 0, row.count
+    ids = integers(row.ids, row.count)
+    low = 0
+    high = row.count
     while low < high:
         middle = (low + high) // 2
-        low, high = (middle + 1, high) if ids[middle] < token else (low, middle)
+        if ids[middle] < token:
+            low = middle + 1
+        else:
+            high = middle
     return low if low < row.count and ids[low] == token else -1
 
 
@@ -69,30 +74,42 @@ def reaching(logits: Array, start: int, floor: np.float32) -> np.uint64:
 @kernel
 def scan(row: Row) -> None:
     """Take each block's maximum, and the row's. `top` is NaN if any logit is."""
-    logits, maxima, top, broken = logits_of(row), maxima_of(row), MASKED, False
+    logits = logits_of(row)
+    maxima = maxima_of(row)
+    top = MASKED
+    has_nan = False
     for block in range(len(maxima)):
-        best = maxima[block] = _maximum(logits, block * BLOCK)
-        broken |= math.isnan(best)
+        best = _maximum(logits, block * BLOCK)
+        maxima[block] = best
+        has_nan |= math.isnan(best)
         top = best if best > top else top
-    row.top, row.edited = np.nan if broken else top, False
+    row.top = np.nan if has_nan else top
+    row.edited = False
 
 
 @kernel
 def load(row: Row, address: int, count: int) -> None:
-    row.logits, row.count, row.listed, row.scale, row.nucleus = address, count, False, 1.0, 1.0
+    row.logits = address
+    row.count = count
+    row.listed = False
+    row.scale = 1.0
+    row.nucleus = 1.0
     scan(row)
 
 
 @kernel
-def settle(row: Row) -> None:
+def refresh_maxima(row: Row) -> None:
     """Bring the maxima up to date after edits, reading only the blocks that changed."""
     if row.edited:
-        logits, maxima, top = logits_of(row), maxima_of(row), MASKED
+        logits = logits_of(row)
+        maxima = maxima_of(row)
+        top = MASKED
         for block in range(len(maxima)):
             if math.isnan(maxima[block]):
                 maxima[block] = _maximum(logits, block * BLOCK)
             top = maxima[block] if maxima[block] > top else top
-        row.top, row.edited = top, False
+        row.top = top
+        row.edited = False
 
 
 @kernel
@@ -110,15 +127,19 @@ def writable(row: Row) -> Array:
 @kernel
 def saturate(value: float) -> np.float32:
     """Round to float32 without overflow, so that only a mask ever removes a token."""
-    return np.float32(LARGEST if value > LARGEST else -LARGEST if value < -LARGEST else value)
+    capped = LARGEST if value > LARGEST else value
+    return np.float32(-LARGEST if capped < -LARGEST else capped)
 
 
 @kernel
 def put(row: Row, index: int, value: np.float32) -> None:
     """Change one entry of a row that is already `writable`."""
-    logits, maxima, block = logits_of(row), maxima_of(row), index // BLOCK
+    logits = logits_of(row)
+    maxima = maxima_of(row)
+    block = index // BLOCK
     if max(logits[index], value) >= maxima[block]:
-        maxima[block], row.edited = np.nan, True
+        maxima[block] = np.nan
+        row.edited = True
     logits[index] = value
 
 
@@ -132,15 +153,18 @@ def mask(row: Row, token: int) -> None:
 @kernel
 def add(row: Row, token: int, amount: float) -> None:
     """Add to a token's true logit, unless it is gone."""
-    logits, index = logits_of(row), index_of(row, token)
+    logits = logits_of(row)
+    index = index_of(row, token)
     if index >= 0 and logits[index] != MASKED:
         put(row, index, saturate(logits[index] + amount / row.scale))
 
 
 @vectorised
-def alive(row: Row) -> int:
+def count_alive(row: Row) -> int:
     """How many candidates are not masked."""
-    logits, count = logits_of(row), np.int32(0)
+    logits = logits_of(row)
+    count = np.int32(0)
     for index in range(len(logits)):
+        # In 32 bits, so that a vector holds as many counts as logits.
         count = np.int32(count + np.int32(logits[index] != MASKED))
     return int(count)

@@ -6,6 +6,7 @@ import math
 
 import numpy as np
 
+from trimtab.sampling.kernels.dispatch import step
 from trimtab.sampling.kernels.draw import coin
 from trimtab.sampling.kernels.jit import inlined, kernel, vectorised
 from trimtab.sampling.kernels.layout import Array, Row, State, floats, int64, integers
@@ -21,10 +22,10 @@ from trimtab.sampling.kernels.ranking import (
     keep_best,
     keep_cut,
     keep_weights_from,
-    peek,
+    logits_from,
     sorted_best,
 )
-from trimtab.sampling.kernels.row import MASKED, alive, logits_of, mask, saturate, scan, writable
+from trimtab.sampling.kernels.row import MASKED, count_alive, logits_of, mask, saturate, scan, writable
 from trimtab.sampling.kernels.weights import entropy, mass, mass_from, moments, weigh
 
 
@@ -40,25 +41,47 @@ def _floor_holding(row: Row, share: float, total: float, least_gap: float) -> np
         weight /= 16
 
 
+@step
+@inlined
+def greedy(row: Row, state: State) -> None:
+    keep_best(row, int64(1))
+
+
+@step
+@inlined
+def top_k(row: Row, state: State) -> None:
+    keep_best(row, state.top_k)
+
+
+@step
+@inlined
+def min_p(row: Row, state: State) -> None:
+    keep_weights_from(row, state.min_p, state.min_keep)
+
+
+@step
 @kernel
 def top_p(row: Row, state: State) -> None:
     total = mass(row)
-    scores = peek(row, _floor_holding(row, state.top_p, total, 0.0))
+    scores = logits_from(row, _floor_holding(row, state.top_p, total, 0.0))
     weigh(row, scores)
     floor, ties = cut_by_weight(row, scores, state.top_p * total)
     keep_cut(row, floor, ties, state.min_keep)
 
 
+@step
 @inlined
 def top_a(row: Row, state: State) -> None:
     keep_weights_from(row, state.top_a / mass(row), state.min_keep)
 
 
+@step
 @inlined
 def epsilon(row: Row, state: State) -> None:
     keep_weights_from(row, state.epsilon_cutoff * mass(row), state.min_keep)
 
 
+@step
 @inlined
 def eta(row: Row, state: State) -> None:
     nats, total = entropy(row)
@@ -76,9 +99,10 @@ def _gap_moments(logits: Array, top: float) -> tuple[float, float]:
     return first, second
 
 
+@step
 @inlined
 def top_n_sigma(row: Row, state: State) -> None:
-    count = alive(row)
+    count = count_alive(row)
     first, second = _gap_moments(logits_of(row), np.float64(row.top))
     deviation = math.sqrt(max(second / count - (first / count) ** 2, 0.0))
     keep_cut(row, floor_at_gap(row, state.top_n_sigma * deviation), ALL, state.min_keep)
@@ -92,22 +116,29 @@ def _typicality(row: Row, centre: float) -> Array:
     return scores
 
 
+@step
 @kernel
 def typical(row: Row, state: State) -> None:
     """Surprise equals the entropy at the mean logit, so the survivors are a band around that mean."""
     total, gap = moments(row)
     centre = row.top - gap
     # Twice the gap makes a band that reaches the top, so it holds all of the mass above its floor.
-    keep(row, _floor_holding(row, state.typical_p, total, 2 * gap) if state.min_keep <= 1 else LOWEST, ALL)
+    band_floor = _floor_holding(row, state.typical_p, total, 2 * gap) if state.min_keep <= 1 else LOWEST
+    keep(row, band_floor, ALL)
     weigh(row, logits_of(row))
     floor, ties = cut_by_weight(row, _typicality(row, centre), state.typical_p * total)
     if state.min_keep > 1:
         wider, wider_ties = cut_by_count(row, _typicality(row, centre), state.min_keep)
         if wider < floor or (wider == floor and wider_ties > ties):
-            floor, ties = wider, wider_ties
-    logits, ids, kept = logits_of(row), integers(row.ids, row.count), 0
+            floor = wider
+            ties = wider_ties
+    logits = logits_of(row)
+    ids = integers(row.ids, row.count)
+    kept = 0
     for index, score in enumerate(_typicality(row, centre)):
-        logits[kept], ids[kept] = logits[index], ids[index]
+        logits[kept] = logits[index]
+        ids[kept] = ids[index]
+        # Without a branch, which would be mispredicted for every other token.
         ties -= score == floor
         kept += (score > floor) | ((score == floor) & (ties >= 0))
     row.count = kept
@@ -132,10 +163,12 @@ def _curvature_passes(row: Row, logits: Array, limit: float) -> tuple[int, float
             total += abs(first - 2 * second + third)
             if total > limit:
                 return index - 1, total
-        first, second = second, third
+        first = second
+        second = third
     return 0, total
 
 
+@step
 @kernel
 def tail_free(row: Row, state: State) -> None:
     """Sorts only as many of the best as it takes for the rest to be unable to move the cut."""
@@ -155,6 +188,7 @@ def tail_free(row: Row, state: State) -> None:
         keep_best(row, max(count, state.min_keep))
 
 
+@step
 @kernel
 def xtc(row: Row, state: State) -> None:
     if coin(state) >= state.xtc_probability:
@@ -163,11 +197,16 @@ def xtc(row: Row, state: State) -> None:
     if least > 1:
         return
     count = collect(row, floor_at_gap(row, gap_of_weight(row, least)), ALL, row.scores, row.spare)
-    if count < 2 or (state.min_keep > 1 and alive(row) - (count - 1) < state.min_keep):
+    removed = count - 1
+    if removed < 1:
         return
-    logits, spared = floats(row.scores, count), 0
+    if state.min_keep > 1 and count_alive(row) - removed < state.min_keep:
+        return
+    logits = floats(row.scores, count)
+    spared = 0
     for index in range(count):
-        spared = index if logits[index] <= logits[spared] else spared
+        if logits[index] <= logits[spared]:
+            spared = index
     writable(row)
     for index, token in enumerate(integers(row.spare, count)):
         if index != spared:

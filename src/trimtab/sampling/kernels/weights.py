@@ -30,7 +30,8 @@ def weight(logit: np.float32, top: np.float32, rate: np.float32) -> np.float32:
     exponent = (logit - top) * rate
     bounded = exponent if exponent > _DEEPEST else _DEEPEST
     whole = np.rint(bounded)
-    x, c = bounded - whole, _SERIES
+    x = bounded - whole
+    c = _SERIES
     square = x * x  # Pairs of terms make a shorter chain of dependent steps than Horner's rule.
     series = np.float32(1) + x * (c[0] + x * c[1] + square * (c[2] + x * c[3] + square * (c[4] + x * c[5])))
     power = float_from_bits(np.int32(np.int32(np.int32(whole) + np.int32(127)) << np.int32(23)))
@@ -40,7 +41,9 @@ def weight(logit: np.float32, top: np.float32, rate: np.float32) -> np.float32:
 @kernel
 def weigh(row: Row, logits: Array) -> Array:
     """The weights of some of the row's logits, in `row.weights`."""
-    weights, top, rate = floats(row.weights, len(logits)), row.top, rate_of(row.scale)
+    weights = floats(row.weights, len(logits))
+    top = row.top
+    rate = rate_of(row.scale)
     for index in range(len(logits)):
         weights[index] = weight(logits[index], top, rate)
     return weights
@@ -65,7 +68,8 @@ def block_of(row: Row, block: int) -> Array:
 @kernel
 def mass_from(row: Row, floor: np.float32) -> float:
     """The weight of the logits that reach a floor. Reads only the blocks that hold one."""
-    rate, total = rate_of(row.scale), 0.0
+    rate = rate_of(row.scale)
+    total = 0.0
     for block, best in enumerate(maxima_of(row)):
         if best >= floor:
             total += block_mass(block_of(row, block), row.top, rate, floor)[1]
@@ -82,7 +86,8 @@ def mass(row: Row) -> float:
 def _block_moments(logits: Array, top: np.float32, rate: np.float32) -> tuple[float, float]:
     total = depth = _ZERO
     for index in range(len(logits)):
-        value, exponent = weight(logits[index], top, rate), (logits[index] - top) * rate
+        value = weight(logits[index], top, rate)
+        exponent = (logits[index] - top) * rate
         total += value
         depth -= value * (exponent if exponent > _DEEPEST else _DEEPEST)
     return np.float64(total), np.float64(depth)
@@ -91,10 +96,13 @@ def _block_moments(logits: Array, top: np.float32, rate: np.float32) -> tuple[fl
 @kernel
 def moments(row: Row) -> tuple[float, float]:
     """Z, and the expected distance below the top, unscaled."""
-    rate, total, depth = rate_of(row.scale), 0.0, 0.0
+    rate = rate_of(row.scale)
+    total = 0.0
+    depth = 0.0
     for block in range(len(maxima_of(row))):
         block_total, block_depth = _block_moments(block_of(row, block), row.top, rate)
-        total, depth = total + block_total, depth + block_depth
+        total += block_total
+        depth += block_depth
     return total, float(depth / total / rate)
 
 
