@@ -50,7 +50,7 @@ model has the stages `reasoning` and `answer` if it reasons, and refuses any oth
 **Precedence**, highest first: the request; the server's flags; its preset; what the model's own file sets; the
 defaults of the request's API; the defaults below. `upper.over(lower)` merges two layers. A plain knob above also
 wins over a stage's knob below, a constraint replaces any below it, and a lower value that would contradict an upper
-one is dropped.
+one is dropped. A lower `max_output_tokens` is the exception: it rises to an upper `min_output_tokens`, and no further.
 
 {tables}
 

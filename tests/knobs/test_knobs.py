@@ -77,9 +77,10 @@ def test_a_stage_needs_a_plain_name(stage):
         ({"a_top_k": 1}, {"top_k": 2}, {"top_k": 2, "a_top_k": 1}),
         ({"regex": "a"}, {"choice": ["b"], "a_grammar": "c"}, {"regex": "a"}),
         ({"a_regex": "a"}, {"choice": ["b"]}, {"a_regex": "a", "choice": ["b"]}),
-        ({"min_tokens": 20}, {"max_tokens": 16}, {"min_output_tokens": 20}),
+        ({"min_tokens": 20}, {"max_tokens": 16}, {"min_output_tokens": 20, "max_output_tokens": 20}),
         ({"max_tokens": 5}, {"min_tokens": 9, "a_min_tokens": 9}, {"max_output_tokens": 5}),
-        ({"a_min_tokens": 20}, {"max_tokens": 16}, {"a_min_output_tokens": 20}),
+        ({"a_min_tokens": 20}, {"max_tokens": 16}, {"a_min_output_tokens": 20, "max_output_tokens": 20}),
+        ({"min_tokens": 20}, {"a_max_tokens": 16}, {"min_output_tokens": 20, "a_max_output_tokens": 20}),
         ({"allowed_tokens": [1]}, {"banned_tokens": [1]}, {"allowed_tokens": [1]}),
     ],
 )

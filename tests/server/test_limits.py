@@ -4,7 +4,7 @@ import pytest
 
 from tests.server.conftest import CHAT, HELLO, message
 from tests.serving import wait_until
-from trimtab import RequestError
+from trimtab import Knobs, RequestError
 from trimtab.server.limits import Limits, flag_for
 
 # For each limit: a value for it, and a body whose size is `size`.
@@ -103,3 +103,9 @@ def test_a_long_echo_is_not_taken_for_a_slow_reader(rig):
 def test_what_a_route_tokenizes_itself_has_a_limit(rig, path, body):
     assert "--limit-tokenize-size" in message(rig(limits={"tokenize_size": 3}).client.post(path, json=body))
     assert rig(limits={"tokenize_size": 4}).client.post(path, json=body).status_code == 200
+
+
+@pytest.mark.parametrize(("preset", "minimum", "length"), [(None, 17, 17), (10, 17, 17), (30, 17, 30)])
+def test_a_default_length_limit_rises_to_the_minimum_and_no_further(rig, preset, minimum, length):
+    reply = rig(None, preset=Knobs(max_tokens=preset)).complete(max_tokens=None, min_tokens=minimum)
+    assert reply.json()["usage"]["completion_tokens"] == length

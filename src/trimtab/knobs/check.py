@@ -86,7 +86,10 @@ def overlay(upper: Values, lower: Values) -> Values:
 
 
 def yielding(lower: Values, upper: Values) -> Values:
-    """`lower` without the values that would contradict `upper`."""
+    """`lower` without the values that would contradict `upper`. A length limit stays, and rises to the minimum."""
+    least = upper.get("min_output_tokens", 0)
+    if lower.get("max_output_tokens", least) < least:
+        lower = lower | {"max_output_tokens": least}
     clashing = {name for knob, _, other in _conflicts(overlay(upper, lower)) for name in (knob, other)} - set(upper)
     return {name: value for name, value in lower.items() if name not in clashing}
 
