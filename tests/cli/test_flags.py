@@ -60,6 +60,16 @@ def test_a_constraint_can_come_from_a_file(tmp_path):
         knobs_from("--grammar", f"@{tmp_path}/absent")
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("ending", ["", "\n", "\r\n", "\n\n"])
+def test_how_a_file_was_saved_is_no_part_of_its_constraint(tmp_path, encoding, ending):
+    path = tmp_path / "constraint"
+    for knob, text in (("regex", "(yes|no) "), ("grammar", 'root ::= "no"'), ("json_schema", '{"type": "null"}')):
+        path.write_bytes((text + ending).encode(encoding))
+        assert knobs_from(f"--{knob.replace('_', '-')}", f"@{path}") == Knobs(**{knob: text})
+        assert knobs_from("--set", f"answer_{knob}=@{path}") == Knobs(**{f"answer_{knob}": text})
+
+
 @pytest.mark.parametrize("command", ["run", "serve"])
 def test_help_shows_every_knob(trimtab_command, command):
     status, out, _ = trimtab_command(command, "--help")

@@ -56,13 +56,17 @@ def _dashed(name: str) -> str:
 
 
 def _knob_flag(spelling: str, knob: Knob[Any, Any]) -> inspect.Parameter:
-    names = [_dashed(spelling), *(["-n"] if spelling == "n" else [])]
+    names = [_dashed(spelling)]
+    if spelling == "n":
+        names.append("-n")
     kind: Any = str | None
     words = [knob.description]
     if knob.rule is rules.FLAG:
-        names, kind = [f"{names[0]}/{_dashed(f'no_{spelling}')}"], bool | None
+        names = [f"{_dashed(spelling)}/{_dashed(f'no_{spelling}')}"]
+        kind = bool | None
     elif knob.rule in _REPEATED:
-        kind, words = list[str] | None, [*words, "Repeat the flag for more."]
+        kind = list[str] | None
+        words.append("Repeat the flag for more.")
     elif knob.rule in _COMMA_SEPARATED:
         words.append("Separate them with commas.")
     elif knob.name in CONSTRAINTS:
@@ -81,12 +85,17 @@ def _value(key: str, text: Any) -> Any:
         return text
     rule = KNOBS[parsed.knob].rule
     if parsed.knob in CONSTRAINTS and rule not in _REPEATED:
-        return read_text(text[1:]) if text.startswith("@") else text
+        return _constraint(text)
     if rule in _REPEATED:
         return [text]
     if rule in _COMMA_SEPARATED and not text.startswith("["):
         return [_literal(item.strip()) for item in text.split(",") if item.strip()]
     return _literal(text)
+
+
+def _constraint(text: str) -> str:
+    """@FILE is read from the file. An editor ends that with a newline, which a regex would take for its own."""
+    return read_text(text[1:]).rstrip("\n") if text.startswith("@") else text
 
 
 def _literal(text: str) -> Any:
@@ -105,9 +114,12 @@ def _knobs(flags: Mapping[str, Any]) -> Knobs:
             raise bad_field("--set", setting, "must be KEY=VALUE")
         key = key.replace("-", "_")
         value = _value(key, text)
-        if key in values and not (isinstance(value, list) and isinstance(values[key], list)):
+        if key not in values:
+            values[key] = value
+        elif isinstance(value, list) and isinstance(values[key], list):
+            values[key] = values[key] + value
+        else:
             raise bad_field("--set", setting, f"sets {key} a second time")
-        values[key] = values[key] + value if key in values else value
     return Knobs.spelt(values, spelling)
 
 
