@@ -1,48 +1,24 @@
-"""The `trimtab` command. Each subcommand imports what is heavy only when it runs."""
-
-from __future__ import annotations
+"""The `trimtab` command. It imports nothing until `main` runs, so that Ctrl-C is handled from the start."""
 
 import sys
-from typing import Annotated
 
-import typer
-
-from trimtab.cli.explain import explain
-from trimtab.cli.run import run
-from trimtab.cli.serve import serve
-from trimtab.cli.translate import translate
-from trimtab.errors import KnobError, RequestError, TrimtabError
-from trimtab.version import VERSION
-
-app = typer.Typer(
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-app.command(context_settings={"auto_envvar_prefix": "TRIMTAB"})(serve)
-for command in (run, explain, translate):
-    app.command()(command)
-
-
-def _print_version(wanted: bool) -> None:
-    if wanted:
-        print(f"trimtab {VERSION}")
-        raise typer.Exit
-
-
-@app.callback()
-def _trimtab(
-    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
-) -> None:
-    """Everything between an LLM request and its next token."""
+_INTERRUPTED = 130  # As a shell reports SIGINT.
 
 
 def main(arguments: list[str] | None = None) -> None:
-    """Exits with 2 for the caller's mistake, and 1 for any other failure."""
+    """Exits with 2 for the caller's mistake, 130 for Ctrl-C, and 1 for any other failure."""
     try:
-        app(arguments, prog_name="trimtab")
-    except TrimtabError as error:
-        for line in error.faults if isinstance(error, KnobError) else [error]:
-            print(f"error: {line}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, RequestError) else 1)
+        from trimtab.cli.commands import dispatch
+
+        dispatch(arguments)
+    except BaseException as error:
+        if not _is_interrupt(error):
+            raise
+        sys.exit(_INTERRUPTED)
+
+
+def _is_interrupt(error: BaseException | None) -> bool:
+    """An import that is interrupted may raise another error in its place, as NumPy's does."""
+    while error and not isinstance(error, KeyboardInterrupt):
+        error = error.__cause__
+    return error is not None
