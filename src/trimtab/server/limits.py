@@ -38,7 +38,7 @@ class Limits:
         2_000_000, "Tokens and their alternatives in a reply that is not streamed, or in an echo."
     )
     unread_tokens: int = _limit(100_000, "Tokens and their alternatives that a stream's reader may fall behind by.")
-    stall_seconds: int = _limit(60, "Seconds for a client to send its body, or to read on.")
+    stall_seconds: int = _limit(60, "Seconds for a client to send its headers, then its body, or to read on.")
 
     def __post_init__(self) -> None:
         for limit in fields(self):

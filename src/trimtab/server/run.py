@@ -14,6 +14,7 @@ import uvicorn
 
 from trimtab.errors import TrimtabError
 from trimtab.server.app import create_app
+from trimtab.server.connection import with_header_timeout
 from trimtab.server.exchange import Service
 
 _KEEP_ALIVE = 75  # Seconds. Longer than clients and load balancers keep an idle connection, so that they close first.
@@ -55,6 +56,7 @@ class Server(uvicorn.Server):
         config = uvicorn.Config(
             create_app(service),
             interface="asgi3",
+            http=with_header_timeout(service.limits.stall_seconds),
             lifespan="off",
             ws="none",
             log_config=None,
@@ -65,13 +67,16 @@ class Server(uvicorn.Server):
             timeout_graceful_shutdown=int(drain_seconds) + _LAST_WORDS,
         )
         super().__init__(config)
-        self._service, self._listener, self._drain_seconds = service, listener, drain_seconds
+        self._service = service
+        self._listener = listener
+        self._drain_seconds = drain_seconds
 
     def run_until_told(self) -> None:
         self.run([self._listener])
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        service, url = self._service, url_of(self._listener)
+        service = self._service
+        url = url_of(self._listener)
         await service.backend.start()
         if service.access.api_key is None and not ipaddress.ip_address(self._listener.getsockname()[0]).is_loopback:
             _log.warning("Anyone who can reach %s can use the model. Set TRIMTAB_API_KEY to require a key.", url)
