@@ -31,7 +31,8 @@ def test_a_dropped_model_frees_its_kv_cache_and_then_its_weights(checkpoint, fre
     model.complete("Hi", Knobs(max_tokens=2))
     freed.clear()
     del model
-    wait_until(lambda: len(freed) == 2)
+    wait_until(lambda: freed)
+    wait_until(lambda: gc.collect() >= 0 and len(freed) == 2)
     assert freed == ["llama_free", "llama_model_free"]
 
 

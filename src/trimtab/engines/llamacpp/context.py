@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import weakref
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
@@ -40,6 +41,8 @@ class Context:
                 "Try fewer slots or a smaller context."
             )
         self._memory, self._batch = llama.llama_get_memory(self._handle), llama.llama_batch_init(batch, 0, 1)
+        self._free = weakref.finalize(self, _free, self._handle, self._batch, weights)  # Closed, or merely dropped.
+        self._free.atexit = False  # It may still be running on another thread.
         for index in range(batch):
             self._batch.n_seq_id[index] = 1
         self._columns = self._batch.token, self._batch.pos, self._batch.seq_id[:batch], self._batch.logits
@@ -93,8 +96,13 @@ class Context:
             raise GenerationError(f"llama.cpp could not write a slot: {last_error()}")
 
     def close(self) -> None:
-        llama.llama_batch_free(self._batch)
-        llama.llama_free(self._handle)
+        self._free()
+
+
+def _free(handle: object, batch: object, weights: Weights) -> None:
+    """Takes the weights only to keep them alive, since they must outlast their context."""
+    llama.llama_batch_free(batch)
+    llama.llama_free(handle)
 
 
 @lru_cache(maxsize=64)
