@@ -28,7 +28,7 @@ bench: .venv/tested  ## Every benchmark, or those named in ARGS.
 
 docs: .venv/tested  ## Rewrite the generated pages.
 	$(BIN)/python -m tests.knobs.reference_page
-	$(BIN)/python -m tests.dialects.compatibility_page
+	$(BIN)/python -m tests.apis.compatibility_page
 
 constraints:  ## Pin what .venv holds now.
 	$(BIN)/pip list --format freeze --exclude trimtab --exclude pip | sed 's/+cpu$$//' > constraints.txt

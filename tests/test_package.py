@@ -34,4 +34,7 @@ def test_importing_loads_no_engine_web_framework_or_jit(module):
 
 
 def test_a_gateway_loads_no_engine_or_jit():
-    assert modules_of("trimtab.gateway, trimtab.server.run").isdisjoint({"numba", "torch", "llama_cpp", "llguidance"})
+    loaded = modules_of("trimtab.backends.gateway, trimtab.server.run")
+    assert loaded.isdisjoint(
+        {"numba", "torch", "llama_cpp", "llguidance"}
+    )

@@ -20,9 +20,9 @@ from trimtab.knobs import Knobs, register_step
 from trimtab.version import VERSION
 
 if TYPE_CHECKING:
-    from trimtab.dialects.translate import translate
-    from trimtab.generation.events import Result
-    from trimtab.generation.stream import Stream
+    from trimtab.apis.translate import translate
+    from trimtab.backends.local.stream import Stream
+    from trimtab.core.events import Result
     from trimtab.loading import load
     from trimtab.model import Model
     from trimtab.sampling.batch import sample_batch
@@ -56,12 +56,12 @@ __all__ = [
 _LAZY = {
     "Model": "model",
     "load": "loading",
-    "Result": "generation.events",
-    "Stream": "generation.stream",
+    "Result": "core.events",
+    "Stream": "backends.local.stream",
     "Sampler": "sampling.sampler",
     "sample_batch": "sampling.batch",
     "Tokenizer": "text.tokenizer",
-    "translate": "dialects.translate",
+    "translate": "apis.translate",
 }
 
 

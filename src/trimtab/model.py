@@ -11,16 +11,17 @@ from typing import Any, Self
 
 import numpy as np
 
-from trimtab.dialects.transformers import model_defaults
+from trimtab.apis.transformers import model_defaults
+from trimtab.backends.local.job import Job
+from trimtab.backends.local.plan import Planner
+from trimtab.backends.local.scheduler import Scheduler
+from trimtab.backends.local.stream import Stream
+from trimtab.backends.local.worker import Worker
+from trimtab.core.events import Result
+from trimtab.core.messages import checked_messages
+from trimtab.core.request import Chat, Request
 from trimtab.engines.protocol import Engine
 from trimtab.errors import TrimtabWarning, bad_field
-from trimtab.generation.events import Result
-from trimtab.generation.job import Job
-from trimtab.generation.plan import Planner
-from trimtab.generation.request import Chat, Request
-from trimtab.generation.scheduler import Scheduler
-from trimtab.generation.stream import Stream
-from trimtab.generation.worker import Worker
 from trimtab.knobs import Knobs
 from trimtab.sampling.sampler import Sampler
 from trimtab.text.chat import ChatTemplate
@@ -28,7 +29,6 @@ from trimtab.text.infill.builder import InfillBuilder
 from trimtab.text.infill.prompt import File, Infill
 from trimtab.text.infill.registry import detect_template
 from trimtab.text.infill.template import InfillTemplate
-from trimtab.text.messages import checked_messages
 from trimtab.text.reasoning import Markers, markers_in
 from trimtab.text.tools import Toolset
 

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from transformers import LogitsProcessor, LogitsProcessorList
 
+from trimtab.constraints.grammar import compile_grammar
 from trimtab.engines.transformers.loading import tokenizer_of
 from trimtab.errors import KnobError, RequestError
 from trimtab.knobs import Knobs
 from trimtab.sampling.batch import sample_batch
-from trimtab.sampling.grammar import compile_grammar
 from trimtab.sampling.sampler import Sampler
 
 _NEEDS_LOOP = "needs Trimtab's own loop; use trimtab.load(model, engine='transformers')"

@@ -3,8 +3,8 @@ from contextlib import ExitStack
 import pytest
 
 from tests.gateway.stand_in import Driver, StandIn
-from trimtab.gateway import DIALECTS, transport
-from trimtab.gateway.address import KEY_VARIABLE
+from trimtab.backends.gateway import DIALECTS, transport
+from trimtab.backends.gateway.address import KEY_VARIABLE
 
 
 @pytest.fixture(autouse=True)

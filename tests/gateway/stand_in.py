@@ -14,10 +14,10 @@ import pytest
 
 from tests.gateway import wire
 from trimtab import Knobs
-from trimtab.dialects.route import Call
-from trimtab.gateway import Gateway
-from trimtab.generation.events import Result
-from trimtab.generation.request import Chat, Request
+from trimtab.apis.route import Call
+from trimtab.backends.gateway import Gateway
+from trimtab.core.events import Result
+from trimtab.core.request import Chat, Request
 
 HELLO = Chat([{"role": "user", "content": "Hello"}])
 CUT, HANG = object(), object()  # Among a reply's chunks: drop the connection; or wait for the gateway to drop it.

@@ -19,12 +19,12 @@ from tests.gateway.stand_in import Driver, only
 from tests.gateway.test_tools import TOOLS, WEATHER
 from tests.serving import serve, wait_until
 from trimtab import Knobs, Sampler
-from trimtab.dialects.registry import DIALECTS
+from trimtab.apis.registry import DIALECTS
+from trimtab.backends.gateway import Gateway
+from trimtab.backends.gateway.address import KEY_VARIABLE
+from trimtab.core.request import Request
 from trimtab.engines.llamacpp.sources import gguf_for
 from trimtab.errors import UpstreamError
-from trimtab.gateway import Gateway
-from trimtab.gateway.address import KEY_VARIABLE
-from trimtab.generation.request import Request
 from trimtab.text.infill.prompt import Infill
 from trimtab.text.infill.registry import load_template
 

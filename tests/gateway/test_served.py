@@ -12,8 +12,8 @@ from tests.gateway import wire
 from tests.gateway.stand_in import CUT, HANG, HELLO, Driver, Reply, StandIn, only
 from tests.serving import serve
 from trimtab import Knobs
-from trimtab.gateway import DIALECTS, Gateway
-from trimtab.generation.request import Request
+from trimtab.backends.gateway import DIALECTS, Gateway
+from trimtab.core.request import Request
 
 TEXT = "Rain falls 🌧"
 CHAT = {"model": wire.MODEL, "messages": HELLO.messages}

@@ -5,8 +5,8 @@ import pytest
 from tests.gateway import wire
 from tests.gateway.stand_in import HANG, HELLO, Reply, only
 from trimtab import Knobs, RequestError
-from trimtab.generation.events import Start
-from trimtab.generation.request import Request
+from trimtab.core.events import Start
+from trimtab.core.request import Request
 
 both_prompts = pytest.mark.parametrize("prompt", ["Hello", HELLO], ids=["text", "chat"])
 
@@ -138,7 +138,7 @@ def test_a_call_larger_than_the_bound_takes_turns(upstream, connect):
 
 @both_prompts
 def test_connections_are_used_again(upstream, gateway, prompt, monkeypatch):
-    monkeypatch.setattr("trimtab.gateway.transport._LAST_BYTES_SECONDS", 30)
+    monkeypatch.setattr("trimtab.backends.gateway.transport._LAST_BYTES_SECONDS", 30)
     for _ in range(3):
         gateway.ask(prompt)
     assert len({seen.port for seen in upstream.seen}) == 1

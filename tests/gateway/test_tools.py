@@ -4,8 +4,8 @@ import pytest
 from tests.gateway import wire
 from tests.gateway.stand_in import HELLO, Reply, only
 from trimtab import KnobError
+from trimtab.core.request import Chat
 from trimtab.errors import UpstreamError
-from trimtab.generation.request import Chat
 from trimtab.text.tools import Toolset
 
 _PLACE = {

@@ -78,10 +78,7 @@ def test_a_program_may_exit_while_its_model_is_generating(monkeypatch):
 
 
 def test_requests_and_events_import_no_numerics():
-    program = (
-        "import sys, trimtab.generation.request, trimtab.generation.events\n"
-        "print({'numpy', 'numba'} & set(sys.modules))"
-    )
+    program = "import sys, trimtab.core.request, trimtab.core.events\nprint({'numpy', 'numba'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"
 
 

@@ -9,10 +9,10 @@ import pytest
 from tests.generation.conftest import HI, eventually, together
 from tests.scripted import ScriptedEngine
 from trimtab import GenerationError, Knobs, Result, SamplingError, TrimtabError
-from trimtab.generation.job import Job
-from trimtab.generation.plan import Planner
-from trimtab.generation.request import Request
-from trimtab.generation.scheduler import Scheduler
+from trimtab.backends.local.job import Job
+from trimtab.backends.local.plan import Planner
+from trimtab.backends.local.scheduler import Scheduler
+from trimtab.core.request import Request
 
 SHORT = Knobs(seed=1, max_tokens=6)
 LONG_PROMPT = "".join(random.Random(0).choices("abcdxyz", k=100))

@@ -6,8 +6,8 @@ import pytest
 from tests.generation.conftest import HI
 from tests.scripted import small_tokenizer
 from trimtab import Knobs, RequestError
-from trimtab.generation.request import Request
-from trimtab.generation.stream import Stream
+from trimtab.backends.local.stream import Stream
+from trimtab.core.request import Request
 
 END, START, WORLD = 258, 257, 261
 

@@ -10,9 +10,9 @@ from playwright.sync_api import expect
 from tests.gateway.stand_in import Reply, StandIn
 from tests.scripted import THINKING_CHATML, scripted_model
 from tests.serving import serve
+from trimtab.backends.gateway import Gateway
+from trimtab.backends.local.moments import Moments
 from trimtab.errors import GenerationError
-from trimtab.gateway import Gateway
-from trimtab.generation.moments import Moments
 from trimtab.knobs import KNOBS
 from trimtab.server.access import Access
 

@@ -1,4 +1,4 @@
-"""What users stored with a release opens whole. The files in stored/ are as that release took them, and never change."""
+"""What users stored with a release opens whole. The files in stored/ are as it took them, and never change."""
 
 import json
 from pathlib import Path

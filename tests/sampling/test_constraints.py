@@ -10,8 +10,8 @@ from huggingface_hub import hf_hub_download
 
 from tests.conftest import SMOL
 from trimtab import Knobs, Sampler, SamplingError, Tokenizer
+from trimtab.constraints.grammar import compile_grammar
 from trimtab.sampling.constraint import Acceptor
-from trimtab.sampling.grammar import compile_grammar
 
 
 def allowed(sampler, tokenizer):

@@ -7,8 +7,8 @@ import pytest
 
 from tests.sampling.cases import accepts
 from trimtab import KnobError, Knobs, Sampler, SamplingError, Tokenizer
-from trimtab.sampling import grammar, trial
-from trimtab.sampling.grammar import compile_grammar
+from trimtab.constraints import grammar, trial
+from trimtab.constraints.grammar import compile_grammar
 
 NESTED = """
 # Lists of numbers.

@@ -3,7 +3,7 @@ import logging
 import pytest
 from jsonschema import Draft202012Validator
 
-from tests.dialects.wire import GENERATING, TOOLS
+from tests.apis.wire import GENERATING, TOOLS
 from tests.server.conftest import CHAT, HELLO, TEXT
 from tests.serving import wait_until
 from trimtab.knobs import KNOBS

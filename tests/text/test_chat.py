@@ -6,9 +6,9 @@ import pytest
 
 from tests.scripted import CHATML, small_tokenizer
 from trimtab import RequestError
+from trimtab.core.messages import checked_messages
 from trimtab.text import sandbox
 from trimtab.text.chat import ChatTemplate
-from trimtab.text.messages import checked_messages
 from trimtab.text.tools import Toolset
 
 TOKENIZER, END = small_tokenizer(), "<|im_end|>"

@@ -7,10 +7,10 @@ import sys
 
 from rich.console import Console
 
-from trimtab.dialects.openai.replies import ChatReply
-from trimtab.dialects.route import compact
-from trimtab.generation.events import Result
-from trimtab.generation.stream import Stream
+from trimtab.apis.openai.replies import ChatReply
+from trimtab.apis.route import compact
+from trimtab.backends.local.stream import Stream
+from trimtab.core.events import Result
 from trimtab.knobs import Knobs
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")  # A model's text must not drive the terminal.

@@ -126,7 +126,7 @@ def _local(source: str, limits: Limits, options: dict[str, Any]) -> Iterator[Bac
 
 @contextmanager
 def _gateway(url: str, dialect: str, loading: dict[str, Any], options: dict[str, Any]) -> Iterator[Backend]:
-    from trimtab.gateway import Gateway
+    from trimtab.backends.gateway import Gateway
     from trimtab.text.infill.registry import resolve_template
 
     template = loading.pop("infill_template")

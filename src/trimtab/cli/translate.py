@@ -30,7 +30,7 @@ def translate(
 
     Example: trimtab translate request.json --from openai --to llamacpp
     """
-    from trimtab.dialects.translate import translate as rewrite
+    from trimtab.apis.translate import translate as rewrite
     from trimtab.settings.reading import own_file
 
     settings = read_source(source, form)

@@ -6,9 +6,9 @@ import json
 import math
 from typing import Any
 
-from trimtab.dialects.openai.fields import CHAT, COMPLETIONS
-from trimtab.dialects.registry import DIALECTS
-from trimtab.dialects.route import Json, Served
+from trimtab.apis.openai.fields import CHAT, COMPLETIONS
+from trimtab.apis.registry import DIALECTS
+from trimtab.apis.route import Json, Served
 from trimtab.knobs import KNOBS, Knob, Knobs, rules
 from trimtab.knobs.frozen import thaw
 from trimtab.knobs.presets import PRESETS

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from trimtab.dialects.body import Body
-from trimtab.dialects.effect import TUNES
-from trimtab.dialects.extras import trace_entry
-from trimtab.dialects.openai.replies import error_shape
-from trimtab.dialects.registry import api_named
-from trimtab.dialects.route import Json, Route, Served, Work
-from trimtab.dialects.translate import translate
+from trimtab.apis.body import Body
+from trimtab.apis.effect import TUNES
+from trimtab.apis.extras import trace_entry
+from trimtab.apis.openai.replies import error_shape
+from trimtab.apis.registry import api_named
+from trimtab.apis.route import Json, Route, Served, Work
+from trimtab.apis.translate import translate
+from trimtab.core.request import Request
 from trimtab.errors import KnobError, RequestError, TrimtabError, bad_field
-from trimtab.generation.request import Request
 from trimtab.knobs import Knobs
 from trimtab.knobs.presets import PRESETS
 from trimtab.knobs.steps import DEFAULT_ORDER
@@ -65,8 +65,8 @@ def _redraw(body: Body, served: Served) -> Work:
 
     def run() -> Json:
         # Here, so that a gateway, which serves the playground too, never compiles the sampler.
-        from trimtab.generation.sequence import Sequence
-        from trimtab.generation.writer import describe
+        from trimtab.backends.local.sequence import Sequence
+        from trimtab.backends.local.writer import describe
 
         plan = replace(planner.plan(request), moments=None)  # A dragged slider must not push out real positions.
         if plan.prompt != moment.prompt.tolist():

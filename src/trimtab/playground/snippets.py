@@ -6,7 +6,7 @@ import json
 import pprint
 import shlex
 
-from trimtab.dialects.translate import Translation
+from trimtab.apis.translate import Translation
 
 _KEY = "TRIMTAB_API_KEY"
 

@@ -8,11 +8,11 @@ from typing import Any
 
 from llguidance import LLMatcher
 
+from trimtab.constraints.grammar import Grammar, describe
+from trimtab.constraints.trial import LONGEST_FORCED, TOO_LONG
 from trimtab.errors import SamplingError
 from trimtab.knobs import Knobs
-from trimtab.sampling.grammar import Grammar, describe
 from trimtab.sampling.native import bits_for
-from trimtab.sampling.trial import LONGEST_FORCED, TOO_LONG
 
 
 class Constraint:

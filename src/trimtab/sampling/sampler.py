@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from trimtab.constraints.grammar import Grammar, compile_grammar
 from trimtab.errors import KnobError, SamplingError
 from trimtab.knobs import History, Knobs
 from trimtab.knobs.seeds import fresh_seed
 from trimtab.sampling import native, noise
 from trimtab.sampling.breakers import Breakers
 from trimtab.sampling.constraint import Constraint
-from trimtab.sampling.grammar import Grammar, compile_grammar
 from trimtab.sampling.kernels import entries
 from trimtab.sampling.kernels.layout import BREAKER, DRAW, FILTERED, LOAD, NOT_RUN, PROTECTED
 from trimtab.sampling.logprobs import Logprobs, logprobs_in, raw_logprobs

@@ -6,8 +6,8 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from trimtab import playground
-from trimtab.dialects import routes as dialects
-from trimtab.dialects.route import Route
+from trimtab.apis import routes as dialects
+from trimtab.apis.route import Route
 from trimtab.errors import RequestError, brief
 from trimtab.knobs.names import nearest
 from trimtab.server.exchange import Exchange, Service

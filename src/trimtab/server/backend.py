@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import AsyncGenerator, Mapping
 from typing import Protocol, TypeAlias
 
-from trimtab.dialects.route import Call, Served
-from trimtab.generation.events import Delta, Event, Finish, Start
+from trimtab.apis.route import Call, Served
+from trimtab.core.events import Delta, Event, Finish, Start
 
 Batch: TypeAlias = list[tuple[int, Event]]  # Each event with the place of its request in the call.
 

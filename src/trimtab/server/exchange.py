@@ -13,11 +13,11 @@ from typing import TypeVar
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
-from trimtab.dialects.body import Body
-from trimtab.dialects.openai.replies import error_shape
-from trimtab.dialects.route import Call, Json, Reply, Route, Work, compact, encoded
+from trimtab.apis.body import Body
+from trimtab.apis.openai.replies import error_shape
+from trimtab.apis.route import Call, Json, Reply, Route, Work, compact, encoded
+from trimtab.core.events import Event, Result
 from trimtab.errors import RequestError, TrimtabError, UnavailableError
-from trimtab.generation.events import Event, Result
 from trimtab.server.access import Access
 from trimtab.server.backend import Backend, Batch, weight
 from trimtab.server.bodies import Parsed, Uploads, parse

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+from trimtab.core.request import Chat, Request
 from trimtab.errors import RequestError, bad_field
-from trimtab.generation.request import Chat, Request
 from trimtab.knobs import CONSTRAINTS, Knobs
 from trimtab.knobs.knobs import ID_KNOBS
 

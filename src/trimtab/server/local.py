@@ -10,13 +10,13 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 
-from trimtab.dialects.route import Call, Served
+from trimtab.apis.route import Call, Served
+from trimtab.backends.local.job import Job
+from trimtab.backends.local.moments import Moments
+from trimtab.backends.local.plan import Plan
+from trimtab.core.events import Delta, Event, Start
+from trimtab.core.request import Request
 from trimtab.errors import OverloadedError, TrimtabError
-from trimtab.generation.events import Delta, Event, Start
-from trimtab.generation.job import Job
-from trimtab.generation.moments import Moments
-from trimtab.generation.plan import Plan
-from trimtab.generation.request import Request
 from trimtab.model import Model
 from trimtab.server.backend import Batch, weight
 from trimtab.server.limits import Limits, flag_for

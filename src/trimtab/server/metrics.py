@@ -12,9 +12,9 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from trimtab.dialects.dialect import Dialect
+from trimtab.apis.dialect import Dialect
+from trimtab.core.events import Event, Finish, Start
 from trimtab.errors import KnobError, TrimtabError
-from trimtab.generation.events import Event, Finish, Start
 from trimtab.knobs.names import likely_knob, parse_key
 
 CLIENT_GONE = 499  # As nginx logs it.

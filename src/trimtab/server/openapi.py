@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from trimtab.dialects.dialect import Dialect
-from trimtab.dialects.route import Json, Route
-from trimtab.dialects.schemas import any_of, object_of
+from trimtab.apis.dialect import Dialect
+from trimtab.apis.route import Json, Route
+from trimtab.apis.schemas import any_of, object_of
 from trimtab.knobs import KNOBS
 from trimtab.knobs.names import SPELLINGS
 from trimtab.version import VERSION

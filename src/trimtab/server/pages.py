@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from trimtab.dialects.route import compact
+from trimtab.apis.route import compact
 from trimtab.errors import UnavailableError
 from trimtab.server.exchange import Service
 from trimtab.server.openapi import RouteTable, document

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import permutations
 
-from trimtab.dialects.effect import SAMPLING_SWITCHES, idle_tuning
+from trimtab.apis.effect import SAMPLING_SWITCHES, idle_tuning
 from trimtab.errors import brief
 from trimtab.knobs import Knobs
 from trimtab.knobs.names import join_key

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Any
 
-from trimtab.dialects.effect import swapped
+from trimtab.apis.effect import swapped
 from trimtab.knobs import Knobs
 from trimtab.knobs.steps import SWITCHES
 from trimtab.settings.textgen import CUTOFFS, DEFAULT_STEPS

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import reduce
 from typing import Any
 
-from trimtab.dialects.effect import TUNES
+from trimtab.apis.effect import TUNES
 from trimtab.knobs import CONSTRAINTS, KNOBS, Knobs
 from trimtab.knobs.frozen import thaw
 from trimtab.knobs.steps import SWITCHES

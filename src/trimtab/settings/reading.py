@@ -11,9 +11,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from trimtab.dialects.dialect import Reading
-from trimtab.dialects.registry import DIALECTS
-from trimtab.dialects.transformers import CONFIG
+from trimtab.apis.dialect import Reading
+from trimtab.apis.registry import DIALECTS
+from trimtab.apis.transformers import CONFIG
 from trimtab.errors import Fault, KnobError, RequestError, bad_field, brief
 from trimtab.knobs import Knobs
 from trimtab.knobs.presets import PRESETS

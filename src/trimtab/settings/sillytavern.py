@@ -9,9 +9,9 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from trimtab.dialects.dialect import Dialect, Field, Reading, Sets, Unsupported
-from trimtab.dialects.effect import swapped
-from trimtab.dialects.values import flag, meaning, unless_empty
+from trimtab.apis.dialect import Dialect, Field, Reading, Sets, Unsupported
+from trimtab.apis.effect import swapped
+from trimtab.apis.values import flag, meaning, unless_empty
 from trimtab.errors import brief
 from trimtab.knobs import KNOBS, Knobs
 from trimtab.knobs.steps import DEFAULT_ORDER, PENALTY_STEPS

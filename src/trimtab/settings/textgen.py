@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from trimtab.dialects.dialect import Dialect, Field, Reading, Sets, Unsupported
-from trimtab.dialects.transformers import CONFIG
-from trimtab.dialects.values import DO_SAMPLE, flag, meaning
+from trimtab.apis.dialect import Dialect, Field, Reading, Sets, Unsupported
+from trimtab.apis.transformers import CONFIG
+from trimtab.apis.values import DO_SAMPLE, flag, meaning
 from trimtab.errors import brief
 from trimtab.knobs import KNOBS, Knobs
 from trimtab.knobs.frozen import thaw

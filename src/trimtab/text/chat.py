@@ -10,10 +10,10 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from trimtab.errors import RequestError, bad_field
-from trimtab.text.messages import Message
 from trimtab.text.sandbox import SandboxedTemplate
 from trimtab.text.tokenizer import Tokenizer
 from trimtab.text.tool_calls import CallParser
+from trimtab.text.tools import Message
 
 _PROBE = "probing_function"
 _SCHEMA = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}, "required": ["key"]}

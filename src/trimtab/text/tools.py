@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from trimtab.errors import RequestError, bad_field, brief
-from trimtab.text.messages import Message
 
+Message = dict[str, Any]
 AUTO, NONE, REQUIRED = "auto", "none", "required"
 NAME = r"[\w.:-]{1,128}"
 _PLAIN_KEYWORDS = {"type", "properties", "required", "title", "description", "$defs", "definitions", "$schema"}

@@ -1,0 +1,172 @@
+"""The reply of OpenAI's Responses API: a list of items, each of which a stream opens, extends and closes."""
+
+from __future__ import annotations
+
+import secrets
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any
+
+from trimtab.apis.extras import notes, token_logprob, traces
+from trimtab.apis.gathering import GatheringReply, Progress
+from trimtab.apis.route import Json, server_event
+from trimtab.core.events import Choice, Delta, Result, Start, Token
+
+# The request's fields that a response repeats, and what it says where one is absent.
+_REPEATED: Json = {
+    "instructions": None,
+    "metadata": {},
+    "tools": [],
+    "tool_choice": "auto",
+    "parallel_tool_calls": True,
+    "text": {"format": {"type": "text"}},
+}
+# For each type of item: its id's prefix, and the name under which its text streams.
+_KINDS = {
+    "reasoning": ("rs", "reasoning_text"),
+    "message": ("msg", "output_text"),
+    "function_call": ("fc", "function_call_arguments"),
+}
+
+
+@dataclass
+class _Item:
+    kind: str
+    index: int
+    call: Json = field(default_factory=dict)
+    pieces: list[str] = field(default_factory=list)
+    logprobs: list[Json] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        prefix, self.streams_as = _KINDS[self.kind]
+        self.id = f"{prefix}_{secrets.token_hex(12)}"
+        self.place = {"item_id": self.id, "output_index": self.index} | ({} if self.call else {"content_index": 0})
+
+    def part(self) -> Json:
+        part: Json = {"type": self.streams_as, "text": "".join(self.pieces)}
+        return part | ({"annotations": [], "logprobs": self.logprobs} if self.kind == "message" else {})
+
+    def json(self, status: str) -> Json:
+        head = {"id": self.id, "type": self.kind, "status": status}
+        if self.call:
+            return head | self.call | {"arguments": "".join(self.pieces)}
+        content = [] if status == "in_progress" else [self.part()]
+        own: Json = {"role": "assistant"} if self.kind == "message" else {"summary": []}
+        return head | own | {"content": content}
+
+
+class ResponseReply(GatheringReply):
+    one_choice = True
+
+    def __init__(self, model: str, asked: Mapping[str, Any]) -> None:
+        super().__init__()
+        repeated = {key: absent if asked.get(key) is None else asked[key] for key, absent in _REPEATED.items()}
+        identity = {"id": f"resp_{secrets.token_hex(12)}", "object": "response", "created_at": int(time.time())}
+        self._head = identity | {"model": model, "store": False, "error": None, **repeated}
+        self._items: dict[str | int, _Item] = {}  # Calls go by their index, and the others by their kind.
+        self._sequence = count()
+        self._unreported: list[Token] = []  # Tokens without text of the message's go out with its next piece.
+
+    def whole(self, results: Sequence[Result]) -> Json:
+        start, choice = results[0].start, results[0].choices[0]
+        if choice.reasoning:
+            self._add("reasoning").pieces.append(choice.reasoning)
+        if choice.text or not choice.tool_calls:
+            message = self._add("message")
+            message.pieces.append(choice.text)
+            message.logprobs += _logprobs(start, choice.tokens)
+        for index, call in enumerate(choice.tool_calls):
+            self._add(index, call_id=call.id, name=call.name).pieces.append(call.arguments)
+        return self._finished(start, choice)
+
+    def opening(self, start: Start) -> Iterator[str]:
+        for name in ("created", "in_progress"):
+            yield self._event(name, response=self._response(start, "in_progress", []))
+
+    def more(self, progress: Progress, delta: Delta) -> Iterator[str]:
+        if delta.reasoning:
+            yield from self._extend("reasoning", delta.reasoning)
+        self._unreported += delta.tokens
+        if delta.text:
+            yield from self._extend("message", delta.text, **self._reports(progress.start))
+        for piece in delta.calls:
+            if piece.index not in self._items:
+                yield from self._open(piece.index, call_id=piece.id, name=piece.name)
+            if piece.arguments:
+                yield from self._extend(piece.index, piece.arguments)
+
+    def closing(self, number: int, start: Start, choice: Choice) -> Iterator[str]:
+        if "message" not in self._items and not choice.tool_calls:
+            yield from self._open("message")
+        if "message" in self._items:
+            if any((reports := self._reports(start)).values()):
+                yield from self._extend("message", "", **reports)
+            self._items["message"].logprobs += _logprobs(start, choice.tokens)
+        response = self._finished(start, choice)
+        for item, done in zip(self._items.values(), response["output"], strict=True):
+            if item.call:
+                yield self._event(
+                    f"{item.streams_as}.done", **item.place, name=done["name"], arguments=done["arguments"]
+                )
+            else:
+                [part] = done["content"]
+                yield self._event(f"{item.streams_as}.done", **item.place, text=part["text"], logprobs=item.logprobs)
+                yield self._event("content_part.done", **item.place, part=part)
+            yield self._event("output_item.done", output_index=item.index, item=done)
+        yield self._event(response["status"], response=response)
+
+    def failed(self, error: Json) -> str:
+        """With `error` nested as well, which is what makes the official client raise."""
+        return server_event(
+            {**error["error"], "type": "error", "sequence_number": next(self._sequence), **error}, "error"
+        )
+
+    def _reports(self, start: Start) -> Json:
+        tokens, self._unreported = self._unreported, []
+        return {"logprobs": _logprobs(start, tokens), **traces(tokens)}
+
+    def _add(self, key: str | int, **call: object) -> _Item:
+        item = self._items[key] = _Item(key if isinstance(key, str) else "function_call", len(self._items), call)
+        return item
+
+    def _open(self, key: str | int, **call: object) -> Iterator[str]:
+        item = self._add(key, **call)
+        yield self._event("output_item.added", output_index=item.index, item=item.json("in_progress"))
+        if not item.call:
+            yield self._event("content_part.added", **item.place, part=item.part())
+
+    def _extend(self, key: str | int, text: str, **more: object) -> Iterator[str]:
+        if key not in self._items:
+            yield from self._open(key)
+        item = self._items[key]
+        item.pieces.append(text)
+        yield self._event(f"{item.streams_as}.delta", **item.place, delta=text, **more)
+
+    def _event(self, name: str, /, **fields: object) -> str:
+        kind = f"response.{name}"
+        return server_event({"type": kind, "sequence_number": next(self._sequence), **fields}, kind)
+
+    def _response(self, start: Start, status: str, output: list[Json]) -> Json:
+        knobs = {name: getattr(start.knobs, name) for name in ("temperature", "top_p", "max_output_tokens")}
+        cut = {"reason": "max_output_tokens"} if status == "incomplete" else None
+        return self._head | knobs | {"status": status, "incomplete_details": cut, "output": output, **notes([start])}
+
+    def _finished(self, start: Start, choice: Choice) -> Json:
+        finish = choice.finish
+        status = "incomplete" if finish.reason == "length" else "completed"
+        *earlier, last = self._items.values()
+        usage = {
+            "input_tokens": start.prompt_tokens,
+            "input_tokens_details": {"cached_tokens": start.cached_tokens},
+            "output_tokens": finish.tokens,
+            "output_tokens_details": {"reasoning_tokens": finish.reasoning_tokens},
+            "total_tokens": start.prompt_tokens + finish.tokens,
+        }
+        output = [*(item.json("completed") for item in earlier), last.json(status)]
+        return self._response(start, status, output) | {"usage": usage, **traces(choice.tokens)}
+
+
+def _logprobs(start: Start, tokens: Sequence[Token]) -> list[Json]:
+    return [] if start.knobs.logprobs is None else list(map(token_logprob, tokens))

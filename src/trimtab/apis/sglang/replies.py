@@ -1,0 +1,80 @@
+"""The shapes of SGLang's replies. Each message of a stream holds all of its choice so far."""
+
+from __future__ import annotations
+
+import secrets
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from trimtab.apis.extras import all_tokens, finite, notes, traces
+from trimtab.apis.gathering import GatheringReply, Progress, numbered
+from trimtab.apis.route import Json, server_event
+from trimtab.core.events import UNKNOWN_ID, Choice, Delta, Finish, Result, Start, Token
+
+# Messages come less often as they grow, which keeps a stream's cost linear in its length.
+_ENTRIES_PER_DELTA = 256
+
+
+class GenerateReply(GatheringReply):
+    """A `batch` is answered with a list. The prompt is scored from the token `scored_from`, if that is not None."""
+
+    def __init__(self, *, batch: bool, scored_from: int | None, with_text: bool) -> None:
+        super().__init__()
+        self._batch, self._scored_from, self._with_text = batch, scored_from, with_text
+        self._id = secrets.token_hex(14)
+        self._sent = Counter[int]()  # For each choice, how many deltas its last message held.
+
+    def whole(self, results: Sequence[Result]) -> Json | list[Any]:
+        replies = [self._finished(*made) for made in numbered(results)]
+        return replies if self._batch or len(replies) > 1 else replies[0]
+
+    def more(self, progress: Progress, delta: Delta) -> Iterator[str]:
+        start, count = progress.start, len(progress.deltas)
+        entries = (len(start.prompt) + count) * (1 + (start.knobs.logprobs or 0))
+        if count - self._sent[progress.number] < entries // _ENTRIES_PER_DELTA:
+            return
+        self._sent[progress.number] = count
+        text = "".join(earlier.text for earlier in progress.deltas)
+        tokens = [token for earlier in progress.deltas for token in earlier.tokens]
+        yield server_event(self._output(progress.number, start, text, tokens))
+
+    def closing(self, number: int, start: Start, choice: Choice) -> Iterator[str]:
+        yield server_event(self._finished(number, start, choice))
+
+    def end(self) -> Iterator[str]:
+        yield "data: [DONE]\n\n"
+
+    def _finished(self, number: int, start: Start, choice: Choice) -> Json:
+        finish = choice.finish
+        output = self._output(number, start, choice.text, all_tokens(choice))
+        totals = {"completion_tokens": finish.tokens, "e2e_latency": start.seconds + finish.seconds}
+        output["meta_info"] |= {"finish_reason": _finish_reason(finish), **totals, **traces(choice.tokens)}
+        return output
+
+    def _output(self, number: int, start: Start, text: str, tokens: Sequence[Token]) -> Json:
+        meta = {
+            "id": f"{self._id}{number:04x}",
+            "finish_reason": None,
+            "prompt_tokens": start.prompt_tokens,
+            "completion_tokens": len(tokens),
+            "cached_tokens": start.cached_tokens,
+            **notes([start]),
+        }
+        if start.knobs.logprobs is not None:
+            for side, scored in (("input", start.prompt[self._scored_from :]), ("output", tokens)):
+                meta[f"{side}_token_logprobs"] = list(map(self._entry, scored))
+                if start.knobs.logprobs:
+                    meta[f"{side}_top_logprobs"] = [list(map(self._entry, token.top)) or None for token in scored]
+        ids = [token.id for token in tokens if token.id != UNKNOWN_ID]
+        place = {"index": number} if self._batch or start.knobs.n > 1 else {}
+        return {"text": text, "output_ids": ids, "meta_info": meta, **place}
+
+    def _entry(self, token: Token) -> list[object]:
+        return [finite(token.logprob), token.id, token.text if self._with_text else None]
+
+
+def _finish_reason(finish: Finish) -> Json:
+    if finish.reason == "length":
+        return {"type": "length", "length": finish.tokens}
+    return {"type": "stop", "matched": finish.last_token.id if finish.last_token else finish.stop}

@@ -1,0 +1,147 @@
+"""transformers: the arguments of `generate`, which a model's `generation_config.json` holds too."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from trimtab.apis.dialect import Dialect, Field, Reading, Sets, Unsupported
+from trimtab.apis.effect import SAMPLING_SWITCHES
+from trimtab.apis.target import (
+    ONE_GREEDY_CHOICE,
+    STOPS_EARLY,
+    TEMPERATURE_IF_SAMPLING,
+    UNSENT,
+    Sent,
+    Target,
+    approximate,
+    default_length,
+    impossible,
+    same,
+)
+from trimtab.apis.values import DO_SAMPLE, NO_BEAMS, NO_WATERMARK
+from trimtab.errors import KnobError
+from trimtab.knobs import Knobs
+from trimtab.knobs.names import parse_key
+from trimtab.knobs.steps import DEFAULT_ORDER
+
+_log = logging.getLogger(__name__)
+_DEFAULT_LENGTH = 20
+
+
+def _only_token(run: Any) -> Any:
+    if not isinstance(run, list) or len(run) != 1 or type(run[0]) is not int:
+        raise ValueError("may name single tokens only, each as [id]; for longer texts there is banned_phrases")
+    return run[0]
+
+
+def _bad_words(runs: Any) -> list[int]:
+    return [_only_token(run) for run in (runs if isinstance(runs, list) else [None])]
+
+
+def _sequence_bias(pairs: Any) -> dict[int, Any]:
+    if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+        raise ValueError("must be a list of [[id], bias] pairs")
+    return {_only_token(run): bias for run, bias in pairs}
+
+
+def _greedy_if_told(reading: Reading, fields: Mapping[str, Any]) -> Reading:
+    if fields.get("do_sample") is not False:
+        return reading
+    return reading.overriding({"temperature": 0}, "do_sample is false")
+
+
+def _greedy_unless_told(reading: Reading, fields: Mapping[str, Any]) -> Reading:
+    if fields.get("do_sample"):
+        return reading
+    unused = [name for name in SAMPLING_SWITCHES if not reading.knobs.is_off(name)]
+    return reading.overriding({"temperature": 0} | dict.fromkeys(unused), "do_sample is not true")
+
+
+_LENGTH = "it counts the prompt; use {}_new_tokens"
+# A file: only what it sets. Its token ids describe the model, and its `max_length` usually the context.
+CONFIG = Dialect(
+    "transformers",
+    fields={
+        "do_sample": DO_SAMPLE,
+        "num_return_sequences": Field("n"),
+        "stop_strings": Field("stop"),
+        "suppress_tokens": Field("banned_tokens"),
+        "bad_words_ids": Field("banned_tokens", _bad_words),
+        "sequence_bias": Field("logit_bias", _sequence_bias),
+    },
+    harmless=(
+        *("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id", "max_length"),
+        *("transformers_version", "_from_model_config", "_commit_hash", "use_cache", "cache_implementation"),
+        *("return_dict_in_generate", "output_attentions", "output_hidden_states", "output_scores", "output_logits"),
+        *("renormalize_logits", "early_stopping", "length_penalty"),  # These matter only to beam search.
+    ),
+    unsupported={
+        "num_beams": Unsupported(NO_BEAMS, (1,)),
+        "num_beam_groups": Unsupported(NO_BEAMS, (1,)),
+        "diversity_penalty": Unsupported(NO_BEAMS, (0,)),
+        "penalty_alpha": Unsupported("there is no contrastive search", (0,)),
+        "guidance_scale": Unsupported("there is no classifier-free guidance", (1,)),
+        "top_h": Unsupported("there is no top-h step"),
+        "min_length": Unsupported(_LENGTH.format("min"), (0,)),
+        "max_time": Unsupported("use max_new_tokens"),
+        "encoder_repetition_penalty": Unsupported("use repetition_penalty", (1,)),
+        "encoder_no_repeat_ngram_size": Unsupported("use no_repeat_ngram_size", (0,)),
+        "begin_suppress_tokens": Unsupported("use suppress_tokens, or a constraint", ([],)),
+        "forced_bos_token_id": Unsupported("use a constraint"),
+        "forced_eos_token_id": Unsupported("use a constraint"),
+        "exponential_decay_length_penalty": Unsupported("use max_new_tokens"),
+        "watermarking_config": NO_WATERMARK,
+    },
+    settle=_greedy_if_told,
+)
+# A call of `generate`, with that function's defaults.
+TRANSFORMERS = replace(
+    CONFIG,
+    fields={
+        **CONFIG.fields,
+        "eos_token_id": Field("stop_token_ids", lambda ids: ids if isinstance(ids, list) else [ids]),
+    },
+    defaults=Knobs(top_k=50, max_output_tokens=_DEFAULT_LENGTH, include_stop=True),
+    unsupported={**CONFIG.unsupported, "max_length": Unsupported(_LENGTH.format("max"))},
+    settle=_greedy_unless_told,
+)
+
+TARGET = Target(
+    "transformers",
+    None,
+    # The caller tokenizes the prompt, so the body is `generate`'s arguments alone.
+    dict.fromkeys(("prompt", "token_ids", "messages", "tools", "chat_template_kwargs"), UNSENT),
+    {
+        "temperature": TEMPERATURE_IF_SAMPLING,
+        **same("top_k", "top_p", "repetition_penalty", always=True),
+        **same("min_p", "typical_p", "epsilon_cutoff", "eta_cutoff", "no_repeat_ngram_size"),
+        "seed": Sent("", impossible("has one generator for the process, which set_seed seeds")),
+        "logit_bias": Sent("sequence_bias", write=lambda biases: [[[token], bias] for token, bias in biases.items()]),
+        "banned_tokens": Sent("suppress_tokens"),
+        "max_output_tokens": Sent("max_new_tokens", default_length(_DEFAULT_LENGTH)),
+        "min_output_tokens": Sent("min_new_tokens", STOPS_EARLY),
+        "stop": Sent("stop_strings"),
+        "stop_token_ids": Sent("eos_token_id", approximate("puts them in place of the model's own end tokens")),
+        "n": Sent("num_return_sequences", ONE_GREEDY_CHOICE),
+        "logprobs": Sent("output_logits", write=lambda _: Sets(output_logits=True, return_dict_in_generate=True)),
+    },
+    DEFAULT_ORDER,
+    fixed={"include_stop": True},
+)
+
+
+def model_defaults(config: Mapping[str, Any]) -> Knobs:
+    """Only what a model's file really sets. A value that cannot be honoured is left out, with a warning."""
+    # How many choices is the caller's to say, and a key such as `talker_top_k` is for a part that is not served.
+    left_out = {"num_return_sequences", *(key for key in config if (parsed := parse_key(key)) and parsed.stage)}
+    values = {key: value for key, value in config.items() if key not in left_out}
+    while True:
+        try:
+            return CONFIG.read(values).knobs
+        except KnobError as error:
+            _log.warning("Ignoring some of the model's own settings: %s", error)
+            kept = {key: value for key, value in values.items() if all(key != fault.key for fault in error.faults)}
+            values = kept if len(kept) < len(values) else {}

@@ -1,0 +1,1 @@
+"""What answers a request: a model in this process, or another server."""

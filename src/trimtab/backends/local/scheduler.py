@@ -1,0 +1,274 @@
+"""Continuous batching: which slot evaluates what, step by step.
+
+llama.cpp's logits on a CPU are the same to the bit, whatever the batch, as long as:
+
+- prompt tokens are evaluated two or more at a time, since a lone token takes another code path;
+- how generated tokens are grouped into runs depends on those tokens alone;
+- what was cached for generated tokens never serves as part of a later prompt.
+"""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar, TypeVarTuple
+
+from trimtab.backends.local.job import Job
+from trimtab.backends.local.sequence import Sequence
+from trimtab.backends.local.slots import Slot, Slots
+from trimtab.backends.local.writer import describe
+from trimtab.core.events import Finish, Start
+from trimtab.core.request import Chat
+from trimtab.engines.protocol import Engine, Run
+from trimtab.errors import GenerationError, TrimtabError
+from trimtab.sampling.logprobs import raw_logprobs
+from trimtab.sampling.native import Logits
+from trimtab.sampling.sampler import Draw
+
+T = TypeVar("T")
+Ts = TypeVarTuple("Ts")
+_log = logging.getLogger(__name__)
+
+
+@dataclass(eq=False)
+class _Task:
+    """One choice in one slot. It has no sequence until its prompt is evaluated."""
+
+    job: Job
+    index: int
+    slot: Slot
+    sequence: Sequence | None = None
+    start: Start | None = None  # Until it is reported.
+
+
+@dataclass
+class Timings:
+    """Seconds spent since the start, by what on."""
+
+    engine: float = 0.0
+    sampling: float = 0.0  # With masks, detokenizing and stops.
+
+
+class Scheduler:
+    """Not thread-safe: a `Worker` drives it. It does no I/O, and touches the engine only inside `step`."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.queue: deque[Job] = deque()
+        self.timings = Timings()
+        self._engine, self._repeatable, self._slots = engine, engine.repeatable, Slots(engine)
+        self._tasks: list[_Task] = []
+        self._oldest_first = False
+
+    @property
+    def busy_slots(self) -> int:
+        return len(self._tasks)
+
+    def step(self) -> bool:
+        """Admit, evaluate a chunk of prompts, and give each running choice a token. Returns whether work remains."""
+        for task in [task for task in self._tasks if task.job.over]:
+            self._retire(task)
+        self._admit()
+        planned = {**self._prompt_runs(), **self._reply_runs()}
+        tasks = {task.slot.index: task for task in planned}
+        for runs in self._engine.passes(list(planned.values())):
+            self._evaluate(runs, tasks)
+        return bool(self._tasks or self.queue)
+
+    def refresh(self) -> bool:
+        """With nothing else to do, evaluate a little of a chat's reply as prompt, ready for its next turn."""
+        return self._slots.refresh()
+
+    def add(self, jobs: list[Job]) -> None:
+        self.queue = deque(job for job in (*self.queue, *jobs) if not job.over)  # Cancelled ones must not pile up.
+
+    def fail_all(self, error: TrimtabError) -> None:
+        for job in [*(task.job for task in self._tasks), *self.queue]:
+            self._end(job, error)
+        self.queue.clear()
+        self._tasks.clear()
+
+    def _admit(self) -> None:
+        """A prompt's other choices wait to share its evaluation. Others may pass them, but leave them their slots."""
+        place = reserved = 0
+        while place < len(self.queue):
+            job = self.queue[place]
+            if job.over or job.next_choice == job.plan.knobs.n:
+                del self.queue[place]
+            elif len(self._tasks) + reserved >= self._engine.slots:
+                break
+            elif job.prefilling:
+                place, reserved = place + 1, reserved + job.plan.knobs.n - job.next_choice
+            else:
+                self._attempt(job, self._start, job)
+
+    def _start(self, job: Job) -> None:
+        prompt = job.plan.prompt
+        task = _Task(job, job.next_choice, self._slots.take(prompt, self._reusable(job)))
+        self._tasks.append(task)
+        job.next_choice += 1
+        if job.logits is None:
+            job.started, job.cached = time.monotonic(), task.slot.length
+        elif task.slot.length == len(prompt):
+            self._begin(task)
+            self._report(task)
+
+    def _prompt_runs(self) -> dict[_Task, Run]:
+        """Up to one chunk in all. The shortest and the oldest prompts go first by turns, so that none starves."""
+        budget, self._oldest_first = self._engine.chunk, not self._oldest_first
+        waiting = [task for task in self._tasks if task.sequence is None]
+        if not self._oldest_first:
+            waiting.sort(key=lambda task: len(task.job.plan.prompt) - task.slot.length)
+        runs: dict[_Task, Run] = {}
+        for task in waiting:
+            if not (budget and self._attempt(task.job, self._catch_up, task, runs)):
+                continue
+            job, start, shortest = task.job, task.slot.length, self._slots.shortest_run
+            left = len(job.plan.prompt) - start
+            size = min(left, budget)
+            size -= 0 < left - size < shortest
+            if size >= shortest or size == left:
+                budget -= size
+                outputs = size if job.scoring else 1
+                runs[task] = Run(task.slot.index, start, job.plan.prompt[start : start + size], outputs)
+        return runs
+
+    def _catch_up(self, task: _Task, runs: dict[_Task, Run]) -> bool:
+        """Returns whether to go on now, beside these runs."""
+        job, slot, held = task.job, task.slot, task.slot.length
+        if job.logits is not None:
+            return True
+        coming = (other.job.plan.prompt[: run.start + len(run.tokens)] for other, run in runs.items())
+        ready = self._slots.catch_up(slot, job.plan.prompt, self._reusable(job), coming)
+        job.cached = max(job.cached + slot.length - held, 0)
+        return ready
+
+    def _reusable(self, job: Job) -> int:
+        """How many of the prompt's tokens may come from the cache."""
+        plan = job.plan
+        if job.logits is not None:
+            return len(plan.prompt)
+        if plan.scores_prompt or not plan.request.reuse_cache:
+            return 0
+        return max(len(plan.prompt) - self._slots.shortest_run, 0)  # The last token's logits are needed.
+
+    def _reply_runs(self) -> dict[_Task, Run]:
+        replying = [task for task in self._tasks if task.sequence]
+        return {task: run for task in replying if (run := self._attempt(task.job, self._reply_run, task))}
+
+    def _reply_run(self, task: _Task) -> Run:
+        sequence, slot = task.sequence, task.slot
+        assert sequence is not None
+        self._slots.rewind(slot, len(task.job.plan.prompt) + sequence.evaluated)
+        pending = sequence.pending
+        return Run(slot.index, slot.length, pending, len(pending) if sequence.wants_every_row else 1)
+
+    def _evaluate(self, runs: list[Run], tasks: dict[int, _Task]) -> None:
+        runs = [run for run in runs if not tasks[run.slot].job.over]
+        began = time.perf_counter()
+        try:
+            results = self._engine.evaluate(runs) if runs else ()
+        except BaseException as error:
+            for run in runs:  # Each alone, so that only the request at fault fails.
+                job = tasks[run.slot].job
+                if len(runs) > 1 and self._attempt(job, self._engine.truncate, run.slot, run.start) == run.start:
+                    self._evaluate([run], tasks)
+                else:
+                    self._fail(job, error)
+            return
+        self.timings.engine += time.perf_counter() - began
+        for run in runs:  # All first, since a failure below empties the slots of its job.
+            task = tasks[run.slot]
+            task.slot.length += len(run.tokens)
+            if task.sequence is None and len(run.tokens) >= self._slots.shortest_run:
+                task.slot.prompt += run.tokens
+        for run, rows in zip(runs, results, strict=True):
+            task = tasks[run.slot]
+            self._attempt(task.job, self._advance if task.sequence else self._after_chunk, task, rows)
+        for run in runs:  # Only now, since a reader that wakes would take the GIL at every draw.
+            self._attempt(tasks[run.slot].job, self._report, tasks[run.slot])
+
+    def _attempt(self, job: Job, work: Callable[[*Ts], T], *arguments: *Ts) -> T | None:
+        """None if the job is over, or if the work fails it."""
+        try:
+            return None if job.over else work(*arguments)
+        except BaseException as error:
+            self._fail(job, error)
+            return None
+
+    def _after_chunk(self, task: _Task, rows: Logits) -> None:
+        job, plan = task.job, task.job.plan
+        if job.scoring:
+            for row, token in zip(rows, plan.prompt[task.slot.length - len(rows) + 1 :], strict=False):
+                scores = raw_logprobs(row, token, plan.knobs.logprobs or 0)
+                job.scored.append(describe(plan.tokenizer, Draw(token, scores)))
+        if task.slot.length < len(plan.prompt):
+            return
+        if job.logits is None:
+            job.logits = rows[-1].copy()
+            task.start = job.start_event()
+        if not plan.request.evaluate_only:
+            self._begin(task)
+
+    def _begin(self, task: _Task) -> None:
+        assert task.job.logits is not None
+        task.sequence = Sequence(task.job.plan, task.index, self._engine.chunk)
+        self._advance(task, task.job.logits[None])
+
+    def _advance(self, task: _Task, rows: Logits) -> None:
+        assert task.sequence is not None
+        began = time.perf_counter()
+        task.sequence.advance(rows)
+        self.timings.sampling += time.perf_counter() - began
+
+    def _report(self, task: _Task) -> None:
+        job, sequence = task.job, task.sequence
+        if task.start:
+            job.sink(task.start)
+            task.start = None
+        if sequence is None:
+            if job.plan.request.evaluate_only and job.logits is not None:
+                for index in range(job.plan.knobs.n):
+                    job.sink(Finish(index, "length", "length"))
+                self._retire(task)
+                self._end(job, None)
+            return
+        events, sequence.writer.events = sequence.writer.events, []
+        for event in events:
+            job.sink(event)
+        if sequence.writer.finished:
+            self._retire(task)
+            job.finished_choices += 1
+            if job.finished_choices == job.plan.knobs.n:
+                self._end(job, None)
+
+    def _retire(self, task: _Task) -> None:
+        self._tasks.remove(task)
+        slot, sequence = task.slot, task.sequence
+        if sequence and slot.prompt and not self._repeatable:
+            slot.prompt += sequence.tokens[: min(sequence.evaluated, slot.length - len(slot.prompt))]
+        # A chat's next turn repeats the reply, unless it has reasoning, which templates leave out.
+        replied = sequence and sequence.writer.finished and not sequence.writer.reasoning_count
+        chatting = replied and isinstance(task.job.plan.request.prompt, Chat)
+        self._slots.release(slot, sequence.tokens if sequence and chatting and self._repeatable else [])
+
+    def _end(self, job: Job, error: TrimtabError | None) -> None:
+        if not job.over:
+            job.over, job.logits = True, None
+            try:
+                job.sink(error)
+            except Exception:
+                _log.exception("A request's reader failed")
+
+    def _fail(self, job: Job, error: BaseException) -> None:
+        """Fail this job, and no other. Even a panic in Rust ends here, and no signal reaches this thread."""
+        if not isinstance(error, TrimtabError):
+            _log.error("A request failed", exc_info=error)
+            error = GenerationError(f"generation failed with {type(error).__name__}; the log has the details")
+        for task in self._tasks:
+            if task.job is job:
+                task.slot.prompt.clear()  # Its cache may be what is wrong.
+                task.slot.length = 0
+        self._end(job, error)

@@ -1,0 +1,1 @@
+"""Schemas, regexes and grammars: rewriting them, and compiling them for a vocabulary."""

@@ -1,8 +1,0 @@
-"""A gateway: the same checked knobs and routes, in front of another server."""
-
-from trimtab.gateway.backend import Gateway
-from trimtab.gateway.upstreams import UPSTREAMS
-
-DIALECTS = tuple(UPSTREAMS)
-
-__all__ = ["DIALECTS", "Gateway"]

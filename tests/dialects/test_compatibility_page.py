@@ -1,5 +1,0 @@
-from tests.dialects.compatibility_page import PAGE, page
-
-
-def test_the_page_is_up_to_date():
-    assert PAGE.read_text(encoding="utf-8") == page(), "run: python -m tests.dialects.compatibility_page"
