@@ -35,6 +35,4 @@ def test_importing_loads_no_engine_web_framework_or_jit(module):
 
 def test_a_gateway_loads_no_engine_or_jit():
     loaded = modules_of("trimtab.backends.gateway, trimtab.server.run")
-    assert loaded.isdisjoint(
-        {"numba", "torch", "llama_cpp", "llguidance"}
-    )
+    assert loaded.isdisjoint({"numba", "torch", "llama_cpp", "llguidance"})

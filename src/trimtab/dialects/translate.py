@@ -1,0 +1,1 @@
+from trimtab.apis.translate import translate as translate

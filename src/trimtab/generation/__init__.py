@@ -1,0 +1,1 @@
+"""Import paths that a release had."""

@@ -1,0 +1,1 @@
+from trimtab.core.events import Result as Result

@@ -1,0 +1,1 @@
+from trimtab.backends.local.stream import Stream as Stream
