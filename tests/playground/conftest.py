@@ -3,6 +3,10 @@ import shutil
 import pytest
 from playwright.sync_api import sync_playwright
 
+from tests.playground.page import set_knobs
+from tests.scripted import scripted_model
+from tests.serving import serve
+
 FLAGS = ["--disable-gpu", "--disable-quic"]  # Playwright turns off background networking by itself.
 DESKTOP = {"width": 1360, "height": 860}
 
@@ -37,3 +41,17 @@ def visit(tab):
     for event, watcher in watchers.items():
         tab.remove_listener(event, watcher)
     assert not troubles
+
+
+@pytest.fixture
+def model():
+    with scripted_model(None, infill=True) as model:
+        yield model
+
+
+@pytest.fixture
+def page(model, visit):
+    with serve(model) as url:
+        page = visit(url)
+        set_knobs(page, max_output_tokens=12)
+        yield page

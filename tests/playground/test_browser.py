@@ -8,6 +8,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.gateway.stand_in import Reply, StandIn
+from tests.playground.page import button, chart, knob, run, set_knobs, text, tokens
 from tests.scripted import THINKING_CHATML, scripted_model
 from tests.serving import serve
 from trimtab.backends.gateway import Gateway
@@ -17,56 +18,6 @@ from trimtab.knobs import KNOBS
 from trimtab.server.access import Access
 
 pytestmark = pytest.mark.peers
-expect.set_options(timeout=20_000)
-
-
-@pytest.fixture
-def model():
-    with scripted_model(None, infill=True) as model:
-        yield model
-
-
-@pytest.fixture
-def page(model, visit):
-    with serve(model) as url:
-        page = visit(url)
-        set_knobs(page, max_output_tokens=12)
-        yield page
-
-
-def knob(page, name):
-    control = page.locator(f"#knob-{name}")
-    control.evaluate("node => node.closest('details')?.setAttribute('open', '')")
-    return control
-
-
-def set_knobs(page, **values):
-    for name, value in values.items():
-        knob(page, name).fill(str(value))
-
-
-def button(page, name):
-    return page.get_by_role("button", name=name, exact=True)
-
-
-def run(page):
-    """Returns the body of the first request that generates."""
-    with page.expect_request("**/v1/**") as sent:
-        button(page, "Run").click()
-    expect(button(page, "Run")).to_be_visible()
-    return sent.value.post_data_json
-
-
-def tokens(page, side="A"):
-    return page.locator(f".pane[data-side={side}] .token:not(.ending)")
-
-
-def text(page, side="A"):
-    return "".join(tokens(page, side).all_text_contents())
-
-
-def chart(page):
-    return page.locator("#chart tbody tr").all_inner_texts()
 
 
 def test_a_slider_redraws_the_real_models_chart_without_generating(smol_url, visit):
@@ -258,14 +209,15 @@ def test_copying_names_what_the_engine_would_lose(page):
     page.context.grant_permissions(["clipboard-read", "clipboard-write"])
     set_knobs(page, top_k=7, top_a=0.1)
     button(page, "Copy as code").click()
-    expect(page.locator("#losses")).to_contain_text("loses nothing")
     page.get_by_label("Dialect").select_option("ollama")
-    expect(page.locator("#losses")).to_contain_text("top_a is lost")
+    expect(page.locator("#copy-notes")).to_contain_text("top_a is lost")
+    expect(page.locator("#copy-notes")).to_contain_text("for Ollama itself, not for this server")
     page.get_by_label("Python").check()
     button(page, "Copy").click()
     expect(button(page, "Copied")).to_be_visible()
     copied = page.evaluate("navigator.clipboard.readText()")
-    assert all(part in copied for part in ("import httpx", "/api/chat", "'top_k': 7"))
+    assert all(part in copied for part in ("import httpx", "ENGINE_URL", "/api/chat", "'top_k': 7"))
+    assert page.url not in copied
 
 
 def test_an_api_key_is_asked_for_until_it_is_right(model, visit):

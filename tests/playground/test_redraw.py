@@ -121,3 +121,30 @@ def test_old_positions_are_forgotten_and_come_back_with_their_request():
         assert small.redraw(request, first).json()["error"]["code"] == "forgotten"
         small.traces(request | {"max_tokens": 1})
         assert small.redraw(request, first).json()["steps"] == first["steps"]
+
+
+@pytest.mark.parametrize(
+    ("change", "reached", "words"),
+    [
+        ({"stop": "es"}, 7, "the stop 'es'"),
+        ({"stop": "m"}, None, None),  # Only the answer can be stopped.
+        ({"stop_token_ids": [ord("Y")]}, 5, "a token that ends it"),
+        ({"max_tokens": 2}, 2, "the length limit"),
+        ({"answer_max_tokens": 2}, 6, "the length limit"),
+    ],
+)
+def test_a_position_past_the_new_end_is_not_redrawn(change, reached, words):
+    with playground(["<think>", "Hm", "</think>", "Yes!"], chat_template=THINKING_CHATML) as thinker:
+        request = BASE | CHAT
+        replies = [thinker.redraw(request | change, trace) for trace in thinker.traces(request)]
+        refusals = [reply.json()["error"]["message"] for reply in replies if reply.status_code != 200]
+    expected = 0 if reached is None else len(replies) - reached
+    assert refusals == [f"the text would end before this token, at {words}"] * expected
+
+
+def test_reasoning_past_its_new_budget_is_not_redrawn():
+    with playground(["<think>", "Hm", "</think>", "Yes"], chat_template=THINKING_CHATML) as thinker:
+        _, within, past, *_ = thinker.traces(BASE | CHAT)
+        request = BASE | CHAT | {"reasoning_budget_tokens": 1}
+        assert thinker.redraw(request, within).json()["token"] == "H"
+        assert "at its budget" in thinker.redraw(request, past).json()["error"]["message"]

@@ -82,6 +82,7 @@ def test_presets_mean_what_the_library_means(declared):
     assert declared["presets"]
     for name, texts in declared["presets"].items():
         assert Knobs(**{key: json.loads(text) for key, text in texts.items()}) == Knobs.preset(name)
+        assert set(texts) <= set(declared["preset_knobs"])  # Or the next preset would leave some behind.
 
 
 def test_a_check_gives_each_fault_under_its_key(client):
@@ -136,6 +137,21 @@ def test_copied_code_runs_and_gives_the_same_text(client, language):
     ran = subprocess.run(program, env=os.environ | {"TRIMTAB_API_KEY": KEY}, capture_output=True, text=True, check=True)
     text = client.post("/v1/completions", json=request).json()["choices"][0]["text"]
     assert (repr(text) if language == "Python" else json.dumps(text)) in ran.stdout
+
+
+@pytest.mark.parametrize("language", ["Python", pytest.param("curl", marks=pytest.mark.peers)])
+def test_code_for_another_engine_takes_its_address_and_key_from_the_environment(client, language):
+    body = {"request": CHAT | {"max_tokens": 2}, "dialect": "ollama"}
+    snippet = client.post("/playground/code", json=body).json()["snippets"][language]
+    assert "TRIMTAB_API_KEY" not in snippet
+    program = [sys.executable if language == "Python" else "sh", "-c", snippet]
+    variables = {"ENGINE_URL": str(client.base_url), "ENGINE_API_KEY": KEY}
+    ran = subprocess.run(program, env=os.environ | variables, capture_output=True, text=True, check=True)
+    assert "done_reason" in ran.stdout
+
+
+def test_code_for_this_server_keeps_a_knob_that_turns_its_default_off(client):
+    assert '"top_k": 0' in code(client, CHAT | {"top_k": 0}, "trimtab")["snippets"]["curl"]
 
 
 def test_every_dialect_gets_code(client, declared):

@@ -47,11 +47,14 @@ def notes(starts: Iterable[Start]) -> Json:
 
 def trace_entry(token: Token) -> Json:
     """What each step did to the best candidates, for a token that has a trace."""
+
+    def entry(token: Token) -> Json:
+        return {"id": token.id, "token": token.text, "bytes": list(token.bytes)}
+
     assert token.trace is not None
     return {
-        "id": token.id,
-        "token": token.text,
-        "candidates": [{"id": other.id, "token": other.text} for other in token.candidates],
+        **entry(token),
+        "candidates": list(map(entry, token.candidates)),
         "steps": [vars(step) for step in token.trace.steps],
         **({"moment": token.trace.moment} if token.trace.moment else {}),
     }

@@ -10,6 +10,7 @@ from trimtab.apis.openai.fields import CHAT, COMPLETIONS
 from trimtab.apis.registry import DIALECTS
 from trimtab.apis.route import Json, Served
 from trimtab.knobs import KNOBS, Knob, Knobs, rules
+from trimtab.knobs.declaration import PENALTIES, SAMPLING, TRUNCATION
 from trimtab.knobs.frozen import thaw
 from trimtab.knobs.presets import PRESETS
 from trimtab.knobs.steps import CUSTOM_STEPS, INFILL
@@ -45,9 +46,16 @@ def declaration(served: Served) -> Json:
         "knobs": [_control(knob) for knob in KNOBS.values()],
         "common": _COMMON,
         "presets": {name: _texts(Knobs.preset(name)) for name in PRESETS},
+        "preset_knobs": [knob.name for knob in KNOBS.values() if _belongs_to_presets(knob)],
         "optional_steps": [INFILL, *CUSTOM_STEPS],
         "dialects": {api.name: api.title for api in DIALECTS.values()},
     }
+
+
+def _belongs_to_presets(knob: Knob[Any, Any]) -> bool:
+    """Whether choosing a preset resets it. What takes long to type, such as a schema or a list, is never reset."""
+    shapes_sampling = knob.group in (SAMPLING, TRUNCATION, PENALTIES) and knob.name != "seed"
+    return shapes_sampling and _editor(knob) in ("number", "flag", "order")
 
 
 def _texts(knobs: Knobs) -> dict[str, str]:
@@ -56,21 +64,27 @@ def _texts(knobs: Knobs) -> dict[str, str]:
 
 
 def _text(value: object) -> str:
-    whole = isinstance(value, float) and value.is_integer()
-    return json.dumps(value, ensure_ascii=False).removesuffix(".0" if whole else "")
+    text = json.dumps(value, ensure_ascii=False)
+    return text.removesuffix(".0") if isinstance(value, float) else text
+
+
+def _editor(knob: Knob[Any, Any]) -> str:
+    for editor, its_rules in _EDITORS.items():
+        if knob.rule in its_rules:
+            return editor
+    schema = knob.rule.schema
+    return "choice" if "enum" in schema else _EDITORS_BY_TYPE.get(schema.get("type", ""), "json")
 
 
 def _control(knob: Knob[Any, Any]) -> Json:
-    schema = knob.rule.schema
-    by_type = "choice" if "enum" in schema else _EDITORS_BY_TYPE.get(schema.get("type", ""), "json")
     default = thaw(knob.default)
     return {
         "name": knob.name,
         "group": knob.group,
         "description": knob.description,
-        "kind": next((editor for editor, its_rules in _EDITORS.items() if knob.rule in its_rules), by_type),
+        "kind": _editor(knob),
         "default": None if default in (None, [], {}) else _text(default),
-        "words": schema.get("enum"),
+        "words": knob.rule.schema.get("enum"),
         "slider": _slider(knob),
     }
 
@@ -79,6 +93,9 @@ def _slider(knob: Knob[Any, Any]) -> Json | None:
     """A hundred stops or more, on round numbers, every one of which the rule allows."""
     if knob.slider is None:
         return None
-    (low, high), schema = knob.slider, knob.rule.schema
+    low, high = knob.slider
+    schema = knob.rule.schema
     step = 1 if schema["type"] == "integer" else 10.0 ** math.floor(math.log10((high - low) / 100))
-    return {"min": low + step if schema.get("exclusiveMinimum") == low else low, "max": high, "step": step}
+    if schema.get("exclusiveMinimum") == low:
+        low += step
+    return {"min": low, "max": high, "step": step}

@@ -17,7 +17,7 @@ from trimtab.knobs import Knobs
 from trimtab.knobs.presets import PRESETS
 from trimtab.knobs.steps import DEFAULT_ORDER
 from trimtab.playground.declaration import declaration
-from trimtab.playground.snippets import snippets
+from trimtab.playground.snippets import ANOTHER_ENGINE, Destination, snippets
 from trimtab.settings.advice import advise
 
 _DIALECT = "openai"
@@ -77,18 +77,26 @@ def _redraw(body: Body, served: Served) -> Work:
 
 
 def _code(body: Body, served: Served) -> Work:
-    request, dialect, url = _request_in(body), body.require("dialect", str), body.require("url", str)
+    """The request as code: for `url`, or without one for another engine's own server."""
+    request = _request_in(body)
+    dialect = body.require("dialect", str)
+    url = body.take("url", str)
     keyed = body.take("keyed", bool, False)
+    destination = Destination.this_server(url, keyed=keyed) if url else ANOTHER_ENGINE
 
     def run() -> Json:
-        # The server's defaults shape the text too, and another engine knows nothing of them.
-        unset = request.knobs.over(served.defaults).to_dict().items()
-        fields = {key: value for key, value in unset if key not in request.knobs.to_dict()}
-        translation = translate({"model": served.name} | body.fields["request"] | fields, _DIALECT, dialect)
-        if dialect == "trimtab":  # Its own knobs go to OpenAI's routes, as extra fields.
-            translation = translation._replace(route=api_named(_DIALECT).target_for(request.prompt).path)
+        # The server's defaults shape the text too, and another server knows nothing of them.
+        given = request.knobs.to_dict()
+        defaults = {
+            key: value for key, value in request.knobs.over(served.defaults).to_dict().items() if key not in given
+        }
+        fields = {"model": served.name} | body.fields["request"] | defaults
+        if dialect == "trimtab":  # As the page sent it. A translation leaves out a knob that turns a default off.
+            route = api_named(_DIALECT).target_for(request.prompt).path
+            return {"snippets": snippets(route, fields, destination), "losses": []}
+        translation = translate(fields, _DIALECT, dialect)
         losses = [loss._asdict() for loss in translation.losses]
-        return {"snippets": snippets(translation, url, keyed=keyed), "losses": losses}
+        return {"snippets": snippets(translation.route, translation.body, destination), "losses": losses}
 
     return Work([request], run)
 

@@ -1,41 +1,60 @@
-"""A request as a curl command and as Python. Neither holds the API key: each reads it from the environment."""
+"""A request as a curl command and as Python. Neither holds an API key: each reads it from the environment."""
 
 from __future__ import annotations
 
 import json
 import pprint
 import shlex
+from collections.abc import Mapping
+from typing import NamedTuple
 
-from trimtab.apis.translate import Translation
-
-_KEY = "TRIMTAB_API_KEY"
+_URL_VARIABLE = "ENGINE_URL"
 
 
-def snippets(translation: Translation, url: str, *, keyed: bool) -> dict[str, str]:
+class Destination(NamedTuple):
+    """Where the code sends its request. Without a `url`, it reads one from the environment."""
+
+    url: str | None
+    key_variable: str | None
+
+    @classmethod
+    def this_server(cls, url: str, *, keyed: bool) -> Destination:
+        return cls(url.rstrip("/"), "TRIMTAB_API_KEY" if keyed else None)
+
+
+ANOTHER_ENGINE = Destination(None, "ENGINE_API_KEY")  # It must not be sent this server's key.
+
+
+def snippets(route: str | None, body: Mapping[str, object], destination: Destination) -> dict[str, str]:
     """By language. transformers, which has no route, gets only Python."""
-    literal = _literal(translation.body)
-    if translation.route is None:
-        return {"Python": f"settings = {literal}\noutput = model.generate(**inputs, tokenizer=tokenizer, **settings)\n"}
-    url = url.rstrip("/") + translation.route
-    curl = [
-        f"curl {shlex.quote(url)}",
-        "-H 'Content-Type: application/json'",
-        *([f'-H "Authorization: Bearer ${_KEY}"'] if keyed else []),
-        f"-d {shlex.quote(json.dumps(translation.body, indent=2, ensure_ascii=False))}",
-    ]
-    python = [
-        *(["import os", ""] if keyed else []),
-        "import httpx",
-        "",
-        f"body = {literal}",
-        *([f'headers = {{"Authorization": "Bearer " + os.environ["{_KEY}"]}}'] if keyed else []),
-        f"reply = httpx.post({url!r}, json=body, {'headers=headers, ' if keyed else ''}timeout=None)",
-        "print(reply.json())",
-    ]
-    return {"curl": " \\\n  ".join(curl) + "\n", "Python": "\n".join(python) + "\n"}
+    if route is None:
+        call = "output = model.generate(**inputs, tokenizer=tokenizer, **settings)"
+        return {"Python": f"settings = {_literal(body)}\n{call}\n"}
+    return {"curl": _curl(route, body, destination), "Python": _python(route, body, destination)}
 
 
-def _literal(body: dict[str, object]) -> str:
+def _curl(route: str, body: Mapping[str, object], destination: Destination) -> str:
+    url = shlex.quote(destination.url + route) if destination.url else f'"${_URL_VARIABLE}{route}"'
+    lines = [f"curl {url}", "-H 'Content-Type: application/json'"]
+    if destination.key_variable:
+        lines.append(f'-H "Authorization: Bearer ${destination.key_variable}"')
+    lines.append(f"-d {shlex.quote(json.dumps(body, indent=2, ensure_ascii=False))}")
+    return " \\\n  ".join(lines) + "\n"
+
+
+def _python(route: str, body: Mapping[str, object], destination: Destination) -> str:
+    url = repr(destination.url + route) if destination.url else f'os.environ["{_URL_VARIABLE}"] + {route!r}'
+    lines = ["import httpx", "", f"body = {_literal(body)}"]
+    arguments = f"{url}, json=body"
+    if destination.key_variable:
+        lines = ["import os", "", *lines]
+        lines.append(f'headers = {{"Authorization": "Bearer " + os.getenv("{destination.key_variable}", "none")}}')
+        arguments += ", headers=headers"
+    lines += [f"reply = httpx.post({arguments}, timeout=None)", "print(reply.json())"]
+    return "\n".join(lines) + "\n"
+
+
+def _literal(body: Mapping[str, object]) -> str:
     """A field on each line."""
     lines = []
     for key, value in body.items():

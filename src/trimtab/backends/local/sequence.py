@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence as Ids
+from typing import NoReturn
 
 from trimtab.backends.local.phrases import PhraseGuard, Phrases
 from trimtab.backends.local.plan import Plan
 from trimtab.backends.local.writer import Writer
 from trimtab.constraints.grammar import Grammar
+from trimtab.core.events import Finish
+from trimtab.errors import RequestError, brief
 from trimtab.knobs import Knobs
 from trimtab.sampling.logprobs import Logprobs, raw_logprobs
 from trimtab.sampling.moment import Moment
@@ -61,7 +64,30 @@ class Sequence:
         else:
             self._begin_answer()
         assert self._sampler is not None
+        self._check_reaches(moment)
         return self._sampler.redraw(moment)
+
+    def _check_reaches(self, moment: Moment) -> None:
+        """Write the text that came before a moment, and raise if this plan would have ended it there or sooner."""
+
+        def refuse(part: str, place: str) -> NoReturn:
+            raise RequestError(f"the {part} would end before this token, at {place}", code="not_reached")
+
+        reasoning = self.plan.reasoning
+        self.tokens = [*moment.inherited.tolist(), *moment.output.tolist()]
+        if reasoning and (moment.stage == reasoning.knobs.stage or len(moment.inherited)):
+            self.writer.begin_reasoning(len(reasoning.opening))
+        for token in self.tokens:
+            self.writer.write(Draw(token))
+        if self.writer.finished:
+            stop = next(event.stop for event in self.writer.events if isinstance(event, Finish))
+            refuse("text", f"the stop {brief(stop)}" if stop else "a token that ends it")
+        if self._room() <= 0:
+            refuse("text", "the length limit")
+        if reasoning and reasoning.budget is not None:
+            spent = self.writer.reasoning_count - len(reasoning.opening)
+            if moment.stage == reasoning.knobs.stage and spent >= reasoning.budget:
+                refuse("reasoning", "its budget")
 
     def _open(self, logits: Logits) -> None:
         """Where the prompt leaves it open, the model reasons if its first draw begins the marker."""

@@ -1,56 +1,101 @@
-// Talking to the server: the API key, errors, and event streams.
+// Talking to the server: the API key, errors, event streams, and noticing that it is back after an outage.
 
 import { $ } from "./dom.js";
 
 const KEY = "trimtab.key";
-let asking = null;
+const PROBE_MILLISECONDS = 1000;
+const PROXY_FAILURES = [502, 503, 504];
+const reconnectListeners = [];
+let keyPrompt = null;
+let probing = false;
 
 export const hasKey = () => sessionStorage.getItem(KEY) !== null;
 
-/** An object whose values are already JSON text. Knobs travel so, since a JavaScript number cannot hold every seed. */
-export const joined = (fields) => `{${Object.entries(fields).map(([key, text]) => `${JSON.stringify(key)}:${text}`)}}`;
+/** The JSON of an object whose values are already JSON text. A JavaScript number cannot hold every seed. */
+export function joined(fields) {
+  const members = Object.entries(fields).map(([key, text]) => `${JSON.stringify(key)}:${text}`);
+  return `{${members.join(",")}}`;
+}
+
 export const asTexts = (fields) =>
   Object.fromEntries(Object.entries(fields).map(([key, value]) => [key, JSON.stringify(value)]));
 
-const failure = (error) => Object.assign(new Error(error.message), error);
+const asError = (error) => Object.assign(new Error(error.message), error);
 
+/** `listener` is called when the server answers again, after a request has failed to reach it. */
+export const onReconnect = (listener) => reconnectListeners.push(listener);
+
+async function probeUntilBack() {
+  if (probing) return;
+  probing = true;
+  let response = null;
+  while (!response?.ok) {
+    await new Promise((resolve) => setTimeout(resolve, PROBE_MILLISECONDS));
+    response = await fetch("health", { cache: "no-store" }).catch(() => null);
+  }
+  probing = false;
+  for (const listener of reconnectListeners) listener();
+}
+
+function unreachable() {
+  probeUntilBack();
+  return asError({ message: "the server cannot be reached", code: "unreachable" });
+}
+
+async function errorOf(response) {
+  const { error } = await response.json().catch(() => ({}));
+  if (error?.message) return asError(error);
+  if (PROXY_FAILURES.includes(response.status)) return unreachable();
+  return new Error(`the server answered ${response.status}`);
+}
+
+/** Requests that are refused together share one dialog. */
 function askForKey(refusal) {
   const dialog = $("#key");
-  return (asking ??= new Promise((resolve) => {
-    $(".fault", dialog).textContent = sessionStorage.getItem(KEY) ? refusal : "";
+  keyPrompt ??= new Promise((resolve) => {
+    $(".fault", dialog).textContent = hasKey() ? refusal : "";
     $("form", dialog).onsubmit = (event) => {
       event.preventDefault();
       sessionStorage.setItem(KEY, $("input", dialog).value.trim());
       dialog.close();
     };
-    dialog.onclose = () => resolve((asking = null));
+    dialog.onclose = () => {
+      keyPrompt = null;
+      resolve();
+    };
     dialog.showModal();
     $("input", dialog).select();
-  }));
+  });
+  return keyPrompt;
 }
 
 async function send(path, fields, signal) {
+  const request = fields ? { method: "POST", body: joined(fields) } : {};
   for (;;) {
     const key = sessionStorage.getItem(KEY);
-    const headers = { "content-type": "application/json", ...(key && { authorization: `Bearer ${key}` }) };
-    const request = fields ? { method: "POST", body: joined(fields) } : {};
+    const headers = { "content-type": "application/json" };
+    if (key) headers.authorization = `Bearer ${key}`;
     const response = await fetch(path, { ...request, headers, signal }).catch((error) => {
-      throw signal?.aborted ? error : new Error("the server cannot be reached");
+      throw signal?.aborted ? error : unreachable();
     });
     if (response.ok) return response;
-    const { error } = await response.json().catch(() => ({}));
-    const refusal = failure(error?.message ? error : { message: `the server answered ${response.status}` });
-    if (refusal.code !== "invalid_api_key") throw refusal;
-    if (key === sessionStorage.getItem(KEY)) await askForKey(refusal.message);
+    const error = await errorOf(response);
+    if (error.code !== "invalid_api_key") throw error;
+    if (key === sessionStorage.getItem(KEY)) await askForKey(error.message);
   }
 }
 
-export const call = async (name, fields) => (await send(`playground/${name}`, fields)).json();
+export async function call(name, fields) {
+  const response = await send(`playground/${name}`, fields);
+  return response.json();
+}
 
 /** The chunks of one of OpenAI's streams. */
 export async function* stream(path, fields, signal) {
-  const reader = (await send(path, fields, signal)).body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let unread = ""; ;) {
+  const response = await send(path, fields, signal);
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  let unread = "";
+  for (;;) {
     const { value, done } = await reader.read().catch(() => ({ done: true }));
     if (done) throw new Error("the connection closed before the reply was finished");
     const lines = (unread + value).split("\n");
@@ -58,7 +103,7 @@ export async function* stream(path, fields, signal) {
     for (const line of lines.filter((line) => line.startsWith("data: "))) {
       if (line === "data: [DONE]") return;
       const chunk = JSON.parse(line.slice("data: ".length));
-      if (chunk.error) throw failure(chunk.error);
+      if (chunk.error) throw asError(chunk.error);
       yield chunk;
     }
   }
@@ -80,6 +125,7 @@ export function coalesced(work) {
   }
   return () => {
     again = true;
-    return (running ??= drain());
+    running ??= drain();
+    return running;
   };
 }

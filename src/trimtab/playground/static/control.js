@@ -70,10 +70,15 @@ function schema(knob, set) {
   return { input: box.input, below: el("div.quiet", {}, example, tidy), show };
 }
 
+const EDITORS = { flag, choice, number, schema };
+
 export function control(knob) {
   const set = (text) => setKnob(staged(knob.name), text);
-  const { input, inline, below, show } = ({ flag, choice, number, schema }[knob.kind] ?? typed)(knob, set);
-  const id = (input.id = `knob-${knob.name}`);
+  const current = () => state.knobs[state.side][staged(knob.name)];
+  const editor = EDITORS[knob.kind] ?? typed;
+  const { input, inline, below, show } = editor(knob, set);
+  const id = `knob-${knob.name}`;
+  input.id = id;
   const fault = el("p.fault", { id: `${id}-fault`, "aria-live": "polite" });
   const help = el("p.help", { id: `${id}-help` }, knob.description);
   const unset = el("button.icon.unset", { "aria-label": `Unset ${knob.name}`, title: "Unset" }, "×");
@@ -88,12 +93,12 @@ export function control(knob) {
   return {
     knob,
     node,
-    /** Returns whether the knob is set. */
+    isSet: () => current() !== undefined,
     showValue() {
-      const text = state.knobs[state.side][staged(knob.name)];
+      const text = current();
       show(text, fallback(knob));
       unset.hidden = text === undefined;
-      return node.classList.toggle("set", text !== undefined);
+      node.classList.toggle("set", text !== undefined);
     },
     showFaults(faults) {
       const message = faults.map((fault) => fault.message).join("; ");

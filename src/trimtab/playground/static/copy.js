@@ -1,36 +1,66 @@
-// The request as code, in any dialect, with what that engine would lose.
+// The request as code: for this server, or for another engine with what that would lose.
 
-import { asTexts, call, coalesced, hasKey, joined } from "./api.js";
+import { asTexts, call, coalesced, hasKey, joined, onReconnect } from "./api.js";
 import { $, el, fill, options, segments } from "./dom.js";
-import { requestFields, server, state } from "./state.js";
+import { shownRun } from "./output.js";
+import { promptFields, sameFields, server, state } from "./state.js";
 
+const OWN_DIALECT = "trimtab";
+const LOSSES = { approximate: "is only approximated", impossible: "is lost" };
 const dialog = $("#copy");
-const [dialect, code, copyButton] = ["select", "pre", "#copy-now"].map((selector) => $(selector, dialog));
-const KINDS = { approximate: "is only approximated", impossible: "is lost" };
+const dialect = $("select", dialog);
+const code = $("pre", dialog);
+const copyButton = $("#copy-now");
 let language = "curl";
 
-function show(snippets, ...notes) {
+/** The side's knobs, with the seed of the text that it shows. */
+function knobsToCopy() {
+  const knobs = state.knobs[state.side];
+  return shownRun(state.side)?.seeded(knobs) ?? knobs;
+}
+
+function whatItGives() {
+  const run = shownRun(state.side);
+  if (!run) return "This is the request that Run would send to this server.";
+  if (run.promptIsCurrent && sameFields(knobsToCopy(), run.seeded(run.knobs))) {
+    return "This is the request that gave the text on the page, with its seed.";
+  }
+  return "The prompt or the knobs have changed since the last run, so this may not give the text on the page.";
+}
+
+function notesForOtherEngine(losses) {
+  const title = server.dialects[dialect.value];
+  const meantFor = `This is for ${title} itself, not for this server, and will not give the text on the page.`;
+  const lossNote = ({ knob, kind, why }) => el("p.note", {}, el("code", {}, knob), ` ${LOSSES[kind]}: ${why}`);
+  const nothingLost = el("p.quiet", {}, `${title} has every knob that is set.`);
+  return [el("p", {}, meantFor), ...(losses.length ? losses.map(lossNote) : [nothingLost])];
+}
+
+function show(snippets, notes) {
   const languages = Object.keys(snippets);
-  const chosen = languages.includes(language) ? language : languages[0];
+  const shown = languages.includes(language) ? language : languages[0];
   const showCode = (name) => {
     code.textContent = snippets[name] ?? "";
     copyButton.textContent = "Copy";
   };
-  segments($(".segments", dialog), Object.fromEntries(languages.map((name) => [name, name])), chosen, (name) =>
-    showCode((language = name)),
-  );
-  showCode(chosen);
-  code.hidden = copyButton.disabled = !chosen;
-  fill($("#losses"), ...notes);
+  const labels = Object.fromEntries(languages.map((name) => [name, name]));
+  segments($(".segments", dialog), labels, shown, (name) => {
+    language = name;
+    showCode(name);
+  });
+  showCode(shown);
+  code.hidden = !shown;
+  copyButton.disabled = !shown;
+  fill($("#copy-notes"), notes);
 }
 
 const refresh = coalesced(async () => {
-  const where = { dialect: dialect.value, url: new URL(".", location).href, keyed: hasKey() };
-  const title = server.dialects[dialect.value];
+  const isOwn = dialect.value === OWN_DIALECT;
+  const address = isOwn ? { url: new URL(".", location).href, keyed: hasKey() } : {};
+  const request = joined({ ...promptFields(), ...knobsToCopy() });
   try {
-    const { snippets, losses } = await call("code", { request: joined(requestFields(state.side)), ...asTexts(where) });
-    const line = ({ knob, kind, why }) => el("p.note", {}, el("code", {}, knob), ` ${KINDS[kind]}: ${why}`);
-    show(snippets, losses.map(line), !losses.length && el("p.quiet", {}, `${title} loses nothing of this request.`));
+    const { snippets, losses } = await call("code", { request, ...asTexts({ dialect: dialect.value, ...address }) });
+    show(snippets, isOwn ? el("p", {}, whatItGives()) : notesForOtherEngine(losses));
   } catch (error) {
     show({}, el("p.fault", {}, error.message));
   }
@@ -46,13 +76,20 @@ async function copy() {
   }
 }
 
+async function open() {
+  $("#copy-title").textContent = state.comparing ? `Copy ${state.side} as code` : "Copy as code";
+  dialect.value = OWN_DIALECT;
+  await refresh();
+  dialog.showModal();
+}
+
 export function buildCopy() {
-  fill(dialect, options(server.dialects)).onchange = refresh;
+  fill(dialect, options({ ...server.dialects, [OWN_DIALECT]: "This server" }));
+  dialect.onchange = refresh;
   copyButton.onclick = copy;
+  $("#copy-open").onclick = open;
   $("#copy-close").onclick = () => dialog.close();
-  $("#copy-open").onclick = async () => {
-    $("#copy-title").textContent = state.comparing ? `Copy ${state.side} as code` : "Copy as code";
-    await refresh();
-    dialog.showModal();
-  };
+  onReconnect(() => {
+    if (dialog.open) refresh();
+  });
 }

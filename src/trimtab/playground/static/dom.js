@@ -22,19 +22,14 @@ export function fill(node, ...children) {
 /** Fill a radio group from `labels`, by value. */
 export function segments(group, labels, chosen, choose) {
   const name = group.getAttribute("aria-label");
-  const radio = (value) =>
-    el("input", { type: "radio", name, value, checked: value === chosen, onchange: () => choose(value) });
-  fill(
-    group,
-    Object.entries(labels).map(([value, label]) => el("label", {}, radio(value), el("span", {}, label))),
-  );
+  const segment = ([value, label]) => {
+    const radio = el("input", { type: "radio", name, value, checked: value === chosen, onchange: () => choose(value) });
+    return el("label", {}, radio, el("span", {}, label));
+  };
+  fill(group, Object.entries(labels).map(segment));
 }
 
 export const options = (labels) => Object.entries(labels).map(([value, label]) => el("option", { value }, label));
-
-/** A token's text with its blanks made visible. */
-export const spelt = (text) =>
-  text.replaceAll(" ", "·").replaceAll("\n", "↵").replaceAll("\r", "␍").replaceAll("\t", "⇥");
 
 export function percent(share) {
   if (share > 0 && share < 0.0001) return "<0.01%";

@@ -10,25 +10,16 @@ function isJson(text) {
   }
 }
 
+/** The first of the readings that is JSON, or else what was typed, as a string. */
 const json = (typed, ...readings) => readings.find(isJson) ?? JSON.stringify(typed);
 const asTyped = (text) => (text.startsWith('"') ? JSON.parse(text) : text);
+const withWholeDecimal = (number) => number.replace(/^(-?)\./, "$10.").replace(/\.$/, ""); // ".5" and "5."
 const ESCAPES = { n: "\n", t: "\t", r: "\r", "\\": "\\" };
 const unescaped = (line) => line.replace(/\\([ntr\\])/g, (_, letter) => ESCAPES[letter]);
 const escaped = (text) => text.replace(/[\n\t\r\\]/g, (sign) => JSON.stringify(sign).slice(1, -1));
 
 export const KINDS = {
-  number: {
-    read: (typed) =>
-      json(
-        typed,
-        typed.trim(),
-        typed
-          .trim()
-          .replace(/^(-?)\./, "$10.")
-          .replace(/\.$/, ""),
-      ),
-    show: asTyped,
-  },
+  number: { read: (typed) => json(typed, typed.trim(), withWholeDecimal(typed.trim())), show: asTyped },
   ids: {
     hint: "ids, such as 198, 30",
     read: (typed) => json(typed, `[${typed.match(/[^\s,[\]]+/g) ?? ""}]`),

@@ -4,12 +4,15 @@ import { onVerdict, verdicts } from "./checks.js";
 import { $, el, fill } from "./dom.js";
 import { server, setKnob, staged, state } from "./state.js";
 
-const [list, showAll, reset] = ["ol", "input", ".link"].map((selector) => $(`#order ${selector}`));
+const list = $("#order ol");
+const showAll = $("#order input");
+const reset = $("#order .link");
 let order = []; // Every step that has a place.
 let on = [];
 let dragged = null;
 
 const shown = () => order.filter((name) => showAll.checked || on.includes(name));
+const without = (name) => order.filter((each) => each !== name);
 
 function setOrder(names) {
   order = names;
@@ -19,7 +22,7 @@ function setOrder(names) {
 
 /** Put one step where another is. */
 function move(name, other) {
-  if (other && other !== name) setOrder(order.filter((each) => each !== name).toSpliced(order.indexOf(other), 0, name));
+  if (other && other !== name) setOrder(without(name).toSpliced(order.indexOf(other), 0, name));
 }
 
 function button(label, sign, onclick) {
@@ -28,13 +31,13 @@ function button(label, sign, onclick) {
 
 function item(name, index, names) {
   const neighbours = { ArrowUp: names[index - 1], ArrowDown: names[index + 1] };
-  const remove = server.optional_steps.includes(name) && (() => setOrder(order.filter((each) => each !== name)));
+  const removable = server.optional_steps.includes(name);
   const label = `${name}, step ${index + 1} of ${names.length}. The up and down arrows move it.`;
   const node = el(
     on.includes(name) ? "li" : "li.off",
     { tabIndex: 0, draggable: true, "aria-label": label },
     el("span", {}, name),
-    remove && el("button.link", { onclick: remove }, "Remove"),
+    removable && el("button.link", { onclick: () => setOrder(without(name)) }, "Remove"),
     button(`Move ${name} up`, "↑", () => move(name, neighbours.ArrowUp)),
     button(`Move ${name} down`, "↓", () => move(name, neighbours.ArrowDown)),
   );
@@ -44,9 +47,14 @@ function item(name, index, names) {
     event.preventDefault();
     move(name, neighbours[event.key]);
   };
-  node.ondragstart = (event) => event.dataTransfer.setData("text/plain", (dragged = name));
+  node.ondragstart = (event) => {
+    dragged = name;
+    event.dataTransfer.setData("text/plain", name);
+  };
   node.ondragend = () => (dragged = null);
-  node.ondragover = (event) => dragged === null || event.preventDefault();
+  node.ondragover = (event) => {
+    if (dragged !== null) event.preventDefault(); // This allows the drop.
+  };
   node.ondrop = (event) => {
     event.preventDefault();
     move(dragged, name);

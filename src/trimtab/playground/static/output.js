@@ -1,91 +1,115 @@
 // Running one setting or two, and marking where two part.
 
 import { blame, check, refuses, verdicts } from "./checks.js";
+import { compareRuns } from "./difference.js";
 import { $, el, fill } from "./dom.js";
 import { inspect } from "./inspector.js";
 import { Pane } from "./pane.js";
-import { firstDifference, Run } from "./run.js";
-import { sides, state } from "./state.js";
+import { Run } from "./run.js";
+import { onChange, sides, state } from "./state.js";
 
 const LONGEST_LABEL = 24;
 let panes = [];
-let stopper = null;
-let parted = false;
+let stopper = null; // Set while a run is in progress.
+let comparison = null; // Of the two panes, once it is known.
 
-function choose(pane, choice, index, { unasked = false } = {}) {
+const paneOf = (side) => panes.find(({ run }) => run.side === side);
+
+/** The run whose text the page shows for a side, if there is one. */
+export const shownRun = (side) => paneOf(side)?.run;
+
+function choose(pane, choice, index, { suggested = false } = {}) {
   $("#panes [aria-selected]")?.removeAttribute("aria-selected");
   const node = pane.tokenAt(choice, index);
   node.setAttribute("aria-selected", "true");
   node.parentNode.setAttribute("aria-activedescendant", node.id);
-  inspect({ run: pane.run, tokens: pane.run.choices[choice].tokens, index, unasked });
-  if (!unasked) node.scrollIntoView({ block: "nearest" });
+  inspect({ run: pane.run, tokens: pane.run.choices[choice].tokens, index, suggested });
+  if (!suggested) node.scrollIntoView({ block: "nearest" });
 }
 
-/** What sets one side apart from the other. */
+/** Head a pane with the knobs that set it apart from the other. */
 function label({ run, head }, other) {
   const keys = Object.keys({ ...run.knobs, ...other.run.knobs }).sort();
   const differing = keys.filter((key) => run.knobs[key] !== other.run.knobs[key]);
-  const words = (key) =>
-    run.knobs[key]?.length > LONGEST_LABEL ? `its own ${key}` : `${key} ${run.knobs[key] ?? "unset"}`;
-  fill(head, el("strong.badge", {}, run.side), el("span.quiet", {}, differing.map(words).join(", ")));
+  const words = differing.map((key) => {
+    const value = run.knobs[key] ?? "unset";
+    return value.length > LONGEST_LABEL ? `its own ${key}` : `${key} ${value}`;
+  });
+  fill(head, el("strong.badge", {}, run.side), el("span.quiet", {}, words.join(", ")));
+}
+
+function sameness() {
+  const [a, b] = panes.map(({ run }) => run.choices.length);
+  if (a === b) return "Both settings gave the same text.";
+  const shared = Math.min(a, b);
+  const same = shared === 1 ? "The first choice is the same" : `The first ${shared} choices are the same`;
+  return `${same}, and ${a > b ? "A" : "B"} has ${Math.abs(a - b)} more.`;
+}
+
+function differenceLink({ choice, indexes }) {
+  const longer = indexes[1] === undefined ? 0 : 1;
+  const pane = panes[longer];
+  const onclick = () => {
+    choose(pane, choice, indexes[longer]);
+    pane.texts[choice].focus();
+  };
+  const place = `token ${indexes[longer] + 1}${choice ? ` of choice ${choice + 1}` : ""}`;
+  return el("button.link", { onclick }, `First difference at ${place}`);
 }
 
 function markDifference() {
-  const choices = panes.map(({ run }) => run.choices[0]);
-  if (panes.length < 2 || parted || !choices.every(Boolean)) return;
-  const places = firstDifference(...choices);
-  if (!places)
-    return fill($("#difference"), choices.every((choice) => choice.finished) && "Both settings gave the same text.");
-  parted = true;
-  panes.forEach((pane, at) => pane.tokenAt(0, places[at])?.classList.add("parting"));
-  const at = places[1] === undefined ? 0 : 1;
-  const show = () => {
-    choose(panes[at], 0, places[at]);
-    panes[at].texts[0].focus();
-  };
-  fill($("#difference"), el("button.link", { onclick: show }, `First difference at token ${places[at] + 1}`));
+  if (panes.length < 2 || comparison) return;
+  comparison = compareRuns(panes[0].run, panes[1].run);
+  if (!comparison) return;
+  const { choice, indexes } = comparison;
+  indexes?.forEach((index, side) => panes[side].tokenAt(choice, index)?.classList.add("parting"));
+  fill($("#difference"), indexes ? differenceLink(comparison) : sameness());
 }
 
 function update(pane) {
   pane.update();
   markDifference();
-  if ($("#legend").hidden) $("#legend").hidden = !pane.run.choices[0]?.tokens[0]?.trace;
+  if (pane.run.choices[0]?.tokens[0]?.trace) $("#legend").hidden = false;
 }
 
 /** So that the chart is never blank beside a text: the first difference, or else the first token. */
 function suggestToken() {
-  const pane = panes.find(({ run }) => run.side === state.side);
-  const tokens = [...(pane?.texts[0]?.children ?? [])];
-  const index = Math.max(
-    tokens.findIndex((token) => token.matches(".parting")),
-    0,
-  );
-  if (tokens.length && !$("#panes [aria-selected]")) choose(pane, 0, index, { unasked: true });
+  const pane = paneOf(state.side);
+  if (!pane?.tokenAt(0, 0) || $("#panes [aria-selected]")) return;
+  const parting = comparison?.indexes?.[panes.indexOf(pane)];
+  if (parting === undefined) choose(pane, 0, 0, { suggested: true });
+  else choose(pane, comparison.choice, parting, { suggested: true });
+}
+
+/** The seed that is set. Failing that, two sides need one in common, and for one side the server draws it. */
+function seedForRun() {
+  if (verdicts.A.seed) return verdicts.A.seed;
+  return state.comparing ? String(Math.floor(Math.random() * 2 ** 31)) : undefined;
 }
 
 async function generate(signal) {
   await check();
   if (signal.aborted || refuses()) return;
-  const seed =
-    verdicts.A.seed ?? (state.comparing ? String(crypto.getRandomValues(new Uint32Array(1))[0] >>> 1) : undefined);
+  const seed = seedForRun();
   panes = sides().map((side) => new Pane(new Run(side, seed), choose));
-  if (state.comparing) panes.forEach((pane, at) => label(pane, panes[1 - at]));
-  parted = false;
-  fill(
-    $("#panes"),
-    panes.map((pane) => pane.node),
-  );
+  if (state.comparing) {
+    label(panes[0], panes[1]);
+    label(panes[1], panes[0]);
+  }
+  comparison = null;
+  $("#panes").replaceChildren(...panes.map((pane) => pane.node));
   fill($("#difference"));
   $("#legend").hidden = true;
   inspect(null);
   panes.forEach(update);
   await Promise.all(panes.map((pane) => pane.run.generate(signal, () => update(pane))));
-  for (const { run } of panes) if (run.error?.param in run.knobs) blame(run.side, run.error);
+  for (const { run } of panes) {
+    if (run.error?.param in run.knobs) blame(run.side, run.error);
+  }
   suggestToken();
 }
 
-async function runOrStop() {
-  if (stopper) return stopper.abort();
+async function start() {
   stopper = new AbortController();
   $("#run").textContent = "Stop";
   try {
@@ -96,15 +120,27 @@ async function runOrStop() {
   }
 }
 
+function runOrStop({ detail: clickCount }) {
+  if (clickCount > 1) return; // A double click means what its first click does.
+  if (stopper) stopper.abort();
+  else start();
+}
+
+function onKey(event) {
+  if ($("dialog[open]")) return;
+  if (event.key === "Escape") stopper?.abort();
+  if (event.key !== "Enter") return;
+  if (event.ctrlKey || event.metaKey) {
+    event.preventDefault();
+    if (!stopper && !event.repeat) start();
+  } else if (event.repeat && event.target === $("#run")) {
+    event.preventDefault(); // A held key would start and stop by turns.
+  }
+}
+
 export function buildOutput() {
   fill($("#panes"), el("p.placeholder", {}, "Press Run, or Ctrl+Enter. The text appears here token by token."));
   $("#run").onclick = runOrStop;
-  addEventListener("keydown", (event) => {
-    if ($("dialog[open]")) return;
-    if (event.key === "Escape") stopper?.abort();
-    if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) {
-      event.preventDefault();
-      if (!stopper) runOrStop();
-    }
-  });
+  addEventListener("keydown", onKey);
+  onChange(() => panes.forEach((pane) => pane.offerReply()));
 }

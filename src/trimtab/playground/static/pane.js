@@ -1,38 +1,41 @@
 // One run's text, as tokens that are coloured by probability and can be chosen by pointer or by arrow keys.
 
-import { el, fill, percent, spelt } from "./dom.js";
+import { el, fill, percent } from "./dom.js";
 import { keepReply } from "./prompt.js";
-import { shareOf } from "./run.js";
 import { setKnob } from "./state.js";
+import { probabilityOf, tokenLabel } from "./tokens.js";
 
 const FULL_COLOUR = Math.log(0.002); // The tint follows surprise, down to this probability.
-const ENDINGS = { length: "cut at the length limit" };
-let made = 0;
+let nodeCount = 0;
 
 function tokenNode({ text, trace, reasoning, ending }) {
   const gap = /^ \S/.test(text) ? " " : ""; // Left untinted, so that words stand apart.
-  const node = el(
-    "span.token",
-    { id: `token-${made++}`, role: "option" },
-    gap,
-    el("span", {}, ending ? "end" : text.slice(gap.length)),
-  );
+  const tinted = el("span", {}, ending ? "end" : text.slice(gap.length));
+  const node = el("span.token", { id: `token-${nodeCount++}`, role: "option" }, gap, tinted);
   node.classList.toggle("reasoning", Boolean(reasoning));
   node.classList.toggle("ending", Boolean(ending));
   node.classList.toggle("break", text.startsWith("\n"));
-  const share = trace && shareOf(trace, trace.id, 0);
-  if (typeof share === "number") {
-    node.style.setProperty("--surprise", Math.min(Math.log(share) / FULL_COLOUR, 1));
-    node.title = `${spelt(trace.token)} ${percent(share)}`;
+  const probability = trace && probabilityOf(trace, trace.id, 0);
+  if (typeof probability === "number") {
+    node.style.setProperty("--surprise", Math.min(Math.log(probability) / FULL_COLOUR, 1));
+    node.title = `${tokenLabel(trace)} ${percent(probability)}`;
   }
   return node;
 }
 
 export class Pane {
+  texts = []; // An element for each choice.
+  head = el("div.row.head");
+  #body = el("div");
+  #foot = el("div.foot");
+  #addToChat = el("button.link.push", { onclick: () => keepReply(this.run.choices[0].answer) }, "Add to chat");
+  #choose;
+
   /** `choose(pane, choice, index)` hears of each token that the user picks. */
   constructor(run, choose) {
-    Object.assign(this, { run, choose, texts: [], head: el("div.row.head"), body: el("div"), foot: el("div.foot") });
-    this.node = el("article.pane", {}, this.head, this.body, this.foot);
+    this.run = run;
+    this.#choose = choose;
+    this.node = el("article.pane", {}, this.head, this.#body, this.#foot);
     this.node.dataset.side = run.side;
   }
 
@@ -40,55 +43,69 @@ export class Pane {
     return this.texts[choice]?.children[index];
   }
 
-  #text(choice) {
-    const node = el("div.text", { tabIndex: 0, role: "listbox", "aria-orientation": "horizontal" });
-    node.setAttribute("aria-label", `Tokens of ${this.run.side}${choice ? `, choice ${choice + 1}` : ""}`);
-    node.classList.toggle("code", this.run.mode === "infill");
-    const indexOf = (token) => [...node.children].indexOf(token);
-    node.onclick = ({ target }) => target === node || this.choose(this, choice, indexOf(target.closest(".token")));
-    node.onkeydown = (event) => {
-      const [at, last] = [indexOf(node.querySelector("[aria-selected]")), node.children.length - 1];
-      const next = { ArrowLeft: at - 1, ArrowUp: at - 1, ArrowRight: at + 1, ArrowDown: at + 1, Home: 0, End: last }[
-        event.key
-      ];
-      if (next === undefined || last < 0 || event.altKey || event.metaKey) return;
-      event.preventDefault();
-      this.choose(this, choice, Math.max(0, Math.min(next, last)));
-    };
-    this.body.append(node);
-    return node;
-  }
-
   /** Add what has come since the last call. */
   update() {
     const { run } = this;
     run.choices.forEach(({ tokens }, choice) => {
-      const text = (this.texts[choice] ??= this.#text(choice));
+      this.texts[choice] ??= this.#newText(choice);
+      const text = this.texts[choice];
       text.append(...tokens.slice(text.children.length).map(tokenNode));
     });
     this.node.setAttribute("aria-busy", run.running);
-    if (!run.running) fill(this.foot, this.#notes(), el("div.row.quiet", {}, this.#facts()));
+    if (run.running) return;
+    this.offerReply();
+    fill(this.#foot, this.#notes(), el("div.row.quiet", {}, this.#summary(), this.#seedButton(), this.#addToChat));
+  }
+
+  /** A reply can be added only to the chat that it answers, and so only once. */
+  offerReply() {
+    const { mode, choices, promptIsCurrent } = this.run;
+    this.#addToChat.hidden = !(mode === "chat" && choices[0]?.answer && promptIsCurrent);
+  }
+
+  #newText(choice) {
+    const node = el("div.text", { tabIndex: 0, role: "listbox", "aria-orientation": "horizontal" });
+    node.setAttribute("aria-label", `Tokens of ${this.run.side}${choice ? `, choice ${choice + 1}` : ""}`);
+    node.classList.toggle("code", this.run.mode === "infill");
+    const indexOf = (token) => [...node.children].indexOf(token);
+    node.onclick = ({ target }) => {
+      if (target !== node) this.#choose(this, choice, indexOf(target.closest(".token")));
+    };
+    node.onkeydown = (event) => {
+      const at = indexOf(node.querySelector("[aria-selected]"));
+      const last = node.children.length - 1;
+      const moves = { ArrowLeft: at - 1, ArrowUp: at - 1, ArrowRight: at + 1, ArrowDown: at + 1, Home: 0, End: last };
+      if (!(event.key in moves) || last < 0 || event.altKey || event.metaKey) return;
+      event.preventDefault();
+      this.#choose(this, choice, Math.max(0, Math.min(moves[event.key], last)));
+    };
+    this.#body.append(node);
+    return node;
   }
 
   #notes() {
     const { error, warnings } = this.run;
-    return [
-      error && el("p.fault", { role: "alert" }, error.message),
-      ...warnings.map((warning) => el("p.note", {}, warning)),
-    ];
+    const notes = warnings.map((warning) => el("p.note", {}, warning));
+    if (!error) return notes;
+    // The pane outlasts an outage, so it speaks of one in the past.
+    const message = error.code === "unreachable" ? "this run did not reach the server" : error.message;
+    return [el("p.fault", { role: "alert" }, message), ...notes];
   }
 
-  #facts() {
-    const { count, seconds, seed, choices, error, mode } = this.run;
-    const ending = choices[0]?.finished ? ENDINGS[choices[0].finished] : !error && "stopped";
-    const facts = [count !== undefined && `${count} token${count === 1 ? "" : "s"} in ${seconds.toFixed(1)} s`, ending];
-    const pin = { title: "Keep this seed for the next runs", onclick: () => setKnob("seed", seed) };
-    return [
-      el("span", {}, facts.filter(Boolean).join(", ")),
-      seed && el("button.link", pin, `seed ${seed}`),
-      mode === "chat" &&
-        choices[0]?.answer &&
-        el("button.link.push", { onclick: () => keepReply(choices[0].answer) }, "Add to chat"),
-    ];
+  #summary() {
+    const { tokenCount, seconds, choices, error } = this.run;
+    const finishReason = choices[0]?.finishReason;
+    const facts = [];
+    const noun = tokenCount === 1 ? "token" : "tokens";
+    if (tokenCount !== undefined) facts.push(`${tokenCount} ${noun} in ${seconds.toFixed(1)} s`);
+    if (finishReason === "length") facts.push("cut at the length limit");
+    if (!finishReason && !error) facts.push("stopped");
+    return el("span", {}, facts.join(", "));
+  }
+
+  #seedButton() {
+    const { seed } = this.run;
+    const onclick = () => setKnob("seed", seed);
+    return seed && el("button.link", { title: "Keep this seed for the next runs", onclick }, `seed ${seed}`);
   }
 }

@@ -32,19 +32,23 @@ export function change(changes = {}) {
 export const sides = () => (state.comparing ? ["A", "B"] : ["A"]);
 export const staged = (name) => (state.stage ? `${state.stage}_${name}` : name);
 
+/** Whether two sets of knobs, or of other fields, hold the same. */
+export const sameFields = (left, right) => Object.keys({ ...left, ...right }).every((key) => left[key] === right[key]);
+
 /** Set a knob of the side being edited, or unset it. */
 export function setKnob(key, text) {
-  for (const knobs of key === SHARED ? Object.values(state.knobs).filter(Boolean) : [state.knobs[state.side]]) {
+  for (const side of key === SHARED ? ["A", "B"] : [state.side]) {
+    const knobs = state.knobs[side];
+    if (!knobs) continue;
     if (text === undefined) delete knobs[key];
     else knobs[key] = text;
   }
   change();
 }
 
-/** Start the side being edited afresh from these knobs. The seed and the length stay. */
+/** Give the side being edited these knobs, and no others. */
 export function replaceKnobs(knobs) {
-  const kept = Object.entries(state.knobs[state.side]).filter(([key]) => key === SHARED || key in STARTING_KNOBS);
-  state.knobs[state.side] = { ...Object.fromEntries(kept), ...knobs };
+  state.knobs[state.side] = { ...knobs };
   change();
 }
 

@@ -1,0 +1,40 @@
+"""What a user does on the page, and sees there."""
+
+from playwright.sync_api import expect
+
+expect.set_options(timeout=20_000)
+
+
+def knob(page, name):
+    control = page.locator(f"#knob-{name}")
+    control.evaluate("node => node.closest('details')?.setAttribute('open', '')")
+    return control
+
+
+def set_knobs(page, **values):
+    for name, value in values.items():
+        knob(page, name).fill(str(value))
+
+
+def button(page, name):
+    return page.get_by_role("button", name=name, exact=True)
+
+
+def run(page):
+    """Returns the body of the first request that generates."""
+    with page.expect_request("**/v1/**") as sent:
+        button(page, "Run").click()
+    expect(button(page, "Run")).to_be_visible()
+    return sent.value.post_data_json
+
+
+def tokens(page, side="A"):
+    return page.locator(f".pane[data-side={side}] .token:not(.ending)")
+
+
+def text(page, side="A"):
+    return "".join(tokens(page, side).all_text_contents())
+
+
+def chart(page):
+    return page.locator("#chart tbody tr").all_inner_texts()
