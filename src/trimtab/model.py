@@ -6,18 +6,20 @@ import inspect
 import logging
 import warnings
 import weakref
-from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, Self, TypeAlias, overload
 
 import numpy as np
 
+from trimtab.aio import AsyncStream, async_results_of
 from trimtab.apis.transformers import model_defaults
 from trimtab.backends.local.job import Job
 from trimtab.backends.local.plan import Planner
 from trimtab.backends.local.scheduler import Scheduler
-from trimtab.backends.local.stream import Stream
+from trimtab.backends.local.stream import Stream, results_of
 from trimtab.backends.local.worker import Worker
-from trimtab.core.events import Result
+from trimtab.core.events import Choice, Result
 from trimtab.core.messages import checked_messages
 from trimtab.core.request import Chat, Request
 from trimtab.engines.protocol import Engine
@@ -31,6 +33,11 @@ from trimtab.text.infill.registry import detect_template
 from trimtab.text.infill.template import InfillTemplate
 from trimtab.text.reasoning import Markers, markers_in
 from trimtab.text.tools import Toolset
+
+Text: TypeAlias = str | Sequence[int]  # Raw text, or token ids.
+Texts: TypeAlias = Sequence[str] | Sequence[Sequence[int]]
+Conversation: TypeAlias = str | Sequence[Mapping[str, Any] | Result | Choice]  # A string is one message from the user.
+Conversations: TypeAlias = Sequence[Conversation]
 
 _log = logging.getLogger(__name__)
 _NO_KNOBS = Knobs()
@@ -72,24 +79,35 @@ class Model:
         self.worker = Worker(Scheduler(engine))
         weakref.finalize(self, self.worker.stop, wait=False)  # The thread is all that holds a dropped model's engine.
 
-    def complete(self, prompt: str | Sequence[int], knobs: Knobs = _NO_KNOBS, *, echo: bool = False) -> Result:
-        """Continue raw text or token ids. `echo` reports the prompt's tokens, scored if `logprobs` is set."""
-        return self.stream_complete(prompt, knobs, echo=echo).result()
+    @overload
+    def complete(self, prompt: Text, knobs: Knobs = ..., *, echo: bool = ..., **values: Any) -> Result: ...
+    @overload
+    def complete(self, prompt: Texts, knobs: Knobs = ..., *, echo: bool = ..., **values: Any) -> list[Result]: ...
+    def complete(self, prompt: Any, knobs: Knobs = _NO_KNOBS, *, echo: bool = False, **values: Any) -> Any:
+        """Continue raw text or token ids, or each of a list of those. The options are those of `stream_complete`."""
+        start: Callable[..., Stream] = partial(self.stream_complete, knobs=knobs, echo=echo, **values)
+        return results_of(start, prompt) if _is_several(prompt) else start(prompt).result()
 
-    def chat(self, messages: Sequence[Mapping[str, Any]], knobs: Knobs = _NO_KNOBS, **options: Any) -> Result:
-        """Reply to messages in OpenAI's form. The options are those of `stream_chat`."""
-        return self.stream_chat(messages, knobs, **options).result()
+    @overload
+    def chat(self, messages: Conversation, knobs: Knobs = ..., **options: Any) -> Result: ...
+    @overload
+    def chat(self, messages: Conversations, knobs: Knobs = ..., **options: Any) -> list[Result]: ...
+    def chat(self, messages: Any, knobs: Knobs = _NO_KNOBS, **options: Any) -> Any:
+        """Reply to a conversation, or to each of a list of them. The options are those of `stream_chat`."""
+        start: Callable[..., Stream] = partial(self.stream_chat, knobs=knobs, **options)
+        return results_of(start, messages) if _is_several(messages) else start(messages).result()
 
     def infill(self, prefix: str, suffix: str, knobs: Knobs = _NO_KNOBS, **options: Any) -> Result:
         """Write what goes between two texts. The options are those of `stream_infill`."""
         return self.stream_infill(prefix, suffix, knobs, **options).result()
 
-    def stream_complete(self, prompt: str | Sequence[int], knobs: Knobs = _NO_KNOBS, *, echo: bool = False) -> Stream:
-        return self._start(Request(prompt, knobs, echo=echo))
+    def stream_complete(self, prompt: Text, knobs: Knobs = _NO_KNOBS, *, echo: bool = False, **values: Any) -> Stream:
+        """`echo` reports the prompt's tokens, scored if `logprobs` is set. `values` are knobs."""
+        return self._start(Request(prompt, _with_values(knobs, values), echo=echo))
 
     def stream_chat(
         self,
-        messages: Sequence[Mapping[str, Any]],
+        messages: Conversation,
         knobs: Knobs = _NO_KNOBS,
         *,
         tools: Sequence[Mapping[str, Any]] | None = None,
@@ -97,12 +115,14 @@ class Model:
         parallel_tool_calls: bool | None = None,
         variables: Mapping[str, Any] | None = None,
         continue_final: bool = False,
+        **values: Any,
     ) -> Stream:
-        """`variables` go to the chat template. `continue_final` writes more of the last message."""
+        """`variables` go to the chat template. `continue_final` writes more of the last message. `values` are knobs."""
         if not isinstance(variables, Mapping | None):
             raise bad_field("variables", variables, "must map names to values")
         toolset = Toolset.checked(tools, tool_choice, parallel_tool_calls)
-        return self._start(Request(Chat(checked_messages(messages), toolset, variables or {}, continue_final), knobs))
+        chat = Chat(checked_messages(_as_messages(messages)), toolset, variables or {}, continue_final)
+        return self._start(Request(chat, _with_values(knobs, values)))
 
     def stream_infill(
         self,
@@ -113,12 +133,44 @@ class Model:
         files: Mapping[str, str] | None = None,
         path: str = "",
         repository: str = "",
+        **values: Any,
     ) -> Stream:
         """`files` maps other files' paths to their text, the most relevant last. `path` is this file's."""
         if not isinstance(files, Mapping | None):
             raise bad_field("files", files, "must map each path to its text")
         others = [File(*entry) for entry in (files or {}).items()]
-        return self._start(Request(Infill(prefix, suffix, others, path, repository), knobs))
+        return self._start(Request(Infill(prefix, suffix, others, path, repository), _with_values(knobs, values)))
+
+    @overload
+    async def acomplete(self, prompt: Text, knobs: Knobs = ..., **options: Any) -> Result: ...
+    @overload
+    async def acomplete(self, prompt: Texts, knobs: Knobs = ..., **options: Any) -> list[Result]: ...
+    async def acomplete(self, prompt: Any, knobs: Knobs = _NO_KNOBS, **options: Any) -> Any:
+        """`complete`, for asyncio. Cancelling the task stops the work."""
+        start: Callable[..., AsyncStream] = partial(self.astream_complete, knobs=knobs, **options)
+        return await (async_results_of(start, prompt) if _is_several(prompt) else start(prompt).result())
+
+    @overload
+    async def achat(self, messages: Conversation, knobs: Knobs = ..., **options: Any) -> Result: ...
+    @overload
+    async def achat(self, messages: Conversations, knobs: Knobs = ..., **options: Any) -> list[Result]: ...
+    async def achat(self, messages: Any, knobs: Knobs = _NO_KNOBS, **options: Any) -> Any:
+        """`chat`, for asyncio. Cancelling the task stops the work."""
+        start: Callable[..., AsyncStream] = partial(self.astream_chat, knobs=knobs, **options)
+        return await (async_results_of(start, messages) if _is_several(messages) else start(messages).result())
+
+    async def ainfill(self, prefix: str, suffix: str, knobs: Knobs = _NO_KNOBS, **options: Any) -> Result:
+        """`infill`, for asyncio. Cancelling the task stops the work."""
+        return await self.astream_infill(prefix, suffix, knobs, **options).result()
+
+    def astream_complete(self, prompt: Text, knobs: Knobs = _NO_KNOBS, **options: Any) -> AsyncStream:
+        return AsyncStream(partial(self.stream_complete, prompt, knobs, **options))
+
+    def astream_chat(self, messages: Conversation, knobs: Knobs = _NO_KNOBS, **options: Any) -> AsyncStream:
+        return AsyncStream(partial(self.stream_chat, messages, knobs, **options))
+
+    def astream_infill(self, prefix: str, suffix: str, knobs: Knobs = _NO_KNOBS, **options: Any) -> AsyncStream:
+        return AsyncStream(partial(self.stream_infill, prefix, suffix, knobs, **options))
 
     def close(self) -> None:
         """Fail what is unfinished, and free the engine."""
@@ -132,8 +184,6 @@ class Model:
         self.close()
 
     def _start(self, request: Request) -> Stream:
-        if not isinstance(request.knobs, Knobs):
-            raise TypeError(f"knobs must be a Knobs, not {type(request.knobs).__name__}")
         self.worker.check_alive()
         plan = self.planner.plan(request)
         for warning in plan.warnings:
@@ -144,9 +194,33 @@ class Model:
         self.worker.submit([job])
 
 
+def _with_values(knobs: Knobs, values: Mapping[str, Any]) -> Knobs:
+    """A knob that is given as a keyword wins."""
+    if not isinstance(knobs, Knobs):
+        raise TypeError(f"knobs must be a Knobs, not {type(knobs).__name__}")
+    return knobs.replace(**values) if values else knobs
+
+
+def _is_several(prompts: object) -> bool:
+    """One prompt's items are ids or messages, and never strings or lists."""
+    if not isinstance(prompts, list | tuple) or not prompts:
+        return False
+    return all(isinstance(prompt, str | list | tuple) for prompt in prompts)
+
+
+def _as_messages(conversation: object) -> object:
+    if isinstance(conversation, str):
+        return [{"role": "user", "content": conversation}]
+    if isinstance(conversation, list | tuple):
+        return [turn.message if isinstance(turn, Result | Choice) else turn for turn in conversation]
+    return conversation
+
+
 def _callers_level() -> int:
-    """The `stacklevel` of the nearest code outside this file."""
-    level, frame = 0, inspect.currentframe()
-    while frame and frame.f_globals is globals():
-        level, frame = level + 1, frame.f_back
+    """The `stacklevel` of the nearest code outside Trimtab."""
+    level = 0
+    frame = inspect.currentframe()
+    while frame and frame.f_globals.get("__name__", "").startswith("trimtab."):
+        level += 1
+        frame = frame.f_back
     return level

@@ -5,9 +5,10 @@ A plain reply is these events joined, so it cannot differ from the stream.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal, TypeAlias
+from dataclasses import asdict, dataclass, field
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from trimtab.text.tool_calls import CallDelta, CallParser
 
@@ -41,6 +42,17 @@ class Token:
     @property
     def text(self) -> str:
         return self.bytes.decode(errors="replace")
+
+    def to_dict(self) -> dict[str, Any]:
+        """JSON has no infinity, so a token that cannot be drawn has no `logprob`."""
+        data: dict[str, Any] = {"id": self.id, "text": self.text, "bytes": list(self.bytes)}
+        if self.logprob is not None and math.isfinite(self.logprob):
+            data["logprob"] = self.logprob
+        if self.top:
+            data["top"] = [token.to_dict() for token in self.top]
+        if self.trace:
+            data["trace"] = asdict(self.trace)
+        return data
 
 
 @dataclass(frozen=True)
@@ -106,10 +118,32 @@ class Choice:
     def finish_reason(self) -> Reason:
         return self.finish.reason
 
+    @property
+    def message(self) -> dict[str, Any]:
+        """The assistant's turn, in OpenAI's form."""
+        message: dict[str, Any] = {"role": "assistant", "content": self.text}
+        if self.reasoning:
+            message["reasoning_content"] = self.reasoning
+        if self.tool_calls:
+            message["tool_calls"] = [
+                {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+                for call in self.tool_calls
+            ]
+        return message
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "text": self.text,
+            "reasoning": self.reasoning,
+            "tool_calls": list(map(asdict, self.tool_calls)),
+            "finish_reason": self.finish_reason,
+            "tokens": [token.to_dict() for token in self.tokens],
+        }
+
 
 @dataclass(frozen=True)
 class Result:
-    """A whole reply. `text`, `reasoning`, `tool_calls`, `tokens` and `finish_reason` are the first choice's."""
+    """A whole reply. What a choice has, such as `text` or `message`, is here the first choice's."""
 
     start: Start
     choices: tuple[Choice, ...]
@@ -149,6 +183,10 @@ class Result:
         return self.choices[0].finish_reason
 
     @property
+    def message(self) -> dict[str, Any]:
+        return self.choices[0].message
+
+    @property
     def seed(self) -> int:
         return self.start.seed
 
@@ -163,6 +201,21 @@ class Result:
     @property
     def output_tokens(self) -> int:
         return sum(choice.finish.tokens for choice in self.choices)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data, for `json.dumps`."""
+        data = {
+            "choices": [choice.to_dict() for choice in self.choices],
+            "seed": self.seed,
+            "knobs": self.start.knobs.to_dict(),
+            "prompt_tokens": self.prompt_tokens,
+            "cached_tokens": self.start.cached_tokens,
+            "output_tokens": self.output_tokens,
+            "warnings": list(self.warnings),
+        }
+        if self.start.prompt:
+            data["prompt"] = [token.to_dict() for token in self.start.prompt]
+        return data
 
 
 def _join(deltas: list[Delta], finish: Finish) -> Choice:

@@ -4,35 +4,51 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from queue import SimpleQueue
-from typing import Self
+from typing import Self, TypeVar
 
 from trimtab.backends.local.job import Job
 from trimtab.backends.local.plan import Plan
 from trimtab.core.events import Delta, Event, Result
 from trimtab.errors import GenerationError, TrimtabError
 
+T = TypeVar("T")
+
+
+class Mailbox:
+    """Where the generation thread leaves a stream's events. It must not keep the stream alive."""
+
+    def __init__(self) -> None:
+        self.queue = SimpleQueue[Event | TrimtabError | None]()
+        self.complete = threading.Event()  # The last item is in the queue.
+        self.listeners: tuple[Callable[[], None], ...] = ()  # Called after each arrival, on the generation thread.
+
+    def put(self, item: Event | TrimtabError | None) -> None:
+        self.queue.put(item)
+        if item is None or isinstance(item, TrimtabError):
+            self.complete.set()
+        for listener in self.listeners:
+            listener()
+
 
 class Stream:
-    """Iterate for each `Delta` as it comes; `result` is all of them joined. Closing or dropping it cancels."""
+    """Iterate for each `Delta` as it comes; `result` is all of them joined. Closing or dropping it cancels.
+
+    `mailbox` and `poll` are for `AsyncStream`, and may change in any release.
+    """
 
     def __init__(self, plan: Plan, submit: Callable[[Job], None]) -> None:
-        self.seed, self.warnings = plan.seed, tuple(plan.warnings)
+        self.seed = plan.seed
+        self.warnings = tuple(plan.warnings)
+        self.mailbox = Mailbox()
         self._submit = submit  # Its model stays open for as long as this is held.
-        self._queue = queue = SimpleQueue[Event | TrimtabError | None]()
-        self._all_queued = all_queued = threading.Event()
         self._events: list[Event] = []
-        self._ended = self._closed = False
+        self._ended = False
+        self._closed = False
         self._error: TrimtabError | None = None
-
-        def receive(item: Event | TrimtabError | None) -> None:  # Not a method, which would keep the stream alive.
-            queue.put(item)
-            if item is None or isinstance(item, TrimtabError):
-                all_queued.set()
-
-        self._job = Job(plan, receive)
+        self._job = Job(plan, self.mailbox.put)
         weakref.finalize(self, self._job.cancel).atexit = False
         submit(self._job)
 
@@ -47,10 +63,17 @@ class Stream:
             raise self._error
         raise StopIteration
 
+    def poll(self) -> Delta | None:
+        """The next delta, if it has arrived."""
+        while not (self._ended or self._closed or self.mailbox.queue.empty()):
+            if isinstance(event := self._take(), Delta):
+                return event
+        return None
+
     def result(self) -> Result:
         """Wait for the end."""
         with self._closing_if_interrupted():
-            self._all_queued.wait()  # Waking for every token would take a core from the engine.
+            self.mailbox.complete.wait()  # Waking for every token would take a core from the engine.
         while not self._ended:
             self._take()
         if self._error:
@@ -61,7 +84,7 @@ class Stream:
         """Stop generating, from any thread."""
         self._closed = True
         self._job.cancel()
-        self._job.sink(GenerationError("the stream was closed before its end"))
+        self.mailbox.put(GenerationError("the stream was closed before its end"))
 
     def __enter__(self) -> Self:
         return self
@@ -71,9 +94,10 @@ class Stream:
 
     def _take(self) -> Event | None:
         with self._closing_if_interrupted():
-            item = self._queue.get()
+            item = self.mailbox.queue.get()
         if item is None or isinstance(item, TrimtabError):
-            self._ended, self._error = True, item
+            self._ended = True
+            self._error = item
             return None
         self._events.append(item)
         return item
@@ -85,3 +109,22 @@ class Stream:
         except KeyboardInterrupt:
             self.close()
             raise
+
+
+def results_of(start: Callable[[T], Stream], prompts: Sequence[T]) -> list[Result]:
+    """All the prompts are generated together. If one fails, the others are cancelled."""
+    with ExitStack() as stack:
+        streams = []
+        for index, prompt in enumerate(prompts):
+            with naming_prompt(index):
+                streams.append(stack.enter_context(start(prompt)))
+        return [stream.result() for stream in streams]
+
+
+@contextmanager
+def naming_prompt(index: int) -> Iterator[None]:
+    try:
+        yield
+    except TrimtabError as error:
+        error.add_note(f"This is about the prompt at index {index} of the list.")
+        raise
