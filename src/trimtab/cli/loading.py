@@ -1,4 +1,4 @@
-"""What `run` and `serve` share: the flags that load a model, and where messages go."""
+"""What the commands that run a model share: the flags that load a model, and where messages go."""
 
 from __future__ import annotations
 
@@ -7,13 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from trimtab.cli.flags import flag, flag_group
+from trimtab.cli.foreign import FOREIGN_FLAGS, without_foreign
 from trimtab.engines.protocol import DEFAULT_CONTEXT, ENGINES, EngineOptions
+from trimtab.errors import RequestError
 from trimtab.knobs import Knobs
 from trimtab.text.files import read_text
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MODEL_HELP = "A Hub id, repo:quant, a GGUF file or a folder."
 PRESET_HELP = "Default knobs: llamacpp, llamasharp, or a settings file."
+SERVER_HELP = "Send the requests to this server. Its key is TRIMTAB_API_KEY."
 _DEFAULTS = EngineOptions()
 
 
@@ -23,7 +26,7 @@ def _model_flag(name: str, kind: Any, words: str, *spellings: str, **option: Any
 
 def _load_options(flags: dict[str, Any]) -> dict[str, Any]:
     path = flags["chat_template"]
-    return flags | {"chat_template": None if path is None else read_text(path)}
+    return without_foreign(flags) | {"chat_template": None if path is None else read_text(path)}
 
 
 with_model_flags = flag_group(
@@ -46,9 +49,19 @@ with_model_flags = flag_group(
             "infill_template", str | None, "By default it is detected from the vocabulary.", metavar="NAME|FILE"
         ),
         _model_flag("reasoning_markers", tuple[str, str] | None, "The texts around reasoning.", metavar="OPEN CLOSE"),
+        *FOREIGN_FLAGS,
     ],
     _load_options,
 )
+
+
+def changed_options(loading: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in loading.items() if value != getattr(_DEFAULTS, name, None)}
+
+
+def refuse_model_flags(loading: dict[str, Any], reason: str) -> None:
+    for name in changed_options(loading):
+        raise RequestError(f"--{name.replace('_', '-')} is for a local model, and {reason}")
 
 
 def over_preset(knobs: Knobs, preset: str | None, *, strict: bool) -> Knobs:

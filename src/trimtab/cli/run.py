@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import re
 import sys
 import warnings
 from collections.abc import Callable
@@ -23,7 +25,7 @@ if TYPE_CHECKING:
 @with_knob_flags
 @with_model_flags
 def run(
-    model: Annotated[str, Argument(help=MODEL_HELP)] = DEFAULT_MODEL,
+    model: Annotated[str, Argument(help=f"{MODEL_HELP} It may be left out before a sentence.")] = DEFAULT_MODEL,
     prompt: Annotated[str | None, Argument(help="If absent: standard input, or a chat in a terminal.")] = None,
     *,
     system: Annotated[str | None, option(help="The chat's system message.")] = None,
@@ -47,6 +49,9 @@ def run(
     knobs = over_preset(knobs, preset, strict=strict)
     if not as_json and (knobs.logprobs is not None or knobs.trace):
         raise RequestError("--logprobs and --trace need --json, since plain text has no place for them")
+    if prompt is None and _is_prompt(model):
+        prompt = model
+        model = DEFAULT_MODEL
     if prompt is None and not sys.stdin.isatty():
         prompt = _piped()
     with load(model, strict=strict, **loading) as loaded:
@@ -59,6 +64,15 @@ def run(
             _converse(answer)
         else:
             answer(prompt)
+
+
+def _is_prompt(argument: str) -> bool:
+    """Whether a lone argument cannot be a model. A bare word can, as gpt2 is."""
+    if os.path.exists(os.path.expanduser(argument)):  # noqa: PTH110, PTH111 - pathlib raises for a long text.
+        return False
+    is_path = argument.startswith(("./", "../", "/", "~/")) or argument.endswith(".gguf")
+    is_name = re.fullmatch(r"[\w.:/\\-]*[\w/]|", argument, re.ASCII)
+    return not (is_path or is_name)
 
 
 def _piped() -> str:

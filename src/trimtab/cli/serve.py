@@ -13,8 +13,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Context
 
 from trimtab.cli.flags import flag, flag_group, option, with_knob_flags
-from trimtab.cli.loading import DEFAULT_MODEL, MODEL_HELP, PRESET_HELP, log_to_stderr, over_preset, with_model_flags
-from trimtab.engines.protocol import EngineOptions
+from trimtab.cli.loading import (
+    DEFAULT_MODEL,
+    MODEL_HELP,
+    PRESET_HELP,
+    log_to_stderr,
+    over_preset,
+    refuse_model_flags,
+    with_model_flags,
+)
 from trimtab.errors import RequestError
 from trimtab.knobs import Knobs
 from trimtab.knobs.names import nearest
@@ -130,6 +137,5 @@ def _gateway(url: str, dialect: str, loading: dict[str, Any], options: dict[str,
     from trimtab.text.infill.registry import resolve_template
 
     template = loading.pop("infill_template")
-    if given := [name for name, value in loading.items() if value != getattr(EngineOptions(), name, None)]:
-        raise RequestError(f"--{given[0].replace('_', '-')} is for a local model, and a gateway has none")
+    refuse_model_flags(loading, "a gateway has none")
     yield Gateway(url, dialect, infill_template=None if template is None else resolve_template(template), **options)

@@ -1,0 +1,83 @@
+"""Flags that people bring from llama-server and vLLM. Each works, or says what to write in its place."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+from trimtab.cli.flags import flag
+from trimtab.engines.protocol import EngineOptions
+from trimtab.errors import RequestError, bad_field
+
+_SYNONYMS = {
+    "context": ("--ctx-size", "-c", "--max-model-len", "--num-ctx"),
+    "slots": ("--parallel", "-np", "--max-num-seqs"),
+    "threads": ("-t",),
+}
+_GPU_LAYERS = ("-ngl", "--n-gpu-layers", "--gpu-layers")
+_ALL_LAYERS = 99  # What people write to mean every layer.
+_ONE_GPU = "a model runs on one device (--device); for several GPUs, put the gateway before vLLM or SGLang"
+_HINTS_WITH_VALUE = {
+    "--hf-repo": "name the model by itself, as in owner/name-GGUF:Q4_K_M",
+    "--tensor-parallel-size": _ONE_GPU,
+    "--tensor-split": _ONE_GPU,
+    "--gpu-memory-utilization": "the cache's size follows from --slots and --context",
+    "--quantization": "name a quantised model, as in owner/name-GGUF:Q4_K_M",
+    "--tool-call-parser": "the form of calls is detected from the chat template, so leave it out",
+    "--reasoning-parser": "reasoning is detected from the chat template; --reasoning-markers names other markers",
+    "--chat-template-file": "write --chat-template FILE",
+}
+_HINTS_ALONE = {
+    "--jinja": "the model's Jinja template is always used, so leave it out",
+    "--enable-auto-tool-choice": "tool calls are always read, so leave it out",
+    "--embeddings": "an embedding model is recognised by its files, so leave it out",
+}
+_SHORT_FORMS = {"--hf-repo": ("-hf",), "--tensor-parallel-size": ("-tp",), "--embeddings": ("--embedding",)}
+
+
+def _parameter_name(spelling: str) -> str:
+    return "foreign_" + spelling.strip("-").replace("-", "_")
+
+
+def _hidden(kind: Any, default: Any, *spellings: str) -> inspect.Parameter:
+    return flag(_parameter_name(spellings[0]), kind, default, *spellings, hidden=True, allow_from_autoenv=False)
+
+
+FOREIGN_FLAGS = [
+    *(_hidden(int | None, None, *spellings) for spellings in _SYNONYMS.values()),
+    _hidden(str | None, None, *_GPU_LAYERS),
+    *(_hidden(str | None, None, spelling, *_SHORT_FORMS.get(spelling, ())) for spelling in _HINTS_WITH_VALUE),
+    *(_hidden(bool, False, spelling, *_SHORT_FORMS.get(spelling, ())) for spelling in _HINTS_ALONE),
+]
+
+
+def without_foreign(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """Trimtab's own flags, with the values that foreign ones give them."""
+    own = dict(flags)
+    for spelling, hint in (_HINTS_WITH_VALUE | _HINTS_ALONE).items():
+        if own.pop(_parameter_name(spelling)):
+            raise RequestError(f"{spelling} is not a flag of Trimtab's: {hint}")
+    for name, spellings in _SYNONYMS.items():
+        # To llama-server, 0 or less means the default.
+        if (value := own.pop(_parameter_name(spellings[0])) or 0) > 0:
+            _set(own, name, value, spellings[0])
+    if (layers := own.pop(_parameter_name(_GPU_LAYERS[0]))) is not None and not _means_all_layers(layers):
+        _set(own, "device", "cpu", _GPU_LAYERS[0])
+    return own
+
+
+def _set(own: dict[str, Any], name: str, value: object, spelling: str) -> None:
+    if own[name] not in (value, getattr(EngineOptions(), name)):
+        raise RequestError(f"{spelling} and --{name} set the same thing; give one of them")
+    own[name] = value
+
+
+def _means_all_layers(layers: str) -> bool:
+    """False for none of them."""
+    if layers in ("all", "auto", "-1") or (layers.isdecimal() and float(layers) >= _ALL_LAYERS):
+        return True
+    if layers != "0":
+        rule = "Trimtab puts every layer on the GPU, or none; leave the flag out, or write --device cpu"
+        raise bad_field(_GPU_LAYERS[0], layers, rule)
+    return False
