@@ -18,8 +18,18 @@ def modules_of(imported):
 
 def test_the_public_names_are_these_and_all_exist():
     errors = {"BatchSampling", "Generation", "Knob", "Model", "Request", "Sampling", "Trimtab", "Unavailable"}
-    classes = {"Knobs", "Model", "Result", "Sampler", "Stream", "Tokenizer", "TrimtabWarning"}
-    functions = {"load", "register_step", "sample_batch", "translate"}
+    classes = {
+        "AsyncStream",
+        "Embedder",
+        "Knobs",
+        "Model",
+        "Result",
+        "Sampler",
+        "Stream",
+        "Tokenizer",
+        "TrimtabWarning",
+    }
+    functions = {"load", "load_embedder", "register_step", "sample_batch", "translate"}
     assert set(trimtab.__all__) == {f"{kind}Error" for kind in errors} | classes | functions
     assert all(getattr(trimtab, name).__name__ == name for name in trimtab.__all__)
 

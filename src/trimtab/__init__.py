@@ -20,9 +20,11 @@ from trimtab.knobs import Knobs, register_step
 from trimtab.version import VERSION
 
 if TYPE_CHECKING:
+    from trimtab.aio import AsyncStream
     from trimtab.apis.translate import translate
     from trimtab.backends.local.stream import Stream
     from trimtab.core.events import Result
+    from trimtab.embedder import Embedder, load_embedder
     from trimtab.loading import load
     from trimtab.model import Model
     from trimtab.sampling.batch import sample_batch
@@ -31,7 +33,9 @@ if TYPE_CHECKING:
 
 __version__ = VERSION
 __all__ = [
+    "AsyncStream",
     "BatchSamplingError",
+    "Embedder",
     "GenerationError",
     "KnobError",
     "Knobs",
@@ -47,6 +51,7 @@ __all__ = [
     "TrimtabWarning",
     "UnavailableError",
     "load",
+    "load_embedder",
     "register_step",
     "sample_batch",
     "translate",
@@ -56,6 +61,9 @@ __all__ = [
 _LAZY = {
     "Model": "model",
     "load": "loading",
+    "Embedder": "embedder",
+    "load_embedder": "embedder",
+    "AsyncStream": "aio",
     "Result": "core.events",
     "Stream": "backends.local.stream",
     "Sampler": "sampling.sampler",

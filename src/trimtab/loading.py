@@ -53,7 +53,7 @@ def load(
 
         return Model(
             opened,
-            _name_of(source),
+            name_of(source),
             preset=defaults,
             chat_template=chat_template,
             infill_template=template,
@@ -81,6 +81,6 @@ def _read_infill_template(given: InfillTemplate | str | Path | None) -> InfillTe
     return resolve_template(given)
 
 
-def _name_of(source: str) -> str:
+def name_of(source: str) -> str:
     """A Hub id, or the last part of a path. Links are not followed, since those in the Hub's cache lead to a hash."""
     return Path(os.path.normpath(Path(source).absolute())).name if Path(source).exists() else source

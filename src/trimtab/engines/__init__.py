@@ -18,7 +18,7 @@ def open_engine(model: str, options: EngineOptions, meanwhile: Callable[[], obje
 
     An engine that has to wait for native code calls `meanwhile`, on this thread.
     """
-    _check_source(model)
+    check_source(model)
     if options.engine == "transformers":
         return _open_transformers(model, options)
     try:
@@ -38,7 +38,7 @@ def open_engine(model: str, options: EngineOptions, meanwhile: Callable[[], obje
         return engine
 
 
-def _check_source(model: str) -> None:
+def check_source(model: str) -> None:
     if not model.strip():  # As a path, it would be the current folder.
         raise ModelError(f"{model!r} is not a file, a folder, or a Hub id")
     try:
@@ -48,7 +48,7 @@ def _check_source(model: str) -> None:
 
 
 @contextmanager
-def _needing(extra: str) -> Iterator[None]:
+def needing_extra(extra: str) -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
@@ -56,14 +56,14 @@ def _needing(extra: str) -> Iterator[None]:
 
 
 def _open_llamacpp(model: str, options: EngineOptions, meanwhile: Callable[[], object]) -> Engine:
-    with _needing("llamacpp"):
+    with needing_extra("llamacpp"):
         from trimtab.engines.llamacpp.engine import LlamaCppEngine
 
         return LlamaCppEngine(model, options, meanwhile)
 
 
 def _open_transformers(model: str, options: EngineOptions) -> Engine:
-    with _needing("transformers"):
+    with needing_extra("transformers"):
         from trimtab.engines.transformers.engine import open_transformers
 
         return open_transformers(model, options)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -23,21 +23,30 @@ _log = logging.getLogger(__name__)
 
 
 def import_checkpoint(folder: Path, dtype: str, title: str) -> Path:
-    """The checkpoint's GGUF file, written now if the cache lacks it. The file appears whole or not at all."""
     check_importable(folder, {path.name for path in folder.iterdir() if path.is_file()})
-    kind = _TYPES[dtype]
-    target = cache_folder() / f"{title}-{_identity(folder)}-{kind}.gguf"
+    return cached_import(folder, _TYPES[dtype], title, _write_llama)
+
+
+def _write_llama(folder: Path, target: Path, kind: str, title: str) -> None:
+    from trimtab.engines.llamacpp.convert import write_gguf  # Slow to import, and needed only once.
+
+    write_gguf(folder, target, kind, title)
+
+
+def cached_import(
+    folder: Path, kind: str, title: str, write: Callable[[Path, Path, str, str], None], also_reads: Sequence[str] = ()
+) -> Path:
+    """The checkpoint's GGUF file, written now if the cache lacks it. The file appears whole or not at all."""
+    target = cache_folder() / f"{title}-{_identity(folder, also_reads)}-{kind}.gguf"
     if target.is_file():
         return target
-    from trimtab.engines.llamacpp.convert import write_gguf
-
     partial = target.with_suffix(".partial")  # One name will do under the lock, and a killed run's is overwritten.
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with _alone(target.with_suffix(".lock")):
             if not target.is_file():
                 try:
-                    write_gguf(folder, partial, kind, title)
+                    write(folder, partial, kind, title)
                     with partial.open("r+b") as file:
                         os.fsync(file.fileno())
                     partial.replace(target)
@@ -51,8 +60,8 @@ def import_checkpoint(folder: Path, dtype: str, title: str) -> Path:
     return target
 
 
-def _identity(folder: Path) -> str:
-    paths = [(folder / name).resolve() for name in (*weight_files(folder), *_SETTINGS)]
+def _identity(folder: Path, also_reads: Sequence[str]) -> str:
+    paths = [(folder / name).resolve() for name in (*weight_files(folder), *_SETTINGS, *also_reads)]
     stamps = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in paths if path.is_file()]
     return hashlib.sha256(repr((_VERSION, stamps)).encode()).hexdigest()[:16]
 

@@ -52,7 +52,7 @@ def load_network(folder: Path, device: torch.device, options: EngineOptions) -> 
     """On a CPU the default is float32: half precision is slow on many, and its logits move with the batch."""
     dtype = "float32" if options.dtype == "auto" and device.type == "cpu" else options.dtype
     auto: Any = transformers.AutoModelForCausalLM
-    with _explained(folder):
+    with explained(folder):
         network, report = auto.from_pretrained(
             folder, dtype=dtype, trust_remote_code=options.trust_remote_code, output_loading_info=True
         )
@@ -62,7 +62,7 @@ def load_network(folder: Path, device: torch.device, options: EngineOptions) -> 
 
 
 def load_text_side(folder: Path, network: Any, options: EngineOptions) -> tuple[Tokenizer, ModelInfo]:
-    with _explained(folder):
+    with explained(folder):
         source: Any = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=options.trust_remote_code)
         # Without its files, transformers makes a tokenizer of the special tokens alone.
         if not hasattr(source, "backend_tokenizer") or len(source) <= len(source.all_special_ids) + 1:
@@ -113,7 +113,7 @@ def _check_config(folder: Path, *, trusted: bool) -> None:
 
 
 @contextmanager
-def _explained(folder: Path) -> Iterator[None]:
+def explained(folder: Path) -> Iterator[None]:
     try:
         yield
     except TrimtabError:

@@ -1,0 +1,116 @@
+import json
+
+import numpy as np
+import pytest
+
+from tests.conftest import SMOL
+from tests.embedding.reference import MINILM, TEXTS, VECTORS
+from trimtab import ModelError, RequestError, UnavailableError, load_embedder
+from trimtab.engines.embedding.llamacpp import _imported
+from trimtab.engines.embedding.recipe import checkpoint_folder
+
+EXPECTED = np.load(VECTORS)
+
+
+@pytest.mark.parametrize(
+    ("options", "tolerance"),
+    [
+        ({"engine": "transformers"}, 1e-6),
+        ({"engine": "transformers", "repeatable": False}, 1e-6),
+        ({"engine": "llamacpp"}, 1e-3),  # Half-precision weights, and an approximate GELU.
+        ({"engine": "llamacpp", "repeatable": False}, 1e-3),
+    ],
+)
+def test_the_vectors_are_those_of_sentence_transformers(options, tolerance):
+    with load_embedder(MINILM, threads=1, **options) as embedder:
+        assert (embedder.context, embedder.dimensions) == (256, 384)
+        np.testing.assert_allclose(embedder.embed(TEXTS, truncate=True), EXPECTED, atol=tolerance)
+
+
+def test_a_gguf_file_embeds_with_its_own_vocabulary():
+    file = _imported(checkpoint_folder(MINILM), "auto", "all-MiniLM-L6-v2")
+    with load_embedder(file, threads=1, context=256) as embedder:
+        np.testing.assert_allclose(embedder.embed(TEXTS, truncate=True), EXPECTED, atol=1e-3)
+
+
+def test_a_vector_is_the_same_to_the_bit_in_any_list(minilm):
+    assert minilm.engine.name == "llamacpp"
+    assert np.array_equal(minilm.embed(TEXTS[:3])[1], minilm.embed(TEXTS[1]))
+    assert minilm.embed([]).shape == (0, 384)
+
+
+def test_fewer_dimensions_are_the_first_and_still_a_unit_vector(minilm):
+    first = minilm.embed(TEXTS[0])[:32]
+    np.testing.assert_allclose(minilm.embed(TEXTS[0], dimensions=32), first / np.linalg.norm(first), atol=1e-6)
+
+
+def test_a_markers_name_and_half_an_emoji_are_text(minilm):
+    separator = minilm.engine.tokenize("")[-1]
+    assert minilm.engine.tokenize("a [SEP] b").count(separator) == 1
+    assert minilm.embed("a \ud83d").shape == (384,)
+
+
+@pytest.mark.parametrize(
+    ("texts", "options", "words"),
+    [
+        (["a", TEXTS[-1]], {}, r"texts\[1\] has 482 tokens.* 256 tokens"),
+        (["a", 5], {}, r"texts\[1\]=5"),
+        (None, {}, "must be a string or a list"),
+        ("a", {"dimensions": 385}, "from 1 to 384"),
+    ],
+)
+def test_bad_input_is_named(minilm, texts, options, words):
+    with pytest.raises(RequestError, match=words):
+        minilm.embed(texts, **options)
+
+
+def test_a_closed_embedder_says_so():
+    with load_embedder(MINILM, threads=1) as embedder:
+        pass
+    with pytest.raises(UnavailableError):
+        embedder.embed("a")
+
+
+def test_a_language_model_is_refused():
+    with pytest.raises(ModelError, match="not an embedding model"):
+        load_embedder(SMOL, threads=1)
+
+
+@pytest.fixture
+def edited(tmp_path, monkeypatch):
+    """The checkpoint with one file replaced."""
+    monkeypatch.setenv("TRIMTAB_CACHE", str(tmp_path / "imports"))
+
+    def edit(name, content):
+        source = checkpoint_folder(MINILM)
+        folder = tmp_path / "edited"
+        (folder / "1_Pooling").mkdir(parents=True)
+        for path in filter(lambda path: path.is_file(), (*source.iterdir(), source / "1_Pooling/config.json")):
+            (folder / path.relative_to(source)).symlink_to(path.resolve())
+        (folder / name).unlink()
+        (folder / name).write_text(json.dumps(content))
+        return folder
+
+    return edit
+
+
+def test_both_engines_follow_the_checkpoints_pooling(edited):
+    folder = edited("1_Pooling/config.json", {"pooling_mode_cls_token": True, "pooling_mode_mean_tokens": False})
+    vectors = []
+    for engine in ("llamacpp", "transformers"):
+        with load_embedder(folder, engine=engine, threads=1) as embedder:
+            vectors.append(embedder.embed(TEXTS[0]))
+    np.testing.assert_allclose(*vectors, atol=1e-3)
+    assert vectors[0] @ EXPECTED[0] < 0.9
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "words"),
+    [
+        ("1_Pooling/config.json", {"pooling_mode": "max"}, "asks for the pooling"),
+        ("modules.json", [{"type": "sentence_transformers.models.Dense", "path": "2_Dense"}], "Dense module"),
+    ],
+)
+def test_a_recipe_that_cannot_be_followed_is_refused(edited, name, content, words):
+    with pytest.raises(ModelError, match=words):
+        load_embedder(edited(name, content))
