@@ -78,7 +78,7 @@ def _knob_flag(spelling: str, knob: Knob[Any, Any]) -> inspect.Parameter:
     return flag(spelling, kind, None, *names, help=" ".join(words), rich_help_panel=panel, hidden=hidden)
 
 
-def _value(key: str, text: Any) -> Any:
+def knob_value(key: str, text: Any) -> Any:
     """What was typed, as the knob's type if it can be. If not, the knob's own check will say why."""
     parsed = parse_key(key)
     if parsed is None or not isinstance(text, str):
@@ -106,14 +106,14 @@ def _literal(text: str) -> Any:
 
 
 def _knobs(flags: Mapping[str, Any]) -> Knobs:
-    values = {key: _value(key, text) for key, text in flags.items() if key != "set" and text not in (None, [])}
+    values = {key: knob_value(key, text) for key, text in flags.items() if key != "set" and text not in (None, [])}
     spelling = {key: _dashed(key) for key in values}
     for setting in flags["set"] or ():
         key, equals, text = setting.partition("=")
         if not equals:
             raise bad_field("--set", setting, "must be KEY=VALUE")
         key = key.replace("-", "_")
-        value = _value(key, text)
+        value = knob_value(key, text)
         if key not in values:
             values[key] = value
         elif isinstance(value, list) and isinstance(values[key], list):
