@@ -11,10 +11,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from trimtab import Model
-from trimtab.server.exchange import Service
 from trimtab.server.limits import Limits
 from trimtab.server.local import LocalBackend
 from trimtab.server.run import Server, listen, url_of
+from trimtab.server.service import Service
 
 
 def wait_until(condition, seconds=60):

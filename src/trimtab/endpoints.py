@@ -14,7 +14,7 @@ from trimtab.errors import TrimtabError, bad_field
 if TYPE_CHECKING:
     from starlette.types import Message
 
-    from trimtab.server.exchange import Service
+    from trimtab.server.service import Service
 
 _PAUSES = (0.5, 1, 2, 4, 8, 16, 30)  # Seconds before each new attempt: a minute in all, as a restart may take.
 _BUSY = (429, 502, 503, 504)

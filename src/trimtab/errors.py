@@ -57,6 +57,15 @@ def bad_field(where: str, value: object, rule: str) -> RequestError:
     return RequestError(str(Fault(where, value, rule)), param=where)
 
 
+class ContextLengthError(RequestError):
+    """The prompt leaves no room in the context. `prompt_tokens` is a lower bound, for one too long to tokenize."""
+
+    def __init__(self, message: str, *, prompt_tokens: int = 0, context: int = 0) -> None:
+        super().__init__(message, param="prompt", code="context_length_exceeded")
+        self.prompt_tokens = prompt_tokens
+        self.context = context
+
+
 class OverloadedError(TrimtabError):
     """There is no room for the request now; the same request may succeed later."""
 

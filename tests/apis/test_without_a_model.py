@@ -10,7 +10,8 @@ from tests.apis.test_every_route import streamed_text, text_of
 from tests.apis.wire import GENERATING, loads, messages_in, with_knobs
 from trimtab import RequestError
 from trimtab.apis.body import Body
-from trimtab.apis.route import Served, compact
+from trimtab.apis.route import ServedModel as Served
+from trimtab.apis.route import compact
 from trimtab.apis.routes import ROUTES
 from trimtab.core.events import Delta, Finish, Result, Start
 

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 from trimtab.apis.body import Body
 from trimtab.apis.dialect import Dialect
 from trimtab.apis.prompts import kind_of
-from trimtab.apis.route import Call, Served
+from trimtab.apis.route import Call, ServedModel
 from trimtab.apis.target import Target
 from trimtab.core.request import Prompt, Request
 from trimtab.errors import RequestError, brief
 from trimtab.knobs import Knobs
 
-_NO_MODEL = Served("")
+_NO_MODEL = ServedModel("")
 _STAND_INS = {"messages": [{"role": "user", "content": " "}]}
 
 
@@ -44,7 +44,7 @@ class Api:
     """`readers` are the API's routes, by the field that holds the prompt; the last reads a body that has none."""
 
     dialect: Dialect
-    readers: Mapping[str, Callable[[Body, Served], Call]]
+    readers: Mapping[str, Callable[[Body, ServedModel], Call]]
     targets: tuple[Target, ...]  # The first is for knobs without a prompt.
 
     @property

@@ -15,7 +15,7 @@ from trimtab.apis.openai.replies import ChatReply
 from trimtab.apis.openai.replies import error_shape as openai_error
 from trimtab.apis.openai.targets import CHAT_PATH, schema_format
 from trimtab.apis.prompts import CHAT_PARTS, ENVELOPE, prompt_and_suffix
-from trimtab.apis.route import Call, Json, Route, Served
+from trimtab.apis.route import Call, Json, Route, ServedModel
 from trimtab.apis.target import Sent, Target, at_most, same
 from trimtab.apis.values import signed_seed
 from trimtab.errors import TrimtabError
@@ -26,8 +26,8 @@ _FIM_PATH = "/v1/fim/completions"
 MISTRAL = replace(OPENAI, name="mistral", fields={**OPENAI.fields, "random_seed": Field("seed", signed_seed)})
 
 
-def _fill_in(body: Body, served: Served) -> Call:
-    served.check_model(body)
+def _fill_in(body: Body, served: ServedModel) -> Call:
+    body.take("model", str)
     prefix, suffix, stream = body.require("prompt", str), body.take("suffix", str), body.take("stream", bool, False)
     requests = MISTRAL.read(body).requests([prefix if suffix is None else Infill(prefix, suffix)])
     return Call(requests, ChatReply(served.name, usage_at_finish=True), stream)

@@ -5,29 +5,47 @@ from __future__ import annotations
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from dataclasses import KW_ONLY, dataclass, field
+from typing import TYPE_CHECKING, Any, Protocol
 
 from trimtab.apis.body import Body
 from trimtab.apis.dialect import Dialect
-from trimtab.core.events import Event, Result
+from trimtab.core.events import Event, Result, Token
 from trimtab.core.request import Request
 from trimtab.engines.protocol import ModelInfo
-from trimtab.errors import RequestError, TrimtabError, brief
+from trimtab.errors import RequestError, TrimtabError
 from trimtab.knobs import Knobs
 
 if TYPE_CHECKING:
-    from trimtab.backends.local.plan import Planner
     from trimtab.text.tokenizer import Tokenizer
 
 Json = dict[str, Any]
 
 
+class LocalModel(Protocol):
+    """What only a model in this process can do for a route. Both may be slow, so they belong in a `Work`."""
+
+    def count_tokens(self, request: Request) -> int:
+        """The length of the request's prompt. Raises whatever generating would refuse."""
+
+    def redraw(self, request: Request, moment: str) -> Token:
+        """The traced token that the request's knobs give at a position that an earlier trace named."""
+
+
 @dataclass(frozen=True)
-class Served:
-    """What routes may know of the model. A gateway has no tokenizer, and may not know the context."""
+class Host:
+    """What routes may use of the server. The defaults stand for no server, as in `translate`."""
+
+    check_limit: Callable[..., None] = lambda name, size, what, param: None
+    models: Callable[[], Sequence[ServedModel]] = tuple
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    """What routes may know of a model. A gateway has no tokenizer, and may not know the context."""
 
     name: str
+    _: KW_ONLY
     context: int | None = None
     slots: int = 1
     engine: str = ""
@@ -37,18 +55,22 @@ class Served:
     stages: tuple[str, ...] = ()
     infill_template: str | None = None
     created: int = 0  # Unix time.
-    planner: Planner | None = None  # A local model's.
-    hold: Callable[..., None] = lambda *size, param: None  # The server's `Limits.hold`, for work that a route does.
+    size: int = 0  # Bytes of weights.
+    loaded: bool = True
+    strict: bool = False
+    local: LocalModel | None = None
+    host: Host = Host()
 
-    def check_model(self, body: Body, field: str = "model") -> None:
-        """Take the field that names a model, and warn if it is another. Ollama's clients add a tag."""
-        asked = body.take(field, str)
-        if asked and self.name and asked not in (self.name, f"{self.name}:latest"):
-            body.warnings.append(f"the model {brief(asked)} is not served; {self.name} answered")
+    def answers_to(self, name: str) -> bool:
+        """Ollama's clients add a tag."""
+        return name in (self.name, f"{self.name}:latest")
+
+    def all_models(self) -> Sequence[ServedModel]:
+        return self.host.models() or (self,)
 
     def vocabulary(self, needed_for: str, size: int = 0) -> Tokenizer:
         """`size` is how many characters or ids it will be given."""
-        self.hold("tokenize_size", size, f"{needed_for} has {{}} characters or ids", param=needed_for)
+        self.host.check_limit("tokenize_size", size, f"{needed_for} has {{}} characters or ids", param=needed_for)
         if self.tokenizer is None:
             raise RequestError(f"{needed_for} needs the model's tokenizer, and a gateway has none", param=needed_for)
         return self.tokenizer
@@ -101,13 +123,19 @@ class Route:
 
     method: str
     path: str
-    handle: Callable[[Body, Served], Call | Work | Json]
+    handle: Callable[[Body, ServedModel], Call | Work | Json]
     error: Callable[[TrimtabError], Json]
     summary: str
     dialect: Dialect | None = None
     properties: Mapping[str, Json] = field(default_factory=dict)
     required: Sequence[str] = ()
     claims: Callable[[Mapping[str, Any]], bool] = lambda body: True
+    needs_model: bool = True  # If not, no model is loaded for it.
+    model_fields: tuple[str, ...] = ("model",)
+
+    def model_in(self, fields: Mapping[str, Any]) -> str | None:
+        names = (fields.get(key) for key in self.model_fields)
+        return next((name for name in names if name and isinstance(name, str)), None)
 
 
 _ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"))

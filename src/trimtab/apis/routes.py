@@ -7,12 +7,12 @@ from trimtab.apis.body import Body
 from trimtab.apis.llamacpp import routes as llamacpp
 from trimtab.apis.ollama import routes as ollama
 from trimtab.apis.openai import routes as openai
-from trimtab.apis.route import Call, Route, Served
+from trimtab.apis.route import Call, Route, ServedModel
 from trimtab.apis.sglang import routes as sglang
 from trimtab.apis.tgi import routes as tgi
 
 
-def _chat(body: Body, served: Served) -> Call:
+def _chat(body: Body, served: ServedModel) -> Call:
     """Only llama.cpp's clients send `samplers`, as llama.vim does when it is asked for an edit."""
     return (openai.chat if body.peek("samplers") is None else llamacpp.chat)(body, served)
 

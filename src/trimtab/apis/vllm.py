@@ -19,7 +19,7 @@ from trimtab.apis.openai.targets import (
     chat_logprobs,
 )
 from trimtab.apis.prompts import CHAT_PARTS, TEMPLATE_PARTS, TEXT_PARTS, prompt_and_suffix
-from trimtab.apis.route import Json, Route, Served
+from trimtab.apis.route import Json, Route, ServedModel
 from trimtab.apis.schemas import FLAG, TEXT
 from trimtab.apis.target import NULL, ONE_GREEDY_CHOICE, Sent, Target, approximate, at_most, default_length, same
 from trimtab.knobs import Knobs
@@ -77,17 +77,17 @@ API = Api(
 )
 
 
-def _tokenize(body: Body, served: Served) -> Json:
+def _tokenize(body: Body, served: ServedModel) -> Json:
     text = body.require("prompt", str)
     tokenizer = served.vocabulary("/tokenize", len(text))
-    served.check_model(body)
+    body.take("model", str)
     tokens = tokenizer.encode(text, parse_special=True)
     if body.take("add_special_tokens", bool, True):
         tokens = tokenizer.start(tokens)
     return {"count": len(tokens), "max_model_len": served.context, "tokens": tokens, **leftovers(body)}
 
 
-def _tokenizer_info(body: Body, served: Served) -> Json:
+def _tokenizer_info(body: Body, served: ServedModel) -> Json:
     tokenizer = served.vocabulary("/tokenizer_info")
     ends = {"eos_token": tokenizer.decode(tokenizer.end_tokens[:1]), "bos_token": None, "pad_token": None}
     return ends | dict(served.info.template_tokens) | {"chat_template": served.info.chat_template}

@@ -152,9 +152,9 @@ def _local_endpoint(stack: ExitStack, source: str, loading: dict[str, Any]) -> A
 
     from trimtab.endpoints import in_process
     from trimtab.loading import load
-    from trimtab.server.exchange import Service
     from trimtab.server.limits import Limits
     from trimtab.server.local import LocalBackend
+    from trimtab.server.service import Service
 
     logging.getLogger("trimtab.requests").setLevel(logging.WARNING)
     return in_process(Service(LocalBackend(stack.enter_context(load(source, **loading)), Limits())))

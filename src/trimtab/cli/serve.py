@@ -93,8 +93,8 @@ def serve(
         opening = _gateway(upstream, upstream_dialect, loading, options | {"most_running": limits.queue})
     with ExitStack() as stack:
         with _long_lived():
-            from trimtab.server.exchange import Service
             from trimtab.server.run import Server, listen
+            from trimtab.server.service import Service
 
             listener, backend = stack.enter_context(listen(host, port)), stack.enter_context(opening)
         Server(Service(backend, limits, access, log_prompts), listener, drain_seconds).run_until_told()

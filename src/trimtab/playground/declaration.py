@@ -8,7 +8,7 @@ from typing import Any
 
 from trimtab.apis.openai.fields import CHAT, COMPLETIONS
 from trimtab.apis.registry import DIALECTS
-from trimtab.apis.route import Json, Served
+from trimtab.apis.route import Json, ServedModel
 from trimtab.knobs import KNOBS, Knob, Knobs, rules
 from trimtab.knobs.declaration import PENALTIES, SAMPLING, TRUNCATION
 from trimtab.knobs.frozen import thaw
@@ -32,8 +32,8 @@ _EDITORS: dict[str, tuple[rules.Rule[Any], ...]] = {
 _EDITORS_BY_TYPE = {"number": "number", "integer": "number", "boolean": "flag", "string": "text"}
 
 
-def declaration(served: Served) -> Json:
-    local = served.planner is not None
+def declaration(served: ServedModel) -> Json:
+    local = served.local is not None
     return {
         "model": served.name,
         "traces": local,

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from trimtab.apis.body import Body
 from trimtab.apis.effect import TUNES
 from trimtab.apis.extras import trace_entry
 from trimtab.apis.openai.replies import error_shape
 from trimtab.apis.registry import api_named
-from trimtab.apis.route import Json, Route, Served, Work
+from trimtab.apis.route import Json, Route, ServedModel, Work
 from trimtab.apis.translate import translate
 from trimtab.core.request import Request
 from trimtab.errors import KnobError, RequestError, TrimtabError, bad_field
@@ -27,13 +25,13 @@ def _request_in(body: Body) -> Request:
     return api_named(_DIALECT).read(body.require("request", dict)).request
 
 
-def _check(body: Body, served: Served) -> Work:
+def _check(body: Body, served: ServedModel) -> Work:
     """Refuse what generating would refuse; and else give the steps of each stage, and advice."""
     request = _request_in(body)
 
     def run() -> Json:
-        if served.planner:
-            served.planner.plan(request)
+        if served.local:
+            served.local.count_tokens(request)
         knobs = request.knobs.over(served.defaults).over(request.defaults)
         return {
             "steps": {"": _steps(knobs)} | {stage: _steps(knobs.for_stage(stage)) for stage in served.stages},
@@ -54,29 +52,19 @@ def _steps(knobs: Knobs) -> Json:
     return {"order": [*dict.fromkeys((*knobs.order, *DEFAULT_ORDER))], "on": knobs.steps}
 
 
-def _redraw(body: Body, served: Served) -> Work:
+def _redraw(body: Body, served: ServedModel) -> Work:
     """The trace that the request's knobs give at a position that an earlier trace named. The engine does nothing."""
-    request, name, planner = _request_in(body), body.require("moment", str), served.planner
-    if planner is None or planner.moments is None:
+    request = _request_in(body)
+    moment = body.require("moment", str)
+    model = served.local
+    if model is None:
         raise RequestError("a gateway leaves sampling to its upstream, and so has nothing to redraw")
     if not request.knobs.trace:
         raise bad_field("trace", request.knobs.trace, "must be at least 1")
-    moment = planner.moments.recall(name)
-
-    def run() -> Json:
-        # Here, so that a gateway, which serves the playground too, never compiles the sampler.
-        from trimtab.backends.local.sequence import Sequence
-        from trimtab.backends.local.writer import describe
-
-        plan = replace(planner.plan(request), moments=None)  # A dragged slider must not push out real positions.
-        if plan.prompt != moment.prompt.tolist():
-            raise RequestError("the prompt comes to other tokens than it did, so this needs a new run", param="prompt")
-        return trace_entry(describe(plan.tokenizer, Sequence(plan, moment.choice, 1).redraw(moment)))
-
-    return Work([request], run)
+    return Work([request], lambda: trace_entry(model.redraw(request, moment)))
 
 
-def _code(body: Body, served: Served) -> Work:
+def _code(body: Body, served: ServedModel) -> Work:
     """The request as code: for `url`, or without one for another engine's own server."""
     request = _request_in(body)
     dialect = body.require("dialect", str)

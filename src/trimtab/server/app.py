@@ -10,8 +10,9 @@ from trimtab.apis import routes as dialects
 from trimtab.apis.route import Route
 from trimtab.errors import RequestError, brief
 from trimtab.knobs.names import nearest
-from trimtab.server.exchange import Exchange, Service
+from trimtab.server.exchange import Exchange
 from trimtab.server.pages import Content, pages
+from trimtab.server.service import Service
 
 ROUTES = (*dialects.ROUTES, *playground.ROUTES)
 

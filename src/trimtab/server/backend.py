@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import AsyncGenerator, Mapping
 from typing import Protocol, TypeAlias
 
-from trimtab.apis.route import Call, Served
+from trimtab.apis.route import Call, ServedModel
 from trimtab.core.events import Delta, Event, Finish, Start
 
 Batch: TypeAlias = list[tuple[int, Event]]  # Each event with the place of its request in the call.
@@ -13,7 +13,7 @@ Batch: TypeAlias = list[tuple[int, Event]]  # Each event with the place of its r
 
 class Backend(Protocol):
     @property
-    def served(self) -> Served:
+    def served(self) -> ServedModel:
         """Valid once `start` has returned."""
 
     async def start(self) -> None: ...

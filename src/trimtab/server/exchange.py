@@ -6,7 +6,7 @@ import asyncio
 import logging
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
 from contextlib import aclosing, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
@@ -15,14 +15,14 @@ from starlette.types import Receive, Scope, Send
 
 from trimtab.apis.body import Body
 from trimtab.apis.openai.replies import error_shape
-from trimtab.apis.route import Call, Json, Reply, Route, Work, compact, encoded
+from trimtab.apis.route import Call, Json, Reply, Route, ServedModel, Work, compact, encoded
 from trimtab.core.events import Event, Result
-from trimtab.errors import RequestError, TrimtabError, UnavailableError
-from trimtab.server.access import Access
+from trimtab.core.request import refuse_warnings
+from trimtab.errors import RequestError, TrimtabError, UnavailableError, brief
 from trimtab.server.backend import Backend, Batch, weight
-from trimtab.server.bodies import Parsed, Uploads, parse
-from trimtab.server.limits import Limits
-from trimtab.server.metrics import CLIENT_GONE, Metrics, Record
+from trimtab.server.bodies import Parsed, parse
+from trimtab.server.metrics import CLIENT_GONE, Record
+from trimtab.server.service import Service
 
 T = TypeVar("T")
 # More work than this leaves the event loop for a thread. Each object of a body may be a set of knobs.
@@ -31,29 +31,11 @@ _PIECE_BYTES = 2**18  # uvicorn buffers a whole write, however long its reader s
 _log = logging.getLogger(__name__)
 
 
-@dataclass
-class Service:
-    """What all exchanges share."""
-
-    backend: Backend
-    limits: Limits = field(default_factory=Limits)
-    access: Access = field(default_factory=Access)
-    log_prompts: bool = False
-
-    def __post_init__(self) -> None:
-        self.metrics, self.uploads = Metrics(self.backend.gauges), Uploads(self.limits)
-        self.draining = False
-        self.generating: set[asyncio.Task[None]] = set()
-
-    def abort(self) -> None:
-        """End every unfinished reply with an error."""
-        for task in self.generating:
-            task.cancel()
-
-
 class Exchange:
     def __init__(self, service: Service, scope: Scope, receive: Receive, send: Send, name: str) -> None:
-        self._service, self._request, self._send = service, Request(scope, receive), send
+        self._service = service
+        self._request = Request(scope, receive)
+        self._send = send
         self._record = Record(service.metrics, scope["method"], name, self._request.headers.get("x-request-id", ""))
         self._route: Route | None = None
         self._streaming: Reply | None = None  # Once a stream's headers are out.
@@ -91,32 +73,43 @@ class Exchange:
             self._record.end(routine=self._route is None or self._route.path.startswith("/playground/"))
 
     async def _answer(self, routes: Sequence[Route]) -> None:
-        async with self._service.uploads.receiving(self._request) as data:
-            outcome = await self._read(routes, data)
-            if isinstance(outcome, Call):
-                await self._while_client_waits(outcome)
-                return
-            reply = await asyncio.to_thread(outcome.run) if isinstance(outcome, Work) else outcome
-            await self._respond_json(200, encoded(compact(reply)))
-
-    async def _read(self, routes: Sequence[Route], data: bytearray) -> Call | Work | Json:
         service = self._service
-        served = replace(service.backend.served, hold=service.limits.hold)
-        if service.log_prompts and data:
-            self._record.log_body(data)
-
-        def handle() -> Call | Work | Json:
-            parsed = parse(data, service.limits) if self._request.method == "POST" else Parsed({}, [])
+        async with service.uploads.receiving(self._request) as data:
+            if service.log_prompts and data:
+                self._record.log_body(data)
+            large = len(data) > _INLINE_BYTES or data.count(b"{") > _INLINE_OBJECTS
+            parsed = Parsed({}, [])
+            if self._request.method == "POST":
+                parsed = await _maybe_in_thread(partial(parse, data, service.limits), large)
             self._route = route = next((route for route in routes if route.claims(parsed.fields)), routes[-1])
-            outcome = route.handle(Body(parsed.fields), served)
-            parsed.check_finite()
-            if isinstance(outcome, Call | Work):
-                service.limits.check(outcome.requests)
-            return outcome
+            if not route.needs_model:
+                await self._reply_with(self._handle(route, parsed, service.models()[0]))
+                return
+            async with service.backend_for(route.model_in(parsed.fields)) as backend:
+                outcome = await _maybe_in_thread(partial(self._handle, route, parsed, backend.served), large)
+                if isinstance(outcome, Call):
+                    await self._while_client_waits(backend, outcome)
+                else:
+                    await self._reply_with(outcome)
 
-        return await _maybe_in_thread(handle, len(data) > _INLINE_BYTES or data.count(b"{") > _INLINE_OBJECTS)
+    def _handle(self, route: Route, parsed: Parsed, served: ServedModel) -> Call | Work | Json:
+        body = Body(parsed.fields)
+        asked = route.model_in(parsed.fields)
+        if asked and route.needs_model and not served.answers_to(asked):
+            body.warnings.append(f"the model {brief(asked)} is not served; {served.name} answered")
+        outcome = route.handle(body, replace(served, host=self._service.host))
+        parsed.check_finite()
+        if isinstance(outcome, Call | Work):
+            self._service.limits.check(outcome.requests)
+        elif served.strict:
+            refuse_warnings(outcome.get("warnings", ()))
+        return outcome
 
-    async def _while_client_waits(self, call: Call) -> None:
+    async def _reply_with(self, outcome: Call | Work | Json) -> None:
+        reply = await asyncio.to_thread(outcome.run) if isinstance(outcome, Work) else outcome
+        await self._respond_json(200, encoded(compact(reply)))
+
+    async def _while_client_waits(self, backend: Backend, call: Call) -> None:
         async def until_gone() -> None:
             while (await self._request.receive())["type"] != "http.disconnect":
                 pass
@@ -124,7 +117,8 @@ class Exchange:
                 self._record.status = CLIENT_GONE
                 generating.cancel()
 
-        generating, watching = asyncio.create_task(self._generate(call)), asyncio.create_task(until_gone())
+        generating = asyncio.create_task(self._generate(backend, call))
+        watching = asyncio.create_task(until_gone())
         self._service.generating.add(generating)
         try:
             await generating
@@ -135,8 +129,8 @@ class Exchange:
             watching.cancel()
             self._service.generating.discard(generating)
 
-    async def _generate(self, call: Call) -> None:
-        async with aclosing(self._service.backend.generate(call)) as batches:
+    async def _generate(self, backend: Backend, call: Call) -> None:
+        async with aclosing(backend.generate(call)) as batches:
             await (self._stream if call.stream else self._gather)(call, batches)
 
     async def _gather(self, call: Call, batches: AsyncGenerator[Batch, None]) -> None:

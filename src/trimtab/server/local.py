@@ -10,13 +10,15 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 
-from trimtab.apis.route import Call, Served
+from trimtab.apis.route import Call, ServedModel
+from trimtab.backends.local import sequence
 from trimtab.backends.local.job import Job
 from trimtab.backends.local.moments import Moments
-from trimtab.backends.local.plan import Plan
-from trimtab.core.events import Delta, Event, Start
+from trimtab.backends.local.plan import Plan, Planner
+from trimtab.backends.local.writer import describe
+from trimtab.core.events import Delta, Event, Start, Token
 from trimtab.core.request import Request
-from trimtab.errors import OverloadedError, TrimtabError
+from trimtab.errors import OverloadedError, RequestError, TrimtabError
 from trimtab.model import Model
 from trimtab.server.backend import Batch, weight
 from trimtab.server.limits import Limits, flag_for
@@ -30,22 +32,24 @@ class LocalBackend:
     """The model stays the caller's to close."""
 
     def __init__(self, model: Model, limits: Limits) -> None:
-        self._model, self._limits = model, limits
+        self._model = model
+        self._limits = limits
         self._planners = ThreadPoolExecutor(_PLANNERS, "trimtab-planner")
         self._planning = 0
-        engine, planner, template = model.engine, model.planner, model.infill_template
-        self.served = Served(
+        engine, planner = model.engine, model.planner
+        self.served = ServedModel(
             model.name,
-            engine.context,
-            engine.slots,
-            engine.name,
-            model.tokenizer,
-            replace(engine.info, chat_template=planner.chat_template.source if planner.chat_template else None),
-            planner.defaults,
-            planner.stages,
-            template.name if template else None,
-            int(time.time()),
-            planner,
+            context=engine.context,
+            slots=engine.slots,
+            engine=engine.name,
+            tokenizer=model.tokenizer,
+            info=replace(engine.info, chat_template=planner.chat_template.source if planner.chat_template else None),
+            defaults=planner.defaults,
+            stages=planner.stages,
+            infill_template=model.infill_template.name if model.infill_template else None,
+            created=int(time.time()),
+            strict=planner.strict,
+            local=_Inspector(planner),
         )
 
     async def start(self) -> None:
@@ -99,6 +103,25 @@ class LocalBackend:
 
     def _waiting(self) -> int:
         return self._model.worker.waiting + self._planning
+
+
+class _Inspector:
+    """What routes may ask of a local model without running its engine."""
+
+    def __init__(self, planner: Planner) -> None:
+        self._planner = planner
+
+    def count_tokens(self, request: Request) -> int:
+        plan = self._planner.plan(request)
+        return len(plan.prompt) + len(plan.taken_back)
+
+    def redraw(self, request: Request, moment: str) -> Token:
+        assert self._planner.moments is not None
+        position = self._planner.moments.recall(moment)
+        plan = replace(self._planner.plan(request), moments=None)  # A dragged slider must not push out real positions.
+        if plan.prompt != position.prompt.tolist():
+            raise RequestError("the prompt comes to other tokens than it did, so this needs a new run", param="prompt")
+        return describe(plan.tokenizer, sequence.Sequence(plan, position.choice, 1).redraw(position))
 
 
 class _Inbox:

@@ -12,8 +12,8 @@ from prometheus_client import CONTENT_TYPE_LATEST
 
 from trimtab.apis.route import compact
 from trimtab.errors import UnavailableError
-from trimtab.server.exchange import Service
 from trimtab.server.openapi import RouteTable, document
+from trimtab.server.service import Service
 
 Content = tuple[bytes, Mapping[str, str]]
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}

@@ -15,7 +15,7 @@ import uvicorn
 from trimtab.errors import TrimtabError
 from trimtab.server.app import create_app
 from trimtab.server.connection import with_header_timeout
-from trimtab.server.exchange import Service
+from trimtab.server.service import Service
 
 _KEEP_ALIVE = 75  # Seconds. Longer than clients and load balancers keep an idle connection, so that they close first.
 _LAST_WORDS = 3  # Seconds in which replies that were aborted can send their error.

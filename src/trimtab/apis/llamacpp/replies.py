@@ -10,7 +10,7 @@ from trimtab.apis.extras import all_tokens, notes, token_logprob, traces
 from trimtab.apis.gathering import GatheringReply, Progress, numbered
 from trimtab.apis.llamacpp.targets import TARGETS
 from trimtab.apis.openai.replies import error_shape as openai_error
-from trimtab.apis.route import Json, Served, server_event
+from trimtab.apis.route import Json, ServedModel, server_event
 from trimtab.apis.writing import write_knobs
 from trimtab.core.events import UNKNOWN_ID, Choice, Delta, Result, Start, Token
 from trimtab.errors import TrimtabError
@@ -35,7 +35,7 @@ def settings(knobs: Knobs) -> Json:
 class CompletionReply(GatheringReply):
     """`fields` are the paths of the only fields that the client wants."""
 
-    def __init__(self, served: Served, *, return_tokens: bool, fields: Sequence[str]) -> None:
+    def __init__(self, served: ServedModel, *, return_tokens: bool, fields: Sequence[str]) -> None:
         super().__init__()
         self._served, self._return_tokens, self._fields = served, return_tokens, fields
 

@@ -14,7 +14,7 @@ from trimtab.apis.llamacpp.replies import CompletionReply, error_shape, settings
 from trimtab.apis.llamacpp.targets import TARGETS
 from trimtab.apis.openai import routes as openai
 from trimtab.apis.openai.fields import OPENAI, for_chat
-from trimtab.apis.route import Call, Json, Route, Served
+from trimtab.apis.route import Call, Json, Route, ServedModel
 from trimtab.apis.schemas import COUNT, ENVELOPE, FLAG, PROMPTS, TEXT, list_of, object_of
 from trimtab.core.request import Prompt
 from trimtab.errors import bad_field
@@ -24,8 +24,8 @@ from trimtab.version import VERSION
 _MOST_FIELDS = 256  # More than a reply has. Each is looked up for every choice.
 
 
-def _call(body: Body, served: Served, prompts: Sequence[Prompt]) -> Call:
-    served.check_model(body)
+def _call(body: Body, served: ServedModel, prompts: Sequence[Prompt]) -> Call:
+    body.take("model", str)
     fields = body.take("response_fields", list, [])
     if len(fields) > _MOST_FIELDS or not all(isinstance(path, str) and len(path) < 100 for path in fields):
         raise bad_field("response_fields", fields, f"must be a list of at most {_MOST_FIELDS} paths into the reply")
@@ -40,7 +40,7 @@ def _call(body: Body, served: Served, prompts: Sequence[Prompt]) -> Call:
     return Call(with_vocabulary(served.tokenizer).read(body).requests(prompts, **options), reply, stream)
 
 
-def _completion(body: Body, served: Served) -> Call:
+def _completion(body: Body, served: ServedModel) -> Call:
     prompt = body.raw("prompt")
     if not _is_mixed(prompt):
         return _call(body, served, openai.prompts_in(body, "prompt", served))
@@ -55,7 +55,7 @@ def _is_mixed(prompt: Any) -> bool:
     return isinstance(prompt, list) and {*map(type, prompt)} == {str, int}
 
 
-def _infill(body: Body, served: Served) -> Call:
+def _infill(body: Body, served: ServedModel) -> Call:
     """`prompt` is the cursor's line, up to the cursor."""
     prefix, suffix = body.require("input_prefix", str) + body.take("prompt", str, ""), body.require("input_suffix", str)
     body.peek("input_extra", shape("text", "filename", "time"))
@@ -68,7 +68,7 @@ def _infill(body: Body, served: Served) -> Call:
     return _call(body, served, [Infill(prefix, suffix, tuple(files))])
 
 
-def chat(body: Body, served: Served) -> Call:
+def chat(body: Body, served: ServedModel) -> Call:
     body.raw("response_fields")  # As there, it does nothing on this route.
     own = with_vocabulary(served.tokenizer)
     dialect = replace(
@@ -77,10 +77,10 @@ def chat(body: Body, served: Served) -> Call:
     return openai.chat(body, served, for_chat(dialect))
 
 
-def _tokenize(body: Body, served: Served) -> Json:
+def _tokenize(body: Body, served: ServedModel) -> Json:
     text = body.require("content", str)
     tokenizer = served.vocabulary("/tokenize", len(text))
-    served.check_model(body)
+    body.take("model", str)
     tokens = tokenizer.encode(text, parse_special=body.take("parse_special", bool, True))
     if body.take("add_special", bool, False):
         tokens = tokenizer.start(tokens)
@@ -96,16 +96,16 @@ def _piece(data: bytes) -> str | list[int]:
         return list(data)
 
 
-def _detokenize(body: Body, served: Served) -> Json:
+def _detokenize(body: Body, served: ServedModel) -> Json:
     tokens = body.require("tokens", list)
     tokenizer = served.vocabulary("/detokenize", len(tokens))
-    served.check_model(body)
+    body.take("model", str)
     tokenizer.check_ids(tokens, "tokens")
     text = tokenizer.decode(tokens)
     return {"content": text, "prompt": text, **leftovers(body)}  # vLLM takes the same body, and names it `prompt`.
 
 
-def _props(body: Body, served: Served) -> Json:
+def _props(body: Body, served: ServedModel) -> Json:
     defaults = {"n_ctx": served.context, "params": settings(served.defaults.over(LLAMACPP.defaults))}
     return {
         "default_generation_settings": defaults,

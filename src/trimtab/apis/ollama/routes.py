@@ -14,7 +14,7 @@ from trimtab.apis.ollama.fields import OLLAMA
 from trimtab.apis.ollama.replies import OllamaReply, error_shape, timestamp
 from trimtab.apis.ollama.targets import MESSAGE_KEYS, TARGETS
 from trimtab.apis.openai.routes import CALL_SHAPE, TOOL_SHAPE
-from trimtab.apis.route import Call, Json, Route, Served, compact
+from trimtab.apis.route import Call, Json, Route, ServedModel, compact
 from trimtab.apis.schemas import ENVELOPE, FLAG, MESSAGE, TEXT, TOOLS, list_of
 from trimtab.apis.writing import write_knobs
 from trimtab.core.messages import checked_messages
@@ -28,12 +28,12 @@ _BARE_TEMPLATE = re.compile(r"\{\{-? *\.Prompt *-?\}\}")
 _MESSAGE_SHAPE = shape("role", "content", "images", "tool_call_id", *MESSAGE_KEYS, tool_calls=CALL_SHAPE)
 
 
-def _chats(served: Served) -> bool:
+def _chats(served: ServedModel) -> bool:
     """A gateway must suppose so."""
     return served.tokenizer is None or served.info.chat_template is not None
 
 
-def _thinking(body: Body, served: Served) -> dict[str, Any]:
+def _thinking(body: Body, served: ServedModel) -> dict[str, Any]:
     think = body.raw("think")
     if isinstance(think, str):
         return {"enable_thinking": True, "reasoning_effort": think}
@@ -43,15 +43,15 @@ def _thinking(body: Body, served: Served) -> dict[str, Any]:
     return {} if think is None or (think is False and never_reasons) else {"enable_thinking": think}
 
 
-def _call(body: Body, served: Served, prompt: Prompt, *, chat: bool) -> Call:
-    served.check_model(body)
+def _call(body: Body, served: ServedModel, prompt: Prompt, *, chat: bool) -> Call:
+    body.take("model", str)
     stream, wanted = body.take("stream", bool, True), body.inner("options").peek("num_ctx")
     if served.context and type(wanted) in (int, float) and wanted > served.context:
         body.warnings.append(f"num_ctx cannot raise the context past the server's {served.context} tokens")
     return Call(OLLAMA.read(body).requests([prompt]), OllamaReply(served.name, chat=chat), stream)
 
 
-def _generate(body: Body, served: Served) -> Call:
+def _generate(body: Body, served: ServedModel) -> Call:
     text, suffix, template = body.take("prompt", str, ""), body.take("suffix", str), body.take("template", str)
     if template and not _BARE_TEMPLATE.fullmatch(template):
         raise bad_field("template", template, "is not supported, except for {{ .Prompt }}; render it, and set raw")
@@ -72,7 +72,7 @@ def _generate(body: Body, served: Served) -> Call:
     return _call(body, served, prompt, chat=False)
 
 
-def _chat(body: Body, served: Served) -> Call:
+def _chat(body: Body, served: ServedModel) -> Call:
     given = body.raw("messages", _MESSAGE_SHAPE)
     messages = checked_messages(list(map(_message, given)) if isinstance(given, list) else given)
     tools = Toolset.checked(body.raw("tools", TOOL_SHAPE))
@@ -88,23 +88,24 @@ def _message(message: Any) -> Any:
     return {"content": "", **renamed, "role": role.lower() if isinstance(role, str) else role}
 
 
-def _or_load(handle: Callable[[Body, Served], Call], *prompt_fields: str) -> Callable[[Body, Served], Call | Json]:
+def _or_load(
+    handle: Callable[[Body, ServedModel], Call], *prompt_fields: str
+) -> Callable[[Body, ServedModel], Call | Json]:
     """A request without a prompt asks for the model to be loaded, which it always is."""
 
-    def answer(body: Body, served: Served) -> Call | Json:
+    def answer(body: Body, served: ServedModel) -> Call | Json:
         if any(body.fields.get(name) not in (None, "", []) for name in prompt_fields):
             return handle(body, served)
         chat = handle is _chat
-        call = handle(
-            Body({**body.fields, "messages": [{"role": "user"}]}) if chat else body, served
-        )  # Checks the rest.
-        warnings = list(call.requests[0].warnings)
+        rest = Body({**body.fields, "messages": [{"role": "user"}]}) if chat else body
+        rest.warnings = body.warnings
+        warnings = list(handle(rest, served).requests[0].warnings)
         return OllamaReply(served.name, chat=chat).loaded() | ({"warnings": warnings} if warnings else {})
 
     return answer
 
 
-def _details(served: Served) -> Json:
+def _details(served: ServedModel) -> Json:
     info, billions = served.info, served.info.parameters / 1e9
     return {
         "parent_model": "",
@@ -116,16 +117,15 @@ def _details(served: Served) -> Json:
     }
 
 
-def _tags(body: Body, served: Served) -> Json:
+def _tags(body: Body, served: ServedModel) -> Json:
     digest = hashlib.sha256(served.name.encode()).hexdigest()  # Clients want one, as a key.
     entry = {"name": served.name, "model": served.name, "modified_at": timestamp(served.created), "size": 0}
     return {"models": [entry | {"digest": digest, "details": _details(served)}]}
 
 
-def _show(body: Body, served: Served) -> Json:
-    for field in ("model", "name"):
-        served.check_model(body, field)
-    for field in ("verbose", "system", "template", "options"):  # Ollama's Go client always sends them.
+def _show(body: Body, served: ServedModel) -> Json:
+    body.take("model", str)
+    for field in ("name", "verbose", "system", "template", "options"):  # Ollama's Go client always sends them.
         body.raw(field)
     options = write_knobs(served.defaults.over(OLLAMA.defaults), TARGETS[0]).body["options"]
     lines = [
@@ -173,7 +173,15 @@ ROUTES = (
         ENVELOPE | {"messages": list_of(MESSAGE), "tools": TOOLS},
     ),
     Route("GET", "/api/tags", _tags, error_shape, "The model that is served, as Ollama lists it"),
-    Route("POST", "/api/show", _show, error_shape, "The model's details and defaults", properties={"model": TEXT}),
+    Route(
+        "POST",
+        "/api/show",
+        _show,
+        error_shape,
+        "The model's details and defaults",
+        properties={"model": TEXT},
+        model_fields=("model", "name"),
+    ),
     Route(
         "GET", "/api/version", lambda body, served: {"version": _VERSION}, error_shape, "The version of Ollama's API"
     ),

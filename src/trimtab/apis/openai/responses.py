@@ -9,7 +9,7 @@ from trimtab.apis.body import Body, shape
 from trimtab.apis.dialect import Field, Unsupported
 from trimtab.apis.openai.fields import FORMAT_SHAPE, OPENAI, RESPONSE_FORMAT
 from trimtab.apis.openai.response_reply import ResponseReply
-from trimtab.apis.route import Call, Json, Served
+from trimtab.apis.route import Call, Json, ServedModel
 from trimtab.apis.values import ONE_CHOICE
 from trimtab.core.messages import Message, checked_messages
 from trimtab.core.request import Chat
@@ -42,8 +42,8 @@ RESPONSES = replace(
 )
 
 
-def respond(body: Body, served: Served) -> Call:
-    served.check_model(body)
+def respond(body: Body, served: ServedModel) -> Call:
+    body.take("model", str)
     body.inner("stream_options")
     body.inner("text").peek("format", FORMAT_SHAPE)
     stream, effort = body.take("stream", bool, False), body.inner("reasoning").take("effort", str)

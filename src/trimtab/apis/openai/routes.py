@@ -9,7 +9,7 @@ from trimtab.apis.dialect import Dialect
 from trimtab.apis.openai import responses
 from trimtab.apis.openai.fields import CHAT, COMPLETIONS, FORMAT_SHAPE
 from trimtab.apis.openai.replies import ChatReply, CompletionReply, error_shape
-from trimtab.apis.route import Call, Json, Route, Served
+from trimtab.apis.route import Call, Json, Route, ServedModel
 from trimtab.apis.schemas import (
     ENVELOPE,
     FLAG,
@@ -41,14 +41,14 @@ _MESSAGE_SHAPE = shape(
 TOOL_SHAPE = shape("type", "function")  # The whole function is shown to the model.
 
 
-def _envelope(body: Body, served: Served) -> tuple[bool, bool]:
+def _envelope(body: Body, served: ServedModel) -> tuple[bool, bool]:
     """Whether to stream, and whether the stream ends with the usage."""
-    served.check_model(body)
+    body.take("model", str)
     body.peek("response_format", FORMAT_SHAPE)
     return body.take("stream", bool, False), body.inner("stream_options").take("include_usage", bool, False)
 
 
-def chat(body: Body, served: Served, dialect: Dialect = CHAT) -> Call:
+def chat(body: Body, served: ServedModel, dialect: Dialect = CHAT) -> Call:
     stream, include_usage = _envelope(body, served)
     variables = dict(body.take("chat_template_kwargs", dict, {}))
     if effort := body.take("reasoning_effort", str):
@@ -63,7 +63,7 @@ def chat(body: Body, served: Served, dialect: Dialect = CHAT) -> Call:
     return Call(requests, ChatReply(served.name, include_usage=include_usage), stream)
 
 
-def completions(body: Body, served: Served, dialect: Dialect = COMPLETIONS) -> Call:
+def completions(body: Body, served: ServedModel, dialect: Dialect = COMPLETIONS) -> Call:
     stream, include_usage = _envelope(body, served)
     prompts, echo = prompts_in(body, "prompt", served), body.take("echo", bool, False)
     if (suffix := body.take("suffix", str)) is not None:
@@ -74,7 +74,7 @@ def completions(body: Body, served: Served, dialect: Dialect = COMPLETIONS) -> C
     return Call(reading.requests(prompts, echo=echo), CompletionReply(served.name, include_usage=include_usage), stream)
 
 
-def prompts_in(body: Body, where: str, served: Served) -> list[Prompt]:
+def prompts_in(body: Body, where: str, served: ServedModel) -> list[Prompt]:
     """A text or a list of token ids, or a list of several of either."""
 
     def is_prompt(prompt: object) -> bool:
@@ -85,11 +85,11 @@ def prompts_in(body: Body, where: str, served: Served) -> list[Prompt]:
         return [value]
     if not isinstance(value, list) or not value or not all(map(is_prompt, value)):
         raise bad_field(where, value, "must be a string, a list of token ids, or a list of several of either")
-    served.hold("prompts", len(value), "the request has {} prompts", param=where)
+    served.host.check_limit("prompts", len(value), "the request has {} prompts", param=where)
     return value
 
 
-def _models(body: Body, served: Served) -> Json:
+def _models(body: Body, served: ServedModel) -> Json:
     model = {"id": served.name, "object": "model", "created": served.created, "owned_by": "trimtab"}
     return {"object": "list", "data": [model | {"max_model_len": served.context}]}
 

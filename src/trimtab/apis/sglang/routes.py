@@ -10,7 +10,7 @@ from trimtab.apis.body import Body
 from trimtab.apis.openai import routes as openai
 from trimtab.apis.openai.fields import for_chat, for_completions
 from trimtab.apis.openai.replies import error_shape
-from trimtab.apis.route import Call, Route, Served
+from trimtab.apis.route import Call, Route, ServedModel
 from trimtab.apis.schemas import COUNT, FLAG, IDS, TEXT, any_of, list_of
 from trimtab.apis.sglang.fields import FLAT, SGLANG
 from trimtab.apis.sglang.replies import GenerateReply
@@ -19,8 +19,8 @@ from trimtab.core.request import Request
 from trimtab.errors import RequestError, bad_field
 
 
-def _generate(body: Body, served: Served) -> Call:
-    served.check_model(body)
+def _generate(body: Body, served: ServedModel) -> Call:
+    body.take("model", str)
     given = [name for name in ("text", "input_ids") if body.raw(name) is not None]
     if len(given) != 1:
         raise RequestError("give one of text and input_ids; or for TGI's API, inputs", param="text")
@@ -52,7 +52,7 @@ def _generate(body: Body, served: Served) -> Call:
     return Call(requests, GenerateReply(batch=prompts is value, scored_from=scored_from, with_text=with_text), stream)
 
 
-def _completions(body: Body, served: Served) -> Call:
+def _completions(body: Body, served: ServedModel) -> Call:
     """An empty suffix means none."""
     fields = {key: value for key, value in body.fields.items() if (key, value) != ("suffix", "")}
     return openai.completions(Body(fields), served, for_completions(FLAT))

@@ -9,7 +9,7 @@ from trimtab.apis.api import Api
 from trimtab.apis.body import Body
 from trimtab.apis.openai import routes as openai
 from trimtab.apis.openai.fields import CHAT
-from trimtab.apis.route import Call, Json, Route, Served
+from trimtab.apis.route import Call, Json, Route, ServedModel
 from trimtab.apis.schemas import FLAG, TEXT
 from trimtab.apis.tgi.fields import TGI
 from trimtab.apis.tgi.replies import GenerateReply, error_shape
@@ -21,9 +21,9 @@ from trimtab.version import VERSION
 _NO_LIMIT = 2**31 - 1
 
 
-def _generate(body: Body, served: Served, *, streams: bool | None = None) -> Call:
+def _generate(body: Body, served: ServedModel, *, streams: bool | None = None) -> Call:
     """Only `POST /` lets the body say whether to stream."""
-    served.check_model(body)
+    body.take("model", str)
     text, parameters = body.require("inputs", str), body.inner("parameters")
     stream = body.take("stream", bool, bool(streams))
     if streams is not None and stream != streams:
@@ -46,7 +46,7 @@ def _generate(body: Body, served: Served, *, streams: bool | None = None) -> Cal
     )
 
 
-def _info(body: Body, served: Served) -> Json:
+def _info(body: Body, served: ServedModel) -> Json:
     context = served.context or _NO_LIMIT
     return {
         "model_id": served.name,

@@ -9,7 +9,7 @@ from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping
 from contextlib import aclosing, contextmanager, suppress
 from dataclasses import replace
 
-from trimtab.apis.route import Call, Served
+from trimtab.apis.route import Call, ServedModel
 from trimtab.backends.gateway.address import KEY_VARIABLE, Address
 from trimtab.backends.gateway.failures import NOT_FOUND, TOO_LONG, UNREACHABLE, refusal
 from trimtab.backends.gateway.merging import merged
@@ -56,13 +56,14 @@ class Gateway:
         self._remote: Remote | None = None  # None until the upstream has answered, and again once it is lost.
         self._admitted = self._running = 0
         self._trouble: str | None = None
-        self.served = Served(
+        self.served = ServedModel(
             model or _UNNAMED,
             slots=most_running,
             engine=dialect,
             defaults=preset,
             infill_template=infill_template.name if infill_template else None,
             created=int(time.time()),
+            strict=strict,
         )
 
     async def start(self) -> None:
