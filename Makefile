@@ -1,10 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --disable-pip-version-check --quiet --constraint constraints.txt
+# llama.cpp is built with Trimtab's edits, or without them if LLAMA=stock. The choice is remembered.
+LLAMA ?= $(if $(wildcard .venv/llama-stock),stock,edited)
+NATIVE := $(addprefix src/trimtab/engines/llamacpp/native/,edits.cmake attention.h)
 
 .PHONY: serve test lint test-peers sweep bench docs constraints
 
-serve: .venv/served  ## Serve MODEL (by default a small one) with the flags in ARGS.
+serve: .venv/llama-$(LLAMA)  ## Serve MODEL (by default a small one) with the flags in ARGS.
 	$(BIN)/trimtab serve $(MODEL) $(ARGS)
 
 test: lint  ## The linters and the quick suite, on the real model.
@@ -35,13 +38,19 @@ constraints:  ## Pin what .venv holds now.
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "Trimtab needs Python 3.11 or later; name one with PYTHON=")'
+	@command -v $(firstword $(CXX)) c++ > /dev/null || { echo "Trimtab needs a C++ compiler, such as g++; name one with CXX=" >&2; exit 1; }
 	$(PYTHON) -m venv .venv
 
-.venv/served: pyproject.toml constraints.txt | $(BIN)/pip
-	@echo "Installing into .venv. The first time, this compiles llama.cpp, which takes several minutes."
-	$(INSTALL) --editable '.[llamacpp]'
+.venv/installed: pyproject.toml constraints.txt | $(BIN)/pip
+	@echo "Installing into .venv."
+	$(INSTALL) --editable .
 	@touch $@
 
-.venv/tested: .venv/served
+.venv/llama-edited .venv/llama-stock: .venv/installed $(NATIVE)
+	PIP_CONSTRAINT=constraints.txt $(BIN)/trimtab build-engine $(if $(filter stock,$(LLAMA)),--stock)
+	@rm -f .venv/llama-*
+	@touch $@
+
+.venv/tested: .venv/llama-$(LLAMA)
 	$(INSTALL) --editable '.[llamacpp,transformers,dev]'
 	@touch $@

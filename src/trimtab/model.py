@@ -22,7 +22,7 @@ from trimtab.backends.local.worker import Worker
 from trimtab.core.events import Choice, Result
 from trimtab.core.messages import checked_messages
 from trimtab.core.request import Chat, Request
-from trimtab.engines.protocol import Engine
+from trimtab.engines.protocol import Engine, runtime_of
 from trimtab.errors import TrimtabWarning, bad_field
 from trimtab.knobs import Knobs
 from trimtab.sampling.sampler import Sampler
@@ -61,6 +61,8 @@ class Model:
         strict: bool = False,
     ) -> None:
         self.name, self.engine, self.tokenizer, self.context = name, engine, engine.tokenizer, engine.context
+        self.runtime = runtime_of(engine)
+        _log.info("%s runs on %s", name, self.runtime)
         info, tokenizer = engine.info, engine.tokenizer
         source = chat_template or info.chat_template
         self.infill_template = infill_template or detect_template(tokenizer, f"{name} {info.title}")

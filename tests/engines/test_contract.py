@@ -7,6 +7,7 @@ import pytest
 
 from tests.engines import tiny
 from tests.engines.calls import decode, prefill
+from trimtab.engines.llamacpp import library
 from trimtab.engines.protocol import Run
 from trimtab.errors import GenerationError
 
@@ -104,7 +105,10 @@ def test_runs_of_any_lengths_may_be_evaluated_together(engine):
         (False, 900, (1, 30, 1, 1), [[1], [0, 2, 3]]),
     ],
 )
-def test_llamacpp_mixes_runs_only_where_it_may_and_gains(checkpoint, opened, repeatable, held, lengths, expected):
+def test_stock_llamacpp_mixes_runs_only_where_it_may_and_gains(
+    checkpoint, opened, monkeypatch, repeatable, held, lengths, expected
+):
+    monkeypatch.setattr(library, "edits", lambda: library.STOCK)
     engine = opened(checkpoint, repeatable=repeatable)
     groups = engine.passes([Run(slot, held, [1] * length) for slot, length in enumerate(lengths)])
     assert [[run.slot for run in group] for group in groups] == expected

@@ -13,7 +13,12 @@ from safetensors.numpy import save_file
 from trimtab.engines.llamacpp.vocabulary import checked_vocabulary
 from trimtab.engines.llamacpp.weights import llama
 
+WIDE = {"hidden_size": 256, "intermediate_size": 512}  # K-quants need rows of 256.
 VOCAB, END = 320, "<|endoftext|>"
+QUANTISATIONS = (
+    *("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K_M", "Q4_K_M", "Q5_K_M", "Q6_K"),
+    *("IQ4_NL", "IQ4_XS", "IQ3_S"),
+)
 SIZES = {
     "vocab_size": VOCAB,
     "hidden_size": 64,
@@ -33,6 +38,21 @@ _GGUF_KINDS = {
             **{f"{name}_norm.weight": (64,) for name in ("attn", "post_attention", "ffn", "post_ffw")},
             **{f"attn_{name}.weight": (64, 64) for name in ("q", "k", "v", "output")},
             **{f"ffn_{name}.weight": (64, 64) for name in ("gate", "up", "down")},
+        },
+    ),
+    "llama": (
+        {
+            "embedding_length": 256,  # K-quants need rows of 256.
+            "feed_forward_length": 256,
+            "attention.head_count": 4,
+            "expert_count": 4,
+            "expert_used_count": 2,
+        },
+        {
+            **{f"{name}_norm.weight": (256,) for name in ("attn", "ffn")},
+            **{f"attn_{name}.weight": (256, 256) for name in ("q", "k", "v", "output")},
+            **{f"ffn_{name}_exps.weight": (4, 256, 256) for name in ("gate", "up", "down")},
+            "ffn_gate_inp.weight": (4, 256),
         },
     ),
     "mamba": (
@@ -115,7 +135,7 @@ def tokens(count, seed=0, vocab_size=VOCAB):
 
 
 def write_gguf(folder, architecture):
-    """A GGUF file of a kind that the import does not make: "gemma2" has a sliding window, and "mamba" is recurrent."""
+    """A kind that the import does not make: "gemma2" has a sliding window, "llama" experts, and "mamba" a state."""
     write_tokenizer(folder)
     path, random = folder / f"{architecture}.gguf", np.random.default_rng(0)
     vocabulary = checked_vocabulary(folder, SIZES, scratch=path)
@@ -125,7 +145,8 @@ def write_gguf(folder, architecture):
         for key, value in {"context_length": 1024, "embedding_length": 64, "block_count": 2, **settings}.items():
             writer.add_uint32(f"{architecture}.{key}", value)
         writer.add_layer_norm_rms_eps(1e-6)
-        shapes = {"token_embd.weight": (VOCAB, 64), "output_norm.weight": (64,)}
+        width = settings.get("embedding_length", 64)
+        shapes = {"token_embd.weight": (VOCAB, width), "output_norm.weight": (width,)}
         shapes |= {f"blk.{index}.{name}": shape for index in range(2) for name, shape in layer.items()}
         for name, shape in shapes.items():
             values = random.normal(len(shape) == 1, shape[-1] ** -0.5, shape).astype(np.float32)

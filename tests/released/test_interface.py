@@ -13,7 +13,7 @@ import typer
 import trimtab
 from tests.scripted import scripted_model
 from tests.serving import serve
-from trimtab.cli import app
+from trimtab.cli.commands import app
 
 RELEASED = tomllib.loads(Path(__file__).with_name("interface.toml").read_text(encoding="utf-8"))
 

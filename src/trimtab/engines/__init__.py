@@ -57,9 +57,9 @@ def needing_extra(extra: str) -> Iterator[None]:
 
 def _open_llamacpp(model: str, options: EngineOptions, meanwhile: Callable[[], object]) -> Engine:
     with needing_extra("llamacpp"):
-        from trimtab.engines.llamacpp.engine import LlamaCppEngine
+        from trimtab.engines.llamacpp.opening import open_llamacpp
 
-        return LlamaCppEngine(model, options, meanwhile)
+        return open_llamacpp(model, options, meanwhile)
 
 
 def _open_transformers(model: str, options: EngineOptions) -> Engine:

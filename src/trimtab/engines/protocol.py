@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 from trimtab.errors import RequestError
 
@@ -80,6 +80,33 @@ class ModelInfo:
     generation_config: Mapping[str, Any] = field(default_factory=dict)  # Under transformers' names.
 
 
+@dataclass(frozen=True)
+class Runtime:
+    """How a model is run. `repeatability` says when its logits are the same to the bit:
+
+    - "batch-invariant": in any batch, however the tokens were grouped or cached;
+    - "scheduled": in any batch, as long as the scheduler keeps to the rules of a stock llama.cpp;
+    - "none": only if the same requests come in the same order.
+    """
+
+    engine: str
+    build: str = ""  # The engine's version, and whatever else of it decides the last bits.
+    device: str = "cpu"
+    quantization: str = ""
+    repeatability: Literal["batch-invariant", "scheduled", "none"] = "none"
+    rewinds: bool = False  # Whether the last tokens of a pass can be forgotten at no cost.
+    advice: str = ""  # How to get a faster kind of repeatability, if there is a way.
+
+    def __str__(self) -> str:
+        seeds = {
+            "batch-invariant": "batch-invariant, so seeds repeat at full speed",
+            "scheduled": "seeds repeat, at a cost in speed",
+            "none": "a seed's text may depend on other requests",
+        }
+        details = ", ".join(filter(None, (self.device, self.quantization)))
+        return f"{self.engine} ({details}): {seeds[self.repeatability]}. {self.advice}".rstrip()
+
+
 class Run(NamedTuple):
     """Tokens to append to a slot that holds `start`. The logits after the last `outputs` of them are wanted."""
 
@@ -117,3 +144,10 @@ class Engine(Protocol):
         """Make one slot hold what another does."""
 
     def close(self) -> None: ...
+
+
+def runtime_of(engine: Engine) -> Runtime:
+    """The engine's `runtime`. It need not have one."""
+    repeatability: Literal["scheduled", "none"] = "scheduled" if engine.repeatable else "none"
+    plain = Runtime(engine.name, quantization=engine.info.quantization, repeatability=repeatability)
+    return getattr(engine, "runtime", plain)

@@ -1,11 +1,4 @@
-"""Continuous batching: which slot evaluates what, step by step.
-
-llama.cpp's logits on a CPU are the same to the bit, whatever the batch, as long as:
-
-- prompt tokens are evaluated two or more at a time, since a lone token takes another code path;
-- how generated tokens are grouped into runs depends on those tokens alone;
-- what was cached for generated tokens never serves as part of a later prompt.
-"""
+"""Continuous batching: which slot evaluates what, step by step."""
 
 from __future__ import annotations
 
@@ -18,7 +11,8 @@ from typing import TypeVar, TypeVarTuple
 
 from trimtab.backends.local.job import Job
 from trimtab.backends.local.sequence import Sequence
-from trimtab.backends.local.slots import Slot, Slots
+from trimtab.backends.local.slots import Slot
+from trimtab.backends.local.stock import slots_for
 from trimtab.backends.local.writer import describe
 from trimtab.core.events import Finish, Start
 from trimtab.core.request import Chat
@@ -58,7 +52,8 @@ class Scheduler:
     def __init__(self, engine: Engine) -> None:
         self.queue: deque[Job] = deque()
         self.timings = Timings()
-        self._engine, self._repeatable, self._slots = engine, engine.repeatable, Slots(engine)
+        self._engine = engine
+        self._slots = slots_for(engine)
         self._tasks: list[_Task] = []
         self._oldest_first = False
 
@@ -77,9 +72,9 @@ class Scheduler:
             self._evaluate(runs, tasks)
         return bool(self._tasks or self.queue)
 
-    def refresh(self) -> bool:
-        """With nothing else to do, evaluate a little of a chat's reply as prompt, ready for its next turn."""
-        return self._slots.refresh()
+    def work_ahead(self) -> bool:
+        """For when there is nothing else to do. Returns whether more of this remains."""
+        return self._slots.work_ahead()
 
     def add(self, jobs: list[Job]) -> None:
         self.queue = deque(job for job in (*self.queue, *jobs) if not job.over)  # Cancelled ones must not pile up.
@@ -117,7 +112,8 @@ class Scheduler:
 
     def _prompt_runs(self) -> dict[_Task, Run]:
         """Up to one chunk in all. The shortest and the oldest prompts go first by turns, so that none starves."""
-        budget, self._oldest_first = self._engine.chunk, not self._oldest_first
+        budget = self._engine.chunk
+        self._oldest_first = not self._oldest_first
         waiting = [task for task in self._tasks if task.sequence is None]
         if not self._oldest_first:
             waiting.sort(key=lambda task: len(task.job.plan.prompt) - task.slot.length)
@@ -125,11 +121,9 @@ class Scheduler:
         for task in waiting:
             if not (budget and self._attempt(task.job, self._catch_up, task, runs)):
                 continue
-            job, start, shortest = task.job, task.slot.length, self._slots.shortest_run
-            left = len(job.plan.prompt) - start
-            size = min(left, budget)
-            size -= 0 < left - size < shortest
-            if size >= shortest or size == left:
+            job = task.job
+            start = task.slot.length
+            if size := self._slots.prefill_size(len(job.plan.prompt) - start, budget):
                 budget -= size
                 outputs = size if job.scoring else 1
                 runs[task] = Run(task.slot.index, start, job.plan.prompt[start : start + size], outputs)
@@ -152,7 +146,7 @@ class Scheduler:
             return len(plan.prompt)
         if plan.scores_prompt or not plan.request.reuse_cache:
             return 0
-        return max(len(plan.prompt) - self._slots.shortest_run, 0)  # The last token's logits are needed.
+        return self._slots.most_reusable(plan.prompt)
 
     def _reply_runs(self) -> dict[_Task, Run]:
         replying = [task for task in self._tasks if task.sequence]
@@ -181,9 +175,7 @@ class Scheduler:
         self.timings.engine += time.perf_counter() - began
         for run in runs:  # All first, since a failure below empties the slots of its job.
             task = tasks[run.slot]
-            task.slot.length += len(run.tokens)
-            if task.sequence is None and len(run.tokens) >= self._slots.shortest_run:
-                task.slot.prompt += run.tokens
+            self._slots.record(task.slot, run.tokens, prefill=task.sequence is None)
         for run, rows in zip(runs, results, strict=True):
             task = tasks[run.slot]
             self._attempt(task.job, self._advance if task.sequence else self._after_chunk, task, rows)
@@ -246,13 +238,13 @@ class Scheduler:
 
     def _retire(self, task: _Task) -> None:
         self._tasks.remove(task)
-        slot, sequence = task.slot, task.sequence
-        if sequence and slot.prompt and not self._repeatable:
-            slot.prompt += sequence.tokens[: min(sequence.evaluated, slot.length - len(slot.prompt))]
+        sequence = task.sequence
+        repeated: list[int] = []
         # A chat's next turn repeats the reply, unless it has reasoning, which templates leave out.
-        replied = sequence and sequence.writer.finished and not sequence.writer.reasoning_count
-        chatting = replied and isinstance(task.job.plan.request.prompt, Chat)
-        self._slots.release(slot, sequence.tokens if sequence and chatting and self._repeatable else [])
+        chatting = isinstance(task.job.plan.request.prompt, Chat)
+        if chatting and sequence and sequence.writer.finished and not sequence.writer.reasoning_count:
+            repeated = sequence.tokens
+        self._slots.release(task.slot, repeated)
 
     def _end(self, job: Job, error: TrimtabError | None) -> None:
         if not job.over:
@@ -269,6 +261,5 @@ class Scheduler:
             error = GenerationError(f"generation failed with {type(error).__name__}; the log has the details")
         for task in self._tasks:
             if task.job is job:
-                task.slot.prompt.clear()  # Its cache may be what is wrong.
-                task.slot.length = 0
+                task.slot.discard()  # Its cache may be what is wrong.
         self._end(job, error)

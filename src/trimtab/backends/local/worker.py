@@ -78,7 +78,7 @@ class Worker:
                 busy = self.scheduler.step()
                 wait = 0 if busy else _QUIET if self.works_when_idle else None
             else:
-                wait = 0 if self._refresh() else None
+                wait = 0 if self._work_ahead() else None
 
     def _collect(self) -> bool:
         arrivals, self._arrivals = self._arrivals, []
@@ -86,9 +86,9 @@ class Worker:
             self.scheduler.add(arrivals)
         return bool(arrivals)
 
-    def _refresh(self) -> bool:
+    def _work_ahead(self) -> bool:
         try:
-            return self.scheduler.refresh()
+            return self.scheduler.work_ahead()
         except Exception:
             _log.exception("Evaluating a reply ahead of its next turn failed")
             return False

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import math
 import weakref
 from collections.abc import Sequence
 from functools import lru_cache
@@ -24,9 +25,11 @@ class Context:
 
     def __init__(self, weights: Weights, sequences: int, length: int, batch: int, threads: int, *, separate: bool):
         params = llama.llama_context_default_params()
-        # An odd number of blocks: values are stored transposed, and rows a power of two apart evict each other.
-        blocks = -(-length // _CELL_PADDING) | separate
-        params.n_ctx, params.n_seq_max = blocks * _CELL_PADDING * sequences, sequences
+        blocks = math.ceil(length / _CELL_PADDING)
+        if separate and blocks % 2 == 0:
+            blocks += 1  # Values are stored transposed, and rows a power of two apart evict each other.
+        params.n_ctx = blocks * _CELL_PADDING * sequences
+        params.n_seq_max = sequences
         params.n_batch = params.n_ubatch = batch  # One micro-batch for each call: it never splits off a lone token.
         params.n_threads = params.n_threads_batch = threads
         params.kv_unified = not separate
@@ -40,25 +43,34 @@ class Context:
                 f"llama.cpp cannot hold {sequences} slots of {length} tokens: {last_error()}. "
                 "Try fewer slots or a smaller context."
             )
-        self._memory, self._batch = llama.llama_get_memory(self._handle), llama.llama_batch_init(batch, 0, 1)
+        self._memory = llama.llama_get_memory(self._handle)
+        self._batch = llama.llama_batch_init(batch, 0, 1)
         self._free = weakref.finalize(self, _free, self._handle, self._batch, weights)  # Closed, or merely dropped.
         self._free.atexit = False  # It may still be running on another thread.
         for index in range(batch):
             self._batch.n_seq_id[index] = 1
         self._columns = self._batch.token, self._batch.pos, self._batch.seq_id[:batch], self._batch.logits
-        self._vocab_size, self._window = weights.vocab_size, llama.llama_model_n_swa(weights.handle)
+        self._vocab_size = weights.vocab_size
+        self._window = llama.llama_model_n_swa(weights.handle)
+        self.sequences = sequences
+        self.rewinds = not (
+            llama.llama_model_is_recurrent(weights.handle) or llama.llama_model_is_hybrid(weights.handle)
+        )
         # A saved state is only the cells in use, where `seq_cp` between separate caches copies all that there are.
         # But it leaves out what has slid from a window, which a copy that is then cut back would need.
-        self.separate, self.moves_states = separate, separate and not self._window
+        self.moves_states = separate and not self._window
 
     def evaluate(self, runs: Sequence[Run]) -> Sequence[NDArray[np.float32]]:
         """One batch, in which a run's slot is its sequence. Returns each run's logits, valid until the next call."""
-        batch, (tokens, positions, sequences, wanted) = self._batch, self._columns
+        batch = self._batch
+        tokens, positions, sequences, wanted = self._columns
         index = 0
         for sequence, start, given, outputs in runs:
             first_wanted = start + len(given) - outputs
             for position, token in enumerate(given, start):
-                tokens[index], positions[index], sequences[index][0] = token, position, sequence
+                tokens[index] = token
+                positions[index] = position
+                sequences[index][0] = sequence
                 wanted[index] = position >= first_wanted
                 index += 1
         batch.n_tokens = index

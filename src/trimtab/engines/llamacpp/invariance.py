@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from itertools import pairwise
 
 import numpy as np
@@ -13,29 +10,32 @@ from numpy.typing import NDArray
 from trimtab.engines.llamacpp.context import Context
 from trimtab.engines.protocol import Run
 
-_TILES = "GGML_CPU_TILED_MM"
 _PROMPT = 10  # Tokens: past the eight rows at which kernels tend to change.
 _REPLY = 3  # Tokens: rounding the activations can hide a difference in one.
 
 
-@contextmanager
-def without_tiles() -> Iterator[None]:
-    """K-quants switch to a tiled kernel from eight rows up. ggml reads this variable once, at its first product."""
-    if _TILES in os.environ:
-        yield
-        return
-    os.environ[_TILES] = "0"
-    try:
-        yield
-    finally:
-        del os.environ[_TILES]
+def ignores_grouping(context: Context, vocab_size: int) -> bool:
+    """Whether tokens give a prompt's logits when they come alone, in short runs, and among another slot's."""
+    tokens = _spread(vocab_size)
+    prefilled = context.evaluate([Run(0, 0, tokens, _REPLY)])[0].copy()
+    context.truncate(0, 0)
+    first_lone = _PROMPT - _REPLY
+    for start, end in pairwise((0, 5, first_lone)):
+        runs = [Run(0, start, tokens[start:end])]
+        if context.sequences > 1:  # Its cells come between the first slot's.
+            runs.append(Run(1, min(start, 1), tokens[-1:]))
+        context.evaluate(runs)
+    decoded = [context.evaluate([Run(0, at, [tokens[at]])])[0].copy() for at in range(first_lone, _PROMPT)]
+    for sequence in range(min(context.sequences, 2)):
+        context.truncate(sequence, 0)
+    return np.array_equal(prefilled, np.concatenate(decoded))
 
 
 def ignores_chunks(context: Context, vocab_size: int) -> bool:
     """Whether a prompt's logits do not depend on how it is cut up."""
 
     def logits(*cuts: int) -> NDArray[np.float32]:
-        tokens = [vocab_size * position // _PROMPT for position in range(_PROMPT)]
+        tokens = _spread(vocab_size)
         runs = [Run(0, start, tokens[start:end]) for start, end in pairwise((0, *cuts, _PROMPT))]
         rows = [context.evaluate([run])[0].copy() for run in runs]
         context.truncate(0, 0)
@@ -44,7 +44,7 @@ def ignores_chunks(context: Context, vocab_size: int) -> bool:
     return np.array_equal(logits(), logits(2))
 
 
-def ignores_company(context: Context, vocab_size: int) -> bool:
+def ignores_other_slots(context: Context, vocab_size: int) -> bool:
     """Whether a decoded token's logits are the same beside another's. Not so for unquantised weights, or IQ4_NL."""
 
     def logits(sequences: int) -> NDArray[np.float32]:
@@ -56,3 +56,7 @@ def ignores_company(context: Context, vocab_size: int) -> bool:
         return row
 
     return np.array_equal(logits(1), logits(2))
+
+
+def _spread(vocab_size: int) -> list[int]:
+    return [vocab_size * position // _PROMPT for position in range(_PROMPT)]

@@ -29,7 +29,8 @@ class SlotCaches:
         self._padding: dict[int, int] = {}  # Of each slot in the joined cache, in the order of its rows.
         self._joined: Any = None
         kinds = {type(layer) for layer in self._empty().layers}
-        self._per_token, self._joinable = kinds <= _PER_TOKEN, kinds <= _JOINABLE
+        self.rewinds = kinds <= _PER_TOKEN
+        self._joinable = kinds <= _JOINABLE
         self.attends = any(issubclass(kind, _FULL) for kind in kinds)
 
     def of(self, lengths: dict[int, int]) -> Any:
@@ -48,7 +49,7 @@ class SlotCaches:
 
     def truncate(self, slot: int, length: int) -> int:
         cache = self._own(slot)
-        if length and self._per_token:
+        if length and self.rewinds:
             self._caches[slot] = _combined([cache], lambda parts: parts[0][:, :, :length], torch.cat)
             return length
         del self._caches[slot]

@@ -11,10 +11,11 @@ from typing import Any
 
 import numpy as np
 import torch
+import transformers
 from numpy.typing import NDArray
 
 from trimtab.engines.checked import CheckedEngine
-from trimtab.engines.protocol import EngineOptions, ModelInfo, Run
+from trimtab.engines.protocol import EngineOptions, ModelInfo, Run, Runtime
 from trimtab.engines.threads import on_a_passing_thread
 from trimtab.engines.transformers import loading
 from trimtab.engines.transformers.abilities import PROBE_LENGTH, Abilities, find_abilities
@@ -59,6 +60,9 @@ class TransformersEngine(CheckedEngine):
         # A model's own code may still use the older name.
         self._cache_argument = "past_key_values" if "past_key_values" in self._takes else "cache"
         self._caches = SlotCaches(network.config) if abilities.caches else None
+        build = f"transformers {transformers.__version__}, torch {torch.__version__}"
+        rewinds = self._caches is not None and self._caches.rewinds and abilities.extends
+        self.runtime = Runtime(self.name, build, str(self._device), info.quantization, rewinds=rewinds)
 
     def _evaluate(self, runs: Sequence[Run]) -> Sequence[NDArray[np.float32]]:
         if self.abilities.batches and all(run.start and len(run.tokens) == 1 for run in runs):

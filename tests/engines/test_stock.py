@@ -1,4 +1,4 @@
-"""llama.cpp's logits are the same to the bit however the work is arranged, within the scheduler's rules."""
+"""Without the edits, logits are the same to the bit within the scheduler's rules. This runs on either library."""
 
 import os
 import subprocess
@@ -13,12 +13,16 @@ import pytest
 from tests.conftest import SMOL
 from tests.engines import tiny
 from tests.engines.calls import decode, prefill
-from trimtab.engines.llamacpp import invariance
+from trimtab.engines.llamacpp import invariance, library
 from trimtab.engines.llamacpp.sources import gguf_for
 from trimtab.engines.llamacpp.weights import llama
 
-WIDE = {"hidden_size": 256, "intermediate_size": 512}  # K-quants need rows of 256.
 REPLY = 7
+
+
+@pytest.fixture(autouse=True)
+def as_if_stock(monkeypatch):
+    monkeypatch.setattr(library, "edits", lambda: library.STOCK)
 
 
 def logits(engine, prompt, *, cuts=(), slot=0, mates=(), copied=False):
@@ -49,7 +53,7 @@ def extend(engine, slot, tokens, start=0):
 
 
 def assert_repeatable(engine, length, longest_mate):
-    assert engine.repeatable
+    assert engine.runtime.repeatability == "scheduled"
     prompt = tiny.tokens(length, 1)
     scored = prefill(engine, 0, 0, prompt[:20], every_row=True)[-1].copy()
     np.testing.assert_array_equal(scored, extend(engine, 1, prompt[:20]))
@@ -70,6 +74,7 @@ def assert_repeatable_apart(path):
 def test_the_real_model(opened):
     engine = opened(SMOL)
     assert engine.batches
+    assert "trimtab build-engine" in str(engine.runtime)
     assert_repeatable(engine, 24, 9)
 
 
@@ -97,7 +102,7 @@ SWEPT = ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K_M", "Q5_K_M", "Q6_K", "IQ
 
 @pytest.mark.parametrize("kind", ["Q4_K_M", *(pytest.param(kind, marks=pytest.mark.sweep) for kind in SWEPT)])
 def test_each_quantisation(tmp_path, import_cache, kind):
-    (source,) = gguf_for(str(tiny.write_llama(tmp_path / "wide", **WIDE)), "float16")
+    (source,) = gguf_for(str(tiny.write_llama(tmp_path / "wide", **tiny.WIDE)), "float16")
     assert_repeatable_apart(tiny.quantize(source, tmp_path / "quantised.gguf", kind))
 
 
@@ -154,6 +159,7 @@ if __name__ == "__main__":
     from trimtab.engines import open_engine
     from trimtab.engines.protocol import EngineOptions
 
+    library.edits = lambda: library.STOCK
     quantised = open_engine(sys.argv[1], EngineOptions(threads=1, context=512, slots=9))
     assert quantised.batches or "IQ4_NL" in quantised.info.quantization
     assert_repeatable(quantised, 140, 270)

@@ -1,0 +1,114 @@
+"""With Trimtab's edits, llama.cpp's logits are the same to the bit however the tokens are grouped and cached."""
+
+import logging
+
+import numpy as np
+import pytest
+
+from tests.conftest import SMOL
+from tests.engines import tiny
+from tests.engines.groupings import SIZES, assert_batch_invariant, prefilled
+from trimtab import Knobs
+from trimtab.engines.llamacpp import invariance, library, native, opening
+from trimtab.engines.llamacpp.sources import gguf_for
+from trimtab.engines.llamacpp.stock import StockEngine
+from trimtab.engines.protocol import Run
+
+pytestmark = pytest.mark.skipif(not library.is_edited(), reason="llama.cpp was built without the edits")
+
+
+def quantised(source, kind):
+    return tiny.quantize(source, source.with_name(f"{kind}.gguf"), kind)
+
+
+@pytest.fixture
+def wide(tmp_path, import_cache):
+    return gguf_for(str(tiny.write_llama(tmp_path / "wide", **tiny.WIDE)), "float16")[0]
+
+
+def test_the_library_was_built_from_these_edits():
+    assert library.edits() == native.digest(), "run `trimtab build-engine`"
+
+
+@pytest.mark.parametrize("kind", tiny.QUANTISATIONS)
+def test_each_quantisation_with_repacked_weights(wide, opened, caplog, kind):
+    caplog.set_level(logging.INFO)
+    assert_batch_invariant(opened(quantised(wide, kind), context=256), seed=kind)
+    if "AMX" not in library.build():
+        assert "loading it again" not in caplog.text
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_float_weights(checkpoint, opened, dtype):
+    assert_batch_invariant(opened(checkpoint, dtype=dtype, context=256), seed=dtype)
+
+
+@pytest.mark.parametrize("kind", ["F16", "Q8_0", "Q4_0", "Q4_K_M", "Q6_K", "MXFP4_MOE"])
+def test_a_mixture_of_experts(tmp_path, opened, kind):
+    assert_batch_invariant(opened(quantised(tiny.write_gguf(tmp_path, "llama"), kind), context=256), seed=kind)
+
+
+@pytest.mark.parametrize("architecture", ["gemma2", "mamba"])
+def test_a_sliding_window_and_a_recurrent_state(tmp_path, opened, architecture):
+    assert_batch_invariant(opened(tiny.write_gguf(tmp_path, architecture), context=256))
+
+
+@pytest.mark.parametrize("head_size", [16, 20, 64])  # 20 is no whole number of vectors, so ggml's kernel takes it.
+@pytest.mark.parametrize("slots", [1, 5])
+def test_long_texts_with_any_head_size(tmp_path, import_cache, opened, head_size, slots):
+    folder = tiny.write_llama(tmp_path / "heads", hidden_size=4 * head_size)
+    assert_batch_invariant(opened(folder, dtype="float16", context=768, slots=slots), length=700, passes=80)
+
+
+def test_the_real_model(opened):
+    assert_batch_invariant(opened(SMOL), length=40, passes=10, sizes=SIZES[:-3])
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("kind", ["Q8_0", "Q4_0", "Q4_K_M", "IQ4_NL", "F16"])
+def test_the_real_model_on_long_texts(tmp_path, import_cache, opened, kind):
+    path = tiny.quantize(*gguf_for(SMOL, "float16"), tmp_path / "quantised.gguf", kind)
+    assert_batch_invariant(opened(path, context=768, threads=2), length=600, passes=40)
+
+
+def test_the_number_of_threads_changes_nothing(wide, opened):
+    path = quantised(wide, "Q4_K_M")
+    one, two = (prefilled(opened(path, threads=threads), tiny.tokens(50)) for threads in (1, 2))
+    np.testing.assert_array_equal(one, two)
+
+
+def test_runs_of_several_slots_share_a_pass(checkpoint, opened):
+    runs = [Run(0, 500, [1] * 100), Run(1, 900, [1] * 8), Run(2, 900, [1])]
+    assert opened(checkpoint, context=1024).passes(runs) == [runs]
+
+
+@pytest.mark.parametrize("failures", [1, 2])
+def test_a_setting_that_fails_its_probe_gives_way_to_the_next(checkpoint, opened, monkeypatch, failures):
+    verdicts = iter([False] * failures + [True])
+    tried = []
+    engine_class = opening.LlamaCppEngine
+    monkeypatch.setattr(invariance, "ignores_grouping", lambda *_: next(verdicts))
+    monkeypatch.setattr(opening, "LlamaCppEngine", lambda *a, **how: tried.append(how) or engine_class(*a, **how))
+    engine = opened(checkpoint)
+    assert [how["repack"] for how in tried] == [True, False]
+    assert engine.repeatable
+    assert isinstance(engine, StockEngine) == (failures == 2)
+
+
+def test_every_generated_logprob_is_its_echo_score(smol):
+    prompt = smol.tokenizer.encode("The lighthouse keeper")
+    drawn = smol.complete(prompt, Knobs(seed=5, max_tokens=24, logprobs=0, ignore_eos=True)).tokens
+    echo = smol.complete(prompt + [token.id for token in drawn], Knobs(max_tokens=1, logprobs=0), echo=True)
+    assert [token.logprob for token in echo.start.prompt[len(prompt) :]] == [token.logprob for token in drawn]
+
+
+def test_a_turn_that_follows_at_once_evaluates_only_what_is_new(smol):
+    messages = [{"role": "user", "content": "Describe a harbour."}]
+    first = smol.chat(messages, Knobs(temperature=0, max_tokens=16))
+    messages += [{"role": "assistant", "content": first.text}, {"role": "user", "content": "And at night?"}]
+    second = smol.chat(messages, Knobs(max_tokens=1))
+    assert second.start.cached_tokens >= first.prompt_tokens + first.output_tokens - 1  # The last was only drawn.
+
+
+def test_the_model_says_how_it_runs(smol):
+    assert str(smol.runtime) == "llamacpp (cpu, Q8_0): batch-invariant, so seeds repeat at full speed."
