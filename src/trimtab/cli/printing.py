@@ -18,7 +18,9 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")  # A model's tex
 
 class Printer:
     def __init__(self, model: str, knobs: Knobs, *, as_json: bool) -> None:
-        self._model, self._knobs, self._as_json = model, knobs, as_json
+        self._model = model
+        self._knobs = knobs
+        self._as_json = as_json
         self._aside = Console(stderr=True, style="dim", markup=False, highlight=False, emoji=False, soft_wrap=True)
 
     def show(self, stream: Stream) -> Result:
@@ -37,8 +39,11 @@ class Printer:
         for index, choice in enumerate(result.choices[1:], 2):
             self._aside.print(f"--- choice {index}")
             self._write(choice.reasoning, choice.text + "\n")
-        notes = [f"seed {result.seed}"] if self._knobs.seed is None else []
-        notes += ["cut short by the length limit"] if result.finish_reason == "length" else []
+        notes = []
+        if self._knobs.seed is None:
+            notes.append(f"seed {result.seed}")
+        if result.finish_reason == "length":
+            notes.append("cut short by the length limit")
         if notes:
             self._aside.print(f"[{'; '.join(notes)}]")
         return result
@@ -46,4 +51,6 @@ class Printer:
     def _write(self, reasoning: str, text: str) -> None:
         if reasoning:
             self._aside.print(_CONTROL.sub("�", reasoning), end="")
-        print(_CONTROL.sub("�", text) if sys.stdout.isatty() else text, end="", flush=True)
+        if sys.stdout.isatty():
+            text = _CONTROL.sub("�", text)
+        print(text, end="", flush=True)

@@ -19,11 +19,16 @@ _DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 def names_gguf(model: str) -> bool:
     """Whether a source can only be a GGUF file: a file, or `repo:quant`."""
     path = Path(model).expanduser()
-    return not path.is_dir() and (path.is_file() or model.endswith(".gguf") or ":" in path.name)
+    if path.is_dir():
+        return False
+    return path.is_file() or model.endswith(".gguf") or ":" in path.name
 
 
 def cached_snapshot(repo: str) -> Path | None:
-    """The folder of the revision last downloaded, however little of it is there."""
+    """The folder of the revision last downloaded, however little of it is there.
+
+    `snapshot_download(local_files_only=True)` would find it too, but importing that slows every start.
+    """
     if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", repo) or repo.endswith(".gguf"):
         raise ModelError(f"{repo} is not a file, a folder, or a Hub id such as owner/name or owner/name:Q4_K_M")
     home = Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}")
@@ -36,7 +41,7 @@ def cached_snapshot(repo: str) -> Path | None:
 def list_files(repo: str) -> list[str]:
     from huggingface_hub import HfApi
 
-    with explained(repo):
+    with _explaining_errors(repo):
         return HfApi().list_repo_files(repo)
 
 
@@ -44,12 +49,12 @@ def download(repo: str, names: Sequence[str]) -> Path:
     """Fetch files, with a progress bar, and return their snapshot. A download that was cut off is fetched again."""
     from huggingface_hub import snapshot_download
 
-    with explained(repo):
+    with _explaining_errors(repo):
         return Path(snapshot_download(repo, allow_patterns=[glob.escape(name) for name in names]))
 
 
 @contextmanager
-def explained(repo: str) -> Iterator[None]:
+def _explaining_errors(repo: str) -> Iterator[None]:
     from huggingface_hub import errors
 
     try:

@@ -17,7 +17,15 @@ _SIZES = (
     "num_attention_heads",
     "max_position_embeddings",
 )
-_DERIVED = ("num_key_value_heads", "head_dim")  # From the others, where they are not given.
+_OPTIONAL_SIZES = ("num_key_value_heads", "head_dim")  # They follow from the others where they are not given.
+_PLAIN_SETTINGS = {
+    "hidden_act": "silu",
+    "attention_bias": False,
+    "mlp_bias": False,
+    "rope_interleaved": False,
+    "partial_rotary_factor": 1,
+    "quantization_config": None,
+}
 
 
 def unsupported(reason: str) -> UnsupportedModelError:
@@ -45,22 +53,15 @@ def _check_config(config: Mapping[str, Any]) -> None:
     if config.get("architectures") != ["LlamaForCausalLM"]:
         raise unsupported(f"this is {', '.join(config.get('architectures') or ['of no stated architecture'])}")
     rope = rope_of(config)
-    if (kind := rope.get("rope_type", rope.get("type", "default"))) != "default":
-        raise unsupported(f"this one has {kind} rope scaling")
-    plain = {
-        "hidden_act": "silu",
-        "attention_bias": False,
-        "mlp_bias": False,
-        "rope_interleaved": False,
-        "partial_rotary_factor": 1,
-        "quantization_config": None,
-    }
-    for key, expected in plain.items():
+    rope_type = rope.get("rope_type", rope.get("type", "default"))
+    if rope_type != "default":
+        raise unsupported(f"this one has {rope_type} rope scaling")
+    for key, expected in _PLAIN_SETTINGS.items():
         if config.get(key, expected) != expected:
             raise unsupported(f"this one sets {key}")
-    sizes = {key: config.get(key) for key in _SIZES} | {
-        key: config[key] for key in _DERIVED if config.get(key) is not None
-    }
-    for key, value in sizes.items():
+    for key in (*_SIZES, *_OPTIONAL_SIZES):
+        value = config.get(key)
+        if value is None and key in _OPTIONAL_SIZES:
+            continue
         if type(value) is not int or not 0 < value < 2**31:
             raise ModelError(f"config.json must give {key} as a positive integer, not {brief(value)}")

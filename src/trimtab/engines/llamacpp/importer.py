@@ -37,21 +37,15 @@ def cached_import(
     folder: Path, kind: str, title: str, write: Callable[[Path, Path, str, str], None], also_reads: Sequence[str] = ()
 ) -> Path:
     """The checkpoint's GGUF file, written now if the cache lacks it. The file appears whole or not at all."""
-    target = cache_folder() / f"{title}-{_identity(folder, also_reads)}-{kind}.gguf"
+    target = cache_folder() / f"{title}-{_fingerprint(folder, also_reads)}-{kind}.gguf"
     if target.is_file():
         return target
-    partial = target.with_suffix(".partial")  # One name will do under the lock, and a killed run's is overwritten.
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        with _alone(target.with_suffix(".lock")):
-            if not target.is_file():
-                try:
+        with _locked(target.with_suffix(".lock")):
+            if not target.is_file():  # Another process may have written it meanwhile.
+                with _atomically(target) as partial:
                     write(folder, partial, kind, title)
-                    with partial.open("r+b") as file:
-                        os.fsync(file.fileno())
-                    partial.replace(target)
-                finally:
-                    partial.unlink(missing_ok=True)
     except OSError as error:
         raise ModelError(
             f"cannot write the imported model to {target.parent}: {error.strerror or error}. "
@@ -60,14 +54,27 @@ def cached_import(
     return target
 
 
-def _identity(folder: Path, also_reads: Sequence[str]) -> str:
+def _fingerprint(folder: Path, also_reads: Sequence[str]) -> str:
     paths = [(folder / name).resolve() for name in (*weight_files(folder), *_SETTINGS, *also_reads)]
     stamps = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in paths if path.is_file()]
     return hashlib.sha256(repr((_VERSION, stamps)).encode()).hexdigest()[:16]
 
 
 @contextmanager
-def _alone(path: Path) -> Iterator[None]:
+def _atomically(target: Path) -> Iterator[Path]:
+    """Yields the path to write to. One name will do under the lock, and a killed run's file is overwritten."""
+    partial = target.with_suffix(".partial")
+    try:
+        yield partial
+        with partial.open("r+b") as file:
+            os.fsync(file.fileno())
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def _locked(path: Path) -> Iterator[None]:
     lock = FileLock(path)
     try:
         lock.acquire(timeout=0)

@@ -10,7 +10,7 @@ from trimtab.engines import checkpoint, hub
 from trimtab.engines.llamacpp.architecture import check_importable
 from trimtab.errors import ModelError, RequestError, TrimtabError
 
-_SPLIT = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
+_SPLIT = re.compile(r"-\d{5}-of-(?P<count>\d{5})\.gguf$")
 _PREFERRED = ("Q4_K_M", "Q8_0")  # Where a repository has several and the user names none.
 
 
@@ -18,15 +18,18 @@ def gguf_for(model: str, dtype: str = "auto") -> list[Path]:
     """The parts of a GGUF file, in order: found, downloaded, or imported from a checkpoint."""
     path = Path(model).expanduser()
     if dtype != "auto" and hub.names_gguf(model):
-        raise _fixed_type(dtype, model)
+        raise _dtype_error(dtype, model)
     if path.is_file():
-        return _existing(path.parent, parts_of(path.name))
-    name, _, quant = (model, "", "") if path.is_dir() or ":" not in model else model.rpartition(":")
+        return _checked_paths(path.parent, parts_of(path.name))
+    name = model
+    quant = ""
+    if ":" in model and not path.is_dir():
+        name, _, quant = model.rpartition(":")
     folder = Path(name).expanduser()
     if not folder.is_dir():
         folder = _from_hub(name, quant, dtype)
     if chosen := _choose(_listing(folder), quant, dtype, name):
-        return _existing(folder, chosen)
+        return _checked_paths(folder, chosen)
     from trimtab.engines.llamacpp.importer import import_checkpoint
 
     return [import_checkpoint(folder, dtype, title=Path(name).resolve().name)]
@@ -36,17 +39,20 @@ def parts_of(name: str) -> list[str]:
     split = _SPLIT.search(name)
     if split is None:
         return [name]
-    return [f"{name[: split.start()]}-{part:05d}-of-{split[2]}.gguf" for part in range(1, int(split[2]) + 1)]
+    stem = name[: split.start()]
+    count = int(split["count"])
+    return [f"{stem}-{part:05d}-of-{count:05d}.gguf" for part in range(1, count + 1)]
 
 
 def choose_gguf(names: Sequence[str], quant: str, source: str) -> list[str]:
     """The parts of the one model among some files that `quant` names, or none if there is no GGUF to choose from."""
-    models = sorted({parts_of(name)[0] for name in names if name.endswith(".gguf") and "mmproj" not in name.lower()})
+    ggufs = [name for name in names if name.endswith(".gguf") and "mmproj" not in name.lower()]  # No vision parts.
+    models = sorted({parts_of(name)[0] for name in ggufs})
     if not models and not quant:
         return []
-    for wanted in (quant,) if quant else _PREFERRED:
-        tag = re.compile(rf"(^|[-._/]){re.escape(wanted)}(\.gguf$|-\d{{5}}-of-|/)", re.IGNORECASE)
-        matches = [name for name in models if name == wanted or tag.search(name)]
+    candidates = [quant] if quant else _PREFERRED
+    for candidate in candidates:
+        matches = [name for name in models if _has_quantisation(name, candidate)]
         if len(matches) == 1:
             return parts_of(matches[0])
     if len(models) == 1 and not quant:
@@ -56,16 +62,22 @@ def choose_gguf(names: Sequence[str], quant: str, source: str) -> list[str]:
     raise ModelError(f"{source} has {problem}. {advice}.")
 
 
+def _has_quantisation(name: str, quant: str) -> bool:
+    """As in model-Q4_K_M.gguf, model-Q4_K_M-00001-of-00002.gguf or Q4_K_M/model.gguf; or `quant` is the file's name."""
+    tag = rf"(^|[-._/]){re.escape(quant)}(\.gguf$|-\d{{5}}-of-|/)"
+    return name == quant or re.search(tag, name, re.IGNORECASE) is not None
+
+
 def _choose(names: Sequence[str], quant: str, dtype: str, source: str) -> list[str]:
     """A `dtype` asks for the checkpoint, where a source has both."""
     if dtype == "auto":
         return choose_gguf(names, quant, source)
     if "config.json" not in names and any(name.endswith(".gguf") for name in names):
-        raise _fixed_type(dtype, source)
+        raise _dtype_error(dtype, source)
     return []
 
 
-def _fixed_type(dtype: str, source: str) -> RequestError:
+def _dtype_error(dtype: str, source: str) -> RequestError:
     return RequestError(f"dtype={dtype!r}: is for checkpoints; {source} is GGUF, whose type is fixed", param="dtype")
 
 
@@ -73,7 +85,7 @@ def _listing(folder: Path) -> list[str]:
     return [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
 
 
-def _existing(folder: Path, names: Sequence[str]) -> list[Path]:
+def _checked_paths(folder: Path, names: Sequence[str]) -> list[Path]:
     if missing := [name for name in names if not (folder / name).is_file()]:
         raise ModelError(f"a part of the model is missing: {missing[0]}")
     try:
@@ -103,4 +115,6 @@ def _is_whole(folder: Path, quant: str, dtype: str) -> bool:
         chosen = _choose(names, quant, dtype, "")
     except TrimtabError:
         return False
-    return set(chosen) <= set(names) if chosen else checkpoint.is_whole(folder)
+    if not chosen:
+        return checkpoint.is_whole(folder)
+    return set(chosen) <= set(names)
