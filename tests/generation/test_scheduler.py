@@ -23,7 +23,7 @@ class Manual:
 
     def __init__(self, **options):
         self.engine = ScriptedEngine(None, **options)
-        self.scheduler = Scheduler(self.engine)
+        self.scheduler = Scheduler(self.engine, clock=lambda: 0.0)
 
     def add(self, prompt, knobs=SHORT):
         events = []
@@ -203,8 +203,9 @@ def test_idle_work_yields_to_a_request_and_survives_a_fault(scripted):
 @pytest.mark.parametrize("prompt", ["abc", LONG_PROMPT])
 def test_cancelling_frees_every_slot_in_one_step(prompt):
     manual = Manual(chunk=4, slots=2)
-    (running, _), (queued, events) = manual.add(prompt, Knobs(n=4)), manual.add("abc")
+    running, _ = manual.add(prompt, Knobs(n=4))
     manual.step(3)
+    queued, events = manual.add("abc")
     running.cancel()
     queued.cancel()
     manual.engine.calls.clear()

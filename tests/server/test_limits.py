@@ -63,6 +63,21 @@ def test_a_full_queue_is_a_429_and_those_in_it_are_served(rig):
         assert [reply.result().json()["choices"][0]["text"] for reply in accepted] == ["Hello there"] * 3
 
 
+def test_a_newcomer_gets_in_when_batches_fill_the_queue(rig):
+    server = rig(slots=1, limits={"queue": 8})
+    batch = {"prompt": ["Say:"] * 5}
+    with ThreadPoolExecutor(8) as pool:
+        with server.engine.held():
+            accepted = [pool.submit(server.complete, **batch) for _ in range(2)]
+            wait_until(lambda: server.engine.waiting.is_set() and server.model.worker.waiting == 9)
+            assert server.complete(**batch).status_code == 429
+            accepted.append(pool.submit(server.complete, prompt="New:"))
+            wait_until(lambda: server.model.worker.waiting == 10)
+        assert [reply.result().status_code for reply in accepted] == [200] * 3
+    prompts = [call.tokens for call in server.engine.calls if call.kind == "prefill"]
+    assert prompts.index(tuple(b"New:")) <= 2  # After one turn of each batch.
+
+
 def test_large_bodies_share_one_budget_until_their_requests_end(rig):
     server, large = rig(limits={"held_bytes": 1500}), {"metadata": "x" * 1000}
     with ThreadPoolExecutor() as pool, server.engine.held():

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from trimtab.core.request import Chat, Request
-from trimtab.errors import RequestError, bad_field
+from trimtab.errors import OverloadedError, RequestError, bad_field
 from trimtab.knobs import CONSTRAINTS, Knobs
 from trimtab.knobs.knobs import ID_KNOBS
 
@@ -50,6 +50,12 @@ class Limits:
         if size > (most := getattr(self, name)):
             message = f"{what.format(size)}; this server's limit is {most} ({flag_for(name)})"
             raise RequestError(message, param=param, code="limit_exceeded", status=status)
+
+    def check_queue(self, prompts: int, *, waiting_prompts: int, waiting_requests: int) -> None:
+        """A full queue still takes a request that asks for no more than an equal share, so batches shut nobody out."""
+        share = self.queue // (waiting_requests + 1)
+        if waiting_prompts >= self.queue and prompts > share:
+            raise OverloadedError(f"the queue is full, at {self.queue} prompts ({flag_for('queue')})")
 
     def check(self, requests: Sequence[Request]) -> None:
         for knobs in {id(request.knobs): request.knobs for request in requests}.values():

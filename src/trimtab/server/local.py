@@ -12,16 +12,16 @@ from functools import partial
 
 from trimtab.apis.route import Call, ServedModel
 from trimtab.backends.local import sequence
-from trimtab.backends.local.job import Job
+from trimtab.backends.local.job import Job, one_call
 from trimtab.backends.local.moments import Moments
 from trimtab.backends.local.plan import Plan, Planner
 from trimtab.backends.local.writer import describe
 from trimtab.core.events import Delta, Event, Start, Token
 from trimtab.core.request import Request
-from trimtab.errors import OverloadedError, RequestError, TrimtabError
+from trimtab.errors import RequestError, TrimtabError
 from trimtab.model import Model
 from trimtab.server.backend import Batch, weight
-from trimtab.server.limits import Limits, flag_for
+from trimtab.server.limits import Limits
 
 _PLANNERS = 4  # Threads that tokenize and compile grammars; so many can be slow at once and hold up nobody.
 _PLAIN_BATCH = 4096  # A plain reply wakes the event loop only this often, since each wake slows the engine.
@@ -35,7 +35,7 @@ class LocalBackend:
         self._model = model
         self._limits = limits
         self._planners = ThreadPoolExecutor(_PLANNERS, "trimtab-planner")
-        self._planning = 0
+        self._planning: list[int] = []  # How many prompts each request has that is being planned.
         engine, planner = model.engine, model.planner
         self.served = ServedModel(
             model.name,
@@ -61,11 +61,12 @@ class LocalBackend:
         return self._model.worker.alive
 
     async def generate(self, call: Call) -> AsyncGenerator[Batch, None]:
-        if self._waiting() >= self._limits.queue:
-            raise OverloadedError(f"the queue is full, at {self._limits.queue} prompts ({flag_for('queue')})")
+        waiting_requests = self._model.worker.waiting_calls + len(self._planning)
+        self._limits.check_queue(len(call.requests), waiting_prompts=self._waiting(), waiting_requests=waiting_requests)
         inbox = _Inbox(self._limits, streaming=call.stream)
         plans = await self._plan(call.requests)
-        inbox.jobs = [Job(plan, partial(inbox.put, index)) for index, plan in enumerate(plans)]
+        with one_call():
+            inbox.jobs = [Job(plan, partial(inbox.put, index)) for index, plan in enumerate(plans)]
         try:
             self._model.worker.submit(inbox.jobs)
             while batch := await inbox.take():
@@ -88,7 +89,7 @@ class LocalBackend:
     async def _plan(self, requests: Sequence[Request]) -> list[Plan]:
         """One at a time, so that other calls get their turn, and none is planned for a client that has left."""
         plans, echoed = [], 0
-        self._planning += len(requests)
+        self._planning.append(len(requests))
         try:
             for request in requests:
                 plans.append(
@@ -98,11 +99,11 @@ class LocalBackend:
                     echoed += len(plan.prompt) * plan.knobs.n * (1 + (plan.knobs.logprobs or 0))
                     self._limits.hold("reply_tokens", echoed, "the echo would hold {} tokens and alternatives, or more")
         finally:
-            self._planning -= len(requests)
+            self._planning.remove(len(requests))
         return plans
 
     def _waiting(self) -> int:
-        return self._model.worker.waiting + self._planning
+        return self._model.worker.waiting + sum(self._planning)
 
 
 class _Inspector:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 from trimtab.backends.local.plan import Plan
@@ -16,6 +19,19 @@ from trimtab.sampling.sampler import Draw
 # A job's events, then None when all are out, or an error in their place. Called on the scheduler's thread.
 Sink = Callable[[Event | TrimtabError | None], None]
 
+_call_ids = itertools.count(1)
+_open_call: ContextVar[int | None] = ContextVar("open_call", default=None)
+
+
+@contextmanager
+def one_call() -> Iterator[None]:
+    """The jobs that are made inside share one place in the queue. Any other job is a call of its own."""
+    token = _open_call.set(next(_call_ids))
+    try:
+        yield
+    finally:
+        _open_call.reset(token)
+
 
 @dataclass(eq=False)
 class Job:
@@ -23,6 +39,7 @@ class Job:
 
     plan: Plan
     sink: Sink
+    call_id: int = field(default_factory=lambda: _open_call.get() or next(_call_ids))
     over: bool = False
     next_choice: int = 0
     finished_choices: int = 0

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 import time
-from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TypeVar, TypeVarTuple
 
+from trimtab.backends.local.admission import FairQueue
 from trimtab.backends.local.job import Job
+from trimtab.backends.local.pacing import Pacer
 from trimtab.backends.local.sequence import Sequence
 from trimtab.backends.local.slots import Slot
 from trimtab.backends.local.stock import slots_for
@@ -49,11 +51,12 @@ class Timings:
 class Scheduler:
     """Not thread-safe: a `Worker` drives it. It does no I/O, and touches the engine only inside `step`."""
 
-    def __init__(self, engine: Engine) -> None:
-        self.queue: deque[Job] = deque()
+    def __init__(self, engine: Engine, clock: Callable[[], float] = time.perf_counter) -> None:
+        self.queue = FairQueue()
         self.timings = Timings()
         self._engine = engine
         self._slots = slots_for(engine)
+        self._pacer = Pacer(clock)
         self._tasks: list[_Task] = []
         self._oldest_first = False
 
@@ -65,19 +68,22 @@ class Scheduler:
         """Admit, evaluate a chunk of prompts, and give each running choice a token. Returns whether work remains."""
         for task in [task for task in self._tasks if task.job.over]:
             self._retire(task)
+        self._pacer.begin(shared=self._is_shared())
         self._admit()
-        planned = {**self._prompt_runs(), **self._reply_runs()}
+        replies = self._reply_runs()
+        planned = self._prompt_runs(beside=sum(len(run.tokens) for run in replies.values())) | replies
         tasks = {task.slot.index: task for task in planned}
-        for runs in self._engine.passes(list(planned.values())):
-            self._evaluate(runs, tasks)
+        with self._pacer.evaluating(decodes=bool(replies)):
+            for runs in self._engine.passes(list(planned.values())):
+                self._evaluate(runs, tasks)
         return bool(self._tasks or self.queue)
 
     def work_ahead(self) -> bool:
         """For when there is nothing else to do. Returns whether more of this remains."""
         return self._slots.work_ahead()
 
-    def add(self, jobs: list[Job]) -> None:
-        self.queue = deque(job for job in (*self.queue, *jobs) if not job.over)  # Cancelled ones must not pile up.
+    def add(self, jobs: Iterable[Job]) -> None:
+        self.queue.add(jobs)
 
     def fail_all(self, error: TrimtabError) -> None:
         for job in [*(task.job for task in self._tasks), *self.queue]:
@@ -85,19 +91,22 @@ class Scheduler:
         self.queue.clear()
         self._tasks.clear()
 
+    def _is_shared(self) -> bool:
+        """Whether a choice is decoding while another call has work."""
+        calls = {task.job.call_id for task in self._tasks}
+        calls.update(itertools.islice(self.queue.call_ids, 2))
+        return len(calls) > 1 and any(task.sequence for task in self._tasks)
+
     def _admit(self) -> None:
-        """A prompt's other choices wait to share its evaluation. Others may pass them, but leave them their slots."""
-        place = reserved = 0
-        while place < len(self.queue):
-            job = self.queue[place]
-            if job.over or job.next_choice == job.plan.knobs.n:
-                del self.queue[place]
-            elif len(self._tasks) + reserved >= self._engine.slots:
-                break
-            elif job.prefilling:
-                place, reserved = place + 1, reserved + job.plan.knobs.n - job.next_choice
-            else:
-                self._attempt(job, self._start, job)
+        """Each free slot is filled once, though a choice may end at its first token: newcomers arrive between steps."""
+        for _ in range(self._engine.slots - len(self._tasks)):
+            running = [task.job for task in self._tasks]
+            job = self.queue.next_job(running, free_slots=self._engine.slots - len(running))
+            if job is None:
+                return
+            self._attempt(job, self._start, job)
+            if not self._pacer.has_time:
+                return
 
     def _start(self, job: Job) -> None:
         prompt = job.plan.prompt
@@ -110,8 +119,11 @@ class Scheduler:
             self._begin(task)
             self._report(task)
 
-    def _prompt_runs(self) -> dict[_Task, Run]:
-        """Up to one chunk in all. The shortest and the oldest prompts go first by turns, so that none starves."""
+    def _prompt_runs(self, beside: int) -> dict[_Task, Run]:
+        """Up to one chunk in all, `beside` so many decoded tokens.
+
+        The shortest and the oldest prompts go first by turns, so that none starves.
+        """
         budget = self._engine.chunk
         self._oldest_first = not self._oldest_first
         waiting = [task for task in self._tasks if task.sequence is None]
@@ -123,8 +135,11 @@ class Scheduler:
                 continue
             job = task.job
             start = task.slot.length
-            if size := self._slots.prefill_size(len(job.plan.prompt) - start, budget):
+            left = len(job.plan.prompt) - start
+            granted = self._pacer.grant(min(left, budget), start, scoring=job.scoring, beside=beside)
+            if size := self._slots.prefill_size(left, granted):
                 budget -= size
+                beside += size
                 outputs = size if job.scoring else 1
                 runs[task] = Run(task.slot.index, start, job.plan.prompt[start : start + size], outputs)
         return runs
@@ -239,6 +254,7 @@ class Scheduler:
     def _retire(self, task: _Task) -> None:
         self._tasks.remove(task)
         sequence = task.sequence
+        self.queue.release(task.job, generated=len(sequence.tokens) if sequence else 0)
         repeated: list[int] = []
         # A chat's next turn repeats the reply, unless it has reasoning, which templates leave out.
         chatting = isinstance(task.job.plan.request.prompt, Chat)

@@ -33,8 +33,12 @@ class Worker:
 
     @property
     def waiting(self) -> int:
-        """Requests that have no slot yet."""
-        return sum(not job.over and not job.next_choice for job in (*self.scheduler.queue.copy(), *self._arrivals))
+        """Prompts that have no slot yet."""
+        return len(self._unstarted())
+
+    @property
+    def waiting_calls(self) -> int:
+        return len({job.call_id for job in self._unstarted()})
 
     def check_alive(self) -> None:
         if not self.alive:
@@ -53,6 +57,9 @@ class Worker:
             self._changed.notify()
         if wait:
             self._thread.join()
+
+    def _unstarted(self) -> list[Job]:
+        return [job for job in (*self.scheduler.queue, *self._arrivals) if not job.over and not job.next_choice]
 
     def _run(self) -> None:
         try:
