@@ -7,9 +7,10 @@ from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import gguf
+import ml_dtypes  # noqa: F401  It gives NumPy the bfloat16 that safetensors asks for.
 import numpy as np
 from numpy.typing import NDArray
 from rich.console import Console
@@ -22,7 +23,7 @@ from trimtab.engines.llamacpp.vocabulary import checked_vocabulary
 from trimtab.engines.llamacpp.weights import GENERATION_CONFIG_KEY
 from trimtab.errors import ModelError
 
-_STORED_AS = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
+_FLOAT_TYPES = ("F32", "F16", "BF16")
 _Type = gguf.GGMLQuantizationType
 
 
@@ -30,20 +31,19 @@ _Type = gguf.GGMLQuantizationType
 class _Tensor:
     name: str
     path: Path
-    offset: int
     shape: tuple[int, ...]
     dtype: str
 
     def read(self) -> NDArray[np.float32]:
-        stored = np.fromfile(self.path, _STORED_AS[self.dtype], int(np.prod(self.shape)), offset=self.offset)
-        if self.dtype == "BF16":  # The high half of a float32, and a type that NumPy lacks.
-            stored = (stored.astype(np.uint32) << 16).view(np.float32)
-        return stored.astype(np.float32, copy=False).reshape(self.shape)
+        with safe_open(self.path, "numpy") as file:
+            return np.asarray(file.get_tensor(self.name), np.float32)
 
     def target_type(self, wanted: _Type) -> _Type:
         if len(self.shape) == 1:
             return _Type.F32
-        return _Type.F16 if self.shape[-1] % gguf.GGML_QUANT_SIZES[wanted][0] else wanted
+        block_size, _ = gguf.GGML_QUANT_SIZES[wanted]
+        fills_blocks = self.shape[-1] % block_size == 0
+        return wanted if fills_blocks else _Type.F16
 
 
 def write_gguf(folder: Path, target: Path, kind: str, title: str) -> None:
@@ -63,8 +63,8 @@ def write_gguf(folder: Path, target: Path, kind: str, title: str) -> None:
     _append_tensors(target, tensors, config, wanted, title)
 
 
-def _heads(config: Mapping[str, Any]) -> tuple[int, int]:
-    return config["num_attention_heads"], config.get("num_key_value_heads") or config["num_attention_heads"]
+def _kv_heads(config: Mapping[str, Any]) -> int:
+    return int(config.get("num_key_value_heads") or config["num_attention_heads"])
 
 
 def _head_size(config: Mapping[str, Any]) -> int:
@@ -73,14 +73,19 @@ def _head_size(config: Mapping[str, Any]) -> int:
 
 def _check_shapes(folder: Path, tensors: Mapping[str, _Tensor], config: Mapping[str, Any]) -> None:
     """Here, since llama.cpp would blame the imported file, or quietly tie an output layer that is missing."""
-    hidden, inner = config["hidden_size"], config["intermediate_size"]
-    queries, keys = (heads * _head_size(config) for heads in _heads(config))
+    hidden = config["hidden_size"]
+    inner = config["intermediate_size"]
+    queries = config["num_attention_heads"] * _head_size(config)
+    keys = _kv_heads(config) * _head_size(config)
     layer = {
-        **dict.fromkeys(("attn_norm", "ffn_norm"), (hidden,)),
-        **dict.fromkeys(("attn_k", "attn_v"), (keys, hidden)),
-        **dict.fromkeys(("ffn_gate", "ffn_up"), (inner, hidden)),
+        "attn_norm": (hidden,),
         "attn_q": (queries, hidden),
+        "attn_k": (keys, hidden),
+        "attn_v": (keys, hidden),
         "attn_output": (hidden, queries),
+        "ffn_norm": (hidden,),
+        "ffn_gate": (inner, hidden),
+        "ffn_up": (inner, hidden),
         "ffn_down": (hidden, inner),
     }
     shapes = {f"blk.{index}.{name}": layer[name] for index in range(config["num_hidden_layers"]) for name in layer}
@@ -98,14 +103,14 @@ def _check_shapes(folder: Path, tensors: Mapping[str, _Tensor], config: Mapping[
 
 
 def _describe(writer: gguf.GGUFWriter, config: Mapping[str, Any]) -> None:
-    (heads, kv_heads), head_size = _heads(config), _head_size(config)
+    head_size = _head_size(config)
     writer.add_vocab_size(config["vocab_size"])
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_embedding_length(config["hidden_size"])
     writer.add_block_count(config["num_hidden_layers"])
     writer.add_feed_forward_length(config["intermediate_size"])
-    writer.add_head_count(heads)
-    writer.add_head_count_kv(kv_heads)
+    writer.add_head_count(config["num_attention_heads"])
+    writer.add_head_count_kv(_kv_heads(config))
     writer.add_key_length(head_size)
     writer.add_value_length(head_size)
     writer.add_rope_dimension_count(head_size)
@@ -114,33 +119,29 @@ def _describe(writer: gguf.GGUFWriter, config: Mapping[str, Any]) -> None:
 
 
 def _named_tensors(folder: Path, config: Mapping[str, Any]) -> dict[str, _Tensor]:
-    names, tensors = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"]), {}
-    for tensor in (tensor for file in weight_files(folder) for tensor in _index(folder / file)):
-        if not tensor.name.endswith("rotary_emb.inv_freq"):
+    """By their names in GGUF."""
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    tensors = {}
+    for file in weight_files(folder):
+        for tensor in _tensors_in(folder / file):
+            if tensor.name.endswith("rotary_emb.inv_freq"):  # llama.cpp computes it.
+                continue
             name = names.get_name(tensor.name, try_suffixes=(".weight",))
-            if name is None or tensor.dtype not in _STORED_AS:
+            if name is None or tensor.dtype not in _FLOAT_TYPES:
                 raise unsupported(f"this one has a {tensor.dtype} tensor {tensor.name}")
             tensors[name] = tensor
     return tensors
 
 
-def _index(path: Path) -> list[_Tensor]:
-    """The library checks the file, but cannot hand bfloat16 to NumPy; so the offsets come from the header."""
+def _tensors_in(path: Path) -> list[_Tensor]:
     try:
-        with safe_open(path, "numpy"):
-            pass
+        with safe_open(path, "numpy") as file:
+            slices = {name: file.get_slice(name) for name in file.offset_keys()}
+            return [_Tensor(name, path, tuple(each.get_shape()), each.get_dtype()) for name, each in slices.items()]
     except SafetensorError as error:
         raise ModelError(f"{path} is damaged ({error}). Delete it and fetch it again.") from None
     except OSError as error:
         raise ModelError(f"cannot read {path}: {error}") from None
-    with path.open("rb") as file:
-        size = int.from_bytes(file.read(8), "little")
-        header = json.loads(file.read(size))
-    return [
-        _Tensor(name, path, 8 + size + entry["data_offsets"][0], tuple(entry["shape"]), entry["dtype"])
-        for name, entry in header.items()
-        if name != "__metadata__"
-    ]
 
 
 def _write_header(writer: gguf.GGUFWriter, tensors: Mapping[str, _Tensor], wanted: _Type) -> None:
@@ -157,13 +158,22 @@ def _append_tensors(
     target: Path, tensors: Mapping[str, _Tensor], config: Mapping[str, Any], wanted: _Type, title: str
 ) -> None:
     """Not through the writer, whose `ndarray.tofile` can lose its last bytes on a full disk without an error."""
-    heads = dict(zip(("attn_q", "attn_k"), _heads(config), strict=True))
+    rotated_heads = {"attn_q": config["num_attention_heads"], "attn_k": _kv_heads(config)}
     with target.open("ab") as file:
         for name in track(tensors, f"Importing {title}", console=Console(stderr=True)):
             values = tensors[name].read()
-            if count := heads.get(name.split(".")[-2]):
-                # transformers rotates each head's two halves against each other; llama.cpp rotates neighbours.
-                values = values.reshape(count, 2, -1, values.shape[-1]).swapaxes(1, 2).reshape(values.shape)
-            file.write(bytes(-file.tell() % gguf.GGUF_DEFAULT_ALIGNMENT))
+            role = name.split(".")[-2]  # As in blk.0.attn_q.weight.
+            if role in rotated_heads:
+                values = _interleaved(values, rotated_heads[role])
+            _pad(file)
             file.write(np.ascontiguousarray(gguf.quantize(values, tensors[name].target_type(wanted))).data)
-        file.write(bytes(-file.tell() % gguf.GGUF_DEFAULT_ALIGNMENT))
+        _pad(file)
+
+
+def _interleaved(values: NDArray[np.float32], heads: int) -> NDArray[np.float32]:
+    """transformers rotates each head's two halves against each other; llama.cpp rotates neighbours."""
+    return values.reshape(heads, 2, -1, values.shape[-1]).swapaxes(1, 2).reshape(values.shape)
+
+
+def _pad(file: BinaryIO) -> None:
+    file.write(bytes(-file.tell() % gguf.GGUF_DEFAULT_ALIGNMENT))
