@@ -10,6 +10,8 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
+from trimtab.core.embeddings import check_dimensions, shortened_to
+from trimtab.core.fingerprint import engine_setup
 from trimtab.engines.embedding import open_embedding_engine
 from trimtab.engines.embedding.protocol import EmbeddingEngine
 from trimtab.engines.protocol import EngineOptions
@@ -48,7 +50,7 @@ def load_embedder(
 class Embedder:
     """For any number of threads, which take turns. Close it, or use it in a `with` block.
 
-    `engine`, `tokenize` and `batches` are for Trimtab's own server, and may change in any release.
+    `engine`, `setup`, `tokenize` and `passes` are for Trimtab's own server, and may change in any release.
     """
 
     def __init__(self, engine: EmbeddingEngine, name: str) -> None:
@@ -56,6 +58,7 @@ class Embedder:
         self.engine = engine
         self.context = engine.context
         self.dimensions = engine.dimensions
+        self.setup = engine_setup(engine.info, engine.runtime, engine.context)
         self._lock = threading.Lock()
         self._closed = False
         self._has_end_marker = engine.tokenize("a")[-1:] == engine.tokenize("")[-1:]
@@ -72,16 +75,15 @@ class Embedder:
             return vector
         if not isinstance(texts, Iterable):
             raise bad_field("texts", texts, "must be a string or a list of strings")
-        self.check_dimensions(dimensions)
-        tokens = [self.tokenize(text, f"texts[{index}]", truncate=truncate) for index, text in enumerate(texts)]
+        check_dimensions(dimensions, self.dimensions)
+        tokens = self.tokenize(texts, "texts", truncate=truncate)
         none = np.empty((0, dimensions or self.dimensions), np.float32)
-        return np.concatenate([none, *self.batches(tokens, dimensions)])
+        return np.concatenate([none, *self.passes(tokens, dimensions)])
 
-    def check_dimensions(self, dimensions: int | None) -> None:
-        if dimensions is not None and (type(dimensions) is not int or not 1 <= dimensions <= self.dimensions):
-            raise bad_field("dimensions", dimensions, f"must be an integer from 1 to {self.dimensions}")
+    def tokenize(self, texts: Iterable[str], where: str, *, truncate: bool) -> list[list[int]]:
+        return [self._tokenize(text, f"{where}[{index}]", truncate=truncate) for index, text in enumerate(texts)]
 
-    def tokenize(self, text: str, where: str, *, truncate: bool) -> list[int]:
+    def _tokenize(self, text: str, where: str, *, truncate: bool) -> list[int]:
         if not isinstance(text, str):
             raise bad_field(where, text, "must be a string")
         most_characters = self.context * _CHARACTERS_PER_TOKEN
@@ -99,16 +101,15 @@ class Embedder:
             return [*tokens[: self.context - 1], tokens[-1]]
         return tokens[: self.context]
 
-    def batches(self, texts: Sequence[Sequence[int]], dimensions: int | None) -> Iterator[NDArray[np.float32]]:
+    def passes(self, texts: Sequence[Sequence[int]], dimensions: int | None) -> Iterator[NDArray[np.float32]]:
         """The vectors, from one forward pass at a time."""
         for start in range(0, len(texts), self.engine.batch_size):
             with self._lock:
                 self._check_open()
-                vectors = self.engine.embed(texts[start : start + self.engine.batch_size])[:, :dimensions]
+                vectors = self.engine.embed(texts[start : start + self.engine.batch_size])
             if not np.isfinite(vectors).all():
                 raise GenerationError("the model gave a vector that is not made of numbers")
-            lengths = np.linalg.norm(vectors, axis=1, keepdims=True)
-            yield vectors / np.maximum(lengths, np.float32(1e-12))
+            yield shortened_to(vectors, dimensions)
 
     def close(self) -> None:
         with self._lock:

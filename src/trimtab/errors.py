@@ -120,6 +120,10 @@ class UnsupportedModelError(ModelError):
     """This engine cannot run the model, though another might."""
 
 
+class EmbeddingModelError(ModelError):
+    """The model was loaded to generate text, and only embeds."""
+
+
 class MissingExtraError(ModelError):
     """An optional dependency is not installed."""
 

@@ -37,15 +37,9 @@ def load(
     """Load a Hub id, `repo:quant`, GGUF file or folder. docs/library.md describes each option."""
     options = EngineOptions(engine, slots, context, threads, repeatable, device, dtype, trust_remote_code)
     # Whatever else can be wrong is read first, since a model may take minutes to fetch.
-    defaults, template = _read_preset(preset, strict), _read_infill_template(infill_template)
-    if chat_template is not None:
-        from trimtab.text.chat import check_source
-
-        check_source(chat_template)
-    if reasoning_markers is not None and (
-        not isinstance(reasoning_markers, tuple | list) or len(reasoning_markers) != 2
-    ):
-        raise bad_field("reasoning_markers", reasoning_markers, "must be two strings: one opens, and one closes")
+    defaults = _read_preset(preset, strict)
+    template = read_infill_template(infill_template)
+    check_text_options(chat_template, reasoning_markers)
     source = os.fspath(model)
     opened = open_engine(source, options, meanwhile=lambda: import_module("trimtab.model"))
     try:
@@ -73,7 +67,17 @@ def _read_preset(preset: Knobs | str | Path | None, strict: bool) -> Knobs:
     return load_preset(preset, strict=strict)
 
 
-def _read_infill_template(given: InfillTemplate | str | Path | None) -> InfillTemplate | None:
+def check_text_options(chat_template: str | None, reasoning_markers: object) -> None:
+    if chat_template is not None:
+        from trimtab.text.chat import check_source
+
+        check_source(chat_template)
+    is_pair = isinstance(reasoning_markers, tuple | list) and len(reasoning_markers) == 2
+    if reasoning_markers is not None and not is_pair:
+        raise bad_field("reasoning_markers", reasoning_markers, "must be two strings: one opens, and one closes")
+
+
+def read_infill_template(given: InfillTemplate | str | Path | None) -> InfillTemplate | None:
     if given is None:
         return None
     from trimtab.text.infill.registry import resolve_template

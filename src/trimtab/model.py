@@ -20,6 +20,7 @@ from trimtab.backends.local.scheduler import Scheduler
 from trimtab.backends.local.stream import Stream, results_of
 from trimtab.backends.local.worker import Worker
 from trimtab.core.events import Choice, Result
+from trimtab.core.fingerprint import digest, engine_setup, fingerprint_of
 from trimtab.core.messages import checked_messages
 from trimtab.core.request import Chat, Request
 from trimtab.engines.protocol import Engine, runtime_of
@@ -46,7 +47,7 @@ _NO_KNOBS = Knobs()
 class Model:
     """Calls from several threads are batched together. Close it, or use it in a `with` block.
 
-    `engine`, `planner` and `worker` are for Trimtab's own server, and may change in any release.
+    `engine`, `planner`, `setup` and `worker` are for Trimtab's own server, and may change in any release.
     """
 
     def __init__(
@@ -77,6 +78,14 @@ class Model:
             Markers(*reasoning_markers, always=True) if reasoning_markers else markers_in(source or ""),
             strict,
         )
+        self.setup = engine_setup(info, self.runtime, engine.context) | {
+            "repeatability": self.runtime.repeatability,
+            "defaults": self.planner.defaults.to_dict(),
+            "chat_template": digest(source),
+            "infill_template": digest(repr(self.infill_template)),
+            "reasoning_markers": list(reasoning_markers) if reasoning_markers else None,
+        }
+        self.system_fingerprint = fingerprint_of(self.setup)
         Sampler(Knobs(logprobs=1), len(tokenizer)).draw(np.zeros(len(tokenizer), np.float32))  # Loads the kernels.
         self.worker = Worker(Scheduler(engine))
         weakref.finalize(self, self.worker.stop, wait=False)  # The thread is all that holds a dropped model's engine.

@@ -45,6 +45,11 @@ def weights_among(names: Collection[str], folder: Path) -> list[str]:
     return []
 
 
+def weight_paths(folder: Path) -> tuple[Path, ...]:
+    names = {path.name for path in folder.iterdir()}
+    return tuple(folder / name for name in weights_among(names, folder))
+
+
 def is_whole(folder: Path) -> bool:
     """`fetch` gets the weights last, so a snapshot that has them lacks nothing optional."""
     names = {path.name for path in folder.iterdir() if path.is_file()}

@@ -78,6 +78,7 @@ class ModelInfo:
     chat_template: str | None = None
     template_tokens: Mapping[str, str] = field(default_factory=dict)  # Such as "bos_token", for the template.
     generation_config: Mapping[str, Any] = field(default_factory=dict)  # Under transformers' names.
+    files: tuple[Path, ...] = field(default=(), compare=False)  # Those of the weights.
 
 
 @dataclass(frozen=True)

@@ -5,21 +5,29 @@ from __future__ import annotations
 import atexit
 import logging
 import threading
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor
 
 from trimtab.backends.local.job import Job
 from trimtab.backends.local.scheduler import Scheduler
 from trimtab.errors import UnavailableError
 
 _QUIET = 0.05  # Seconds without a request, after which idle work begins.
+TURN_SECONDS = 0.02  # On a shared thread. Turns of one step would slow a small model to the pace of a large one.
 _log = logging.getLogger(__name__)
 
 
 class Worker:
-    """Steps a scheduler while there is work. `submit` and `stop` are for any thread."""
+    """Steps a scheduler while there is work. `submit` and `stop` are for any thread.
+
+    Models that are given one `engine_thread` take turns on it. So they never compete for the cores, and they share one
+    team of OpenMP's threads, of which a second would make each of them sleep at every barrier.
+    """
 
     def __init__(self, scheduler: Scheduler, *, works_when_idle: bool = False) -> None:
         self.scheduler, self.works_when_idle = scheduler, works_when_idle
+        self.engine_thread: Executor | None = None
         self._arrivals: list[Job] = []
         self._stopping = False
         self._changed = threading.Condition()
@@ -82,10 +90,23 @@ class Worker:
                         return
                     busy = self._collect() or busy
             if busy:
-                busy = self.scheduler.step()
+                busy = self._take_turn(self.scheduler.step)
                 wait = 0 if busy else _QUIET if self.works_when_idle else None
             else:
                 wait = 0 if self._work_ahead() else None
+
+    def _take_turn(self, step: Callable[[], bool]) -> bool:
+        """`step` returns whether there is more to do."""
+        if self.engine_thread is None:
+            return step()
+        return self.engine_thread.submit(self._steps_of_a_turn, step).result()
+
+    def _steps_of_a_turn(self, step: Callable[[], bool]) -> bool:
+        deadline = time.monotonic() + TURN_SECONDS
+        while step():
+            if self._arrivals or self._stopping or time.monotonic() > deadline:
+                return True
+        return False
 
     def _collect(self) -> bool:
         arrivals, self._arrivals = self._arrivals, []
@@ -95,7 +116,7 @@ class Worker:
 
     def _work_ahead(self) -> bool:
         try:
-            return self.scheduler.work_ahead()
+            return self._take_turn(self.scheduler.work_ahead)
         except Exception:
             _log.exception("Evaluating a reply ahead of its next turn failed")
             return False

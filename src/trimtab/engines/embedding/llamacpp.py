@@ -12,15 +12,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trimtab.engines.embedding.recipe import checkpoint_folder, has_recipe, read_recipe
+from trimtab.engines.llamacpp import library
 from trimtab.engines.llamacpp.importer import cached_import
 from trimtab.engines.llamacpp.sources import gguf_for
 from trimtab.engines.llamacpp.weights import Weights, forget_errors, last_error, llama
-from trimtab.engines.protocol import EngineOptions
+from trimtab.engines.protocol import EngineOptions, Runtime
 from trimtab.errors import GenerationError, ModelError
 
 _BATCH_SIZE = 32
 _TYPES = {"auto": "F16", "float32": "F32", "float16": "F16", "bfloat16": "BF16"}
-_POOLED = tuple(map(str, (llama.LLAMA_POOLING_TYPE_MEAN, llama.LLAMA_POOLING_TYPE_CLS, llama.LLAMA_POOLING_TYPE_LAST)))
 
 
 class LlamaCppEmbedding:
@@ -39,9 +39,10 @@ class LlamaCppEmbedding:
             self.context = options.context_for(self._weights.trained_context)
         weights = self._weights
         self.info = weights.info
-        if weights.metadata(f"{self.info.architecture}.pooling_type") not in _POOLED:
+        if not weights.pools:
             raise ModelError(f"{model} is not an embedding model: it does not say how to pool its tokens")
-        self.vocab_size = weights.vocab_size
+        device = "gpu" if weights.on_gpu else "cpu"
+        self.runtime = Runtime(self.name, library.build(), device, self.info.quantization)
         self.dimensions: int = llama.llama_model_n_embd_out(weights.handle)
         # The texts beside it in a pass move a vector's last bits.
         self.batch_size = 1 if options.repeatable and not weights.on_gpu else _BATCH_SIZE

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Protocol
 
-from trimtab.engines.protocol import ModelInfo
+from trimtab.engines.protocol import ModelInfo, Runtime
 
 if TYPE_CHECKING:
     import numpy as np
@@ -17,9 +17,9 @@ class EmbeddingEngine(Protocol):
 
     name: str
     info: ModelInfo
+    runtime: Runtime
     context: int  # The most tokens in one text.
     dimensions: int
-    vocab_size: int
     batch_size: int  # The most texts in one call of `embed`.
 
     def tokenize(self, text: str) -> list[int]:

@@ -10,8 +10,9 @@ import torch
 import transformers
 from numpy.typing import NDArray
 
+from trimtab.engines.checkpoint import weight_paths
 from trimtab.engines.embedding.recipe import checkpoint_folder, read_recipe
-from trimtab.engines.protocol import EngineOptions, ModelInfo
+from trimtab.engines.protocol import EngineOptions, ModelInfo, Runtime
 from trimtab.engines.transformers.loading import device_for, explained
 
 _BATCH_SIZE = 32
@@ -37,14 +38,16 @@ class TransformersEmbedding:
             self._tokenizer = recipe.prepared(source.backend_tokenizer)
             network: Any = transformers.AutoModel.from_pretrained(folder, dtype=dtype, trust_remote_code=trusted)
             self._network = network.to(self._device).eval()
-        self.vocab_size: int = network.config.vocab_size
         self._padding = source.pad_token_id or 0
         self.dimensions: int = network.config.hidden_size
         self.info = ModelInfo(
             architecture=network.config.model_type,
             quantization=str(network.dtype).removeprefix("torch."),
             parameters=network.num_parameters(),
+            files=weight_paths(folder),
         )
+        build = f"transformers {transformers.__version__}, torch {torch.__version__}"
+        self.runtime = Runtime(self.name, build, str(self._device), self.info.quantization)
 
     def tokenize(self, text: str) -> list[int]:
         return list(self._tokenizer.encode(text).ids)

@@ -17,7 +17,7 @@ from typing import Any
 import llama_cpp
 
 from trimtab.engines.protocol import ModelInfo
-from trimtab.errors import ModelError, UnavailableError, UnsupportedModelError
+from trimtab.errors import EmbeddingModelError, ModelError, UnavailableError, UnsupportedModelError
 from trimtab.text.tokenizer import Tokenizer
 
 llama: Any = llama_cpp  # Its annotations describe Python values, where ctypes takes and gives pointers.
@@ -90,6 +90,7 @@ class Weights:
 
     def __init__(self, files: Sequence[Path], device: str = "cpu", *, repack: bool = True, vocab_only: bool = False):
         self._name, self.on_gpu = files[0].name, wants_gpu(device)
+        self._files = tuple(files)
         params = llama.llama_model_default_params()
         params.vocab_only, params.use_extra_bufts = vocab_only, repack
         params.n_gpu_layers = -1 if self.on_gpu else 0
@@ -110,9 +111,17 @@ class Weights:
 
     def check_causal(self) -> None:
         """llama.cpp also loads embedding, translation and diffusion models, and would abort on decoding them."""
+        if self.pools:
+            raise EmbeddingModelError(f"{self._name} is an embedding model, and not a causal language model")
         causal = self.metadata(f"{self.metadata('general.architecture')}.attention.causal") != "false"
         if not causal or llama.llama_model_has_encoder(self.handle) or llama.llama_model_is_diffusion(self.handle):
             raise ModelError(f"{self._name} is not a causal language model")
+
+    @property
+    def pools(self) -> bool:
+        """Whether the file says how its tokens' vectors become one."""
+        kinds = (llama.LLAMA_POOLING_TYPE_MEAN, llama.LLAMA_POOLING_TYPE_CLS, llama.LLAMA_POOLING_TYPE_LAST)
+        return self.metadata(f"{self.metadata('general.architecture')}.pooling_type") in map(str, kinds)
 
     @property
     def trained_context(self) -> int | None:
@@ -159,6 +168,7 @@ class Weights:
                 if token >= 0
             },
             generation_config=config | json.loads(self.metadata(GENERATION_CONFIG_KEY) or "{}"),
+            files=self._files,
         )
 
     def metadata(self, key: str) -> str | None:

@@ -76,6 +76,7 @@ def load_text_side(folder: Path, network: Any, options: EngineOptions) -> tuple[
         chat_template=template.get("default") if isinstance(template, dict) else template,
         template_tokens={name: text for name, text in source.special_tokens_map.items() if isinstance(text, str)},
         generation_config=checkpoint.read_json(folder / "generation_config.json", optional=True),
+        files=checkpoint.weight_paths(folder),
     )
 
 
