@@ -6,7 +6,6 @@ from pathlib import Path
 
 from trimtab.apis.prompts import DISPENSABLE, LACKS
 from trimtab.apis.registry import DIALECTS
-from trimtab.apis.target import UNSENT
 from trimtab.apis.writing import REFINEMENTS, behaviour
 from trimtab.knobs import KNOBS
 from trimtab.knobs.steps import SWITCHES
@@ -33,23 +32,23 @@ def table(heading, kind, names):
 
 
 def cell(api, name, kind):
-    sents = [sent for target in api.targets if (sent := getattr(target, kind).get(name))]
-    names = dict.fromkeys(f"`{sent.name.lstrip('.')}`" for sent in sents if sent.name)
-    implied = "implied" if UNSENT in sents else "–"
+    rows = [row for target in api.targets if (row := getattr(target, kind).get(name))]
+    names = dict.fromkeys(f"`{field}`" for row in rows for field in (row.name, *row.along) if field)
+    implied = "implied" if any(not row.caveats for row in rows) else "–"
     return (", ".join(names) or implied) + (r" \*" if notes_on(api, name, kind) else "")
 
 
 def notes_on(api, name, kind):
     """What the API does with a knob or a part: each in words, with the routes on which, if not on all."""
-    sents = {target: getattr(target, kind).get(name) for target in api.targets}
+    rows = {target: getattr(target, kind).get(name) for target in api.targets}
     notes = {}
-    for target, sent in sents.items():
-        whys = [caveat.why for caveat in sent.caveats] if sent else []
-        if kind == "knobs" and not sent:
-            whys = [behaviour(target, name)] if name in target.fixed else ["has no field"] * any(sents.values())
+    for target, row in rows.items():
+        whys = [caveat.why for caveat in row.caveats] if row else []
+        if kind == "knobs" and not row:
+            whys = [behaviour(target, name)] if name in target.fixed else ["has no field"] * any(rows.values())
         for why in whys:
             notes.setdefault(why, []).append(f"`{target.path}`")
-    everywhere = len(api.targets) if kind == "knobs" else sum(map(bool, sents.values()))
+    everywhere = len(api.targets) if kind == "knobs" else sum(map(bool, rows.values()))
     return [why if len(paths) == everywhere else f"{why}, on {' and '.join(paths)}" for why, paths in notes.items()]
 
 

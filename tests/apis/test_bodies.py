@@ -10,8 +10,7 @@ import pytest
 import trimtab
 from tests.apis.wire import ASK, GENERATING, TOOLS, WEATHER, messages_in
 from trimtab import RequestError
-from trimtab.apis.registry import DIALECTS
-from trimtab.apis.routes import ROUTES
+from trimtab.apis.registry import DIALECTS, ROUTES
 from trimtab.knobs.names import SPELLINGS
 
 POSTS = {f"{route.path}-{index}": route for index, route in enumerate(ROUTES) if route.method == "POST"}
@@ -101,7 +100,7 @@ def bodies_for(name, count):
     return (mutated(rng, route, rng.choice(sound)) for _ in range(count))
 
 
-COUNTS = [30, pytest.param(500, marks=pytest.mark.sweep)]
+COUNTS = [60, pytest.param(500, marks=pytest.mark.sweep)]
 
 
 @pytest.mark.parametrize(("path", "body"), SOUND)

@@ -10,9 +10,9 @@ from tests.apis.test_every_route import streamed_text, text_of
 from tests.apis.wire import GENERATING, loads, messages_in, with_knobs
 from trimtab import RequestError
 from trimtab.apis.body import Body
+from trimtab.apis.registry import ROUTES
+from trimtab.apis.reply import compact
 from trimtab.apis.route import ServedModel as Served
-from trimtab.apis.route import compact
-from trimtab.apis.routes import ROUTES
 from trimtab.core.events import Delta, Finish, Result, Start
 
 
@@ -61,6 +61,6 @@ def test_the_model_is_described_from_its_name_alone(path):
 
 
 def test_translating_loads_nothing_heavy():
-    code = "import sys, trimtab.apis.translate, trimtab.apis.routes; print(*sys.modules)"
+    code = "import sys, trimtab.apis.translate, trimtab.apis.registry; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert {"numpy", "numba", "pydantic", "jinja2", "httpx"}.isdisjoint(loaded)

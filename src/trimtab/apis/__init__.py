@@ -1,1 +1,21 @@
-"""One module for each API: its names, ranges, defaults and reply shapes."""
+"""The APIs that Trimtab speaks. Each is the module or package of its name, whose `API` holds all that is known of it.
+
+This is the one list of them. It imports nothing, so that the command line's help can read it at no cost.
+"""
+
+# Each API's name, and whether a gateway can stand in front of it. Where a body could be several APIs', the first wins.
+_APIS = {
+    "trimtab": False,
+    "openai": True,
+    "vllm": True,
+    "sglang": True,
+    "tgi": True,
+    "ollama": True,
+    "llamacpp": True,
+    "mistral": False,
+    "transformers": False,
+}
+
+API_NAMES = tuple(_APIS)
+# OpenAI's comes last, since it is the choice for a server that has no entry of its own.
+UPSTREAM_NAMES = tuple(sorted((name for name in _APIS if _APIS[name]), key=lambda name: name == "openai"))

@@ -1,4 +1,4 @@
-"""`Api`: all that Trimtab knows of one dialect, for use without a model."""
+"""`Api`: all that Trimtab knows of one API."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from trimtab.apis.body import Body
 from trimtab.apis.dialect import Dialect
 from trimtab.apis.prompts import kind_of
-from trimtab.apis.route import Call, ServedModel
-from trimtab.apis.target import Target
+from trimtab.apis.route import Call, Route, ServedModel
+from trimtab.apis.upstream import Fetch, Upstream
 from trimtab.core.request import Prompt, Request
 from trimtab.errors import RequestError, brief
 from trimtab.knobs import Knobs
@@ -19,8 +19,8 @@ _NO_MODEL = ServedModel("")
 _STAND_INS = {"messages": [{"role": "user", "content": " "}]}
 
 
-class Asked(NamedTuple):
-    """A body, read. If it held no prompt, `prompts` is 0 and `request` has a stand-in."""
+class ParsedRequest(NamedTuple):
+    """A body, read without a model. If it held no prompt, `prompts` is 0 and `request` has a stand-in."""
 
     request: Request
     prompts: int
@@ -41,11 +41,18 @@ class Asked(NamedTuple):
 
 @dataclass(frozen=True)
 class Api:
-    """`readers` are the API's routes, by the field that holds the prompt; the last reads a body that has none."""
-
-    dialect: Dialect
+    # The routes that a request can be written for. The first is for knobs without a prompt.
+    targets: tuple[Dialect, ...]
+    # The handlers that read its bodies, by the field that holds the prompt. The last reads a body that has none.
     readers: Mapping[str, Callable[[Body, ServedModel], Call]]
-    targets: tuple[Target, ...]  # The first is for knobs without a prompt.
+    routes: tuple[Route, ...] = ()
+    upstream: type[Upstream] | None = None
+    # Whether a body that came without a route, as in a file, is this API's.
+    recognises: Callable[[Mapping[str, Any]], bool] = lambda body: False
+
+    @property
+    def dialect(self) -> Dialect:
+        return self.targets[0]
 
     @property
     def name(self) -> str:
@@ -53,28 +60,33 @@ class Api:
 
     @property
     def title(self) -> str:
-        return self.targets[0].title
+        return self.dialect.title
 
-    def read(self, body: Mapping[str, Any]) -> Asked:
+    def read(self, body: Mapping[str, Any]) -> ParsedRequest:
         """Read a request as its route would. Without a prompt, knobs that the API nests may also come bare."""
         if not isinstance(body, Mapping) or not all(isinstance(key, str) for key in body):
             raise RequestError(f"a request must be an object, not {brief(body)}")
-        key = next((key for key in self.readers if body.get(key) is not None), None)
-        if key is not None:
-            call = self.readers[key](Body(body), _NO_MODEL)
-            return Asked(call.requests[0], len(call.requests), call.stream)
-        key, holder = [*self.readers][-1], self.dialect.knobs_in
+        for key, handle in self.readers.items():
+            if body.get(key) is not None:
+                call = handle(Body(body), _NO_MODEL)
+                return ParsedRequest(call.requests[0], len(call.requests), call.stream)
+        holder = self.dialect.knobs_in
         if holder and holder not in body:
             outer = {"model", "stream", *self.dialect.outer}
             inner = {name: value for name, value in body.items() if name not in outer}
             body = {name: value for name, value in body.items() if name in outer} | {holder: inner}
+        key = list(self.readers)[-1]
         call = self.readers[key](Body({**body, key: _STAND_INS.get(key, " ")}), _NO_MODEL)
-        return Asked(call.requests[0], 0, body.get("stream") is True)
+        return ParsedRequest(call.requests[0], 0, body.get("stream") is True)
 
-    def target(self, path: str) -> Target:
+    def connect(self, fetch: Fetch) -> Upstream:
+        assert self.upstream is not None
+        return self.upstream(self, fetch)
+
+    def target(self, path: str) -> Dialect:
         return {target.path: target for target in self.targets}[path]
 
-    def target_for(self, prompt: Prompt) -> Target:
+    def target_for(self, prompt: Prompt) -> Dialect:
         """The first route that takes this kind of prompt, or else the first that takes text."""
         kinds = (kind_of(prompt), "prompt")
         return next((target for kind in kinds for target in self.targets if kind in target.parts), self.targets[0])

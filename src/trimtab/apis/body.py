@@ -1,88 +1,203 @@
-"""`Body`: the fields of a request that are not knobs, read with strict types."""
+"""`Body`: the fields of a request that are not knobs, checked against the `TypedDict` that declares them.
+
+OpenAPI's schemas come from the same declarations, through pydantic. The check here does without it, because
+`translate` and `explain` must start quickly, and because it also has to name unknown fields at any depth.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from typing import Any, TypeAlias, TypeVar, overload
+import re
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cache
+from itertools import islice
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, Required, TypeAlias, TypeVar, Union, get_args, get_origin, get_type_hints
 
-from trimtab.errors import bad_field
+from typing_extensions import TypedDict, is_typeddict
 
-T = TypeVar("T")
-_WORDS = {str: "a string", bool: "true or false", int: "an integer", list: "a list", dict: "an object"}
-# The keys that an object may hold, each with the shape of its own value, or None where that is free.
-Shape: TypeAlias = Mapping[str, "Shape | None"]
+from trimtab.errors import RequestError, bad_field, brief
+
+Json: TypeAlias = dict[str, Any]
+Declared = TypeVar("Declared")
+MOST_NAMED = 32  # Unknown fields past this many are only counted, since looking for a near miss is slow.
+_WORDS = {
+    str: "a string",
+    bool: "true or false",
+    int: "an integer",
+    float: "a number",
+    list: "a list",
+    dict: "an object",
+}
+_TAGS = ("type", "role")  # The fields that tell the objects of a union apart.
 
 
-def shape(*free: str, **nested: Shape) -> Shape:
-    return {**dict.fromkeys(free), **nested}
+@dataclass(frozen=True, eq=False)
+class Requirement:
+    """Narrows a type, inside `Annotated`. `schema` says the same as `holds`, in JSON Schema."""
+
+    rule: str
+    holds: Callable[[Any], object]
+    schema: Json
+
+    def __get_pydantic_json_schema__(self, core_schema: object, handler: Callable[[object], Json]) -> Json:
+        return handler(core_schema) | self.schema
+
+
+def at_least(least: int) -> Requirement:
+    return Requirement(f"must be a 64-bit integer ≥ {least}", lambda value: least <= value < 2**63, {"minimum": least})
+
+
+NOT_EMPTY = Requirement("must not be empty", len, {"minItems": 1})
+TokenIds: TypeAlias = Annotated[list[int], NOT_EMPTY]
+
+
+class ModelBody(TypedDict, total=False):
+    model: str
+
+
+class GeneratingBody(ModelBody, total=False):
+    stream: bool
 
 
 class Body:
-    """Remembers which fields were taken, so that the dialect reads all the rest and nothing goes unnoticed."""
+    """Remembers what has not been read, so that the dialect gets all the rest and nothing goes unnoticed."""
 
-    def __init__(self, fields: Mapping[str, Any], where: str = "") -> None:
-        self.fields, self._where = fields, where
+    def __init__(self, fields: Mapping[str, Any]) -> None:
+        self.fields = fields
         self.warnings: list[str] = []
-        self._taken: set[str] = set()
-        self._inner: dict[str, Body] = {}
-        self._strays: dict[str, Any] = {}
+        self.known_names: set[str] = set()
+        self._unread = {key: value for key, value in fields.items() if value is not None}
 
-    def raw(self, name: str, known: Shape | None = None) -> Any:
-        """A field that the caller checks. Keys within it that are not `known` count as unread."""
-        self._taken.add(name)
-        return self.peek(name, known)
-
-    def peek(self, name: str, known: Shape | None = None) -> Any:
-        """As `raw`, but the field itself stays unread."""
-        value = self.fields.get(name)
-        if known is not None:
-            self._strays.update(_strays(value, known, self._where + name))
-        return value
-
-    @overload
-    def take(self, name: str, kind: type[T]) -> T | None: ...
-    @overload
-    def take(self, name: str, kind: type[T], default: T) -> T: ...
-    def take(self, name: str, kind: type[T], default: T | None = None) -> T | None:
-        return default if self.raw(name) is None else self.require(name, kind)
-
-    def require(self, name: str, kind: type[T]) -> T:
-        value = self.raw(name)
-        if type(value) is not kind:
-            raise bad_field(self._where + name, value, f"must be {_WORDS[kind]}")
-        return value
-
-    def count(self, name: str, least: int = 0) -> int | None:
-        """An integer of 64 bits at most."""
-        value = self.take(name, int)
-        if value is not None and not least <= value < 2**63:
-            raise bad_field(self._where + name, value, f"must be a 64-bit integer ≥ {least}")
-        return value
-
-    def inner(self, name: str) -> Body:
-        if name not in self._inner:
-            self._inner[name] = Body(self.take(name, dict, {}), f"{self._where}{name}.")
-        return self._inner[name]
-
-    def unread(self) -> dict[str, Any]:
-        """Every field that was not taken and is not null, at any depth, by its dotted path."""
-        own = {self._where + key: value for key, value in self.fields.items() if key not in self._taken}
-        fields = {key: value for key, value in (own | self._strays).items() if value is not None}
-        for inner in self._inner.values():
-            fields |= inner.unread()
+    def read(self, declaration: type[Declared]) -> Declared:
+        """The declared fields that are not null. Undeclared ones stay unread, by their dotted paths."""
+        self._unread = {}
+        fields: Declared = self.check(self.fields, declaration, "")
         return fields
 
-    def names(self) -> list[str]:
-        """The fields that were asked for, whether or not they are there."""
-        return [*self._taken, *(name for inner in self._inner.values() for name in inner.names())]
+    def take_unread(self) -> Json:
+        unread = self._unread
+        self._unread = {}
+        return unread
+
+    def all_warnings(self) -> list[str]:
+        """For a route that takes no knobs, to which any unread field is unknown."""
+        return [*self.warnings, *map(ignored, islice(self._unread, MOST_NAMED))]
+
+    def check(self, value: Any, annotation: object, where: str) -> Any:
+        """`value` without its null and undeclared fields. `where` is its place in the body."""
+        if hasattr(value, "model_dump"):  # A reply from a client library, passed to `translate` as it came.
+            value = value.model_dump()
+        forms = _forms_of(annotation)
+        fitting = [form for form in forms if form.fits(value)]
+        if not fitting:
+            raise bad_field(where, value, f"must be {_in_words(forms)}")
+        if len(fitting) > 1 and isinstance(value, Mapping):
+            fitting = [_form_by_tag(value, fitting, where)]
+        for form in fitting[:-1]:
+            with suppress(RequestError):
+                return self._check_form(value, form, where)
+        return self._check_form(value, fitting[-1], where)
+
+    def _check_form(self, value: Any, form: _Form, where: str) -> Any:
+        for requirement in form.requirements:
+            if not requirement.holds(value):
+                raise bad_field(where, value, requirement.rule)
+        if form.fields is not None:
+            return self._check_object(value, form.fields, form.required, where)
+        if form.kind is not list:
+            return value
+        if form.items is Any or {*map(type, value)} == {form.items}:  # A million token ids take no longer than this.
+            return list(value)
+        return [self.check(item, form.items, f"{where}[{index}]") for index, item in enumerate(value)]
+
+    def _check_object(self, value: Json, fields: Json, required: tuple[str, ...], where: str) -> Json:
+        prefix = f"{where}." if where else ""
+        if "[" not in where:
+            self.known_names.update(fields)
+        checked = {}
+        for key in (*required, *value):
+            if key in checked or (value.get(key) is None and key not in required):
+                continue
+            if key in fields:
+                checked[key] = self.check(value.get(key), fields[key], prefix + key)
+            else:  # The items of a list share one path, so a key that every message holds is named once.
+                self._unread[re.sub(r"\[\d+\]", "[]", prefix) + str(key)] = value[key]
+        return checked
 
 
-def _strays(value: object, known: Shape, where: str) -> Iterator[tuple[str, object]]:
-    """The items of a list share one path, so a key that every message holds is named once."""
-    items, where = (value, f"{where}[]") if isinstance(value, list) else ([value], where)
-    for item in items:
-        for key, inner in item.items() if isinstance(item, dict) else ():
-            if key not in known:
-                yield f"{where}.{key}", inner
-            elif (nested := known[key]) is not None:
-                yield from _strays(inner, nested, f"{where}.{key}")
+def ignored(key: str) -> str:
+    return f"the unknown field {brief(key)} was ignored"
+
+
+@dataclass(frozen=True)
+class _Form:
+    """One of the forms that a type allows: a kind of JSON value, and what narrows it."""
+
+    kind: type
+    choices: tuple[object, ...] = ()
+    items: object = Any
+    fields: Json | None = None
+    required: tuple[str, ...] = ()
+    requirements: tuple[Requirement, ...] = ()
+    tags: Mapping[str, tuple[object, ...]] = field(default_factory=dict)
+
+    def fits(self, value: object) -> bool:
+        if self.kind is list:
+            return isinstance(value, list | tuple)
+        if self.kind is dict:
+            return isinstance(value, Mapping)
+        if self.kind is float:
+            return type(value) in (int, float)
+        return self.kind is object or (type(value) is self.kind and (not self.choices or value in self.choices))
+
+    def allows_tag(self, tag: str, value: object) -> bool:
+        if value is None:
+            return tag not in self.required
+        return tag not in self.tags or value in self.tags[tag]
+
+
+@cache
+def _forms_of(annotation: Any) -> tuple[_Form, ...]:
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if origin in (Union, UnionType):
+        return tuple(form for option in arguments for form in _forms_of(option))
+    if origin is Required:
+        return _forms_of(arguments[0])
+    if origin is Annotated:
+        return tuple(replace(form, requirements=arguments[1:]) for form in _forms_of(arguments[0]))
+    if origin is Literal:
+        return (_Form(str, choices=arguments),)
+    if origin is list:
+        return (_Form(list, items=arguments[0]),)
+    if is_typeddict(annotation):
+        fields = declared_fields(annotation)
+        required = tuple(name for name, hint in fields.items() if getattr(hint, "__origin__", None) is Required)
+        choices = {tag: _forms_of(fields[tag])[0].choices for tag in _TAGS if tag in fields}
+        tags = {tag: values for tag, values in choices.items() if values}
+        return (_Form(dict, fields=fields, required=required, tags=tags),)
+    return (_Form(object if annotation is Any else origin or annotation),)
+
+
+def declared_fields(declaration: type) -> Json:
+    return get_type_hints(declaration, include_extras=True)
+
+
+def _form_by_tag(value: Mapping[str, Any], forms: list[_Form], where: str) -> _Form:
+    for tag in _TAGS:
+        allowing = [form for form in forms if form.allows_tag(tag, value.get(tag))]
+        if not allowing:
+            choices = tuple(choice for form in forms for choice in form.tags.get(tag, ()))
+            raise bad_field(f"{where}.{tag}", value.get(tag), f"must be {_in_words((_Form(str, choices),))}")
+        forms = allowing
+    return forms[0]
+
+
+def _in_words(forms: tuple[_Form, ...]) -> str:
+    words: list[str] = []
+    for form in forms:
+        if form.kind is not NoneType:
+            words += [f'"{choice}"' for choice in form.choices] or [_WORDS[form.kind]]
+    *others, last = dict.fromkeys(words)
+    return f"{', '.join(others)} or {last}" if others else last

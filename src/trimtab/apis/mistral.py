@@ -4,78 +4,66 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import partial
+from typing import Required
 
-from trimtab.apis import schemas
 from trimtab.apis.api import Api
-from trimtab.apis.body import Body
-from trimtab.apis.dialect import Field
+from trimtab.apis.body import Body, GeneratingBody, Json
+from trimtab.apis.dialect import Field, only_read, same
 from trimtab.apis.openai import routes as openai
-from trimtab.apis.openai.fields import OPENAI, for_chat
-from trimtab.apis.openai.replies import ChatReply
+from trimtab.apis.openai.knobs import CHAT_PATH, OPENAI, response_format, schema_format
+from trimtab.apis.openai.replies import ChatReply, Completion
 from trimtab.apis.openai.replies import error_shape as openai_error
-from trimtab.apis.openai.targets import CHAT_PATH, schema_format
-from trimtab.apis.prompts import CHAT_PARTS, ENVELOPE, prompt_and_suffix
-from trimtab.apis.route import Call, Json, Route, ServedModel
-from trimtab.apis.target import Sent, Target, at_most, same
-from trimtab.apis.values import signed_seed
+from trimtab.apis.prompts import CHAT_PARTS, ENVELOPE, SUFFIX
+from trimtab.apis.route import Call, Route, ServedModel
+from trimtab.apis.values import at_most, signed_seed, switched_logprobs, unless_empty
 from trimtab.errors import TrimtabError
-from trimtab.knobs.steps import DEFAULT_ORDER
 from trimtab.text.infill.prompt import Infill
 
 _FIM_PATH = "/v1/fim/completions"
-MISTRAL = replace(OPENAI, name="mistral", fields={**OPENAI.fields, "random_seed": Field("seed", signed_seed)})
+_MISTRAL = replace(
+    OPENAI,
+    name="mistral",
+    title="Mistral",
+    rows=(
+        *only_read(OPENAI.rows),
+        Field("top_p", always=True),
+        Field("temperature", caveats=[at_most("temperature", 1.5)], always=True),
+        Field("stop", read=unless_empty),
+        Field("random_seed", "seed", read=signed_seed, write=lambda seed: seed % 2**63),
+        Field("max_tokens", "max_output_tokens"),
+    ),
+)
+_FIM = _MISTRAL.with_rows(
+    Field("min_tokens", "min_output_tokens"), path=_FIM_PATH, prompt_rows=(*ENVELOPE, Field("prompt"), SUFFIX)
+)
+_CHAT = _MISTRAL.with_rows(
+    *same("frequency_penalty", "presence_penalty", "n"),
+    *only_read([switched_logprobs()]),
+    response_format(write=partial(schema_format, strict=True)),
+    path=CHAT_PATH,
+    prompt_rows=CHAT_PARTS,
+)
+
+
+class FimBody(GeneratingBody, total=False):
+    prompt: Required[str]
+    suffix: str
 
 
 def _fill_in(body: Body, served: ServedModel) -> Call:
-    body.take("model", str)
-    prefix, suffix, stream = body.require("prompt", str), body.take("suffix", str), body.take("stream", bool, False)
-    requests = MISTRAL.read(body).requests([prefix if suffix is None else Infill(prefix, suffix)])
-    return Call(requests, ChatReply(served.name, usage_at_finish=True), stream)
+    fields = body.read(FimBody)
+    prompt = Infill(fields["prompt"], fields["suffix"]) if "suffix" in fields else fields["prompt"]
+    reply = ChatReply(served.name, usage_at_finish=True)
+    return Call(_FIM.read(body).requests([prompt]), reply, fields.get("stream", False))
 
 
 def _error_shape(error: TrimtabError) -> Json:
     return {"object": "error", **openai_error(error)["error"]}
 
 
-ROUTES = (
-    Route(
-        "POST",
-        _FIM_PATH,
-        _fill_in,
-        _error_shape,
-        "Fill in before a suffix, as Mistral does",
-        MISTRAL,
-        schemas.ENVELOPE | {"prompt": schemas.TEXT, "suffix": schemas.TEXT},
-        ["prompt"],
-    ),
-)
-
-_KNOBS = {
-    **same("top_p", always=True),
-    **same("stop"),
-    "temperature": Sent("temperature", at_most("temperature", 1.5), always=True),
-    "seed": Sent("random_seed", write=lambda seed: seed % 2**63),
-    "max_output_tokens": Sent("max_tokens"),
-}
+_SUMMARY = "Fill in before a suffix, as Mistral does"
 API = Api(
-    MISTRAL,
-    {"messages": partial(openai.chat, dialect=for_chat(MISTRAL)), "prompt": _fill_in},
-    (
-        Target(
-            "Mistral",
-            _FIM_PATH,
-            ENVELOPE | same("prompt") | {"suffix": Sent("suffix", write=prompt_and_suffix)},
-            _KNOBS | {"min_output_tokens": Sent("min_tokens")},
-            DEFAULT_ORDER,
-        ),
-        Target(
-            "Mistral",
-            CHAT_PATH,
-            CHAT_PARTS,
-            _KNOBS
-            | same("frequency_penalty", "presence_penalty", "n")
-            | {"json_schema": Sent("response_format", write=partial(schema_format, strict=True))},
-            DEFAULT_ORDER,
-        ),
-    ),
+    targets=(_FIM, _CHAT),
+    readers={"messages": partial(openai.chat, dialect=_CHAT), "prompt": _fill_in},
+    routes=(Route("POST", _FIM_PATH, _fill_in, _error_shape, _SUMMARY, body=FimBody, dialect=_FIM, reply=Completion),),
 )

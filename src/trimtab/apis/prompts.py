@@ -4,16 +4,22 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
-from typing import Any
 
-from trimtab.apis.dialect import Sets
-from trimtab.apis.target import Sent, same
+from trimtab.apis.body import Json
+from trimtab.apis.dialect import Field, same
+from trimtab.apis.reading import Several
 from trimtab.core.messages import Message
 from trimtab.core.request import Chat, Prompt, Request
 from trimtab.text.infill.prompt import Infill
 from trimtab.text.tools import AUTO
 
-# What an API lacks when it lacks a part. Without the last four, it still does much the same.
+# What an API lacks when it lacks a part. Without these, it still does much the same.
+DISPENSABLE = {
+    "parallel_tool_calls": "may make several calls",
+    "files": "takes no other files as context",
+    "n_indent": "does not stop at a line that is indented less",
+    "t_max_predict_ms": "has no time limit",
+}
 LACKS = {
     "prompt": "takes no raw text on this route",
     "token_ids": "takes no token ids",
@@ -25,12 +31,8 @@ LACKS = {
     "continue_final_message": "cannot continue a message",
     "echo": "cannot echo or score the prompt",
     "evaluate_only": "cannot evaluate a prompt without continuing it",
-    "parallel_tool_calls": "may make several calls",
-    "files": "takes no other files as context",
-    "n_indent": "does not stop at a line that is indented less",
-    "t_max_predict_ms": "has no time limit",
+    **DISPENSABLE,
 }
-DISPENSABLE = tuple(LACKS)[-4:]
 
 
 def kind_of(prompt: Prompt) -> str:
@@ -39,10 +41,10 @@ def kind_of(prompt: Prompt) -> str:
     return kinds.get(type(prompt), "token_ids")
 
 
-def parts_of(request: Request) -> dict[str, Any]:
+def parts_of(request: Request) -> Json:
     """The parts that a request has, by name."""
     prompt = request.prompt
-    options: dict[str, Any] = {
+    options: Json = {
         "echo": request.echo,
         "evaluate_only": request.evaluate_only,
         "n_indent": request.min_indent,
@@ -50,47 +52,49 @@ def parts_of(request: Request) -> dict[str, Any]:
     }
     if isinstance(prompt, Infill):
         options["files"] = prompt.files
-    if not isinstance(prompt, Chat):
-        return {kind_of(prompt): prompt} | {name: value for name, value in options.items() if value}
-    options |= {"chat_template_kwargs": prompt.variables, "continue_final_message": prompt.continue_final}
-    if tools := prompt.tools:
-        named = tools.only and {"type": "function", "function": {"name": tools.only}}
+    if isinstance(prompt, Chat):
+        options |= _chat_options(prompt)
+    main = prompt.messages if isinstance(prompt, Chat) else prompt
+    return {kind_of(prompt): main} | {name: value for name, value in options.items() if value}
+
+
+def _chat_options(chat: Chat) -> Json:
+    options: Json = {"chat_template_kwargs": chat.variables, "continue_final_message": chat.continue_final}
+    if tools := chat.tools:
         options["tools"] = tools.tools
-        options["tool_choice"] = tools.choice != AUTO and (named or tools.choice)
-        options["parallel_tool_calls"] = not tools.parallel and not named
-    return {"messages": prompt.messages} | {name: value for name, value in options.items() if value}
+        if tools.only:
+            options["tool_choice"] = {"type": "function", "function": {"name": tools.only}}
+        else:
+            options["tool_choice"] = tools.choice if tools.choice != AUTO else None
+            options["parallel_tool_calls"] = not tools.parallel
+    return options
 
 
-def _openai_messages(messages: Sequence[Message]) -> list[Message]:
+def _openai_messages(messages: Sequence[Message]) -> list[Json]:
     """A call's arguments go back to being JSON text."""
 
-    def call(index: int, made: Message) -> Message:
+    def call(index: int, made: Json) -> Json:
         arguments = json.dumps(made["function"]["arguments"], ensure_ascii=False)
         return {"id": f"call_{index}", **made, "function": made["function"] | {"arguments": arguments}}
 
-    return [
-        message | {"tool_calls": [call(*entry) for entry in enumerate(message["tool_calls"])]}
-        if "tool_calls" in message
-        else message
-        for message in messages
-    ]
-
-
-def prompt_and_suffix(infill: Infill) -> Sets:
-    return Sets(prompt=infill.prefix, suffix=infill.suffix)
+    written = [dict(message) for message in messages]
+    for message in written:
+        if "tool_calls" in message:
+            message["tool_calls"] = [call(index, made) for index, made in enumerate(message["tool_calls"])]
+    return written
 
 
 ENVELOPE = same("model", "stream")
-CHAT_PARTS = ENVELOPE | {
-    "messages": Sent("messages", write=_openai_messages),
-    "tools": Sent("tools"),
-    "tool_choice": Sent("tool_choice"),
-    "parallel_tool_calls": Sent("parallel_tool_calls", write=lambda _: False),
-}
-TEMPLATE_PARTS = {
-    "chat_template_kwargs": Sent("chat_template_kwargs"),
-    "continue_final_message": Sent(
-        "continue_final_message", write=lambda _: Sets(continue_final_message=True, add_generation_prompt=False)
-    ),
-}
-TEXT_PARTS = ENVELOPE | {"prompt": Sent("prompt"), "token_ids": Sent("prompt")}
+CHAT_PARTS = (
+    *ENVELOPE,
+    *same("tools", "tool_choice"),
+    Field("messages", write=_openai_messages),
+    Field("parallel_tool_calls", write=lambda _: False),
+)
+TEMPLATE_PARTS = (
+    Field("chat_template_kwargs"),
+    Field("continue_final_message", write=lambda _: Several(continue_final_message=True, add_generation_prompt=False)),
+)
+TEXT_PARTS = (*ENVELOPE, Field("prompt"), Field("prompt", "token_ids"))
+SCORING_PARTS = (Field("echo"), Field("max_tokens", "evaluate_only", write=lambda _: Several(max_tokens=0, echo=True)))
+SUFFIX = Field("suffix", write=lambda infill: Several(prompt=infill.prefix, suffix=infill.suffix))

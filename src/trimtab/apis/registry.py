@@ -1,61 +1,19 @@
-"""Every dialect, by name."""
+"""Every API, loaded, and all their routes."""
 
 from __future__ import annotations
 
-from functools import partial
+from importlib import import_module
 
-from trimtab.apis import mistral, transformers, vllm
+from trimtab.apis import API_NAMES
 from trimtab.apis.api import Api
-from trimtab.apis.dialect import Dialect
-from trimtab.apis.llamacpp import routes as llamacpp
-from trimtab.apis.ollama import routes as ollama
-from trimtab.apis.openai import responses, targets
-from trimtab.apis.openai import routes as openai
-from trimtab.apis.openai.fields import OPENAI
-from trimtab.apis.prompts import CHAT_PARTS, TEMPLATE_PARTS, TEXT_PARTS, prompt_and_suffix
-from trimtab.apis.sglang import routes as sglang
-from trimtab.apis.target import Sent, Target, same
-from trimtab.apis.tgi import routes as tgi
+from trimtab.apis.route import any_body
 from trimtab.errors import bad_field
-from trimtab.knobs import KNOBS
-from trimtab.knobs.steps import DEFAULT_ORDER
 
-
-def _library(dialect: Dialect, target: Target) -> Api:
-    """A library has no body of its own, so its knobs come beside a prompt or messages in OpenAI's form."""
-    readers = {"prompt": openai.completions, "messages": openai.chat}
-    return Api(dialect, {key: partial(read, dialect=dialect) for key, read in readers.items()}, (target,))
-
-
-_OWN = Target(
-    "Trimtab",
-    None,
-    CHAT_PARTS
-    | TEMPLATE_PARTS
-    | TEXT_PARTS
-    | targets.SCORING_PARTS
-    | {"suffix": Sent("suffix", write=prompt_and_suffix)},
-    same(*KNOBS),
-    DEFAULT_ORDER,
-    more=lambda knobs: {key: value for key, value in knobs.to_dict().items() if key not in KNOBS},
-    has_stages=True,
+DIALECTS: dict[str, Api] = {name: import_module(f"trimtab.apis.{name}").API for name in API_NAMES}
+# Where routes share a path, the one that takes any body comes last.
+ROUTES = tuple(
+    sorted((route for api in DIALECTS.values() for route in api.routes), key=lambda route: route.claims is any_body)
 )
-DIALECTS: dict[str, Api] = {
-    api.name: api
-    for api in (
-        _library(Dialect("trimtab"), _OWN),
-        Api(
-            OPENAI, {"input": responses.respond, "prompt": openai.completions, "messages": openai.chat}, targets.TARGETS
-        ),
-        vllm.API,
-        sglang.API,
-        tgi.API,
-        llamacpp.API,
-        ollama.API,
-        mistral.API,
-        _library(transformers.TRANSFORMERS, transformers.TARGET),
-    )
-}
 
 
 def api_named(name: str, argument: str = "dialect") -> Api:

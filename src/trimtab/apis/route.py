@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import json
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
-from trimtab.apis.body import Body
+from trimtab.apis.body import Body, Json, ModelBody, declared_fields
 from trimtab.apis.dialect import Dialect
-from trimtab.core.events import Event, Result, Token
+from trimtab.apis.reply import Reply
+from trimtab.core.events import Token
 from trimtab.core.request import Request
 from trimtab.engines.protocol import ModelInfo
 from trimtab.errors import RequestError, TrimtabError
@@ -18,8 +17,6 @@ from trimtab.knobs import Knobs
 
 if TYPE_CHECKING:
     from trimtab.text.tokenizer import Tokenizer
-
-Json = dict[str, Any]
 
 
 class LocalModel(Protocol):
@@ -76,30 +73,10 @@ class ServedModel:
         return self.tokenizer
 
 
-class Reply(ABC):
-    """One reply in an API's shape: `whole`, or else `chunks` for every event and then `end`.
-
-    `index` is the place of the event's request in the `Call`. A stream that breaks ends with `failed`.
-    """
-
-    stream_type = "text/event-stream"
-
-    @abstractmethod
-    def whole(self, results: Sequence[Result]) -> Json | list[Any]: ...
-
-    @abstractmethod
-    def chunks(self, index: int, event: Event) -> Iterable[str]: ...
-
-    def end(self) -> Iterable[str]:
-        return ()
-
-    def failed(self, error: Json) -> str:
-        """`error` is in the route's error shape."""
-        return server_event(error)
-
-
 @dataclass(frozen=True)
 class Call:
+    """Requests for the backend to generate, and the reply that its events go to."""
+
     requests: Sequence[Request]
     reply: Reply
     stream: bool = False
@@ -107,52 +84,43 @@ class Call:
 
 @dataclass(frozen=True)
 class Work:
-    """Slow work that needs no engine. The server holds `requests` to its limits, and calls `run` on another thread."""
+    """Slow work that generates nothing. The server checks `requests` against its limits, and runs it on a thread."""
 
     requests: Sequence[Request]
     run: Callable[[], Json]
 
 
+def any_body(body: Mapping[str, Any]) -> bool:
+    return True
+
+
+def with_any_of(*names: str) -> Callable[[Mapping[str, Any]], bool]:
+    """A test for the bodies that hold one of these fields."""
+    return lambda body: any(body.get(name) is not None for name in names)
+
+
 @dataclass(frozen=True)
 class Route:
-    """Where routes share a method and path, the first that `claims` the body answers.
-
-    `handle` may block. `dialect`, `properties` (JSON schemas of the other fields) and `required` describe the body
-    in OpenAPI.
-    """
+    """`handle` may block. Where routes share a method and path, the first that `claims` the body answers."""
 
     method: str
     path: str
     handle: Callable[[Body, ServedModel], Call | Work | Json]
     error: Callable[[TrimtabError], Json]
-    summary: str
+    summary: str  # OpenAPI leaves out a route that has none.
+    _: KW_ONLY
+    body: type = ModelBody
     dialect: Dialect | None = None
-    properties: Mapping[str, Json] = field(default_factory=dict)
-    required: Sequence[str] = ()
-    claims: Callable[[Mapping[str, Any]], bool] = lambda body: True
+    reply: type | None = None  # Of a whole reply, and of each message of a stream.
+    claims: Callable[[Mapping[str, Any]], bool] = any_body
     needs_model: bool = True  # If not, no model is loaded for it.
     model_fields: tuple[str, ...] = ("model",)
+
+    @property
+    def properties(self) -> Json:
+        """The body's fields that are not knobs, with their types."""
+        return declared_fields(self.body)
 
     def model_in(self, fields: Mapping[str, Any]) -> str | None:
         names = (fields.get(key) for key in self.model_fields)
         return next((name for name in names if name and isinstance(name, str)), None)
-
-
-_ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"))
-
-
-def compact(value: object) -> str:
-    """JSON without spaces, which llama.vim depends on. Some clients end a line at these three characters too."""
-    text = _ENCODER.encode(value)
-    if text.isascii():
-        return text
-    return text.replace("\x85", r"\u0085").replace("\u2028", r"\u2028").replace("\u2029", r"\u2029")
-
-
-def encoded(text: str) -> bytes:
-    """Half a surrogate pair, quoted from a request, goes out as the JSON escape that it came as."""
-    return text.encode(errors="backslashreplace")
-
-
-def server_event(data: object, name: str | None = None) -> str:
-    return (f"event: {name}\n" if name else "") + f"data: {compact(data)}\n\n"

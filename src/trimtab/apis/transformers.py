@@ -4,28 +4,25 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
-from trimtab.apis.dialect import Dialect, Field, Reading, Sets, Unsupported
+from trimtab.apis.api import Api
+from trimtab.apis.dialect import Dialect, Field, Unsupported, alias, approximate, implied, impossible, same
 from trimtab.apis.effect import SAMPLING_SWITCHES
-from trimtab.apis.target import (
+from trimtab.apis.openai.routes import readers_for
+from trimtab.apis.reading import ParsedKnobs, Several
+from trimtab.apis.values import (
+    DO_SAMPLE,
+    NO_BEAMS,
+    NO_WATERMARK,
     ONE_GREEDY_CHOICE,
     STOPS_EARLY,
     TEMPERATURE_IF_SAMPLING,
-    UNSENT,
-    Sent,
-    Target,
-    approximate,
     default_length,
-    impossible,
-    same,
 )
-from trimtab.apis.values import DO_SAMPLE, NO_BEAMS, NO_WATERMARK
 from trimtab.errors import KnobError
 from trimtab.knobs import Knobs
 from trimtab.knobs.names import parse_key
-from trimtab.knobs.steps import DEFAULT_ORDER
 
 _log = logging.getLogger(__name__)
 _DEFAULT_LENGTH = 20
@@ -47,31 +44,49 @@ def _sequence_bias(pairs: Any) -> dict[int, Any]:
     return {_only_token(run): bias for run, bias in pairs}
 
 
-def _greedy_if_told(reading: Reading, fields: Mapping[str, Any]) -> Reading:
+def _greedy_if_told(parsed: ParsedKnobs, fields: Mapping[str, Any]) -> ParsedKnobs:
     if fields.get("do_sample") is not False:
-        return reading
-    return reading.overriding({"temperature": 0}, "do_sample is false")
+        return parsed
+    return parsed.overriding({"temperature": 0}, "do_sample is false")
 
 
-def _greedy_unless_told(reading: Reading, fields: Mapping[str, Any]) -> Reading:
+def _greedy_unless_told(parsed: ParsedKnobs, fields: Mapping[str, Any]) -> ParsedKnobs:
     if fields.get("do_sample"):
-        return reading
-    unused = [name for name in SAMPLING_SWITCHES if not reading.knobs.is_off(name)]
-    return reading.overriding({"temperature": 0} | dict.fromkeys(unused), "do_sample is not true")
+        return parsed
+    unused = [name for name in SAMPLING_SWITCHES if not parsed.knobs.is_off(name)]
+    return parsed.overriding({"temperature": 0} | dict.fromkeys(unused), "do_sample is not true")
 
 
 _LENGTH = "it counts the prompt; use {}_new_tokens"
 # A file: only what it sets. Its token ids describe the model, and its `max_length` usually the context.
 CONFIG = Dialect(
     "transformers",
-    fields={
-        "do_sample": DO_SAMPLE,
-        "num_return_sequences": Field("n"),
-        "stop_strings": Field("stop"),
-        "suppress_tokens": Field("banned_tokens"),
-        "bad_words_ids": Field("banned_tokens", _bad_words),
-        "sequence_bias": Field("logit_bias", _sequence_bias),
-    },
+    "transformers",
+    rows=(
+        DO_SAMPLE,
+        TEMPERATURE_IF_SAMPLING,
+        *same("top_k", "top_p", "repetition_penalty", always=True),
+        *same("min_p", "typical_p", "epsilon_cutoff", "eta_cutoff", "no_repeat_ngram_size"),
+        implied("seed", impossible("has one generator for the process, which set_seed seeds")),
+        Field(
+            "sequence_bias",
+            "logit_bias",
+            read=_sequence_bias,
+            write=lambda biases: [[[token], bias] for token, bias in biases.items()],
+        ),
+        Field("suppress_tokens", "banned_tokens"),
+        alias("bad_words_ids", "banned_tokens", _bad_words),
+        Field("max_new_tokens", "max_output_tokens", caveats=[default_length(_DEFAULT_LENGTH)]),
+        Field("min_new_tokens", "min_output_tokens", caveats=[STOPS_EARLY]),
+        Field("stop_strings", "stop"),
+        Field("num_return_sequences", "n", caveats=[ONE_GREEDY_CHOICE]),
+        Field(
+            "output_logits",
+            "logprobs",
+            read=None,
+            write=lambda _: Several(output_logits=True, return_dict_in_generate=True),
+        ),
+    ),
     harmless=(
         *("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id", "max_length"),
         *("transformers_version", "_from_model_config", "_commit_hash", "use_cache", "cache_implementation"),
@@ -98,39 +113,21 @@ CONFIG = Dialect(
     settle=_greedy_if_told,
 )
 # A call of `generate`, with that function's defaults.
-TRANSFORMERS = replace(
-    CONFIG,
-    fields={
-        **CONFIG.fields,
-        "eos_token_id": Field("stop_token_ids", lambda ids: ids if isinstance(ids, list) else [ids]),
-    },
+TRANSFORMERS = CONFIG.with_rows(
+    Field(
+        "eos_token_id",
+        "stop_token_ids",
+        read=lambda ids: ids if isinstance(ids, list) else [ids],
+        caveats=[approximate("puts them in place of the model's own end tokens")],
+    ),
     defaults=Knobs(top_k=50, max_output_tokens=_DEFAULT_LENGTH, include_stop=True),
     unsupported={**CONFIG.unsupported, "max_length": Unsupported(_LENGTH.format("max"))},
     settle=_greedy_unless_told,
-)
-
-TARGET = Target(
-    "transformers",
-    None,
     # The caller tokenizes the prompt, so the body is `generate`'s arguments alone.
-    dict.fromkeys(("prompt", "token_ids", "messages", "tools", "chat_template_kwargs"), UNSENT),
-    {
-        "temperature": TEMPERATURE_IF_SAMPLING,
-        **same("top_k", "top_p", "repetition_penalty", always=True),
-        **same("min_p", "typical_p", "epsilon_cutoff", "eta_cutoff", "no_repeat_ngram_size"),
-        "seed": Sent("", impossible("has one generator for the process, which set_seed seeds")),
-        "logit_bias": Sent("sequence_bias", write=lambda biases: [[[token], bias] for token, bias in biases.items()]),
-        "banned_tokens": Sent("suppress_tokens"),
-        "max_output_tokens": Sent("max_new_tokens", default_length(_DEFAULT_LENGTH)),
-        "min_output_tokens": Sent("min_new_tokens", STOPS_EARLY),
-        "stop": Sent("stop_strings"),
-        "stop_token_ids": Sent("eos_token_id", approximate("puts them in place of the model's own end tokens")),
-        "n": Sent("num_return_sequences", ONE_GREEDY_CHOICE),
-        "logprobs": Sent("output_logits", write=lambda _: Sets(output_logits=True, return_dict_in_generate=True)),
-    },
-    DEFAULT_ORDER,
+    prompt_rows=tuple(map(implied, ("prompt", "token_ids", "messages", "tools", "chat_template_kwargs"))),
     fixed={"include_stop": True},
 )
+API = Api(targets=(TRANSFORMERS,), readers=readers_for(TRANSFORMERS, TRANSFORMERS))
 
 
 def model_defaults(config: Mapping[str, Any]) -> Knobs:

@@ -6,8 +6,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from trimtab.apis.registry import api_named
-from trimtab.apis.target import Loss
-from trimtab.apis.writing import write_knobs, write_request
+from trimtab.apis.writing import Loss, write_knobs, write_request
 from trimtab.errors import RequestError
 from trimtab.knobs import Knobs
 
@@ -27,7 +26,8 @@ def translate(request: Mapping[str, Any] | Knobs, source: str, target: str) -> T
     The source's defaults are made explicit, and the target's are overridden. A body need not hold a prompt.
     Raises `KnobError` or `RequestError`, as a server would refuse the request.
     """
-    reader, writer = api_named(source, "source"), api_named(target, "target")
+    reader = api_named(source, "source")
+    writer = api_named(target, "target")
     route = writer.targets[0]
     if isinstance(request, Knobs):
         if source != "trimtab":

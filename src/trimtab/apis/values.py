@@ -1,13 +1,15 @@
-"""Ways of spelling a value that several APIs share, as `Field.read` functions."""
+"""Rows, conversions and caveats that several APIs share."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from trimtab.apis.dialect import Field, Sets, Unsupported
-from trimtab.apis.schemas import COUNT, FLAG, any_of
+from trimtab.apis.dialect import Caveat, Field, Unsupported, approximate, impossible
+from trimtab.apis.reading import Several
+from trimtab.constraints.gbnf import is_gbnf
 from trimtab.errors import Fault, KnobError
+from trimtab.knobs import Knobs
 
 ANY_OBJECT = {"type": "object"}
 ONE_CHOICE = Unsupported("this API's reply holds one choice", (1,))
@@ -30,10 +32,8 @@ def signed_seed(value: Any) -> Any:
     return value - 2**64 if value >= 2**63 else value
 
 
-def unsigned_seed(value: Any) -> Any:
-    if type(value) is not int or not 0 <= value < 2**64:
-        raise ValueError("must be an unsigned 64-bit integer")
-    return signed_seed(value)
+def unsigned(seed: int) -> int:
+    return seed % 2**64
 
 
 def unless_empty(value: Any) -> Any:
@@ -41,7 +41,41 @@ def unless_empty(value: Any) -> Any:
     return None if value in ("", []) else value
 
 
-def switched_logprobs(switch: str, count: str) -> Field:
+def flag(value: Any) -> bool:
+    if type(value) is not bool:
+        raise ValueError("must be true or false")
+    return value
+
+
+def typed_constraint(grammar: Any) -> Several:
+    """TGI's form, which huggingface_hub sends as a chat's `response_format` too."""
+    if not isinstance(grammar, dict) or grammar.keys() != {"type", "value"} or grammar["value"] is None:
+        raise ValueError("must be an object with just a type and a value")
+    kind, value = grammar["type"], grammar["value"]
+    if kind == "json_schema":
+        if not isinstance(value, dict) or value.get("schema") is None:
+            raise ValueError("must hold the schema, in value.schema")
+        return Several(json_schema=value["schema"])
+    if kind not in ("json", "json_object", "regex"):
+        raise ValueError('must have the type "json", "json_schema" or "regex"')
+    return Several({"regex" if kind == "regex" else "json_schema": value})
+
+
+def regex_of(choices: Sequence[str]) -> str:
+    """A regular expression for exactly these texts. Only what is special in every flavour is escaped."""
+    escapes = {ord(sign): f"\\{sign}" for sign in r"\.^$*+?()[]{}|"}
+    return f"({'|'.join(choice.translate(escapes) for choice in choices)})"
+
+
+def biases_by_text_id(biases: Mapping[int, float]) -> dict[str, float]:
+    return {str(token): value for token, value in biases.items()}
+
+
+def bans_as_biases(bias: float) -> Field:
+    return Field("logit_bias", "banned_tokens", read=None, write=lambda tokens: dict.fromkeys(map(str, tokens), bias))
+
+
+def switched_logprobs(*caveats: Caveat, switch: str = "logprobs", count: str = "top_logprobs") -> Field:
     """Log probabilities that one field turns on, with as many alternatives as another says."""
 
     def read(wanted: Any, alternatives: Any) -> Any:
@@ -53,27 +87,10 @@ def switched_logprobs(switch: str, count: str) -> Field:
             raise KnobError([Fault(count, alternatives, f"needs {switch} to be true")])
         return None if wanted is False else wanted  # An integer is the core knob.
 
-    return Field("logprobs", read, (count,), any_of(FLAG, COUNT))
+    def write(alternatives: int) -> Several:
+        return Several({switch: True, count: alternatives})
 
-
-def typed_constraint(grammar: Any) -> Sets:
-    """TGI's form, which huggingface_hub sends as a chat's `response_format` too."""
-    if not isinstance(grammar, dict) or grammar.keys() != {"type", "value"} or grammar["value"] is None:
-        raise ValueError("must be an object with just a type and a value")
-    kind, value = grammar["type"], grammar["value"]
-    if kind == "json_schema":
-        if not isinstance(value, dict) or value.get("schema") is None:
-            raise ValueError("must hold the schema, in value.schema")
-        return Sets(json_schema=value["schema"])
-    if kind not in ("json", "json_object", "regex"):
-        raise ValueError('must have the type "json", "json_schema" or "regex"')
-    return Sets({"regex" if kind == "regex" else "json_schema": value})
-
-
-def flag(value: Any) -> bool:
-    if type(value) is not bool:
-        raise ValueError("must be true or false")
-    return value
+    return Field(switch, "logprobs", read=read, write=write, along=(count,), type=bool | int, caveats=caveats)
 
 
 def _only_checked(value: Any) -> None:
@@ -81,4 +98,27 @@ def _only_checked(value: Any) -> None:
 
 
 # Its meaning depends on other fields, which `Dialect.settle` sees.
-DO_SAMPLE = Field("temperature", _only_checked, schema=FLAG)
+DO_SAMPLE = Field("do_sample", "temperature", read=_only_checked, write=None, type=bool)
+TEMPERATURE_IF_SAMPLING = Field(
+    "temperature", write=lambda value: Several(do_sample=value > 0, temperature=value or None), always=True
+)
+
+
+def at_most(knob: str, most: float) -> Caveat:
+    """For a number, or the length of a list."""
+
+    def exceeds(knobs: Knobs) -> bool:
+        value = getattr(knobs, knob)
+        size = len(value) if isinstance(value, tuple) else value or 0
+        return size > most
+
+    return impossible(f"takes {most} at most", exceeds)
+
+
+def default_length(tokens: int) -> Caveat:
+    return approximate(f"stops at {tokens} tokens unless given a limit", lambda knobs: not knobs.max_output_tokens)
+
+
+GBNF_ONLY = impossible("reads GBNF, and not Lark", lambda knobs: knobs.grammar and not is_gbnf(knobs.grammar))
+STOPS_EARLY = approximate("lets a stop string end the text sooner", lambda k: k.stop and k.min_output_tokens)
+ONE_GREEDY_CHOICE = impossible("gives one choice when greedy", lambda knobs: knobs.n > 1 and not knobs.temperature)

@@ -2,89 +2,79 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
+from typing import Required
 
 from trimtab.apis.api import Api
-from trimtab.apis.body import Body
-from trimtab.apis.extras import leftovers
-from trimtab.apis.openai import routes as openai
-from trimtab.apis.openai.fields import COMPLETION_TOKENS, OPENAI, for_chat, for_completions
+from trimtab.apis.body import Body, Json, ModelBody
+from trimtab.apis.dialect import NULL, Field, approximate, same
+from trimtab.apis.openai.knobs import CHAT_PATH, COMPLETION_LENGTH, COMPLETION_TOKENS, COMPLETIONS_PATH, OPENAI
 from trimtab.apis.openai.replies import error_shape
-from trimtab.apis.openai.targets import (
-    CHAT_PATH,
-    COMPLETIONS_PATH,
-    SCORING_PARTS,
-    SHARED,
-    chat_logprobs,
-)
-from trimtab.apis.prompts import CHAT_PARTS, TEMPLATE_PARTS, TEXT_PARTS, prompt_and_suffix
-from trimtab.apis.route import Json, Route, ServedModel
-from trimtab.apis.schemas import FLAG, TEXT
-from trimtab.apis.target import NULL, ONE_GREEDY_CHOICE, Sent, Target, approximate, at_most, default_length, same
+from trimtab.apis.openai.routes import readers_for
+from trimtab.apis.openai.upstream import ListedModel, OpenAI
+from trimtab.apis.prompts import CHAT_PARTS, SCORING_PARTS, SUFFIX, TEMPLATE_PARTS, TEXT_PARTS
+from trimtab.apis.route import Route, ServedModel, with_any_of
+from trimtab.apis.upstream import Outgoing, Remote, choose_model
+from trimtab.apis.values import ONE_GREEDY_CHOICE, at_most, meaning, switched_logprobs
+from trimtab.core.request import Request
 from trimtab.knobs import Knobs
 
 _ORDER = ("bias", "repetition", "frequency", "dry", "temperature", "min_p", "top_k", "top_p")
 _COLDEST = 0.01
-VLLM = replace(OPENAI, name="vllm", defaults=Knobs(order=_ORDER))
+_WARMED = approximate(f"raises one below {_COLDEST} to that", lambda knobs: 0 < knobs.temperature < _COLDEST)
 
-_KNOBS = {
-    **SHARED,
-    # The model's generation_config.json would fill in any of these.
-    **same("top_k", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty", always=True),
-    **same("stop_token_ids", "ignore_eos", "skip_special_tokens"),
-    "temperature": Sent(
-        "temperature",
-        at_most("temperature", 2),
-        approximate(f"raises one below {_COLDEST} to that", lambda knobs: 0 < knobs.temperature < _COLDEST),
-        always=True,
+_VLLM = OPENAI.with_rows(
+    # The model's generation_config.json would fill in any of those that are always sent.
+    Field("temperature", caveats=[at_most("temperature", 2), _WARMED], always=True),
+    Field("top_k", read=meaning(-1, 0), always=True),
+    *same("min_p", "repetition_penalty", "frequency_penalty", "presence_penalty", always=True),
+    *same("stop_token_ids", "ignore_eos", "skip_special_tokens"),
+    Field("allowed_token_ids", "allowed_tokens"),
+    Field("bad_words", "banned_phrases", caveats=[approximate("bans a phrase only as it is usually tokenized")]),
+    Field("min_tokens", "min_output_tokens"),
+    Field("include_stop_str_in_output", "include_stop"),
+    Field("thinking_token_budget", "reasoning_budget_tokens", read=meaning(-1, None)),
+    Field("n", caveats=[ONE_GREEDY_CHOICE]),
+    Field("structured_outputs.json", "json_schema", read=None),
+    *(Field(f"structured_outputs.{knob}", knob, read=None) for knob in ("regex", "grammar", "choice")),
+    name="vllm",
+    title="vLLM",
+    defaults=Knobs(order=_ORDER),
+    order=_ORDER,
+)
+_CHAT = _VLLM.with_rows(
+    Field("max_completion_tokens", "max_output_tokens"),
+    switched_logprobs(),
+    path=CHAT_PATH,
+    prompt_rows=(*CHAT_PARTS, *TEMPLATE_PARTS),
+)
+_COMPLETIONS = _VLLM.with_rows(
+    # Null fills the context in some versions, and stands for the default in later ones.
+    replace(COMPLETION_LENGTH, write=lambda limit: limit or NULL, always=True),
+    Field("logprobs"),
+    path=COMPLETIONS_PATH,
+    prompt_rows=(
+        *TEXT_PARTS,
+        *SCORING_PARTS,
+        replace(SUFFIX, caveats=[approximate("refuses it for any model but DeepSeek V4")]),
     ),
-    "allowed_tokens": Sent("allowed_token_ids"),
-    "banned_phrases": Sent("bad_words", approximate("bans a phrase only as it is usually tokenized")),
-    "min_output_tokens": Sent("min_tokens"),
-    "include_stop": Sent("include_stop_str_in_output"),
-    "reasoning_budget_tokens": Sent("thinking_token_budget"),
-    "n": Sent("n", ONE_GREEDY_CHOICE),
-    "json_schema": Sent("structured_outputs.json"),
-    **{name: Sent(f"structured_outputs.{name}") for name in ("regex", "grammar", "choice")},
-}
-# Null fills the context in some versions, and stands for the default in later ones.
-_LENGTH = Sent("max_tokens", default_length(COMPLETION_TOKENS), write=lambda limit: limit or NULL, always=True)
-_SUFFIX = Sent("suffix", approximate("refuses it for any model but DeepSeek V4"), write=prompt_and_suffix)
-
-API = Api(
-    VLLM,
-    {
-        "prompt": partial(openai.completions, dialect=for_completions(VLLM)),
-        "messages": partial(openai.chat, dialect=for_chat(VLLM)),
-    },
-    (
-        Target(
-            "vLLM",
-            CHAT_PATH,
-            CHAT_PARTS | TEMPLATE_PARTS,
-            _KNOBS | {"max_output_tokens": Sent("max_completion_tokens"), "logprobs": chat_logprobs()},
-            _ORDER,
-        ),
-        Target(
-            "vLLM",
-            COMPLETIONS_PATH,
-            TEXT_PARTS | SCORING_PARTS | {"suffix": _SUFFIX},
-            _KNOBS | same("logprobs") | {"max_output_tokens": _LENGTH},
-            _ORDER,
-        ),
-    ),
+    defaults=_VLLM.defaults.replace(max_output_tokens=COMPLETION_TOKENS),
 )
 
 
+class TokenizePromptBody(ModelBody, total=False):
+    prompt: Required[str]
+    add_special_tokens: bool
+
+
 def _tokenize(body: Body, served: ServedModel) -> Json:
-    text = body.require("prompt", str)
-    tokenizer = served.vocabulary("/tokenize", len(text))
-    body.take("model", str)
-    tokens = tokenizer.encode(text, parse_special=True)
-    if body.take("add_special_tokens", bool, True):
+    fields = body.read(TokenizePromptBody)
+    tokenizer = served.vocabulary("/tokenize", len(fields["prompt"]))
+    tokens = tokenizer.encode(fields["prompt"], parse_special=True)
+    if fields.get("add_special_tokens", True):
         tokens = tokenizer.start(tokens)
-    return {"count": len(tokens), "max_model_len": served.context, "tokens": tokens, **leftovers(body)}
+    return {"count": len(tokens), "max_model_len": served.context, "tokens": tokens}
 
 
 def _tokenizer_info(body: Body, served: ServedModel) -> Json:
@@ -93,17 +83,38 @@ def _tokenizer_info(body: Body, served: ServedModel) -> Json:
     return ends | dict(served.info.template_tokens) | {"chat_template": served.info.chat_template}
 
 
-# With these an evaluator, such as lm-eval, needs no tokenizer of its own.
-ROUTES = (
-    Route(
-        "POST",
-        "/tokenize",
-        _tokenize,
-        error_shape,
-        "Tokenize a prompt, as vLLM does",
-        properties={"prompt": TEXT, "add_special_tokens": FLAG},
-        required=["prompt"],
-        claims=lambda body: "prompt" in body,
+class VLLM(OpenAI):
+    health_path = "/health"
+    scores_prompts = True
+    refuses_long_limits = True
+    most_stops = 0
+
+    def _choose(self, model: str | None, listed: Sequence[ListedModel]) -> str | None:
+        return choose_model(model, [entry["id"] for entry in listed if model or not entry.get("parent")])
+
+    def write(self, request: Request, remote: Remote, markers: Sequence[str]) -> Outgoing:
+        outgoing = super().write(request, remote, markers)
+        outgoing.body["stream_options"]["continuous_usage_stats"] = True
+        if markers:
+            outgoing.body["skip_special_tokens"] = False
+        return outgoing
+
+
+API = Api(
+    targets=(_CHAT, _COMPLETIONS),
+    readers=readers_for(_CHAT, _COMPLETIONS),
+    # With these an evaluator, such as lm-eval, needs no tokenizer of its own.
+    routes=(
+        Route(
+            "POST",
+            "/tokenize",
+            _tokenize,
+            error_shape,
+            "Tokenize a prompt, as vLLM does",
+            body=TokenizePromptBody,
+            claims=with_any_of("prompt"),
+        ),
+        Route("GET", "/tokenizer_info", _tokenizer_info, error_shape, "The special tokens and the chat template"),
     ),
-    Route("GET", "/tokenizer_info", _tokenizer_info, error_shape, "The special tokens and the chat template"),
+    upstream=VLLM,
 )

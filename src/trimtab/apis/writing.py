@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from trimtab.apis.dialect import Sets
+from trimtab.apis.body import Json
+from trimtab.apis.dialect import NULL, Dialect, Field, LossKind
 from trimtab.apis.effect import SAMPLING_SWITCHES, idle_tuning, swapped
 from trimtab.apis.prompts import DISPENSABLE, LACKS, kind_of, parts_of
-from trimtab.apis.target import NULL, Kind, Loss, Sent, Target
+from trimtab.apis.reading import Several
 from trimtab.core.request import Request
 from trimtab.knobs import KNOBS, Knobs
 from trimtab.knobs.steps import SWITCHES
@@ -27,111 +28,139 @@ REFINEMENTS: dict[str, Mapping[object, str] | str] = {
 }
 
 
-class Written(NamedTuple):
-    body: dict[str, Any]
-    losses: list[Loss]
+class Loss(NamedTuple):
+    """A knob, or another part of a request, that will not mean the same. An impossible one is not sent."""
+
+    knob: str
+    kind: LossKind
+    why: str
+
+    def __str__(self) -> str:
+        return f"{self.knob} {'is approximated' if self.kind == 'approximate' else 'cannot be done'}: {self.why}"
 
 
-def write_request(request: Request, target: Target, *, with_prompt: bool = True) -> Written:
+def write_request(request: Request, target: Dialect, *, with_prompt: bool = True) -> tuple[Json, list[Loss]]:
     """The prompt and the effective knobs. The model's name and `stream` are the caller's to add."""
+    writer = _BodyWriter(target)
     knobs = request.knobs.over(request.defaults)
-    written = write_knobs(knobs.replace(max_output_tokens=None) if request.evaluate_only else knobs, target)
     if request.evaluate_only:  # It is written in the place of the length limit.
-        written.losses[:] = [loss for loss in written.losses if loss.knob != "max_output_tokens"]
-    parts = parts_of(request)
-    if not with_prompt:
-        del parts[kind_of(request.prompt)]
-    for name, part in parts.items():
-        if (sent := target.parts.get(name)) is None:
-            kind: Kind = "approximate" if name in DISPENSABLE else "impossible"
-            written.losses.append(Loss(name, kind, f"{target.title} {LACKS[name]}"))
-        elif _can_send(written, target, name, sent, part, is_on=True):
-            _put(written.body, sent.name, sent.write(part))
-    return written
+        writer.write_knobs(knobs.replace(max_output_tokens=None))
+        writer.losses = [loss for loss in writer.losses if loss.knob != "max_output_tokens"]
+    else:
+        writer.write_knobs(knobs)
+    for name, part in parts_of(request).items():
+        if with_prompt or name != kind_of(request.prompt):
+            writer.write_part(name, part)
+    return writer.body, writer.losses
 
 
-def write_knobs(knobs: Knobs, target: Target) -> Written:
+def write_knobs(knobs: Knobs, target: Dialect) -> tuple[Json, list[Loss]]:
     """The fields that mean the same as `knobs`, whose unset ones are at Trimtab's defaults."""
-    written, steps = Written({}, []), knobs.steps
-    idle = idle_tuning(knobs, steps)
-    unused = SAMPLING_SWITCHES if knobs.temperature == 0 else ()
-    given = vars(knobs)
-    for name in dict.fromkeys((*_never_skipped(target), *given)):
-        if name not in KNOBS or name in idle:
-            continue
-        default = KNOBS[name].default
-        is_on = name in given and name not in unused and not knobs.is_off(name)
-        is_on = is_on and (name, given[name]) != ("min_keep", 0)  # One token is always kept.
-        value = given[name] if is_on else default
-        if (sent := target.knobs.get(name)) is None:
-            if name != "order" and value != target.fixed.get(name, default):
-                written.losses.append(_lacking(target, name))
-            continue
-        if name not in unused and not _can_send(written, target, name, sent, knobs, is_on=is_on):
-            is_on, value = False, default
-        if is_on or sent.always:
-            _put(written.body, sent.name, sent.write(value), target.knobs_in)
-    _put(written.body, "", Sets(target.more(knobs)), target.knobs_in)
-    if not target.has_stages:
-        written.losses.extend(_stage_losses(knobs, target))
-        written.losses.extend(_order_losses(knobs, steps, target))
-    return written
+    writer = _BodyWriter(target)
+    writer.write_knobs(knobs)
+    return writer.body, writer.losses
 
 
-@cache
-def _never_skipped(target: Target) -> tuple[str, ...]:
-    """The knobs to look at even when they are not set."""
-    return (*(name for name, sent in target.knobs.items() if sent.always or sent.caveats), *target.fixed)
-
-
-def _can_send(written: Written, target: Target, name: str, sent: Sent, subject: object, *, is_on: bool) -> bool:
-    """Record the caveats that apply. An impossible one makes the others moot."""
-    caveats = [caveat for caveat in sent.caveats if (caveat.applies(subject) if caveat.applies else is_on)]
-    fatal = [caveat for caveat in caveats if caveat.kind == "impossible"]
-    written.losses.extend(Loss(name, kind, f"{target.title} {why}") for kind, why, _ in fatal[:1] or caveats)
-    return not fatal
-
-
-def behaviour(target: Target, refinement: str) -> str:
+def behaviour(target: Dialect, refinement: str) -> str:
     """What an API does, given that it has no field for a refinement."""
     words = REFINEMENTS[refinement]
     return words if isinstance(words, str) else words[target.fixed.get(refinement, KNOBS[refinement].default)]
 
 
-def _lacking(target: Target, name: str) -> Loss:
-    if name in REFINEMENTS:
-        return Loss(name, "approximate", f"{target.title} {behaviour(target, name)}")
-    return Loss(name, "impossible", f"{target.title} has no such setting" + (f" on {target.path}" * bool(target.path)))
+@cache
+def _never_skipped(target: Dialect) -> tuple[str, ...]:
+    """The knobs to look at even when they are not set."""
+    return (*(name for name, row in target.knobs.items() if row.always or row.caveats), *target.fixed)
 
 
-def _stage_losses(knobs: Knobs, target: Target) -> Iterator[Loss]:
-    for stage in knobs.stages:
-        for key in knobs.stage_keys(stage).values():
-            yield Loss(key, "impossible", f"{target.title} has no knobs by stage")
+class _BodyWriter:
+    def __init__(self, target: Dialect) -> None:
+        self._target = target
+        self.body: Json = {}
+        self.losses: list[Loss] = []
 
+    def write_part(self, name: str, part: object) -> None:
+        row = self._target.parts.get(name)
+        if row is None:
+            self._lose(name, "approximate" if name in DISPENSABLE else "impossible", LACKS[name])
+        elif row.write and self._can_send(row, part, is_on=True):
+            self._put(row.name, row.write(part), holder=None)
 
-def _order_losses(knobs: Knobs, steps: Sequence[str], target: Target) -> Iterator[Loss]:
-    order = target.order(knobs) if callable(target.order) else target.order
-    # A step that has a knob is reported under that knob.
-    if lacking := [step for step in steps if step not in order and step not in SWITCHES]:
-        yield Loss("order", "impossible", f"{target.title} has no step {', '.join(lacking)}")
-    if pairs := swapped(knobs, steps, order):
-        turned = ", and ".join(f"{second} before {first}" for first, second in pairs)
-        yield Loss("order", "approximate", f"{target.title} runs {turned}")
+    def write_knobs(self, knobs: Knobs) -> None:
+        target = self._target
+        steps = knobs.steps
+        idle = idle_tuning(knobs, steps)
+        for name in dict.fromkeys((*_never_skipped(target), *vars(knobs))):
+            if name in KNOBS and name not in idle:
+                self._write_knob(name, knobs)
+        self._put("", Several(target.derived(knobs)), target.knobs_in)
+        if not target.has_stages:
+            for stage in knobs.stages:
+                for key in knobs.stage_keys(stage).values():
+                    self._lose(key, "impossible", "has no knobs by stage")
+            self._compare_order(knobs, steps)
 
+    def _write_knob(self, name: str, knobs: Knobs) -> None:
+        target = self._target
+        default = KNOBS[name].default
+        unused = knobs.temperature == 0 and name in SAMPLING_SWITCHES
+        is_on = not unused and not knobs.is_off(name)
+        row = target.knobs.get(name)
+        if row is None or row.write is None:
+            value = getattr(knobs, name) if is_on else default
+            if name != "order" and value != target.fixed.get(name, default):
+                self._lack(name)
+            return
+        if not unused and not self._can_send(row, knobs, is_on=is_on):
+            is_on = False
+        if is_on or row.always:
+            self._put(row.name, row.write(getattr(knobs, name) if is_on else default), target.knobs_in)
 
-def _put(body: dict[str, Any], name: str, value: object, within: str | None = None) -> None:
-    """Set a field by its dotted path. Two knobs may share one object or list, as biases and bans do."""
-    if isinstance(value, Sets):
-        for entry in value.items():
-            _put(body, *entry, within)
-    elif value is not None:
-        *outer, last = filter(None, (name if name[0] == "." or not within else f"{within}.{name}").split("."))
-        for part in outer:
-            body = body.setdefault(part, {})
-        held = body.get(last)
+    def _can_send(self, row: Field, subject: object, *, is_on: bool) -> bool:
+        """Record the caveats that apply. An impossible one makes the others moot."""
+        caveats = [caveat for caveat in row.caveats if (caveat.applies(subject) if caveat.applies else is_on)]
+        fatal = [caveat for caveat in caveats if caveat.kind == "impossible"]
+        for caveat in fatal[:1] or caveats:
+            self._lose(row.knob, caveat.kind, caveat.why)
+        return not fatal
+
+    def _lack(self, name: str) -> None:
+        if name in REFINEMENTS:
+            self._lose(name, "approximate", behaviour(self._target, name))
+        elif self._target.path:
+            self._lose(name, "impossible", f"has no such setting on {self._target.path}")
+        else:
+            self._lose(name, "impossible", "has no such setting")
+
+    def _compare_order(self, knobs: Knobs, steps: Sequence[str]) -> None:
+        order = self._target.order(knobs) if callable(self._target.order) else self._target.order
+        # A step that has a knob is reported under that knob.
+        if lacking := [step for step in steps if step not in order and step not in SWITCHES]:
+            self._lose("order", "impossible", f"has no step {', '.join(lacking)}")
+        if pairs := swapped(knobs, steps, order):
+            turned = ", and ".join(f"{second} before {first}" for first, second in pairs)
+            self._lose("order", "approximate", f"runs {turned}")
+
+    def _lose(self, name: str, kind: LossKind, why: str) -> None:
+        self.losses.append(Loss(name, kind, f"{self._target.title} {why}"))
+
+    def _put(self, path: str, value: object, holder: str | None) -> None:
+        """Set a field by its dotted path. Two knobs may share one object or list, as biases and bans do."""
+        if isinstance(value, Several):
+            for name, each in value.items():
+                self._put(name, each, holder)
+            return
+        if value is None:
+            return
+        if holder and path not in self._target.outer:
+            path = f"{holder}.{path}"
+        *outer, last = path.split(".")
+        place = self.body
+        for name in outer:
+            place = place.setdefault(name, {})
+        held = place.get(last)
         if isinstance(held, dict) and isinstance(value, dict):  # A ban, which is the lower, beats a bias.
             value = held | value | {key: min(held[key], value[key]) for key in held.keys() & value.keys()}
         elif isinstance(held, list) and isinstance(value, list):
             value = held + value
-        body[last] = None if value is NULL else value
+        place[last] = None if value is NULL else value

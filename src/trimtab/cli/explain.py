@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
+from trimtab.apis import API_NAMES
 from trimtab.cli.flags import with_knob_flags
 from trimtab.cli.loading import PRESET_HELP
 from trimtab.errors import RequestError
@@ -30,8 +31,8 @@ Format = Annotated[
     str | None,
     Option(
         "--from",
-        help="What FILE is. An API: openai, vllm, sglang, tgi, llamacpp, ollama, mistral or transformers. A settings "
-        "file: trimtab, generation_config, modelfile, sillytavern or textgen. By default its keys decide.",
+        help=f"What FILE is. An API: {', '.join(API_NAMES)}. "
+        "A settings file: trimtab, generation_config, modelfile, sillytavern or textgen. By default its keys decide.",
         metavar="FORMAT",
     ),
 ]

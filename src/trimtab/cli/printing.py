@@ -8,7 +8,7 @@ import sys
 from rich.console import Console
 
 from trimtab.apis.openai.replies import ChatReply
-from trimtab.apis.route import compact
+from trimtab.apis.reply import compact
 from trimtab.backends.local.stream import Stream
 from trimtab.core.events import Result
 from trimtab.knobs import Knobs

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Context
 
+from trimtab.apis import UPSTREAM_NAMES
 from trimtab.cli.flags import flag, flag_group, option, with_knob_flags
 from trimtab.cli.loading import (
     DEFAULT_MODEL,
@@ -30,6 +31,7 @@ from trimtab.server.limits import Limits
 if TYPE_CHECKING:
     from trimtab.server.backend import Backend
 
+_UPSTREAM_HELP = f"Its API: {', '.join(UPSTREAM_NAMES)}."
 _with_limit_flags = flag_group(
     "limits",
     [
@@ -67,9 +69,7 @@ def serve(
     cors: Annotated[list[str] | None, _option("Access", "Let pages on this origin call.", metavar="ORIGIN")] = None,
     allow_host: Annotated[list[str] | None, _option("Access", "A public name of the server.", metavar="NAME")] = None,
     upstream: Annotated[str | None, _option("Gateway", "Its key is TRIMTAB_UPSTREAM_KEY.", metavar="URL")] = None,
-    upstream_dialect: Annotated[
-        str | None, _option("Gateway", "vllm, sglang, tgi, llamacpp, ollama or openai.")
-    ] = None,
+    upstream_dialect: Annotated[str | None, _option("Gateway", _UPSTREAM_HELP)] = None,
     upstream_timeout: Annotated[float, _option("Gateway", "Seconds that the upstream may be silent.", min=0.1)] = 600,
     loading: dict[str, Any],
     limits: Limits,

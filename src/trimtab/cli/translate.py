@@ -8,10 +8,11 @@ from typing import Annotated
 
 from typer import Option
 
+from trimtab.apis import API_NAMES
 from trimtab.cli.explain import Format, Source, read_source
 from trimtab.errors import RequestError
 
-_TARGET_HELP = "The API to write for: openai, vllm, sglang, tgi, llamacpp, ollama, transformers or trimtab."
+_TARGET_HELP = f"The API to write for: {', '.join(API_NAMES)}."
 
 
 def translate(

@@ -6,9 +6,10 @@ import json
 import math
 from typing import Any
 
-from trimtab.apis.openai.fields import CHAT, COMPLETIONS
+from trimtab.apis.body import Json
+from trimtab.apis.openai.knobs import CHAT, COMPLETIONS
 from trimtab.apis.registry import DIALECTS
-from trimtab.apis.route import Json, ServedModel
+from trimtab.apis.route import ServedModel
 from trimtab.knobs import KNOBS, Knob, Knobs, rules
 from trimtab.knobs.declaration import PENALTIES, SAMPLING, TRUNCATION
 from trimtab.knobs.frozen import thaw

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from trimtab.apis.body import Body
+from typing import Required
+
+from trimtab.apis.body import Body, Json, ModelBody
 from trimtab.apis.effect import TUNES
-from trimtab.apis.extras import trace_entry
 from trimtab.apis.openai.replies import error_shape
 from trimtab.apis.registry import api_named
-from trimtab.apis.route import Json, Route, ServedModel, Work
+from trimtab.apis.reply import trace_entry
+from trimtab.apis.route import Route, ServedModel, Work
 from trimtab.apis.translate import translate
 from trimtab.core.request import Request
 from trimtab.errors import KnobError, RequestError, TrimtabError, bad_field
@@ -21,13 +23,27 @@ from trimtab.settings.advice import advise
 _DIALECT = "openai"
 
 
-def _request_in(body: Body) -> Request:
-    return api_named(_DIALECT).read(body.require("request", dict)).request
+class CheckBody(ModelBody):
+    request: Required[Json]
+
+
+class RedrawBody(CheckBody):
+    moment: Required[str]
+
+
+class CodeBody(CheckBody, total=False):
+    dialect: Required[str]
+    url: str
+    keyed: bool
+
+
+def _request_in(fields: CheckBody) -> Request:
+    return api_named(_DIALECT).read(fields["request"]).request
 
 
 def _check(body: Body, served: ServedModel) -> Work:
     """Refuse what generating would refuse; and else give the steps of each stage, and advice."""
-    request = _request_in(body)
+    request = _request_in(body.read(CheckBody))
 
     def run() -> Json:
         if served.local:
@@ -54,23 +70,23 @@ def _steps(knobs: Knobs) -> Json:
 
 def _redraw(body: Body, served: ServedModel) -> Work:
     """The trace that the request's knobs give at a position that an earlier trace named. The engine does nothing."""
-    request = _request_in(body)
-    moment = body.require("moment", str)
+    asked = body.read(RedrawBody)
+    request = _request_in(asked)
     model = served.local
     if model is None:
         raise RequestError("a gateway leaves sampling to its upstream, and so has nothing to redraw")
     if not request.knobs.trace:
         raise bad_field("trace", request.knobs.trace, "must be at least 1")
-    return Work([request], lambda: trace_entry(model.redraw(request, moment)))
+    return Work([request], lambda: trace_entry(model.redraw(request, asked["moment"])))
 
 
 def _code(body: Body, served: ServedModel) -> Work:
     """The request as code: for `url`, or without one for another engine's own server."""
-    request = _request_in(body)
-    dialect = body.require("dialect", str)
-    url = body.take("url", str)
-    keyed = body.take("keyed", bool, False)
-    destination = Destination.this_server(url, keyed=keyed) if url else ANOTHER_ENGINE
+    asked = body.read(CodeBody)
+    request = _request_in(asked)
+    dialect = asked["dialect"]
+    url = asked.get("url")
+    destination = Destination.this_server(url, keyed=asked.get("keyed", False)) if url else ANOTHER_ENGINE
 
     def run() -> Json:
         # The server's defaults shape the text too, and another server knows nothing of them.
@@ -78,7 +94,7 @@ def _code(body: Body, served: ServedModel) -> Work:
         defaults = {
             key: value for key, value in request.knobs.over(served.defaults).to_dict().items() if key not in given
         }
-        fields = {"model": served.name} | body.fields["request"] | defaults
+        fields = {"model": served.name} | asked["request"] | defaults
         if dialect == "trimtab":  # As the page sent it. A translation leaves out a knob that turns a default off.
             route = api_named(_DIALECT).target_for(request.prompt).path
             return {"snippets": snippets(route, fields, destination), "losses": []}
@@ -97,17 +113,16 @@ def _error(error: TrimtabError) -> Json:
     return shaped
 
 
-_REQUEST, _TEXT = {"request": {"type": "object"}}, {"type": "string"}
 ROUTES = (
     Route("GET", "/playground/declaration", lambda _, served: declaration(served), _error, "The playground's controls"),
-    Route("POST", "/playground/check", _check, _error, "Check a request without running it", properties=_REQUEST),
+    Route("POST", "/playground/check", _check, _error, "Check a request without running it", body=CheckBody),
     Route(
         "POST",
         "/playground/redraw",
         _redraw,
         _error,
         "Trace one position again, under other knobs",
-        properties=_REQUEST | {"moment": _TEXT},
+        body=RedrawBody,
     ),
     Route(
         "POST",
@@ -115,6 +130,6 @@ ROUTES = (
         _code,
         _error,
         "Write a request as code, in any dialect",
-        properties=_REQUEST | {"dialect": _TEXT, "url": _TEXT, "keyed": {"type": "boolean"}},
+        body=CodeBody,
     ),
 )

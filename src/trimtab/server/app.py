@@ -6,7 +6,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from trimtab import playground
-from trimtab.apis import routes as dialects
+from trimtab.apis import registry
 from trimtab.apis.route import Route
 from trimtab.errors import RequestError, brief
 from trimtab.knobs.names import nearest
@@ -14,7 +14,7 @@ from trimtab.server.exchange import Exchange
 from trimtab.server.pages import Content, pages
 from trimtab.server.service import Service
 
-ROUTES = (*dialects.ROUTES, *playground.ROUTES)
+ROUTES = (*registry.ROUTES, *playground.ROUTES)
 
 
 def create_app(service: Service) -> ASGIApp:

@@ -13,9 +13,10 @@ from typing import TypeVar
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
-from trimtab.apis.body import Body
+from trimtab.apis.body import Body, Json
 from trimtab.apis.openai.replies import error_shape
-from trimtab.apis.route import Call, Json, Reply, Route, ServedModel, Work, compact, encoded
+from trimtab.apis.reply import Reply, compact, encoded
+from trimtab.apis.route import Call, Route, ServedModel, Work
 from trimtab.core.events import Event, Result
 from trimtab.core.request import refuse_warnings
 from trimtab.errors import RequestError, TrimtabError, UnavailableError, brief
@@ -101,9 +102,14 @@ class Exchange:
         parsed.check_finite()
         if isinstance(outcome, Call | Work):
             self._service.limits.check(outcome.requests)
-        elif served.strict:
-            refuse_warnings(outcome.get("warnings", ()))
-        return outcome
+        if isinstance(outcome, Call) or not (warnings := body.all_warnings()):
+            return outcome  # A call's requests carry its warnings, to which the backend may add.
+        if served.strict:
+            refuse_warnings(warnings)
+        if isinstance(outcome, Work):
+            run = outcome.run
+            return replace(outcome, run=lambda: run() | {"warnings": warnings})
+        return outcome | {"warnings": warnings}
 
     async def _reply_with(self, outcome: Call | Work | Json) -> None:
         reply = await asyncio.to_thread(outcome.run) if isinstance(outcome, Work) else outcome

@@ -1,64 +1,93 @@
-"""The OpenAPI document, from the routes and the declaration of the knobs."""
+"""The OpenAPI document, from the routes' types and the declaration of the knobs."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
+from trimtab.apis.body import Json
 from trimtab.apis.dialect import Dialect
-from trimtab.apis.route import Json, Route
-from trimtab.apis.schemas import any_of, object_of
+from trimtab.apis.route import Route
 from trimtab.knobs import KNOBS
 from trimtab.knobs.names import SPELLINGS
 from trimtab.version import VERSION
 
-_RESPONSES = {
-    "200": {"description": "The reply, whole or streamed, in this API's own shape."},
+RouteTable = Mapping[tuple[str, str], Sequence[Route]]  # By method and path.
+_COMPONENT = "#/components/schemas/{model}"
+_FAILURES = {
     "4XX": {"description": "The request is refused. The message names each field at fault, its value and its rule."},
     "5XX": {"description": "The engine or the upstream failed, or the server is shutting down."},
 }
 
 
-RouteTable = Mapping[tuple[str, str], Sequence[Route]]  # By method and path.
-
-
 def document(routes: RouteTable) -> Json:
+    schemas = _Schemas()
     paths: dict[str, Json] = {}
     for (method, path), alike in routes.items():
-        operation: Json = {"summary": "; ".join(route.summary for route in alike), "responses": _RESPONSES}
-        if method == "POST":
-            schema = _body(alike[0]) if len(alike) == 1 else any_of(*map(_body, alike))
-            operation["requestBody"] = {"required": True, "content": {"application/json": {"schema": schema}}}
-        paths.setdefault(path, {})[method.lower()] = operation
+        if described := [route for route in alike if route.summary]:
+            paths.setdefault(path, {})[method.lower()] = _operation(method, described, schemas)
     return {
         "openapi": "3.1.0",
         "info": {"title": "Trimtab", "version": VERSION},
         "paths": paths,
         "security": [{}, {"key": []}],
-        "components": {
-            "schemas": {name: knob.json_schema() for name, knob in KNOBS.items()},
-            "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
-        },
+        "components": {"schemas": schemas.named, "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}},
     }
 
 
-def _body(route: Route) -> Json:
-    knobs = _knobs(route.dialect) if route.dialect else {}
-    if route.dialect and (holder := route.dialect.knobs_in):
-        outer = {name: knobs.pop(name) for name in route.dialect.outer}
-        knobs = outer | {holder: object_of(**knobs)}
-    return object_of(*route.required, **knobs | dict(route.properties))
+class _Schemas:
+    """JSON schemas of types. `named` gathers those that others refer to."""
+
+    def __init__(self) -> None:
+        self.named: Json = {name: knob.json_schema() for name, knob in KNOBS.items()}
+
+    def of(self, annotation: Any) -> Json:
+        from pydantic import TypeAdapter  # Here, so that a server starts without it.
+
+        schema = TypeAdapter(annotation).json_schema(ref_template=_COMPONENT)
+        self.named |= schema.pop("$defs", {})
+        return schema
 
 
-def _knobs(dialect: Dialect) -> Json:
-    fields = {spelling: {"$ref": f"#/components/schemas/{knob}"} for spelling, (knob, _) in SPELLINGS.items()}
-    for name, spec in dialect.fields.items():
-        own = KNOBS[SPELLINGS[spec.knob][0]].json_schema()
-        fields |= dict.fromkeys(spec.along, own)
-        fields[name] = {**(spec.schema or _types(own)), "description": f"{dialect.name}'s form of {spec.knob}."}
+def _operation(method: str, routes: Sequence[Route], schemas: _Schemas) -> Json:
+    success: Json = {"description": "The reply, whole or streamed, in this API's own shape."}
+    if all(route.reply for route in routes):
+        success["content"] = _content([schemas.of(route.reply) for route in routes])
+    operation = {"summary": "; ".join(route.summary for route in routes), "responses": {"200": success, **_FAILURES}}
+    if method == "POST":
+        operation["requestBody"] = {"required": True, "content": _content([_body(route, schemas) for route in routes])}
+    return operation
+
+
+def _content(options: list[Json]) -> Json:
+    return {"application/json": {"schema": options[0] if len(options) == 1 else {"anyOf": options}}}
+
+
+def _body(route: Route, schemas: _Schemas) -> Json:
+    schema = schemas.of(route.body)
+    dialect = route.dialect
+    if dialect is None:
+        return schema
+    knobs = _knobs(dialect, schemas)
+    if dialect.knobs_in is None:
+        return schema | {"properties": knobs | schema["properties"]}
+    outer = {name: knobs.pop(name) for name in dialect.outer}
+    holder = schema["properties"].get(dialect.knobs_in, {}) | {"type": "object", "properties": knobs}
+    return schema | {"properties": outer | schema["properties"] | {dialect.knobs_in: holder}}
+
+
+def _knobs(dialect: Dialect, schemas: _Schemas) -> Json:
+    fields = {spelling: {"$ref": _COMPONENT.format(model=knob)} for spelling, (knob, _) in SPELLINGS.items()}
+    for name, row in dialect.fields.items():
+        own = KNOBS[row.knob].json_schema()
+        fields |= dict.fromkeys(row.along, own)
+        schema = schemas.of(row.type) if row.type else _without_range(own)
+        fields[name] = schema | {"description": f"{dialect.title}'s form of {row.knob}."}
     return {name: schema for name, schema in fields.items() if "." not in name and name not in dialect.unsupported}
 
 
-def _types(schema: Json) -> Json:
-    """Without the knob's range, since a field that a dialect adapts has its API's own."""
-    types: Json = {key: schema[key] for key in ("type", "items", "additionalProperties") if key in schema}
-    return any_of(*map(_types, schema["anyOf"])) if "anyOf" in schema else types
+def _without_range(schema: Json) -> Json:
+    """A field that a dialect adapts has its API's own."""
+    if "anyOf" in schema:
+        return {"anyOf": list(map(_without_range, schema["anyOf"]))}
+    return {key: schema[key] for key in ("type", "items", "additionalProperties") if key in schema}

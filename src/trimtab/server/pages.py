@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from trimtab.apis.route import compact
+from trimtab.apis.reply import compact
 from trimtab.errors import UnavailableError
 from trimtab.server.openapi import RouteTable, document
 from trimtab.server.service import Service

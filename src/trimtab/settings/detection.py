@@ -7,6 +7,7 @@ from pathlib import PurePath
 from typing import Any
 
 from trimtab.apis.effect import swapped
+from trimtab.apis.registry import DIALECTS
 from trimtab.knobs import Knobs
 from trimtab.knobs.steps import SWITCHES
 from trimtab.settings.textgen import CUTOFFS, DEFAULT_STEPS
@@ -19,13 +20,6 @@ def _keys(text: str) -> frozenset[str]:
 
 
 _PROMPTS = _keys("messages prompt input inputs text input_ids input_prefix input_suffix")
-_APIS = {
-    "openai": _keys("input"),  # First, since the Responses API has a `text` too.
-    "tgi": _keys("inputs parameters"),
-    "sglang": _keys("sampling_params input_ids text"),
-    "ollama": _keys("options num_predict num_ctx format think raw system"),
-    "llamacpp": _keys("n_predict samplers n_probs n_keep cache_prompt id_slot repeat_last_n input_prefix input_suffix"),
-}
 _BESIDE_PROMPTS = _keys("model options parameters sampling_params")
 _SILLYTAVERN = _keys("rep_pen rep_pen_range freq_pen presence_pen genamt openai_max_tokens")
 _CONFIG = _keys("transformers_version _from_model_config bos_token_id eos_token_id pad_token_id")
@@ -59,7 +53,7 @@ def format_of(data: Mapping[str, Any], name: str, *, in_yaml: bool) -> str:
     if OWN in keys:
         return OWN
     if is_request(data):
-        return next((api for api, marks in _APIS.items() if keys & marks), "openai")
+        return next((name for name, api in DIALECTS.items() if api.recognises(data)), "openai")
     if keys & _SILLYTAVERN or isinstance(data.get("preset"), dict):
         return "sillytavern"
     if keys & _CONFIG or PurePath(name).name.lower().startswith("generation_config"):

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from trimtab.apis.dialect import Reading
+from trimtab.apis.reading import ParsedKnobs
 from trimtab.apis.registry import DIALECTS
 from trimtab.apis.transformers import CONFIG
 from trimtab.errors import Fault, KnobError, RequestError, bad_field, brief
@@ -47,11 +47,11 @@ class Settings:
         return self.knobs.over(self.defaults)
 
 
-def _read_own(data: Mapping[str, Any]) -> Reading:
+def _read_own(data: Mapping[str, Any]) -> ParsedKnobs:
     version = data.get(OWN)
     if version is not None and (type(version) is not int or version != _VERSION):
         raise KnobError([Fault(OWN, version, f"must be {_VERSION}, the only format version that this Trimtab reads")])
-    return Reading(Knobs(**{key: value for key, value in data.items() if key not in (OWN, "description")}), Knobs())
+    return ParsedKnobs(Knobs(**{key: value for key, value in data.items() if key not in (OWN, "description")}), Knobs())
 
 
 def own_file(knobs: Knobs) -> dict[str, Any]:
@@ -59,17 +59,17 @@ def own_file(knobs: Knobs) -> dict[str, Any]:
     return {OWN: _VERSION, **knobs.to_dict()}
 
 
-def _read_config(data: Mapping[str, Any]) -> Reading:
+def _read_config(data: Mapping[str, Any]) -> ParsedKnobs:
     """A model of several stages has a switch for each, such as `talker_dosample`."""
     matches = (re.fullmatch("(.+)_do_?sample", key) for key, value in data.items() if type(value) is bool)
     stages = {match[0]: match[1] for match in matches if match}
-    reading = CONFIG.read({key: value for key, value in data.items() if key not in stages})
+    parsed = CONFIG.read({key: value for key, value in data.items() if key not in stages})
     for key in (key for key in stages if not data[key]):
-        reading = reading.overriding({f"{stages[key]}_temperature": 0}, f"{key} is false")
-    return reading
+        parsed = parsed.overriding({f"{stages[key]}_temperature": 0}, f"{key} is false")
+    return parsed
 
 
-_FILES: dict[str, tuple[str, Callable[[Mapping[str, Any]], Reading]]] = {
+_FILES: dict[str, tuple[str, Callable[[Mapping[str, Any]], ParsedKnobs]]] = {
     OWN: ("Trimtab's own settings", _read_own),
     "generation_config": ("a generation config of transformers", _read_config),
     _MODELFILE: ("an Ollama Modelfile", DIALECTS["ollama"].dialect.read),
@@ -134,8 +134,8 @@ def settings_of(data: Mapping[str, Any], form: str | None = None, name: str = "t
     if form in _FILES and not (form == OWN and OWN not in data and detection.is_request(data)):
         title, read = _FILES[form]
         with _naming(f"{name}, read as {title}"):
-            reading = read(data)
-        return Settings(name, form, title, reading.knobs, reading.defaults, reading.warnings + reading.knobs.warnings)
+            parsed = read(data)
+        return Settings(name, form, title, parsed.knobs, parsed.defaults, parsed.warnings + parsed.knobs.warnings)
     title = f"a request to {DIALECTS[form].title}"
     with _naming(f"{name}, read as {title}"):
         asked = DIALECTS[form].read(data)

@@ -9,8 +9,9 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from trimtab.apis.dialect import Dialect, Field, Reading, Sets, Unsupported
+from trimtab.apis.dialect import Dialect, Field, Unsupported, alias
 from trimtab.apis.effect import swapped
+from trimtab.apis.reading import ParsedKnobs, Several
 from trimtab.apis.values import flag, meaning, unless_empty
 from trimtab.errors import brief
 from trimtab.knobs import KNOBS, Knobs
@@ -42,7 +43,7 @@ def _ids(text: str) -> list[int] | None:
     return json.loads(text) if re.fullmatch(r"\[\s*\d{1,18}(\s*,\s*\d{1,18})*\s*\]", text, re.ASCII) else None
 
 
-def _bans(text: Any) -> Sets:
+def _bans(text: Any) -> Several:
     """Each line is [token ids] or a "quoted phrase"."""
     if not isinstance(text, str):
         raise ValueError("must be a string, with a ban on each line")
@@ -54,7 +55,7 @@ def _bans(text: Any) -> Sets:
             tokens += ids
         else:
             raise ValueError(f"the line {brief(line)} {_NEEDS_IDS}, or a phrase in double quotes")
-    return Sets(banned_tokens=tokens or None, banned_phrases=phrases or None)
+    return Several(banned_tokens=tokens or None, banned_phrases=phrases or None)
 
 
 def _biases(entries: Any) -> dict[int, Any] | None:
@@ -80,19 +81,19 @@ def _order(key: str, fields: Mapping[str, Any]) -> list[str]:
     return full_order(listed_steps(fields[key], _ORDERS[key][1]), PENALTY_STEPS, last)
 
 
-def _settle(reading: Reading, fields: Mapping[str, Any]) -> Reading:
+def _settle(parsed: ParsedKnobs, fields: Mapping[str, Any]) -> ParsedKnobs:
     low, high = fields.get("min_temp", 0), fields.get("max_temp", 2)
-    reading = textgen.settle_temperature(reading, fields, "dynatemp", low, high)
+    parsed = textgen.settle_temperature(parsed, fields, "dynatemp", low, high)
     if "order" in fields:  # The user's own answer to which back end it was.
-        return reading
+        return parsed
     present = [key for key in _ORDERS if key in fields]
     # A preset for KoboldAI has no do_sample. One for text completion takes the default back end's order.
     used = present[0] if present and "do_sample" not in fields else "sampler_priority"
     try:
-        reading = reading.overriding({"order": _order(used, fields)}, f"{used} sets the order")
+        parsed = parsed.overriding({"order": _order(used, fields)}, f"{used} sets the order")
     except ValueError as error:
         raise ValueError(f"{used}: {error}") from None
-    knobs, warnings = reading.knobs, list(reading.warnings)
+    knobs, warnings = parsed.knobs, list(parsed.warnings)
     for key in (key for key in present if key != used):
         with suppress(ValueError):  # A list that is not in use may hold anything.
             if swapped(knobs, knobs.steps, order := _order(key, fields)):
@@ -101,33 +102,33 @@ def _settle(reading: Reading, fields: Mapping[str, Any]) -> Reading:
                     f"the steps run in {_ORDERS[used][0]}'s order ({used}); "
                     f'if the preset was tuned on {_ORDERS[key][0]} ({key}), add "order": {there} to it'
                 )
-    return replace(reading, warnings=tuple(warnings))
+    return replace(parsed, warnings=tuple(warnings))
 
 
 _TEXT = Dialect(
     "sillytavern",
-    fields={
-        **textgen.SHARED_FIELDS,
-        "temp": Field("temperature"),
-        "rep_pen": Field("repetition_penalty"),
-        "rep_pen_range": Field("penalty_window", meaning(-1, 0)),
-        "dry_penalty_last_n": Field("dry_penalty_last_n", meaning(-1, 0)),
-        "freq_pen": Field("frequency_penalty"),
-        "presence_pen": Field("presence_penalty"),
-        "nsigma": Field("top_n_sigma", meaning(-1, 0)),
-        "typical": textgen.mass("typical_p"),
-        "genamt": Field("max_output_tokens"),
-        "openai_max_tokens": Field("max_output_tokens"),
-        "ignore_eos_token": Field("ignore_eos"),
-        "grammar": Field("grammar", unless_empty),
-        "grammar_string": Field("grammar", unless_empty),
-        "json_schema_allow_empty": Field("json_schema", _schema, ("json_schema",)),
-        "banned_tokens": Field("banned_tokens", _bans),
-        "logit_bias": Field("logit_bias", _biases),
-        "dynatemp": checked(flag),
-        "min_temp": textgen.TEMPERATURE_BOUND,
-        "max_temp": textgen.TEMPERATURE_BOUND,
-    },
+    rows=(
+        *textgen.SHARED_ROWS,
+        alias("temp", "temperature"),
+        alias("rep_pen", "repetition_penalty"),
+        alias("rep_pen_range", "penalty_window", meaning(-1, 0)),
+        alias("dry_penalty_last_n", read=meaning(-1, 0)),
+        alias("freq_pen", "frequency_penalty"),
+        alias("presence_pen", "presence_penalty"),
+        alias("nsigma", "top_n_sigma", meaning(-1, 0)),
+        textgen.mass("typical", "typical_p"),
+        alias("genamt", "max_output_tokens"),
+        alias("openai_max_tokens", "max_output_tokens"),
+        alias("ignore_eos_token", "ignore_eos"),
+        alias("grammar", read=unless_empty),
+        alias("grammar_string", "grammar", unless_empty),
+        Field("json_schema_allow_empty", "json_schema", read=_schema, write=None, along=("json_schema",)),
+        alias("banned_tokens", read=_bans),
+        alias("logit_bias", read=_biases),
+        checked("dynatemp", flag),
+        checked("min_temp", KNOBS["temperature"].check),
+        checked("max_temp", KNOBS["temperature"].check),
+    ),
     defaults=textgen.ALL_OFF,
     harmless=(
         *textgen.SHARED_HARMLESS,
@@ -145,10 +146,10 @@ _TEXT = Dialect(
     },
     settle=_settle,
 )
-_CHAT = replace(_TEXT, defaults=Knobs(), settle=lambda reading, fields: reading)
+_CHAT = replace(_TEXT, defaults=Knobs(), settle=lambda parsed, fields: parsed)
 
 
-def read_sillytavern(data: Mapping[str, Any]) -> Reading:
+def read_sillytavern(data: Mapping[str, Any]) -> ParsedKnobs:
     if isinstance(preset := data.get("preset"), dict):  # A master export: templates, with the preset among them.
         return _without(_TEXT.read(_tidied(preset)), [key for key in data if key != "preset"])
     if "openai_max_tokens" in data:
@@ -156,9 +157,9 @@ def read_sillytavern(data: Mapping[str, Any]) -> Reading:
     return _TEXT.read(_tidied(data))
 
 
-def _without(reading: Reading, parts: list[str]) -> Reading:
+def _without(parsed: ParsedKnobs, parts: list[str]) -> ParsedKnobs:
     unread = [f"only its sampling settings are read, and not {', '.join(parts):.200}"] if parts else []
-    return replace(reading, warnings=(*reading.warnings, *unread))
+    return replace(parsed, warnings=(*parsed.warnings, *unread))
 
 
 def _tidied(data: Mapping[str, Any]) -> dict[str, Any]:

@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from trimtab.apis.dialect import Dialect, Field, Reading, Sets, Unsupported
+from trimtab.apis.dialect import Dialect, Field, Unsupported, alias
+from trimtab.apis.reading import ParsedKnobs, Several
 from trimtab.apis.transformers import CONFIG
 from trimtab.apis.values import DO_SAMPLE, flag, meaning
 from trimtab.errors import brief
@@ -59,19 +60,19 @@ def _cutoff(value: Any) -> float:
     return float(value / CUTOFF_UNIT)
 
 
-def mass(knob: str) -> Field:
+def mass(name: str, knob: str) -> Field:
     """There a mass of 0 keeps one token."""
-    return Field(knob, lambda value: _SLIVER if _is_number(value) and value == 0 else value)
+    return alias(name, knob, lambda value: _SLIVER if _is_number(value) and value == 0 else value)
 
 
-def checked(check: Callable[[Any], object]) -> Field:
+def checked(name: str, check: Callable[[Any], object]) -> Field:
     """A field that `Dialect.settle` applies, once it has passed."""
 
-    def read(value: Any) -> Sets:
+    def read(value: Any) -> Several:
         check(value)
-        return Sets()
+        return Several()
 
-    return Field("", read)
+    return alias(name, read=read)
 
 
 def _breakers(value: Any) -> Any:
@@ -113,44 +114,45 @@ def priority_order(fields: Mapping[str, Any]) -> list[str]:
     return full_order(listed, first, fields.get("temperature_last", False))
 
 
-def settle_temperature(reading: Reading, fields: Mapping[str, Any], switch: str, low: float, high: float) -> Reading:
+def settle_temperature(
+    parsed: ParsedKnobs, fields: Mapping[str, Any], switch: str, low: float, high: float
+) -> ParsedKnobs:
     if fields.get("do_sample") is False:
         values, why = {"temperature": 0.0}, "do_sample is false"
     elif fields.get(switch):
         values, why = {"temperature": low / 2 + high / 2, "dynatemp_range": high / 2 - low / 2}, f"{switch} is on"
     else:
-        return reading
+        return parsed
     if low > high and "dynatemp_range" in values:
         raise ValueError(f"{switch}: the lowest temperature, {low}, is above the highest, {high}")
-    if reading.knobs.temperature == 1:  # Saved presets hold every key, and one that is off needs no warning.
-        reading = replace(reading, knobs=reading.knobs.replace(temperature=None))
-    return reading.overriding(values, why)
+    if parsed.knobs.temperature == 1:  # Saved presets hold every key, and one that is off needs no warning.
+        parsed = replace(parsed, knobs=parsed.knobs.replace(temperature=None))
+    return parsed.overriding(values, why)
 
 
-def _settle(reading: Reading, fields: Mapping[str, Any]) -> Reading:
+def _settle(parsed: ParsedKnobs, fields: Mapping[str, Any]) -> ParsedKnobs:
     if "sampler_priority" in fields or fields.get("temperature_last"):
-        reading = reading.overriding({"order": priority_order(fields)}, "the preset's own keys set the order")
+        parsed = parsed.overriding({"order": priority_order(fields)}, "the preset's own keys set the order")
     low, high = fields.get("dynatemp_low", 1), fields.get("dynatemp_high", 1)
-    return settle_temperature(reading, fields, "dynamic_temperature", low, high)
+    return settle_temperature(parsed, fields, "dynamic_temperature", low, high)
 
 
-TEMPERATURE_BOUND = checked(KNOBS["temperature"].check)
 ENCODER_PENALTY = CONFIG.unsupported["encoder_repetition_penalty"]
-SHARED_FIELDS = {
-    "top_k": Field("top_k", meaning(-1, 0)),
-    "top_p": mass("top_p"),
-    "typical_p": mass("typical_p"),
-    "tfs": mass("tail_free_z"),
-    **{name: Field(name, _cutoff) for name in CUTOFFS},
-    "adaptive_target": Field("adaptive_target", lambda value: -1 if _is_number(value) and value <= 0 else value),
-    "mirostat_mode": Field("mirostat"),
-    "dry_sequence_breakers": Field("dry_sequence_breakers", _breakers),
-    "min_length": Field("min_output_tokens"),
-    "seed": Field("seed", meaning(-1, None)),
-    "do_sample": DO_SAMPLE,
-    "temperature_last": checked(flag),
-    "sampler_priority": checked(lambda names: listed_steps(names, PRIORITIES)),
-}
+SHARED_ROWS = (
+    alias("top_k", read=meaning(-1, 0)),
+    mass("top_p", "top_p"),
+    mass("typical_p", "typical_p"),
+    mass("tfs", "tail_free_z"),
+    *(alias(name, read=_cutoff) for name in CUTOFFS),
+    alias("adaptive_target", read=lambda value: -1 if _is_number(value) and value <= 0 else value),
+    alias("mirostat_mode", "mirostat"),
+    alias("dry_sequence_breakers", read=_breakers),
+    alias("min_length", "min_output_tokens"),
+    alias("seed", read=meaning(-1, None)),
+    DO_SAMPLE,
+    checked("temperature_last", flag),
+    checked("sampler_priority", lambda names: listed_steps(names, PRIORITIES)),
+)
 SHARED_UNSUPPORTED = {
     **{name: CONFIG.unsupported[name] for name in ("num_beams", "penalty_alpha", "guidance_scale")},
     "ban_eos_token": Unsupported("use min_output_tokens or ignore_eos", (False,)),
@@ -166,20 +168,20 @@ ALL_OFF = Knobs(
 )
 
 
-def _window(value: Any) -> Sets:
+def _window(value: Any) -> Several:
     window = KNOBS["penalty_window"].check(value)
-    return Sets(penalty_window=window, dry_penalty_last_n=window)
+    return Several(penalty_window=window, dry_penalty_last_n=window)
 
 
 TEXTGEN = Dialect(
     "textgen",
-    fields={
-        **SHARED_FIELDS,
-        "repetition_penalty_range": Field("penalty_window", _window),
-        "dynamic_temperature": checked(flag),
-        "dynatemp_low": TEMPERATURE_BOUND,
-        "dynatemp_high": TEMPERATURE_BOUND,
-    },
+    rows=(
+        *SHARED_ROWS,
+        alias("repetition_penalty_range", "penalty_window", _window),
+        checked("dynamic_temperature", flag),
+        checked("dynatemp_low", KNOBS["temperature"].check),
+        checked("dynatemp_high", KNOBS["temperature"].check),
+    ),
     defaults=ALL_OFF.replace(**_window(1024)),
     harmless=SHARED_HARMLESS,
     unsupported={**SHARED_UNSUPPORTED, "encoder_repetition_penalty": ENCODER_PENALTY},

@@ -1,16 +1,29 @@
-"""The shapes of llama.cpp's replies, whole and streamed."""
+"""llama.cpp's replies, whole and streamed: their types, and writing them."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from trimtab.apis.extras import all_tokens, notes, token_logprob, traces
-from trimtab.apis.gathering import GatheringReply, Progress, numbered
-from trimtab.apis.llamacpp.targets import TARGETS
+from trimtab.apis.body import Json
+from trimtab.apis.llamacpp.knobs import COMPLETION
 from trimtab.apis.openai.replies import error_shape as openai_error
-from trimtab.apis.route import Json, ServedModel, server_event
+from trimtab.apis.reply import (
+    GatheringReply,
+    Notes,
+    Progress,
+    ScoredToken,
+    Traced,
+    all_tokens,
+    notes,
+    numbered,
+    scored_token,
+    server_event,
+    traces,
+)
+from trimtab.apis.route import ServedModel
+from trimtab.apis.upstream import Frame
 from trimtab.apis.writing import write_knobs
 from trimtab.core.events import UNKNOWN_ID, Choice, Delta, Result, Start, Token
 from trimtab.errors import TrimtabError
@@ -19,53 +32,79 @@ from trimtab.knobs import Knobs
 _STOP_TYPES = {"stop_string": "word", "length": "limit", "indent": "limit", "time": "limit"}
 
 
+class LlamaCppChunk(Frame, total=False):
+    """All that a gateway reads of one."""
+
+    content: str
+    tokens: list[int] | None
+    completion_probabilities: list[ScoredToken] | None
+    stop: bool
+    stop_type: str | None
+    tokens_evaluated: int
+    tokens_predicted: int
+    timings: dict[str, float | None] | None
+
+
+class LlamaCppMessage(LlamaCppChunk, Notes, Traced, total=False):
+    index: int
+    model: str
+    generation_settings: Json
+    has_new_line: bool
+    truncated: bool
+    stopping_word: str
+    tokens_cached: int
+
+
 def error_shape(error: TrimtabError) -> Json:
     shaped = openai_error(error)["error"] | {"code": error.status}
-    return {
-        "error": shaped | ({"type": "exceed_context_size_error"} if error.code == "context_length_exceeded" else {})
-    }
+    if error.code == "context_length_exceeded":
+        shaped["type"] = "exceed_context_size_error"
+    return {"error": shaped}
 
 
 def settings(knobs: Knobs) -> Json:
     """The chain and its numbers, under llama.cpp's names. Each choice repeats them, so what can be long is left out."""
-    fields = write_knobs(knobs, TARGETS[0]).body
+    fields, _ = write_knobs(knobs, COMPLETION)
     return {name: value for name, value in fields.items() if name == "samplers" or isinstance(value, int | float)}
 
 
-class CompletionReply(GatheringReply):
+class LlamaCppReply(GatheringReply):
     """`fields` are the paths of the only fields that the client wants."""
 
     def __init__(self, served: ServedModel, *, return_tokens: bool, fields: Sequence[str]) -> None:
         super().__init__()
-        self._served, self._return_tokens, self._fields = served, return_tokens, fields
+        self._served = served
+        self._return_tokens = return_tokens
+        self._fields = fields
 
-    def whole(self, results: Sequence[Result]) -> Json | list[Any]:
-        replies = [
-            self._summary(number, start, choice, _piece(start, choice.text, choice.tokens, self._ids(choice)))
-            for number, start, choice in numbered(results)
-        ]
+    def whole(self, results: Sequence[Result]) -> Mapping[str, Any] | list[Any]:
+        replies = []
+        for number, start, choice in numbered(results):
+            listed = all_tokens(choice) if self._return_tokens else ()
+            replies.append(self._summary(number, start, choice, _piece(start, choice.text, choice.tokens, listed)))
         return replies if len(replies) > 1 else replies[0]
 
     def more(self, progress: Progress, delta: Delta) -> Iterator[str]:
-        start = progress.start
-        counts = {"tokens_predicted": progress.tokens, "tokens_evaluated": start.prompt_tokens}
-        piece = _piece(start, delta.text, delta.tokens, delta.tokens)
-        yield server_event({"index": progress.number, **piece, "stop": False, **counts})
+        message: LlamaCppMessage = {
+            "index": progress.number,
+            **_piece(progress.start, delta.text, delta.tokens, delta.tokens),
+            "stop": False,
+            "tokens_predicted": progress.tokens,
+            "tokens_evaluated": progress.start.prompt_tokens,
+        }
+        yield server_event(message)
 
     def closing(self, number: int, start: Start, choice: Choice) -> Iterator[str]:
         yield server_event(self._summary(number, start, choice, {"content": "", "tokens": []}))
 
-    def _ids(self, choice: Choice) -> Sequence[Token]:
-        return all_tokens(choice) if self._return_tokens else ()
-
-    def _summary(self, number: int, start: Start, choice: Choice, piece: Json) -> Json:
+    def _summary(self, number: int, start: Start, choice: Choice, piece: LlamaCppMessage) -> Mapping[str, Any]:
         finish = choice.finish
         timings = {
             "cache_n": start.cached_tokens,
             **_timings("prompt", start.prompt_tokens - start.cached_tokens, start.seconds),
             **_timings("predicted", finish.tokens, finish.seconds),
         }
-        reply = {
+        reply: LlamaCppMessage = {
             "index": number,
             **piece,
             "stop": True,
@@ -80,24 +119,24 @@ class CompletionReply(GatheringReply):
             "tokens_cached": start.prompt_tokens + max(finish.tokens - 1, 0),  # The last token is never evaluated.
             "timings": timings,
         }
-        return (_picked(reply, self._fields) if self._fields else reply) | notes([start])
+        return {**(_picked(reply, self._fields) if self._fields else reply), **notes(start)}
 
 
-def _piece(start: Start, text: str, tokens: Sequence[Token], listed: Sequence[Token]) -> Json:
-    piece = {"content": text, "tokens": [token.id for token in listed if token.id != UNKNOWN_ID], **traces(tokens)}
-    if start.knobs.logprobs is None:
-        return piece
-    entries = map(token_logprob, tokens)
-    processed = start.knobs.logprobs_mode == "processed"
-    return piece | {"completion_probabilities": list(map(_as_probabilities, entries) if processed else entries)}
+def _piece(start: Start, text: str, tokens: Sequence[Token], listed: Sequence[Token]) -> LlamaCppMessage:
+    ids = [token.id for token in listed if token.id != UNKNOWN_ID]
+    piece: LlamaCppMessage = {"content": text, "tokens": ids}
+    if start.knobs.logprobs is not None:
+        entry = _with_probabilities if start.knobs.logprobs_mode == "processed" else scored_token
+        piece["completion_probabilities"] = list(map(entry, tokens))
+    return {**piece, **traces(tokens)}
 
 
-def _as_probabilities(entry: Json) -> Json:
-    plain = {key: entry[key] for key in ("id", "token", "bytes")}
-    plain["prob"] = None if entry["logprob"] is None else math.exp(entry["logprob"])
-    return plain | (
-        {"top_probs": list(map(_as_probabilities, entry["top_logprobs"]))} if "top_logprobs" in entry else {}
-    )
+def _with_probabilities(token: Token) -> ScoredToken:
+    def entry(token: Token) -> ScoredToken:
+        probability = None if token.logprob is None else math.exp(token.logprob)
+        return {"id": token.id, "token": token.text, "bytes": list(token.bytes), "prob": probability}
+
+    return {**entry(token), "top_probs": list(map(entry, token.top))}
 
 
 def _timings(phase: str, tokens: int, seconds: float) -> Json:
@@ -109,7 +148,7 @@ def _timings(phase: str, tokens: int, seconds: float) -> Json:
     }
 
 
-def _picked(reply: Json, paths: Sequence[str]) -> Json:
+def _picked(reply: LlamaCppMessage, paths: Sequence[str]) -> Json:
     """A path such as "timings/prompt_n" becomes a key as it stands. One that leads nowhere is left out."""
     picked = {}
     for path in paths:

@@ -1,92 +1,119 @@
-"""llama.cpp's routes."""
+"""llama.cpp's routes and their bodies."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Annotated, Any, Required
 
-from trimtab.apis.api import Api
-from trimtab.apis.body import Body, shape
-from trimtab.apis.extras import leftovers
-from trimtab.apis.llamacpp.fields import LLAMACPP, with_vocabulary
-from trimtab.apis.llamacpp.replies import CompletionReply, error_shape, settings
-from trimtab.apis.llamacpp.targets import TARGETS
+from typing_extensions import TypedDict
+
+from trimtab.apis.body import NOT_EMPTY, Body, GeneratingBody, Json, ModelBody, Requirement, at_least
+from trimtab.apis.llamacpp.knobs import CHAT, COMPLETION, INFILL, with_vocabulary
+from trimtab.apis.llamacpp.replies import LlamaCppMessage, LlamaCppReply, error_shape, settings
 from trimtab.apis.openai import routes as openai
-from trimtab.apis.openai.fields import OPENAI, for_chat
-from trimtab.apis.route import Call, Json, Route, ServedModel
-from trimtab.apis.schemas import COUNT, ENVELOPE, FLAG, PROMPTS, TEXT, list_of, object_of
+from trimtab.apis.route import Call, Route, ServedModel, with_any_of
 from trimtab.core.request import Prompt
-from trimtab.errors import bad_field
 from trimtab.text.infill.prompt import File, Infill
 from trimtab.version import VERSION
 
 _MOST_FIELDS = 256  # More than a reply has. Each is looked up for every choice.
+_FEW_PATHS = Requirement(
+    f"must be a list of at most {_MOST_FIELDS} paths into the reply",
+    lambda paths: len(paths) <= _MOST_FIELDS and all(len(str(path)) < 100 for path in paths),
+    {"maxItems": _MOST_FIELDS},
+)
 
 
-def _call(body: Body, served: ServedModel, prompts: Sequence[Prompt]) -> Call:
-    body.take("model", str)
-    fields = body.take("response_fields", list, [])
-    if len(fields) > _MOST_FIELDS or not all(isinstance(path, str) and len(path) < 100 for path in fields):
-        raise bad_field("response_fields", fields, f"must be a list of at most {_MOST_FIELDS} paths into the reply")
-    reply = CompletionReply(served, return_tokens=body.take("return_tokens", bool, False), fields=fields)
-    milliseconds = body.count("t_max_predict_ms", least=-1) or 0
-    options = {
-        "reuse_cache": body.take("cache_prompt", bool, True),
-        "min_indent": body.count("n_indent") or 0,
-        "time_limit": milliseconds / 1000 if milliseconds > 0 else None,
-    }
-    stream = body.take("stream", bool, False)
-    return Call(with_vocabulary(served.tokenizer).read(body).requests(prompts, **options), reply, stream)
+class _Options(GeneratingBody, total=False):
+    n_indent: Annotated[int, at_least(0)]
+    t_max_predict_ms: Annotated[int, at_least(-1)]
+    cache_prompt: bool
+    return_tokens: bool
+    response_fields: Annotated[list[str], _FEW_PATHS]
 
 
-def _completion(body: Body, served: ServedModel) -> Call:
-    prompt = body.raw("prompt")
-    if not _is_mixed(prompt):
-        return _call(body, served, openai.prompts_in(body, "prompt", served))
-    tokenizer = served.vocabulary("prompt", sum(len(part) if isinstance(part, str) else 1 for part in prompt))
-    runs = [tokenizer.encode(part, parse_special=True) if isinstance(part, str) else [part] for part in prompt]
-    tokens = [token for run in runs for token in run]
-    return _call(body, served, [tokenizer.start(tokens) if isinstance(prompt[0], str) else tokens])
-
-
-def _is_mixed(prompt: Any) -> bool:
+class CompletionBody(_Options, total=False):
     """Texts and ids in one list are one prompt."""
-    return isinstance(prompt, list) and {*map(type, prompt)} == {str, int}
+
+    prompt: Required[Annotated[list[str | int], NOT_EMPTY] | openai.Prompts]
 
 
-def _infill(body: Body, served: ServedModel) -> Call:
+class ExtraFile(TypedDict, total=False):
+    text: Required[str]
+    filename: str
+    time: Any
+
+
+class InfillBody(_Options, total=False):
     """`prompt` is the cursor's line, up to the cursor."""
-    prefix, suffix = body.require("input_prefix", str) + body.take("prompt", str, ""), body.require("input_suffix", str)
-    body.peek("input_extra", shape("text", "filename", "time"))
-    files = []
-    for index, chunk in enumerate(body.take("input_extra", list, [])):
-        if not isinstance(chunk, dict):
-            raise bad_field(f"input_extra[{index}]", chunk, "must be an object")
-        fields = Body(chunk, f"input_extra[{index}].")
-        files.append(File(fields.take("filename", str) or "file", fields.require("text", str)))
-    return _call(body, served, [Infill(prefix, suffix, tuple(files))])
+
+    input_prefix: Required[str]
+    input_suffix: Required[str]
+    prompt: str
+    input_extra: list[ExtraFile]
+
+
+class TokenizeBody(ModelBody, total=False):
+    content: Required[str]
+    add_special: bool
+    parse_special: bool
+    with_pieces: bool
+
+
+class DetokenizeBody(ModelBody, total=False):
+    tokens: Required[list[int]]
+
+
+def completion(body: Body, served: ServedModel) -> Call:
+    fields = body.read(CompletionBody)
+    prompt: Any = fields["prompt"]
+    if isinstance(prompt, list) and {*map(type, prompt)} == {str, int}:
+        return _call(body, fields, served, [_mixed_prompt(prompt, served)])
+    return _call(body, fields, served, openai.listed_prompts(prompt, served))
+
+
+def _mixed_prompt(parts: list[str | int], served: ServedModel) -> list[int]:
+    tokenizer = served.vocabulary("prompt", sum(len(part) if isinstance(part, str) else 1 for part in parts))
+    runs = [tokenizer.encode(part, parse_special=True) if isinstance(part, str) else [part] for part in parts]
+    tokens = [token for run in runs for token in run]
+    return tokenizer.start(tokens) if isinstance(parts[0], str) else tokens
+
+
+def infill(body: Body, served: ServedModel) -> Call:
+    fields = body.read(InfillBody)
+    prefix = fields["input_prefix"] + fields.get("prompt", "")
+    files = tuple(File(extra.get("filename") or "file", extra["text"]) for extra in fields.get("input_extra", ()))
+    return _call(body, fields, served, [Infill(prefix, fields["input_suffix"], files)])
+
+
+def _call(body: Body, fields: _Options, served: ServedModel, prompts: Sequence[Prompt]) -> Call:
+    milliseconds = fields.get("t_max_predict_ms", 0)
+    parsed = with_vocabulary(COMPLETION, served.tokenizer).read(body)
+    requests = parsed.requests(
+        prompts,
+        reuse_cache=fields.get("cache_prompt", True),
+        min_indent=fields.get("n_indent", 0),
+        time_limit=milliseconds / 1000 if milliseconds > 0 else None,
+    )
+    wanted = fields.get("response_fields", ())
+    reply = LlamaCppReply(served, return_tokens=fields.get("return_tokens", False), fields=wanted)
+    return Call(requests, reply, fields.get("stream", False))
 
 
 def chat(body: Body, served: ServedModel) -> Call:
-    body.raw("response_fields")  # As there, it does nothing on this route.
-    own = with_vocabulary(served.tokenizer)
-    dialect = replace(
-        own, harmless=(*own.harmless, *OPENAI.harmless), unsupported={**OPENAI.unsupported, **own.unsupported}
-    )
-    return openai.chat(body, served, for_chat(dialect))
+    return openai.chat(body, served, with_vocabulary(CHAT, served.tokenizer))
 
 
 def _tokenize(body: Body, served: ServedModel) -> Json:
-    text = body.require("content", str)
-    tokenizer = served.vocabulary("/tokenize", len(text))
-    body.take("model", str)
-    tokens = tokenizer.encode(text, parse_special=body.take("parse_special", bool, True))
-    if body.take("add_special", bool, False):
+    fields = body.read(TokenizeBody)
+    tokenizer = served.vocabulary("/tokenize", len(fields["content"]))
+    tokens = tokenizer.encode(fields["content"], parse_special=fields.get("parse_special", True))
+    if fields.get("add_special"):
         tokens = tokenizer.start(tokens)
-    if not body.take("with_pieces", bool, False):
-        return {"tokens": tokens, **leftovers(body)}
-    return {"tokens": [{"id": token, "piece": _piece(tokenizer.pieces[token])} for token in tokens], **leftovers(body)}
+    if fields.get("with_pieces"):
+        return {"tokens": [{"id": token, "piece": _piece(tokenizer.pieces[token])} for token in tokens]}
+    return {"tokens": tokens}
 
 
 def _piece(data: bytes) -> str | list[int]:
@@ -97,16 +124,15 @@ def _piece(data: bytes) -> str | list[int]:
 
 
 def _detokenize(body: Body, served: ServedModel) -> Json:
-    tokens = body.require("tokens", list)
+    tokens = body.read(DetokenizeBody)["tokens"]
     tokenizer = served.vocabulary("/detokenize", len(tokens))
-    body.take("model", str)
     tokenizer.check_ids(tokens, "tokens")
     text = tokenizer.decode(tokens)
-    return {"content": text, "prompt": text, **leftovers(body)}  # vLLM takes the same body, and names it `prompt`.
+    return {"content": text, "prompt": text}  # vLLM takes the same body, and names it `prompt`.
 
 
 def _props(body: Body, served: ServedModel) -> Json:
-    defaults = {"n_ctx": served.context, "params": settings(served.defaults.over(LLAMACPP.defaults))}
+    defaults = {"n_ctx": served.context, "params": settings(served.defaults.over(COMPLETION.defaults))}
     return {
         "default_generation_settings": defaults,
         "total_slots": served.slots,
@@ -120,58 +146,23 @@ def _props(body: Body, served: ServedModel) -> Json:
     }
 
 
-_COMMON = ENVELOPE | {
-    "n_indent": COUNT,
-    "t_max_predict_ms": COUNT | {"minimum": -1},
-    "cache_prompt": FLAG,
-    "return_tokens": FLAG,
-    "response_fields": list_of(TEXT),
-}
-_INFILL = dict.fromkeys(("input_prefix", "input_suffix", "prompt"), TEXT) | {
-    "input_extra": list_of(object_of("text", filename=TEXT, text=TEXT))
-}
-_TOKENIZE = {"content": TEXT} | dict.fromkeys(("add_special", "parse_special", "with_pieces"), FLAG)
-ROUTES = (
-    *(
-        Route(
-            "POST",
-            path,
-            _completion,
-            error_shape,
-            "Continue text, as llama.cpp does",
-            LLAMACPP,
-            _COMMON | {"prompt": PROMPTS},
-            ["prompt"],
-        )
-        for path in ("/completion", "/completions")
-    ),
-    Route(
-        "POST",
-        "/infill",
-        _infill,
-        error_shape,
-        "Fill in at a cursor",
-        LLAMACPP,
-        _COMMON | _INFILL,
-        ["input_prefix", "input_suffix"],
-    ),
-    Route(
-        "POST", "/tokenize", _tokenize, error_shape, "Tokenize text, as llama.cpp does", None, _TOKENIZE, ["content"]
-    ),
-    Route(
-        "POST",
-        "/detokenize",
-        _detokenize,
-        error_shape,
-        "The text of token ids",
-        None,
-        {"tokens": list_of(COUNT)},
-        ["tokens"],
-    ),
-    Route("GET", "/props", _props, error_shape, "The model and its defaults, as llama.cpp gives them"),
+_COMPLETION = Route(
+    "POST",
+    "/completion",
+    completion,
+    error_shape,
+    "Continue text, as llama.cpp does",
+    body=CompletionBody,
+    dialect=COMPLETION,
+    reply=LlamaCppMessage,
 )
-API = Api(
-    LLAMACPP,
-    {"input_prefix": _infill, "messages": chat, "prompt": _completion},
-    TARGETS,
+ROUTES = (
+    _COMPLETION,
+    replace(_COMPLETION, path="/completions"),
+    replace(_COMPLETION, path="/infill", handle=infill, summary="Fill in at a cursor", body=InfillBody, dialect=INFILL),
+    # Only llama.cpp's clients send `samplers`, as llama.vim does when it is asked for an edit.
+    replace(openai.CHAT_ROUTE, handle=chat, summary="", dialect=CHAT, claims=with_any_of("samplers")),
+    Route("POST", "/tokenize", _tokenize, error_shape, "Tokenize text, as llama.cpp does", body=TokenizeBody),
+    Route("POST", "/detokenize", _detokenize, error_shape, "The text of token ids", body=DetokenizeBody),
+    Route("GET", "/props", _props, error_shape, "The model and its defaults, as llama.cpp gives them"),
 )

@@ -1,16 +1,69 @@
-"""The shapes of Ollama's replies: one object, or a stream of them a line each."""
+"""Ollama's replies, which are one object or a stream of them a line each: their types, and writing them."""
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
+from typing import Required
 
-from trimtab.apis.extras import notes, token_logprob, traces
-from trimtab.apis.gathering import GatheringReply, Progress
-from trimtab.apis.route import Json, compact
-from trimtab.core.events import Choice, Delta, Result, Start, ToolCall
+from typing_extensions import TypedDict
+
+from trimtab.apis.body import Json
+from trimtab.apis.reply import (
+    GatheringReply,
+    Notes,
+    Progress,
+    ScoredToken,
+    Traced,
+    arguments_of,
+    compact,
+    notes,
+    scored_token,
+    traces,
+)
+from trimtab.apis.upstream import Frame
+from trimtab.core.events import Choice, Delta, Result, Start
 from trimtab.errors import TrimtabError
+
+
+class OllamaFunction(TypedDict, total=False):
+    index: int
+    name: Required[str]
+    arguments: Json | None
+
+
+class OllamaCall(TypedDict, total=False):
+    id: str | None
+    function: Required[OllamaFunction]
+
+
+class OllamaAnswer(TypedDict, total=False):
+    role: str
+    content: str
+    thinking: str
+    tool_calls: list[OllamaCall] | None
+
+
+class OllamaChunk(Frame, total=False):
+    """All that a gateway reads of one. A chat's has `message`, and any other `response`."""
+
+    response: str
+    message: OllamaAnswer | None
+    logprobs: list[ScoredToken] | None
+    done: bool
+    done_reason: str
+    prompt_eval_count: int
+    eval_count: int
+
+
+class OllamaLine(OllamaChunk, Notes, Traced, total=False):
+    model: str
+    created_at: str
+    thinking: str
+    total_duration: int
+    load_duration: int
+    prompt_eval_duration: int
+    eval_duration: int
 
 
 def error_shape(error: TrimtabError) -> Json:
@@ -28,15 +81,16 @@ class OllamaReply(GatheringReply):
 
     def __init__(self, model: str, *, chat: bool) -> None:
         super().__init__()
-        self._model, self._chat = model, chat
+        self._model = model
+        self._chat = chat
 
     def loaded(self) -> Json:
         """The answer to a request without a prompt, which only asks for the model to be in memory."""
-        return self._line(Delta(0)) | {"done": True, "done_reason": "load"}
+        return {**self._line(Delta(0)), "done": True, "done_reason": "load"}
 
-    def whole(self, results: Sequence[Result]) -> Json:
-        start, choice = results[0].start, results[0].choices[0]
-        return self._last(start, choice, Delta(0, choice.text, choice.reasoning, tokens=choice.tokens))
+    def whole(self, results: Sequence[Result]) -> OllamaLine:
+        choice = results[0].choices[0]
+        return self._last(results[0].start, choice, Delta(0, choice.text, choice.reasoning, tokens=choice.tokens))
 
     def more(self, progress: Progress, delta: Delta) -> Iterator[str]:
         reported = _reports(progress.start, delta)
@@ -49,19 +103,36 @@ class OllamaReply(GatheringReply):
     def failed(self, error: Json) -> str:
         return compact(error) + "\n"
 
-    def _line(self, delta: Delta, calls: Sequence[Json] = ()) -> Json:
-        beside = {key: value for key, value in (("thinking", delta.reasoning), ("tool_calls", calls)) if value}
-        said = {"message": {"role": "assistant", "content": delta.text, **beside}} if self._chat else beside
-        text = {} if self._chat else {"response": delta.text}
-        return {"model": self._model, "created_at": timestamp(), **text, **said, "done": False}
+    def _line(self, delta: Delta, calls: Sequence[OllamaCall] = ()) -> OllamaLine:
+        line: OllamaLine = {"model": self._model, "created_at": timestamp()}
+        if self._chat:
+            message: OllamaAnswer = {"role": "assistant", "content": delta.text}
+            line["message"] = message
+            if delta.reasoning:
+                message["thinking"] = delta.reasoning
+            if calls:
+                message["tool_calls"] = list(calls)
+        else:
+            line["response"] = delta.text
+            if delta.reasoning:
+                line["thinking"] = delta.reasoning
+        line["done"] = False
+        return line
 
-    def _last(self, start: Start, choice: Choice, delta: Delta) -> Json:
+    def _last(self, start: Start, choice: Choice, delta: Delta) -> OllamaLine:
         """A call's arguments are an object here, so calls come whole, and one that was cut short cannot come."""
-        calls = [call for call in map(_call, range(len(choice.tool_calls)), choice.tool_calls) if call]
-        finish, noted = choice.finish, notes([start])
+        calls: list[OllamaCall] = [
+            {"id": call.id, "function": {"index": index, "name": call.name, "arguments": arguments}}
+            for index, call in enumerate(choice.tool_calls)
+            if (arguments := arguments_of(call)) is not None
+        ]
+        noted = notes(start)
         if len(calls) < len(choice.tool_calls):
             noted.setdefault("warnings", []).append("a tool call was left out, since its arguments are incomplete")
-        totals = {
+        finish = choice.finish
+        return {
+            **self._line(delta, calls),
+            **_reports(start, delta),
             "done": True,
             "done_reason": "length" if finish.reason == "length" else "stop",
             "total_duration": _nanoseconds(start.seconds + finish.seconds),
@@ -70,22 +141,15 @@ class OllamaReply(GatheringReply):
             "prompt_eval_duration": _nanoseconds(start.seconds),
             "eval_count": finish.tokens,
             "eval_duration": _nanoseconds(finish.seconds),
+            **noted,
         }
-        return self._line(delta, calls) | _reports(start, delta) | totals | noted
 
 
-def _reports(start: Start, delta: Delta) -> Json:
-    scored = start.knobs.logprobs is not None and delta.tokens
-    return ({"logprobs": list(map(token_logprob, delta.tokens))} if scored else {}) | traces(delta.tokens)
-
-
-def _call(index: int, call: ToolCall) -> Json | None:
-    try:
-        arguments = json.loads(call.arguments)
-        compact(arguments)  # 1e999 reads as infinity, which cannot be written back.
-    except (ValueError, RecursionError):
-        return None
-    return {"id": call.id, "function": {"index": index, "name": call.name, "arguments": arguments}}
+def _reports(start: Start, delta: Delta) -> OllamaLine:
+    reported: OllamaLine = {}
+    if start.knobs.logprobs is not None and delta.tokens:
+        reported["logprobs"] = list(map(scored_token, delta.tokens))
+    return {**reported, **traces(delta.tokens)}
 
 
 def _nanoseconds(seconds: float) -> int:

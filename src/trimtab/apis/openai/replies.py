@@ -1,15 +1,31 @@
-"""The shapes of OpenAI's chat and completion replies, whole and streamed."""
+"""OpenAI's chat and completion replies, whole and streamed: their types, and writing them."""
 
 from __future__ import annotations
 
 import secrets
 import time
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
-from trimtab.apis.extras import all_tokens, finite, notes, token_logprob, trace_entry, traces
-from trimtab.apis.gathering import numbered
-from trimtab.apis.route import Json, Reply, server_event
+from typing_extensions import TypedDict
+
+from trimtab.apis.body import Json
+from trimtab.apis.reply import (
+    Logprob,
+    Notes,
+    Reply,
+    ScoredToken,
+    Traced,
+    all_tokens,
+    finite,
+    notes,
+    numbered,
+    scored_token,
+    server_event,
+    trace_entry,
+    traces,
+)
+from trimtab.apis.upstream import Frame
 from trimtab.core.events import Choice, Delta, Event, Finish, Result, Start, Token
 from trimtab.errors import TrimtabError
 from trimtab.text.tool_calls import CallDelta
@@ -17,24 +33,106 @@ from trimtab.text.tool_calls import CallDelta
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
+class FunctionPiece(TypedDict, total=False):
+    name: str | None
+    arguments: str | None
+
+
+class CallPiece(TypedDict, total=False):
+    index: int
+    id: str | None
+    type: str | None
+    function: FunctionPiece
+
+
+class ReplyMessage(TypedDict, total=False):
+    role: str | None
+    content: str | None
+    reasoning_content: str | None
+    tool_calls: list[CallPiece] | None
+    reasoning: str | None  # Some upstreams' name for reasoning_content.
+    refusal: str | None
+
+
+class Logprobs(TypedDict, total=False):
+    """A chat's are in `content`, and a completion's in the others."""
+
+    content: list[ScoredToken] | None
+    tokens: list[str] | None
+    token_logprobs: list[Logprob] | None
+    top_logprobs: list[dict[str, Logprob] | None] | None
+    text_offset: list[int] | None
+
+
+class ReplyChoice(Traced, total=False):
+    index: int
+    text: str | None
+    message: ReplyMessage | None
+    delta: ReplyMessage | None
+    logprobs: Logprobs | None
+    finish_reason: str | None
+    seed: int | None
+    end_trace: Json
+    stop_reason: int | str | None  # What ended the text, from vLLM,
+    matched_stop: int | str | None  # and from SGLang.
+
+
+class TokenDetails(TypedDict, total=False):
+    cached_tokens: int | None
+    reasoning_tokens: int | None
+
+
+class Usage(TokenDetails, total=False):
+    """Some upstreams give the details at this level."""
+
+    prompt_tokens: int | None
+    completion_tokens: int | None
+    total_tokens: int | None
+    prompt_tokens_details: TokenDetails | None
+    completion_tokens_details: TokenDetails | None
+
+
+class RunningCounts(TypedDict, total=False):
+    """llama.cpp's."""
+
+    cache_n: int
+    prompt_n: int
+    predicted_n: int
+
+
+class CompletionChunk(Frame, total=False):
+    """All that a gateway reads of one."""
+
+    choices: list[ReplyChoice] | None
+    usage: Usage | None
+    timings: RunningCounts | None
+
+
+class Completion(CompletionChunk, Notes, total=False):
+    id: str
+    created: int
+    model: str
+    object: str
+
+
 def error_shape(error: TrimtabError) -> Json:
     kind = _ERROR_TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "server_error")
     return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}
 
 
-def usage(starts: Iterable[Start], finishes: Sequence[Finish]) -> Json:
-    prompt, cached = map(sum, zip(*((start.prompt_tokens, start.cached_tokens) for start in starts), strict=True))
+def usage(starts: Collection[Start], finishes: Sequence[Finish]) -> Usage:
+    prompt = sum(start.prompt_tokens for start in starts)
     output = sum(finish.tokens for finish in finishes)
     return {
         "prompt_tokens": prompt,
         "completion_tokens": output,
         "total_tokens": prompt + output,
-        "prompt_tokens_details": {"cached_tokens": cached},
+        "prompt_tokens_details": {"cached_tokens": sum(start.cached_tokens for start in starts)},
         "completion_tokens_details": {"reasoning_tokens": sum(finish.reasoning_tokens for finish in finishes)},
     }
 
 
-class _Choices(Reply):
+class _ChoicesReply(Reply):
     """Choices are numbered through all prompts: the first prompt's n, then the second's."""
 
     prefix: str
@@ -43,126 +141,142 @@ class _Choices(Reply):
 
     def __init__(self, model: str, *, include_usage: bool = False, usage_at_finish: bool = False) -> None:
         """`include_usage` adds a chunk without choices, which Mistral's clients cannot take."""
-        self._head = {"id": f"{self.prefix}-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
-        self._include_usage, self._usage_at_finish = include_usage, usage_at_finish
+        identity = f"{self.prefix}-{secrets.token_hex(12)}"
+        self._head: Completion = {"id": identity, "created": int(time.time()), "model": model}
+        self._include_usage = include_usage
+        self._usage_at_finish = usage_at_finish
         self._starts: dict[int, Start] = {}
         self._finishes: list[Finish] = []
 
     @abstractmethod
-    def _whole_choice(self, index: int, start: Start, choice: Choice) -> Json: ...
+    def _whole_choice(self, index: int, start: Start, choice: Choice) -> ReplyChoice: ...
 
     @abstractmethod
-    def _opening(self, index: int, start: Start) -> Json: ...
+    def _opening(self, index: int, start: Start) -> ReplyChoice: ...
 
     @abstractmethod
-    def _more(self, index: int, start: Start, delta: Delta) -> Json: ...
+    def _more(self, index: int, start: Start, delta: Delta) -> ReplyChoice: ...
 
-    def _closing(self, index: int, start: Start, finish: Finish) -> Json:
+    def _closing(self, index: int, start: Start, finish: Finish) -> ReplyChoice:
         return self._more(index, start, Delta(finish.choice))
 
-    def whole(self, results: Sequence[Result]) -> Json:
+    def whole(self, results: Sequence[Result]) -> Completion:
+        choices = []
+        for index, start, choice in numbered(results):
+            written = _choice(index, self._whole_choice(index, start, choice), choice.tokens, choice.finish)
+            if len(results) > 1:  # Unless a seed was given, each prompt has drawn its own.
+                written["seed"] = start.seed
+            choices.append(written)
         starts = [result.start for result in results]
-        made = numbered(results)
-        choices = [
-            _choice(index, self._whole_choice(index, start, choice) | traces(choice.tokens), choice.finish)
-            for index, start, choice in made
-        ]
-        if len(results) > 1:  # Unless a seed was given, each prompt has drawn its own.
-            choices = [choice | {"seed": start.seed} for choice, (_, start, _) in zip(choices, made, strict=True)]
-        totals = usage(starts, [choice.finish for _, _, choice in made])
-        return {**self._head, "object": self.whole_object, "choices": choices, "usage": totals, **notes(starts)}
+        totals = usage(starts, [choice.finish for result in results for choice in result.choices])
+        return {**self._head, "object": self.whole_object, "choices": choices, "usage": totals, **notes(*starts)}
 
     def chunks(self, index: int, event: Event) -> Iterator[str]:
         if isinstance(event, Start):
             self._starts[index] = event
             for number in range(index * event.knobs.n, (index + 1) * event.knobs.n):
-                yield self._chunk([_choice(number, self._opening(number, event))], **notes([event]))
+                opening: Completion = {"choices": [_choice(number, self._opening(number, event))]}
+                yield self._chunk({**opening, **notes(event)})
             return
         start = self._starts[index]
         number = index * start.knobs.n + event.choice
         if isinstance(event, Delta):
-            yield self._chunk([_choice(number, self._more(number, start, event) | traces(event.tokens))])
-        else:
-            self._finishes.append(event)
-            self._starts[index] = event.start or start
-            so_far = {"usage": usage(self._starts.values(), self._finishes)} if self._usage_at_finish else {}
-            yield self._chunk([_choice(number, self._closing(number, start, event), event)], **so_far)
+            yield self._chunk({"choices": [_choice(number, self._more(number, start, event), event.tokens)]})
+            return
+        self._finishes.append(event)
+        self._starts[index] = event.start or start
+        chunk: Completion = {"choices": [_choice(number, self._closing(number, start, event), finish=event)]}
+        if self._usage_at_finish:
+            chunk["usage"] = usage(self._starts.values(), self._finishes)
+        yield self._chunk(chunk)
 
     def end(self) -> Iterator[str]:
         if self._include_usage:
-            yield self._chunk([], usage=usage(self._starts.values(), self._finishes))
+            yield self._chunk({"choices": [], "usage": usage(self._starts.values(), self._finishes)})
         yield "data: [DONE]\n\n"
 
-    def _chunk(self, choices: list[Json], **more: object) -> str:
-        return server_event({**self._head, "object": self.chunk_object, "choices": choices, **more})
+    def _chunk(self, fields: Completion) -> str:
+        return server_event({**self._head, "object": self.chunk_object, **fields})
 
 
-def _choice(index: int, fields: Json, finish: Finish | None = None) -> Json:
-    ending = finish.last_token if finish else None
-    why = {"end_trace": trace_entry(ending)} if ending and ending.trace else {}
-    return {"index": index, "logprobs": None, **fields, **why, "finish_reason": finish.reason if finish else None}
+def _choice(index: int, fields: ReplyChoice, tokens: Sequence[Token] = (), finish: Finish | None = None) -> ReplyChoice:
+    choice: ReplyChoice = {"index": index, "logprobs": None, **fields, **traces(tokens)}
+    if finish and finish.last_token and finish.last_token.trace:
+        choice["end_trace"] = trace_entry(finish.last_token)
+    choice["finish_reason"] = finish.reason if finish else None
+    return choice
 
 
-class ChatReply(_Choices):
-    prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+class ChatReply(_ChoicesReply):
+    prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
 
-    def _whole_choice(self, index: int, start: Start, choice: Choice) -> Json:
+    def _whole_choice(self, index: int, start: Start, choice: Choice) -> ReplyChoice:
         calls = [_call(call.id, call.name, call.arguments) for call in choice.tool_calls]
-        message = {"role": "assistant", "content": choice.text if choice.text or not calls else None}
-        return {"message": message | _beside_text(choice.reasoning, calls), **_chat_logprobs(start, choice.tokens)}
+        content = None if calls and not choice.text else choice.text
+        message: ReplyMessage = {"role": "assistant", **_message(content, choice.reasoning, calls)}
+        return {"message": message, "logprobs": _chat_logprobs(start, choice.tokens)}
 
-    def _opening(self, index: int, start: Start) -> Json:
+    def _opening(self, index: int, start: Start) -> ReplyChoice:
         return {"delta": {"role": "assistant", "content": ""}}
 
-    def _more(self, index: int, start: Start, delta: Delta) -> Json:
+    def _more(self, index: int, start: Start, delta: Delta) -> ReplyChoice:
         # Every chunk has a string as content, without which some editors' clients crash.
-        fields = {"content": delta.text} | _beside_text(delta.reasoning, list(map(_call_piece, delta.calls)))
-        return {"delta": fields, **(_chat_logprobs(start, delta.tokens) if delta.tokens else {})}
+        message = _message(delta.text, delta.reasoning, list(map(_call_piece, delta.calls)))
+        return {"delta": message, "logprobs": _chat_logprobs(start, delta.tokens) if delta.tokens else None}
 
 
-def _beside_text(reasoning: str, calls: list[Json]) -> Json:
-    return {key: value for key, value in (("reasoning_content", reasoning), ("tool_calls", calls)) if value}
+def _message(content: str | None, reasoning: str, calls: list[CallPiece]) -> ReplyMessage:
+    message: ReplyMessage = {"content": content}
+    if reasoning:
+        message["reasoning_content"] = reasoning
+    if calls:
+        message["tool_calls"] = calls
+    return message
 
 
-def _call(identity: str, name: str, arguments: str) -> Json:
+def _call(identity: str, name: str, arguments: str) -> CallPiece:
     return {"id": identity, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def _call_piece(piece: CallDelta) -> Json:
+def _call_piece(piece: CallDelta) -> CallPiece:
     if piece.id is None or piece.name is None:
         return {"index": piece.index, "function": {"arguments": piece.arguments}}
     return {"index": piece.index, **_call(piece.id, piece.name, piece.arguments)}
 
 
-def _chat_logprobs(start: Start, tokens: Sequence[Token]) -> Json:
-    return {} if start.knobs.logprobs is None else {"logprobs": {"content": list(map(token_logprob, tokens))}}
+def _chat_logprobs(start: Start, tokens: Sequence[Token]) -> Logprobs | None:
+    return None if start.knobs.logprobs is None else {"content": list(map(scored_token, tokens))}
 
 
-class CompletionReply(_Choices):
-    prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+class CompletionReply(_ChoicesReply):
+    prefix = "cmpl"
+    whole_object = chunk_object = "text_completion"
 
     def __init__(self, model: str, *, include_usage: bool = False) -> None:
         super().__init__(model, include_usage=include_usage)
         self._offsets: dict[int, int] = {}  # For each choice, the characters that its tokens have begun so far.
         self._latest: dict[int, Token] = {}
 
-    def _whole_choice(self, index: int, start: Start, choice: Choice) -> Json:
+    def _whole_choice(self, index: int, start: Start, choice: Choice) -> ReplyChoice:
         # An evaluator cuts the last token off an echo, and so needs it there even if it ended the text.
         tokens = (*start.prompt, *all_tokens(choice)) if start.prompt else choice.tokens
         return self._text(index, start, start.prompt_text + choice.text, tokens)
 
-    def _opening(self, index: int, start: Start) -> Json:
+    def _opening(self, index: int, start: Start) -> ReplyChoice:
         return self._text(index, start, start.prompt_text, start.prompt)
 
-    def _more(self, index: int, start: Start, delta: Delta) -> Json:
+    def _more(self, index: int, start: Start, delta: Delta) -> ReplyChoice:
         return self._text(index, start, delta.text, delta.tokens)
 
-    def _closing(self, index: int, start: Start, finish: Finish) -> Json:
+    def _closing(self, index: int, start: Start, finish: Finish) -> ReplyChoice:
         ending = finish.last_token
-        owed = start.prompt and ending is not self._latest.get(index)
-        return self._text(index, start, "", [ending] if owed and ending else [])
+        if start.prompt and ending and ending is not self._latest.get(index):
+            return self._text(index, start, "", [ending])
+        return self._text(index, start, "", [])
 
-    def _text(self, index: int, start: Start, text: str, tokens: Sequence[Token]) -> Json:
+    def _text(self, index: int, start: Start, text: str, tokens: Sequence[Token]) -> ReplyChoice:
         if start.knobs.logprobs is None:
             return {"text": text}
         if index not in self._offsets:  # A BOS, or SentencePiece's first space, comes before the prompt's text.
@@ -170,12 +284,11 @@ class CompletionReply(_Choices):
         offsets = []
         for token in tokens:
             offsets.append(max(self._offsets[index], 0))
-            hidden = (
-                token.special and start.knobs.skip_special_tokens and self._offsets[index] >= len(start.prompt_text)
-            )
-            self._offsets[index] += 0 if hidden else _characters(token)
+            in_output = self._offsets[index] >= len(start.prompt_text)
+            if not (in_output and token.special and start.knobs.skip_special_tokens):
+                self._offsets[index] += _characters(token)
             self._latest[index] = token
-        logprobs = {
+        logprobs: Logprobs = {
             "tokens": [token.text for token in tokens],
             "token_logprobs": [finite(token.logprob) for token in tokens],
             "top_logprobs": list(map(_alternatives, tokens)),

@@ -9,9 +9,8 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
 
-from trimtab.apis.extras import notes, token_logprob, traces
-from trimtab.apis.gathering import GatheringReply, Progress
-from trimtab.apis.route import Json, server_event
+from trimtab.apis.body import Json
+from trimtab.apis.reply import GatheringReply, Progress, ScoredToken, notes, scored_token, server_event, traces
 from trimtab.core.events import Choice, Delta, Result, Start, Token
 
 # The request's fields that a response repeats, and what it says where one is absent.
@@ -37,7 +36,7 @@ class _Item:
     index: int
     call: Json = field(default_factory=dict)
     pieces: list[str] = field(default_factory=list)
-    logprobs: list[Json] = field(default_factory=list)
+    logprobs: list[ScoredToken] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         prefix, self.streams_as = _KINDS[self.kind]
@@ -151,7 +150,7 @@ class ResponseReply(GatheringReply):
     def _response(self, start: Start, status: str, output: list[Json]) -> Json:
         knobs = {name: getattr(start.knobs, name) for name in ("temperature", "top_p", "max_output_tokens")}
         cut = {"reason": "max_output_tokens"} if status == "incomplete" else None
-        return self._head | knobs | {"status": status, "incomplete_details": cut, "output": output, **notes([start])}
+        return self._head | knobs | {"status": status, "incomplete_details": cut, "output": output, **notes(start)}
 
     def _finished(self, start: Start, choice: Choice) -> Json:
         finish = choice.finish
@@ -168,5 +167,5 @@ class ResponseReply(GatheringReply):
         return self._response(start, status, output) | {"usage": usage, **traces(choice.tokens)}
 
 
-def _logprobs(start: Start, tokens: Sequence[Token]) -> list[Json]:
-    return [] if start.knobs.logprobs is None else list(map(token_logprob, tokens))
+def _logprobs(start: Start, tokens: Sequence[Token]) -> list[ScoredToken]:
+    return [] if start.knobs.logprobs is None else list(map(scored_token, tokens))

@@ -1,32 +1,31 @@
-"""Reading a request to OpenAI's Responses API, which is served without any state."""
+"""The body of OpenAI's Responses API, and how it becomes a chat."""
 
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
+from typing import Annotated, Any, Literal, Required, TypeAlias
 
-from trimtab.apis.body import Body, shape
-from trimtab.apis.dialect import Field, Unsupported
-from trimtab.apis.openai.fields import FORMAT_SHAPE, OPENAI, RESPONSE_FORMAT
+from typing_extensions import TypedDict
+
+from trimtab.apis.body import NOT_EMPTY, Body, GeneratingBody, Json
+from trimtab.apis.dialect import Unsupported, alias
+from trimtab.apis.openai.knobs import OPENAI, response_format
+from trimtab.apis.openai.replies import error_shape
 from trimtab.apis.openai.response_reply import ResponseReply
-from trimtab.apis.route import Call, Json, ServedModel
+from trimtab.apis.openai.routes import NamedTool, ToolMode
+from trimtab.apis.route import Call, Route, ServedModel
 from trimtab.apis.values import ONE_CHOICE
 from trimtab.core.messages import Message, checked_messages
 from trimtab.core.request import Chat
-from trimtab.errors import RequestError, bad_field, brief
+from trimtab.errors import brief
 from trimtab.text.tools import Toolset
 
 _LOGPROBS = "message.output_text.logprobs"
 _STATELESS = Unsupported("responses are never stored; send the whole conversation as input")
-_ITEM_SHAPE = shape(
-    *("type", "id", "status", "role", "phase", "call_id", "name", "arguments", "parsed_arguments", "output"),
-    *("summary", "encrypted_content"),
-    content=shape("type", "text", "annotations", "logprobs", "parsed"),
-)
 
-RESPONSES = replace(
-    OPENAI,
-    fields={**OPENAI.fields, "text.format": RESPONSE_FORMAT, "top_logprobs": Field("logprobs")},
+RESPONSES = OPENAI.with_rows(
+    response_format("text.format", write=None),
+    alias("top_logprobs", "logprobs"),
     unsupported={
         **OPENAI.unsupported,
         "previous_response_id": _STATELESS,
@@ -42,45 +41,105 @@ RESPONSES = replace(
 )
 
 
+class ItemText(TypedDict, total=False):
+    type: Required[Literal["input_text", "output_text", "text"]]
+    text: Required[str]
+    annotations: Any
+    logprobs: Any
+    parsed: Any
+
+
+class ReasoningText(TypedDict, total=False):
+    type: str
+    text: Required[str]
+
+
+class _AnyItem(TypedDict, total=False):
+    id: str
+    status: str
+
+
+class MessageItem(_AnyItem, total=False):
+    type: Literal["message"]
+    role: Required[Literal["system", "developer", "user", "assistant"]]
+    content: Required[str | list[ItemText]]
+    phase: Any
+
+
+class ReasoningItem(_AnyItem, total=False):
+    type: Required[Literal["reasoning"]]
+    content: list[ReasoningText]
+    summary: Any
+    encrypted_content: Any
+
+
+class CallItem(_AnyItem, total=False):
+    type: Required[Literal["function_call"]]
+    call_id: str
+    name: Required[str]
+    arguments: str | Json
+    parsed_arguments: Any
+
+
+class OutputItem(_AnyItem, total=False):
+    type: Required[Literal["function_call_output"]]
+    call_id: str
+    name: str
+    output: Required[str | list[ItemText]]
+
+
+Item: TypeAlias = MessageItem | ReasoningItem | CallItem | OutputItem
+
+
+class ReasoningOptions(TypedDict, total=False):
+    effort: str
+
+
+class OpenObject(TypedDict):
+    """The dialect reads its fields, by their dotted paths."""
+
+
+class ResponsesBody(GeneratingBody, total=False):
+    input: Required[str | Annotated[list[Item], NOT_EMPTY]]
+    instructions: str
+    tools: list[Json]
+    tool_choice: ToolMode | NamedTool
+    parallel_tool_calls: bool
+    include: list[str]
+    reasoning: ReasoningOptions
+    text: OpenObject
+    stream_options: OpenObject
+
+
 def respond(body: Body, served: ServedModel) -> Call:
-    body.take("model", str)
-    body.inner("stream_options")
-    body.inner("text").peek("format", FORMAT_SHAPE)
-    stream, effort = body.take("stream", bool, False), body.inner("reasoning").take("effort", str)
-    messages = _messages(body.raw("input", _ITEM_SHAPE))
-    if instructions := body.take("instructions", str):
+    fields = body.read(ResponsesBody)
+    items = fields["input"]
+    messages = _messages([{"role": "user", "content": items}] if isinstance(items, str) else items)
+    if instructions := fields.get("instructions"):
         messages.insert(0, {"role": "system", "content": instructions})
-    tools = [_chat_tool(tool) for tool in body.take("tools", list, [])]
-    toolset = Toolset.checked(tools, body.raw("tool_choice", shape("type", "name")), body.raw("parallel_tool_calls"))
-    included = body.take("include", list, [])
+    tools = list(map(_chat_tool, fields.get("tools", [])))
+    toolset = Toolset.checked(tools, fields.get("tool_choice"), fields.get("parallel_tool_calls"))
+    included = fields.get("include", [])
     if others := [name for name in included if name != _LOGPROBS]:
         body.warnings.append(f"there is nothing to include for {brief(others)}")
-    reading = RESPONSES.read(body)
-    if _LOGPROBS in included and reading.knobs.logprobs is None:
-        reading = replace(reading, knobs=reading.knobs.replace(logprobs=0))
+    parsed = RESPONSES.read(body)
+    if _LOGPROBS in included and parsed.knobs.logprobs is None:
+        parsed = replace(parsed, knobs=parsed.knobs.replace(logprobs=0))
+    effort = fields.get("reasoning", {}).get("effort")
     chat = Chat(messages, toolset, {"reasoning_effort": effort} if effort else {})
-    return Call(reading.requests([chat]), ResponseReply(served.name, body.fields), stream)
+    return Call(parsed.requests([chat]), ResponseReply(served.name, body.fields), fields.get("stream", False))
 
 
-def _chat_tool(tool: object) -> object:
-    if not isinstance(tool, dict) or tool.get("type") != "function" or "function" in tool:
+def _chat_tool(tool: Json) -> Json:
+    if tool.get("type") != "function" or "function" in tool:
         return tool
     return {"type": "function", "function": {key: value for key, value in tool.items() if key != "type"}}
 
 
-def _messages(items: object) -> list[Message]:
+def _messages(items: list[Item]) -> list[Message]:
     """An assistant's reasoning, text and calls are items of their own here, and one message in a chat."""
-    if isinstance(items, str):
-        items = [{"role": "user", "content": items}]
-    if not isinstance(items, list) or not items:
-        raise bad_field("input", items, "must be a string, or a list of one or more items")
-    try:
-        singles = checked_messages([_message(item, f"input[{index}]") for index, item in enumerate(items)])
-    except RequestError as error:
-        message, param = (text.replace("messages[", "input[", 1) for text in (str(error), error.param or ""))
-        raise RequestError(message, param=param) from None
     messages: list[Message] = []
-    for single in singles:
+    for single in checked_messages(list(map(_message, items))):
         last = messages[-1] if messages else {}
         only_reasons = "reasoning_content" in last and not last["content"] and "tool_calls" not in last
         if single["role"] == last.get("role") == "assistant" and (only_reasons or "tool_calls" in single):
@@ -92,21 +151,20 @@ def _messages(items: object) -> list[Message]:
     return messages
 
 
-def _message(item: Any, where: str) -> Json:
-    if not isinstance(item, dict):
-        raise bad_field(where, item, "must be an object")
-    match item.get("type") or "message":
-        case "message":
-            return {"role": item.get("role"), "content": item.get("content")}
+def _message(item: Any) -> Json:
+    match item.get("type"):
         case "function_call":
-            function = {"name": item.get("name"), "arguments": item.get("arguments")}
+            function = {"name": item["name"], "arguments": item.get("arguments")}
             return {"role": "assistant", "tool_calls": [{"id": item.get("call_id"), "function": function}]}
         case "function_call_output":
-            return {"role": "tool", "tool_call_id": item.get("call_id"), "content": item.get("output")}
+            return {"role": "tool", "tool_call_id": item.get("call_id"), "content": item["output"]}
         case "reasoning":
-            parts = item.get("content") or []
-            if not isinstance(parts, list) or not all(type(p) is dict and type(p.get("text")) is str for p in parts):
-                raise bad_field(f"{where}.content", parts, "must be a list of text parts")
-            return {"role": "assistant", "reasoning_content": "".join(part["text"] for part in parts)}
-    rule = "is not supported; only message, function_call, function_call_output and reasoning are"
-    raise bad_field(f"{where}.type", item["type"], rule)
+            return {"role": "assistant", "reasoning_content": "".join(part["text"] for part in item.get("content", ()))}
+    return {"role": item["role"], "content": item["content"]}
+
+
+ROUTES = (
+    Route(
+        "POST", "/v1/responses", respond, error_shape, "Reply to a conversation", body=ResponsesBody, dialect=RESPONSES
+    ),
+)

@@ -1,1 +1,28 @@
-"""SGLang's own API."""
+"""SGLang's own API, and its imitations of OpenAI's."""
+
+from functools import partial
+
+from trimtab.apis.api import Api
+from trimtab.apis.openai import routes as openai
+from trimtab.apis.route import with_any_of
+from trimtab.apis.sglang import routes
+from trimtab.apis.sglang.knobs import CHAT, COMPLETIONS, GENERATE
+from trimtab.apis.vllm import VLLM
+
+
+class SGLang(VLLM):
+    health_path = openai.MODELS_PATH  # Its /health generates a token.
+
+
+API = Api(
+    targets=(GENERATE, CHAT, COMPLETIONS),
+    readers={
+        "messages": partial(openai.chat, dialect=CHAT),
+        "prompt": routes.completions,
+        "input_ids": routes.generate,
+        "text": routes.generate,
+    },
+    routes=routes.ROUTES,
+    upstream=SGLang,
+    recognises=with_any_of("sampling_params", "input_ids", "text"),
+)

@@ -7,21 +7,22 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from trimtab.apis.extras import all_tokens, finite, notes, traces
-from trimtab.apis.gathering import GatheringReply, Progress, numbered
-from trimtab.apis.route import Json, server_event
+from trimtab.apis.body import Json
+from trimtab.apis.reply import GatheringReply, Progress, all_tokens, finite, notes, numbered, server_event, traces
 from trimtab.core.events import UNKNOWN_ID, Choice, Delta, Finish, Result, Start, Token
 
 # Messages come less often as they grow, which keeps a stream's cost linear in its length.
 _ENTRIES_PER_DELTA = 256
 
 
-class GenerateReply(GatheringReply):
+class SGLangReply(GatheringReply):
     """A `batch` is answered with a list. The prompt is scored from the token `scored_from`, if that is not None."""
 
     def __init__(self, *, batch: bool, scored_from: int | None, with_text: bool) -> None:
         super().__init__()
-        self._batch, self._scored_from, self._with_text = batch, scored_from, with_text
+        self._batch = batch
+        self._scored_from = scored_from
+        self._with_text = with_text
         self._id = secrets.token_hex(14)
         self._sent = Counter[int]()  # For each choice, how many deltas its last message held.
 
@@ -30,7 +31,8 @@ class GenerateReply(GatheringReply):
         return replies if self._batch or len(replies) > 1 else replies[0]
 
     def more(self, progress: Progress, delta: Delta) -> Iterator[str]:
-        start, count = progress.start, len(progress.deltas)
+        start = progress.start
+        count = len(progress.deltas)
         entries = (len(start.prompt) + count) * (1 + (start.knobs.logprobs or 0))
         if count - self._sent[progress.number] < entries // _ENTRIES_PER_DELTA:
             return
@@ -53,13 +55,13 @@ class GenerateReply(GatheringReply):
         return output
 
     def _output(self, number: int, start: Start, text: str, tokens: Sequence[Token]) -> Json:
-        meta = {
+        meta: Json = {
             "id": f"{self._id}{number:04x}",
             "finish_reason": None,
             "prompt_tokens": start.prompt_tokens,
             "completion_tokens": len(tokens),
             "cached_tokens": start.cached_tokens,
-            **notes([start]),
+            **notes(start),
         }
         if start.knobs.logprobs is not None:
             for side, scored in (("input", start.prompt[self._scored_from :]), ("output", tokens)):

@@ -1,86 +1,69 @@
-"""SGLang's route."""
+"""SGLang's route and its body."""
 
 from __future__ import annotations
 
-from functools import partial
+from collections.abc import Sequence
 from itertools import chain
+from typing import Annotated, Any
 
-from trimtab.apis.api import Api
-from trimtab.apis.body import Body
+from trimtab.apis.body import NOT_EMPTY, Body, GeneratingBody, TokenIds, at_least
 from trimtab.apis.openai import routes as openai
-from trimtab.apis.openai.fields import for_chat, for_completions
 from trimtab.apis.openai.replies import error_shape
 from trimtab.apis.route import Call, Route, ServedModel
-from trimtab.apis.schemas import COUNT, FLAG, IDS, TEXT, any_of, list_of
-from trimtab.apis.sglang.fields import FLAT, SGLANG
-from trimtab.apis.sglang.replies import GenerateReply
-from trimtab.apis.sglang.targets import TARGETS
-from trimtab.core.request import Request
+from trimtab.apis.sglang.knobs import COMPLETIONS, GENERATE
+from trimtab.apis.sglang.replies import SGLangReply
+from trimtab.core.request import Prompt, Request
 from trimtab.errors import RequestError, bad_field
 
 
-def _generate(body: Body, served: ServedModel) -> Call:
-    body.take("model", str)
-    given = [name for name in ("text", "input_ids") if body.raw(name) is not None]
-    if len(given) != 1:
+class SGLangBody(GeneratingBody, total=False):
+    text: str | Annotated[list[str], NOT_EMPTY]
+    input_ids: TokenIds | Annotated[list[TokenIds], NOT_EMPTY]
+    logprob_start_len: Annotated[int, at_least(-1)]
+    return_text_in_logprobs: bool
+
+
+def generate(body: Body, served: ServedModel) -> Call:
+    fields = body.read(SGLangBody)
+    if ("text" in fields) == ("input_ids" in fields):
         raise RequestError("give one of text and input_ids; or for TGI's API, inputs", param="text")
-    [name], value = given, body.fields[given[0]]
-    prompts = openai.prompts_in(body, name, served)
-    if any(isinstance(prompt, str) != (name == "text") for prompt in prompts):
-        raise bad_field(name, value, "text holds strings, and input_ids holds token ids")
+    name = "text" if "text" in fields else "input_ids"
+    given: Any = fields.get(name)
+    batch = not openai.is_one_prompt(given)
+    prompts = openai.listed_prompts(given, served, name)
     if served.tokenizer and name == "input_ids":
-        served.tokenizer.check_ids(chain(*body.fields[name]) if prompts is value else value, name)
-    start = body.count("logprob_start_len", least=-1)
-    scored_from = start if start != -1 and body.peek("return_logprob") else None
-    with_text, stream = body.take("return_text_in_logprobs", bool, False), body.take("stream", bool, False)
-    echo = scored_from is not None
-
-    requests: list[Request] = []
-    each = body.peek("sampling_params")
-    if not isinstance(each, list):
-        requests = SGLANG.read(body).requests(prompts, echo=echo)
-    elif len(each) != len(prompts):
-        raise bad_field("sampling_params", each, f"must be one object, or one for each of the {len(prompts)} prompts")
+        served.tokenizer.check_ids(chain(*given) if batch else given, name)
+    start = fields.get("logprob_start_len", -1)
+    echo = start != -1 and bool(body.fields.get("return_logprob"))
+    if isinstance(body.fields.get("sampling_params"), list):
+        requests = _each_with_its_knobs(body, prompts, echo=echo)
     else:
-        shared = body.unread()
-        for prompt, params in zip(prompts, each, strict=True):
-            own = Body(shared | {"sampling_params": params})
-            own.warnings = body.warnings
-            requests += SGLANG.read(own).requests([prompt], echo=echo)
-        if len({request.knobs.n for request in requests}) > 1:
-            raise bad_field("sampling_params", each, "must all have the same n")
-    return Call(requests, GenerateReply(batch=prompts is value, scored_from=scored_from, with_text=with_text), stream)
+        requests = GENERATE.read(body).requests(prompts, echo=echo)
+    with_text = fields.get("return_text_in_logprobs", False)
+    reply = SGLangReply(batch=batch, scored_from=start if echo else None, with_text=with_text)
+    return Call(requests, reply, fields.get("stream", False))
 
 
-def _completions(body: Body, served: ServedModel) -> Call:
+def _each_with_its_knobs(body: Body, prompts: Sequence[Prompt], *, echo: bool) -> list[Request]:
+    shared = body.take_unread()
+    each = shared["sampling_params"]
+    if len(each) != len(prompts):
+        raise bad_field("sampling_params", each, f"must be one object, or one for each of the {len(prompts)} prompts")
+    requests = []
+    for prompt, params in zip(prompts, each, strict=True):
+        own = Body(shared | {"sampling_params": params})
+        own.warnings = list(body.warnings)
+        requests += GENERATE.read(own).requests([prompt], echo=echo)
+    if len({request.knobs.n for request in requests}) > 1:
+        raise bad_field("sampling_params", each, "must all have the same n")
+    return requests
+
+
+def completions(body: Body, served: ServedModel) -> Call:
     """An empty suffix means none."""
     fields = {key: value for key, value in body.fields.items() if (key, value) != ("suffix", "")}
-    return openai.completions(Body(fields), served, for_completions(FLAT))
+    return openai.completions(Body(fields), served, COMPLETIONS)
 
 
-ROUTES = (
-    Route(
-        "POST",
-        "/generate",
-        _generate,
-        error_shape,
-        "Continue text, as SGLang does",
-        SGLANG,
-        {
-            "text": any_of(TEXT, list_of(TEXT, least=1)),
-            "input_ids": any_of(IDS, list_of(IDS, least=1)),
-            **dict.fromkeys(("stream", "return_text_in_logprobs"), FLAG),
-            "logprob_start_len": COUNT | {"minimum": -1},
-        },
-    ),
-)
-API = Api(
-    SGLANG,
-    {
-        "messages": partial(openai.chat, dialect=for_chat(FLAT)),
-        "prompt": _completions,
-        "input_ids": _generate,
-        "text": _generate,
-    },
-    TARGETS,
-)
+_SUMMARY = "Continue text, as SGLang does"
+ROUTES = (Route("POST", "/generate", generate, error_shape, _SUMMARY, body=SGLangBody, dialect=GENERATE),)

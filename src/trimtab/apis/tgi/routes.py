@@ -1,49 +1,65 @@
-"""TGI's routes."""
+"""TGI's routes and their body."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 from functools import partial
+from typing import Annotated, Required
 
-from trimtab.apis.api import Api
-from trimtab.apis.body import Body
-from trimtab.apis.openai import routes as openai
-from trimtab.apis.openai.fields import CHAT
-from trimtab.apis.route import Call, Json, Route, ServedModel
-from trimtab.apis.schemas import FLAG, TEXT
-from trimtab.apis.tgi.fields import TGI
-from trimtab.apis.tgi.replies import GenerateReply, error_shape
-from trimtab.apis.tgi.targets import TARGETS
+from typing_extensions import TypedDict
+
+from trimtab.apis.body import Body, GeneratingBody, Json, at_least
+from trimtab.apis.route import Call, Route, ServedModel, with_any_of
+from trimtab.apis.tgi.knobs import GENERATE
+from trimtab.apis.tgi.replies import TgiMessage, TgiReply, error_shape
 from trimtab.core.request import Prompt
 from trimtab.errors import bad_field
 from trimtab.version import VERSION
 
 _NO_LIMIT = 2**31 - 1
+is_tgi_body = with_any_of("inputs", "parameters")
 
 
-def _generate(body: Body, served: ServedModel, *, streams: bool | None = None) -> Call:
+class TgiParameters(TypedDict, total=False):
+    """The parameters that are not knobs."""
+
+    details: bool
+    decoder_input_details: bool
+    return_full_text: bool
+    truncate: Annotated[int, at_least(1)]
+
+
+class TgiBody(GeneratingBody, total=False):
+    inputs: Required[str]
+    parameters: TgiParameters
+
+
+def generate(body: Body, served: ServedModel, *, streams: bool | None = None) -> Call:
     """Only `POST /` lets the body say whether to stream."""
-    body.take("model", str)
-    text, parameters = body.require("inputs", str), body.inner("parameters")
-    stream = body.take("stream", bool, bool(streams))
+    fields = body.read(TgiBody)
+    text = fields["inputs"]
+    parameters = fields.get("parameters", {})
+    stream = fields.get("stream", bool(streams))
     if streams is not None and stream != streams:
         raise bad_field("stream", stream, "contradicts the route: /generate_stream streams, and /generate does not")
-    echo = parameters.take("decoder_input_details", bool, False)
+    echo = parameters.get("decoder_input_details", False)
     if echo and stream:
         raise bad_field("parameters.decoder_input_details", echo, "cannot be streamed")
-    details, full = (parameters.take(name, bool, False) for name in ("details", "return_full_text"))
-    prompt: Prompt = text
-    if keep := parameters.count("truncate", least=1):
-        tokenizer, keep = served.vocabulary("truncate"), min(keep, served.context or keep)
-        tokens = tokenizer.start(tokenizer.encode(text[-keep * tokenizer.longest_piece :], parse_special=True))
-        prompt = tokens[-keep:] or text
-    reading = TGI.read(body)
+    details = parameters.get("details", False)
+    prompt = _truncated(text, parameters["truncate"], served) if "truncate" in parameters else text
+    parsed = GENERATE.read(body)
     # Its tokens always carry a log probability, but no upstream is asked for one that the client did not want.
     if echo or ((details or stream) and served.tokenizer is not None):
-        reading = reading.assuming(logprobs=0)
-    return Call(
-        reading.requests([prompt], echo=echo), GenerateReply(details, text if full else "", streams is None), stream
-    )
+        parsed = parsed.assuming(logprobs=0)
+    opening = text if parameters.get("return_full_text") else ""
+    return Call(parsed.requests([prompt], echo=echo), TgiReply(details, opening, listed=streams is None), stream)
+
+
+def _truncated(text: str, keep: int, served: ServedModel) -> Prompt:
+    tokenizer = served.vocabulary("truncate")
+    keep = min(keep, served.context or keep)
+    tokens = tokenizer.start(tokenizer.encode(text[-keep * tokenizer.longest_piece :], parse_special=True))
+    return tokens[-keep:] or text
 
 
 def _info(body: Body, served: ServedModel) -> Json:
@@ -63,18 +79,12 @@ def _info(body: Body, served: ServedModel) -> Json:
     }
 
 
-def _route(path: str, summary: str, streams: bool | None) -> Route:
-    properties = {"inputs": TEXT} | ({"stream": FLAG} if streams is None else {})
-    handle = partial(_generate, streams=streams)
-    return Route("POST", path, handle, error_shape, f"{summary}, as TGI does", TGI, properties, ["inputs"])
-
-
-ROUTES = (
-    _route("/", "Continue text", None),
-    replace(_route("/generate", "Continue text", False), claims=lambda body: "inputs" in body or "parameters" in body),
-    _route("/generate_stream", "Continue text in a stream", True),
-    Route("GET", "/info", _info, error_shape, "The model and its limits, as TGI gives them"),
+_ROOT = Route(
+    "POST", "/", generate, error_shape, "Continue text, as TGI does", body=TgiBody, dialect=GENERATE, reply=TgiMessage
 )
-API = Api(
-    TGI, {"messages": partial(openai.chat, dialect=replace(CHAT, defaults=TGI.defaults)), "inputs": _generate}, TARGETS
+ROUTES = (
+    _ROOT,
+    replace(_ROOT, path="/generate", handle=partial(generate, streams=False), claims=is_tgi_body),
+    replace(_ROOT, path="/generate_stream", handle=partial(generate, streams=True), summary="Stream, as TGI does"),
+    Route("GET", "/info", _info, error_shape, "The model and its limits, as TGI gives them"),
 )

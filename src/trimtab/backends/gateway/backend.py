@@ -9,15 +9,16 @@ from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping
 from contextlib import aclosing, contextmanager, suppress
 from dataclasses import replace
 
+from trimtab.apis import UPSTREAM_NAMES
+from trimtab.apis.registry import DIALECTS
 from trimtab.apis.route import Call, ServedModel
+from trimtab.apis.upstream import NOT_FOUND, ErrorFrame, Outgoing, Remote
 from trimtab.backends.gateway.address import KEY_VARIABLE, Address
-from trimtab.backends.gateway.failures import NOT_FOUND, TOO_LONG, UNREACHABLE, refusal
+from trimtab.backends.gateway.failures import TOO_LONG, UNREACHABLE, refusal
 from trimtab.backends.gateway.merging import merged
 from trimtab.backends.gateway.plan import Plan, Planner
 from trimtab.backends.gateway.relay import Relay
 from trimtab.backends.gateway.transport import Transport
-from trimtab.backends.gateway.upstreams import UPSTREAMS
-from trimtab.backends.gateway.upstreams.upstream import ErrorFrame, Outgoing, Remote
 from trimtab.core.events import Event, Start
 from trimtab.errors import ModelError, OverloadedError, UpstreamError, bad_field
 from trimtab.knobs import Knobs
@@ -42,15 +43,15 @@ class Gateway:
         timeout: float = 600,
         most_running: int = 1024,
     ) -> None:
-        if dialect not in UPSTREAMS:
-            raise bad_field("upstream_dialect", dialect, f"must be one of {', '.join(UPSTREAMS)}")
+        if dialect not in UPSTREAM_NAMES:
+            raise bad_field("upstream_dialect", dialect, f"must be one of {', '.join(UPSTREAM_NAMES)}")
         for name, value in (("timeout", timeout), ("most_running", most_running)):
             if not 0 < value < float("inf"):
                 raise bad_field(name, value, "must be a number > 0")
         preset = preset or Knobs()
         self._address = Address(url, os.environ.get(KEY_VARIABLE, ""))
         self._transport = Transport(self._address, timeout)
-        self._upstream = UPSTREAMS[dialect](self._transport)
+        self._upstream = DIALECTS[dialect].connect(self._transport.fetch)
         self._planner = Planner(self._upstream, preset, infill_template, strict)
         self._model, self._most_running = model, most_running
         self._remote: Remote | None = None  # None until the upstream has answered, and again once it is lost.

@@ -10,10 +10,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
 
+from trimtab.apis.upstream import FORBIDDEN, NOT_FOUND
 from trimtab.backends.gateway.address import KEY_VARIABLE
 from trimtab.errors import UpstreamError
 
-UNREACHABLE, NOT_FOUND, FORBIDDEN = "upstream_unreachable", "upstream_not_found", "upstream_forbidden"
+UNREACHABLE = "upstream_unreachable"
 TOO_LONG = "context_length_exceeded"
 _LONGEST_QUOTE = 600
 _PAST_CONTEXT = re.compile(
@@ -21,10 +22,6 @@ _PAST_CONTEXT = re.compile(
     r"|`inputs` (tokens|must have)"
 )
 _TGI_STATUS = {"validation": 400, "template_error": 400, "tool_error": 400, "overloaded": 429}
-
-
-def broken(how: str) -> UpstreamError:
-    return UpstreamError(f"the upstream's reply {how}", "upstream_broken")
 
 
 def refusal(status: int | None, body: bytes, redact: Callable[[str], str], wait: int | None = None) -> UpstreamError:

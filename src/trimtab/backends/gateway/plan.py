@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import permutations
 
-from trimtab.apis.target import Loss
+from trimtab.apis.upstream import Outgoing, Remote, Upstream
+from trimtab.apis.writing import Loss
 from trimtab.backends.gateway.infill import markers_of, render
 from trimtab.backends.gateway.tools import call_schema
-from trimtab.backends.gateway.upstreams.upstream import Outgoing, Remote, Upstream
 from trimtab.core.request import Chat, Request, refuse_warnings
 from trimtab.core.stages import stage_faults
 from trimtab.errors import KnobError, RequestError

@@ -8,10 +8,9 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
 
-from trimtab.backends.gateway.failures import broken
+from trimtab.apis.upstream import Ending, Piece, broken
 from trimtab.backends.gateway.infill import BREAK
 from trimtab.backends.gateway.plan import Plan
-from trimtab.backends.gateway.upstreams.upstream import Ending, Piece
 from trimtab.core.events import Cause, Delta, Event, Finish, Start, Token, reason_for
 from trimtab.text.stops import IndentLimit, Patterns, StopMatcher
 from trimtab.text.tool_calls import CallDelta, CallParser

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from trimtab.apis.route import Json
+from trimtab.apis.body import Json
 from trimtab.text.tools import Toolset, arguments_schema
 
 

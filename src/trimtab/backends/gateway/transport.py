@@ -14,9 +14,11 @@ from functools import cached_property
 
 import aiohttp
 
-from trimtab.apis.route import Json, compact, encoded
+from trimtab.apis.body import Json
+from trimtab.apis.reply import compact, encoded
+from trimtab.apis.upstream import broken
 from trimtab.backends.gateway.address import Address
-from trimtab.backends.gateway.failures import UNREACHABLE, broken, refusal, seconds_to_wait
+from trimtab.backends.gateway.failures import UNREACHABLE, refusal, seconds_to_wait
 from trimtab.errors import UpstreamError
 from trimtab.version import VERSION
 

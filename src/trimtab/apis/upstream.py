@@ -1,30 +1,31 @@
-"""What the gateway needs to know of each kind of upstream, beyond the tables in `trimtab.apis`."""
+"""What the gateway needs to know of an API beyond its dialects: how to find its model, and how to read its streams."""
 
 from __future__ import annotations
 
-import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any, ClassVar, Literal, TypeAlias, TypeVar
+from functools import cache
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeAlias, TypeVar, cast
 
-from pydantic import AliasChoices, BaseModel, Field, ValidationError
+from typing_extensions import TypedDict
 
-from trimtab.apis.registry import api_named
-from trimtab.apis.route import Json
-from trimtab.apis.target import Loss
-from trimtab.apis.writing import write_request
-from trimtab.backends.gateway.failures import FORBIDDEN, NOT_FOUND, broken
-from trimtab.backends.gateway.transport import Transport
-from trimtab.core.events import UNKNOWN_ID, Token
+from trimtab.apis.body import Json
+from trimtab.apis.writing import Loss, write_request
+from trimtab.core.events import Token
 from trimtab.core.request import Chat, Request
 from trimtab.engines.protocol import ModelInfo
 from trimtab.errors import ModelError, UpstreamError, brief
 from trimtab.text.tool_calls import CallDelta
 
-Shape = TypeVar("Shape", bound=BaseModel)
+if TYPE_CHECKING:
+    from trimtab.apis.api import Api
+
+Parsed = TypeVar("Parsed")
 Ending: TypeAlias = Literal["end_token", "stop_string", "length"]
-Number = Annotated[float, Field(le=math.inf)]  # Not NaN.
+Fetch: TypeAlias = Callable[[str, Json | None], Awaitable[bytes]]  # A path, and for a POST its body.
+NOT_FOUND, FORBIDDEN = "upstream_not_found", "upstream_forbidden"
+_MOST_LISTED = 20
 
 
 @dataclass(frozen=True)
@@ -65,35 +66,17 @@ class Outgoing:
     losses: list[Loss]
 
 
-class Frame(BaseModel):
-    """Any event may be an error instead, so every field of every event has a default."""
+class Frame(TypedDict, total=False):
+    """Any event may be an error instead, so no field of any event is required."""
 
-    error: Any = None
+    error: Any
 
 
 class ErrorFrame(Exception):
     """The event is an error."""
 
 
-class Scored(BaseModel):
-    """A token, as OpenAI's chat, llama.cpp and Ollama write one."""
-
-    id: int = UNKNOWN_ID
-    token: str = ""
-    data: list[Annotated[int, Field(ge=0, le=255)]] | None = Field(None, alias="bytes")
-    logprob: Number | None = None  # JSON has no -inf, so it comes as null.
-    prob: Number | None = None
-    top: list[Scored] | None = Field(None, validation_alias=AliasChoices("top_logprobs", "top_probs"))
-
-    def as_token(self) -> Token:
-        unknown = math.log(self.prob) if self.prob and self.prob > 0 else -math.inf
-        data = self.token.encode() if self.data is None else bytes(self.data)
-        top = tuple(other.as_token() for other in self.top or ())
-        return Token(self.id, data, logprob=unknown if self.logprob is None else self.logprob, top=top)
-
-
 class Upstream(ABC):
-    dialect: ClassVar[str]
     health_path: ClassVar[str]
     scores_prompts: ClassVar[bool] = False
     forces_calls: ClassVar[bool] = True
@@ -101,8 +84,9 @@ class Upstream(ABC):
     refuses_long_limits: ClassVar[bool] = False  # Where others cut a length limit to fit the context.
     most_stops: ClassVar[int] = 0  # So many stop strings are passed on; others are only matched here.
 
-    def __init__(self, transport: Transport) -> None:
-        self._transport, self._api = transport, api_named(self.dialect, "dialect")
+    def __init__(self, api: Api, fetch: Fetch) -> None:
+        self._api = api
+        self._fetch_bytes = fetch
 
     @abstractmethod
     async def describe(self, model: str | None) -> Remote: ...
@@ -125,14 +109,16 @@ class Upstream(ABC):
         prompt = request.prompt
         target = self._api.target(path) if path else self._api.target_for(prompt)
         body, losses = write_request(request, target)
-        body |= {
-            name: value for name, value in (("model", remote.name), ("stream", True)) if value and name in target.parts
-        }
+        if remote.name and "model" in target.parts:
+            body["model"] = remote.name
+        if "stream" in target.parts:
+            body["stream"] = True
         if self.continues_unasked and isinstance(prompt, Chat):
             losses += _continuing_losses(prompt, target.title)
         return Outgoing(str(target.stream_path or target.path), body, losses)
 
-    async def _fetch(self, shape: type[Shape], path: str, body: Json | None = None) -> Shape:
+    async def _fetch(self, shape: type[Parsed], path: str, body: Json | None = None) -> Parsed:
+        """Empty, if the upstream does not offer the route."""
         reply = await self._fetch_if_offered(path, body)
         try:
             return shape() if reply is None else parse(shape, reply)
@@ -142,20 +128,31 @@ class Upstream(ABC):
     async def _fetch_if_offered(self, path: str, body: Json | None = None) -> bytes | None:
         """A router, or a restricted key, may allow only the routes that generate."""
         try:
-            return await self._transport.fetch(path, body)
+            return await self._fetch_bytes(path, body)
         except UpstreamError as error:
             if error.code not in (NOT_FOUND, FORBIDDEN):
                 raise
             return None
 
 
-def parse(shape: type[Shape], payload: bytes) -> Shape:
+def broken(how: str) -> UpstreamError:
+    return UpstreamError(f"the upstream's reply {how}", "upstream_broken")
+
+
+@cache
+def _validator(shape: Any) -> Callable[[bytes], Any]:
+    from pydantic import TypeAdapter  # Here, so that only a gateway pays for the import.
+
+    return TypeAdapter(shape).validator.validate_json
+
+
+def parse(shape: type[Parsed], payload: bytes) -> Parsed:
     try:
-        frame = shape.model_validate_json(payload)
-    except ValidationError as error:
-        where = ".".join(map(str, error.errors()[0]["loc"]))
+        frame: Parsed = _validator(cast(Any, shape))(payload)
+    except ValueError as error:
+        where = ".".join(map(str, error.errors()[0]["loc"]))  # type: ignore[attr-defined]
         raise broken(f"has a malformed {where}; check the dialect" if where else "is not the JSON expected") from None
-    if isinstance(frame, Frame) and frame.error:
+    if isinstance(frame, dict) and frame.get("error"):
         raise ErrorFrame
     return frame
 
@@ -174,7 +171,8 @@ def choose_model(model: str | None, names: Sequence[str]) -> str | None:
     if model is None and len(names) == 1:
         return names[0]
     problem = "has several models, so name one" if model is None else f"has no model {brief(model)}"
-    raise ModelError(f"the upstream {problem}; it has {', '.join(names[:20])}{', …' * (len(names) > 20)}")
+    listed = [*names[:_MOST_LISTED], "…"] if len(names) > _MOST_LISTED else names
+    raise ModelError(f"the upstream {problem}; it has {', '.join(listed)}")
 
 
 def _continuing_losses(chat: Chat, title: str) -> list[Loss]:

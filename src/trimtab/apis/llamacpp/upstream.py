@@ -1,0 +1,102 @@
+"""llama.cpp's server as an upstream: its own routes for text and infill, and OpenAI's for a chat."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from typing_extensions import TypedDict
+
+from trimtab.apis.llamacpp.replies import LlamaCppChunk
+from trimtab.apis.openai.knobs import CHAT_PATH
+from trimtab.apis.openai.routes import MODELS_PATH
+from trimtab.apis.openai.upstream import ModelList, read_chunk
+from trimtab.apis.reply import token_of
+from trimtab.apis.upstream import (
+    Ending,
+    Frame,
+    Outgoing,
+    Piece,
+    Remote,
+    Upstream,
+    broken,
+    choose_model,
+    ending_of,
+    parse,
+)
+from trimtab.core.events import Token
+from trimtab.core.request import Chat, Request
+from trimtab.engines.protocol import ModelInfo
+
+_ENDINGS: dict[str, Ending] = {"eos": "end_token", "word": "stop_string", "limit": "length"}
+
+
+class _SlotSettings(TypedDict, total=False):
+    n_ctx: int | None
+
+
+class _TemplateAbilities(TypedDict, total=False):
+    supports_tools: bool
+
+
+class _Props(Frame, total=False):
+    default_generation_settings: _SlotSettings
+    total_slots: int | None
+    chat_template: str | None
+    chat_template_caps: _TemplateAbilities
+
+
+class LlamaCpp(Upstream):
+    health_path = "/health"
+    continues_unasked = True
+
+    async def describe(self, model: str | None) -> Remote:
+        props = await self._fetch(_Props, "/props")
+        listed = (await self._fetch(ModelList, MODELS_PATH)).get("data") or []
+        if len(listed) == 1:  # With a single model, it answers to any name.
+            name: str | None = model or listed[0]["id"]
+            vocab_size = (listed[0].get("meta") or {}).get("n_vocab")
+        else:
+            name = choose_model(model, [entry["id"] for entry in listed])
+            vocab_size = None
+        return Remote(
+            name,
+            context=props.get("default_generation_settings", {}).get("n_ctx") or None,
+            slots=props.get("total_slots"),
+            vocab_size=vocab_size,
+            knows_tools=props.get("chat_template_caps", {}).get("supports_tools", True),
+            info=ModelInfo(chat_template=props.get("chat_template")),
+        )
+
+    def write(self, request: Request, remote: Remote, markers: Sequence[str]) -> Outgoing:
+        chat = request.prompt
+        if isinstance(chat, Chat) and chat.tools and chat.tools.only:  # It cannot be told which, so it is shown one.
+            shown = tuple(tool for tool in chat.tools.tools if tool["function"]["name"] == chat.tools.only)
+            request = replace(request, prompt=replace(chat, tools=replace(chat.tools, tools=shown, only=None)))
+        outgoing = self._translated(request, remote)
+        if not request.reuse_cache:
+            outgoing.body["cache_prompt"] = False
+        if outgoing.path == CHAT_PATH:
+            outgoing.body |= {"stream_options": {"include_usage": True}, "timings_per_token": True}
+        elif markers:
+            outgoing.body["preserved_tokens"] = list(markers)
+        return outgoing
+
+    def read(self, outgoing: Outgoing, payload: bytes) -> Piece:
+        if outgoing.path == CHAT_PATH:
+            return read_chunk(payload)
+        chunk = parse(LlamaCppChunk, payload)
+        piece = Piece(chunk.get("content", ""))
+        piece.prompt_tokens = chunk.get("tokens_evaluated", 0)
+        piece.output_tokens = chunk.get("tokens_predicted", 0)
+        if chunk.get("stop"):
+            piece.closes = True
+            piece.ending = ending_of(chunk.get("stop_type"), _ENDINGS)
+            if piece.ending is None:
+                raise broken("does not say why it ended")
+            piece.cached_tokens = int((chunk.get("timings") or {}).get("cache_n") or 0)
+        elif scored := chunk.get("completion_probabilities"):
+            piece.tokens = list(map(token_of, scored))
+        elif ids := chunk.get("tokens"):
+            piece.tokens = [Token(ids[-1], piece.text.encode())]
+        return piece

@@ -1,0 +1,95 @@
+"""Ollama's names, off values and defaults, which are mostly llama.cpp's."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Literal
+
+from trimtab.apis.body import Json
+from trimtab.apis.dialect import Dialect, Field, Unsupported, alias, approximate, implied, impossible, same
+from trimtab.apis.llamacpp import knobs as llamacpp
+from trimtab.apis.llamacpp.samplers import settle
+from trimtab.apis.reading import Several
+from trimtab.apis.values import ANY_OBJECT, ONE_CHOICE, ONLY_TEXT, switched_logprobs
+from trimtab.core.messages import Message
+
+# Its names for a message's fields, and the chat templates'.
+MESSAGE_KEYS = {"thinking": "reasoning_content", "tool_name": "name"}
+_ITS_KEYS = {ours: its for its, ours in MESSAGE_KEYS.items()}
+_DEFAULTS = llamacpp.COMPLETION.defaults.replace(top_p=0.9, min_p=None)
+
+
+def _format(form: Any) -> Any:
+    if isinstance(form, dict):
+        return form
+    if form not in ("", "json"):
+        raise ValueError('must be "json" or a JSON Schema object')
+    return ANY_OBJECT if form else None
+
+
+def _messages(messages: Sequence[Message]) -> list[Json]:
+    return [{_ITS_KEYS.get(key, key): value for key, value in message.items()} for message in messages]
+
+
+def _think(variables: Mapping[str, Any]) -> Any:
+    return variables.get("reasoning_effort", variables.get("enable_thinking"))
+
+
+_ENVELOPE = (Field("model"), Field("stream", always=True))  # It streams unless told not to.
+_ONLY_THINKING = impossible(
+    "takes only enable_thinking and reasoning_effort", lambda names: {*names} - {"enable_thinking", "reasoning_effort"}
+)
+GENERATE = Dialect(
+    "ollama",
+    "Ollama",
+    "/api/generate",
+    rows=(
+        *llamacpp.SHARED_ROWS,
+        llamacpp.TOP_K,
+        llamacpp.REPEAT_PENALTY,
+        *same("top_p", "min_p", "frequency_penalty", "presence_penalty", always=True),
+        Field("typical_p"),
+        alias("mirostat", read=llamacpp.whole()),
+        Field("num_predict", "max_output_tokens", read=llamacpp.read_length),
+        switched_logprobs(),
+        Field("format", "json_schema", read=_format, type=Json | Literal["", "json"]),
+    ),
+    defaults=_DEFAULTS,
+    harmless=(
+        *("keep_alive", "truncate", "shift", "num_keep"),  # What does not fit the context is refused, or ends the text.
+        *("num_ctx", "num_batch", "num_gpu", "main_gpu", "num_thread", "numa", "low_vram", "use_mmap", "use_mlock"),
+        *("f16_kv", "logits_all", "vocab_only", "embedding_only", "draft_num_predict"),
+    ),
+    unsupported={
+        "images": ONLY_TEXT,
+        "context": Unsupported("send the conversation to /api/chat", ([],)),
+        "n": ONE_CHOICE,
+    },
+    knobs_in="options",
+    outer=("format", "logprobs", "top_logprobs"),
+    zero_evaluates=("num_predict",),
+    settle=settle,
+    prompt_rows=(
+        *_ENVELOPE,
+        Field("prompt", write=lambda text: Several(prompt=text, raw=True)),
+        Field(
+            "suffix",
+            write=lambda infill: Several(prompt=infill.prefix, suffix=infill.suffix or "\n"),
+            caveats=[approximate("takes an empty one for none, so a newline is sent", lambda gap: not gap.suffix)],
+        ),
+    ),
+    order=_DEFAULTS.order,
+    fixed={"count_prompt": True},
+)
+CHAT = replace(
+    GENERATE,
+    path="/api/chat",
+    prompt_rows=(
+        *_ENVELOPE,
+        Field("messages", write=_messages),
+        Field("tools"),
+        implied("continue_final_message"),  # It always continues a last message of the assistant's.
+        Field("think", "chat_template_kwargs", write=_think, caveats=[_ONLY_THINKING]),
+    ),
+)

@@ -1,0 +1,130 @@
+"""OpenAI's API as an upstream. The servers that imitate it read their streams with `read_chunk` too."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import zip_longest
+from typing import Required
+
+from typing_extensions import TypedDict
+
+from trimtab.apis.openai.knobs import CHAT_PATH, COMPLETIONS_PATH
+from trimtab.apis.openai.replies import CallPiece, CompletionChunk, Logprobs, ReplyChoice
+from trimtab.apis.openai.routes import MODELS_PATH
+from trimtab.apis.reply import token_of
+from trimtab.apis.upstream import Ending, Frame, Outgoing, Piece, Remote, Upstream, choose_model, ending_of, parse
+from trimtab.core.events import UNKNOWN_ID, Token
+from trimtab.core.request import Chat, Request
+from trimtab.knobs import Knobs
+from trimtab.text.infill.prompt import Infill
+from trimtab.text.tool_calls import CallDelta
+
+_ENDINGS: dict[str, Ending] = {
+    "stop": "end_token",
+    "tool_calls": "end_token",
+    "eos_token": "end_token",
+    "stop_sequence": "stop_string",
+    "length": "length",
+}
+_ADDED_TOKENS = 8  # More than a tokenizer adds to a prompt, with what SGLang keeps in reserve.
+
+
+class _Vocabulary(TypedDict, total=False):
+    n_vocab: int | None
+
+
+class ListedModel(TypedDict, total=False):
+    id: Required[str]
+    max_model_len: int | None
+    parent: str | None  # Set for an adapter.
+    meta: _Vocabulary | None
+
+
+class ModelList(Frame, total=False):
+    data: list[ListedModel] | None
+
+
+class OpenAI(Upstream):
+    health_path = MODELS_PATH
+    most_stops = 4  # It bills by a count that comes only at the end, so its stream is better not left.
+
+    async def describe(self, model: str | None) -> Remote:
+        listed = (await self._fetch(ModelList, MODELS_PATH)).get("data") or []
+        name = self._choose(model, listed)
+        contexts = {entry["id"]: entry.get("max_model_len") for entry in listed}
+        return Remote(name, contexts.get(name or ""))
+
+    def _choose(self, model: str | None, listed: Sequence[ListedModel]) -> str | None:
+        """A hosted API answers to more names than it lists."""
+        return model or choose_model(None, [entry["id"] for entry in listed])
+
+    def write(self, request: Request, remote: Remote, markers: Sequence[str]) -> Outgoing:
+        prompt = request.prompt
+        if not isinstance(prompt, Chat) and remote.context and not request.knobs.max_output_tokens:
+            # This route cannot be told "no limit", and may refuse one past the context.
+            room = max(remote.context - _most_tokens(prompt), remote.context // 8, request.knobs.min_output_tokens, 1)
+            request = replace(request, knobs=Knobs(max_output_tokens=room).over(request.knobs))
+        outgoing = self._translated(request, remote, CHAT_PATH if isinstance(prompt, Chat) else COMPLETIONS_PATH)
+        outgoing.body["stream_options"] = {"include_usage": True}
+        return outgoing
+
+    def read(self, outgoing: Outgoing, payload: bytes) -> Piece:
+        return read_chunk(payload)
+
+
+def _most_tokens(prompt: str | Sequence[int] | Infill) -> int:
+    """A token is a byte or more."""
+    prompt = prompt.prefix + prompt.suffix if isinstance(prompt, Infill) else prompt
+    return len(prompt.encode(errors="replace") if isinstance(prompt, str) else prompt) + _ADDED_TOKENS
+
+
+def read_chunk(payload: bytes) -> Piece:
+    if payload == b"[DONE]":
+        return Piece(closes=True)
+    chunk = parse(CompletionChunk, payload)
+    choices = chunk.get("choices")
+    piece = _read_choice(choices[0]) if choices else Piece()
+    if usage := chunk.get("usage"):
+        piece.prompt_tokens = usage.get("prompt_tokens") or 0
+        piece.output_tokens = usage.get("completion_tokens") or 0
+        piece.cached_tokens = (usage.get("prompt_tokens_details") or usage).get("cached_tokens") or 0
+        piece.reasoning_tokens = (usage.get("completion_tokens_details") or usage).get("reasoning_tokens") or 0
+    elif counts := chunk.get("timings"):
+        piece.cached_tokens = counts.get("cache_n", 0)
+        piece.prompt_tokens = piece.cached_tokens + counts.get("prompt_n", 0)
+        piece.output_tokens = counts.get("predicted_n", 0)
+    return piece
+
+
+def _read_choice(choice: ReplyChoice) -> Piece:
+    piece = Piece(choice.get("text") or "", ending=ending_of(choice.get("finish_reason"), _ENDINGS))
+    if piece.ending:
+        causes = (choice.get("stop_reason"), choice.get("matched_stop"))
+        piece.last_id = next((cause for cause in causes if isinstance(cause, int)), None)
+    if logprobs := choice.get("logprobs"):
+        piece.tokens = _read_logprobs(logprobs)
+    if delta := choice.get("delta"):
+        piece.text = delta.get("content") or delta.get("refusal") or ""
+        piece.reasoning = delta.get("reasoning") or delta.get("reasoning_content") or ""
+        piece.calls = list(map(_read_call, delta.get("tool_calls") or ()))
+    return piece
+
+
+def _read_call(call: CallPiece) -> CallDelta:
+    function = call.get("function", {})
+    return CallDelta(call.get("index", 0), function.get("arguments") or "", call.get("id"), function.get("name"))
+
+
+def _read_logprobs(logprobs: Logprobs) -> list[Token]:
+    def token(text: str, logprob: float | None, others: Mapping[str, float | None] | None = None) -> Token:
+        ranked = sorted((-math.inf if score is None else score, other) for other, score in (others or {}).items())
+        top = tuple(token(other, score) for score, other in reversed(ranked))
+        return Token(UNKNOWN_ID, text.encode(), logprob=logprob, top=top)
+
+    columns = zip_longest(
+        logprobs.get("tokens") or (), logprobs.get("token_logprobs") or (), logprobs.get("top_logprobs") or ()
+    )
+    listed = [token(*column) for column in columns if column[0] is not None]
+    return listed or list(map(token_of, logprobs.get("content") or ()))

@@ -1,0 +1,216 @@
+"""What all APIs' replies share: their base classes, their encoding, and the fields that Trimtab adds."""
+
+from __future__ import annotations
+
+import json
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Annotated, Any, TypeAlias
+
+from typing_extensions import TypedDict
+
+from trimtab.apis.body import Json
+from trimtab.core.events import UNKNOWN_ID, Choice, Delta, Event, Finish, Result, Start, Token, ToolCall
+
+_IMPOSSIBLE = -9999.0  # OpenAI's stand-in for a log probability of -inf, which JSON cannot hold.
+_ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+
+
+def compact(value: object) -> str:
+    """JSON without spaces, which llama.vim depends on. Some clients end a line at these three characters too."""
+    text = _ENCODER.encode(value)
+    if text.isascii():
+        return text
+    return text.replace("\x85", r"\u0085").replace("\u2028", r"\u2028").replace("\u2029", r"\u2029")
+
+
+def encoded(text: str) -> bytes:
+    """Half a surrogate pair, quoted from a request, goes out as the JSON escape that it came as."""
+    return text.encode(errors="backslashreplace")
+
+
+def server_event(data: object, name: str | None = None) -> str:
+    head = f"event: {name}\n" if name else ""
+    return f"{head}data: {compact(data)}\n\n"
+
+
+class Reply(ABC):
+    """One reply in an API's shape: `whole`, or else `chunks` for every event and then `end`.
+
+    `index` is the place of the event's request in the `Call`. A stream that breaks ends with `failed`.
+    """
+
+    stream_type = "text/event-stream"
+
+    @abstractmethod
+    def whole(self, results: Sequence[Result]) -> Mapping[str, Any] | list[Any]: ...
+
+    @abstractmethod
+    def chunks(self, index: int, event: Event) -> Iterable[str]: ...
+
+    def end(self) -> Iterable[str]:
+        return ()
+
+    def failed(self, error: Json) -> str:
+        """`error` is in the route's error shape."""
+        return server_event(error)
+
+
+@dataclass
+class Progress:
+    """One choice so far. Choices are numbered through all prompts: the first prompt's n, then the second's."""
+
+    number: int
+    start: Start
+    deltas: list[Delta] = field(default_factory=list)
+    tokens: int = 0
+
+
+class GatheringReply(Reply):
+    """For a stream whose last message sums up all that came before."""
+
+    one_choice = False  # The API has room for no more, whatever the server's preset says.
+
+    def __init__(self) -> None:
+        self._starts: dict[int, Start] = {}
+        self._progress: dict[int, Progress] = {}
+
+    def opening(self, start: Start) -> Iterable[str]:
+        return ()
+
+    @abstractmethod
+    def more(self, progress: Progress, delta: Delta) -> Iterable[str]:
+        """`progress` includes `delta`."""
+
+    @abstractmethod
+    def closing(self, number: int, start: Start, choice: Choice) -> Iterable[str]: ...
+
+    def chunks(self, index: int, event: Event) -> Iterable[str]:
+        if isinstance(event, Start):
+            self._starts[index] = event
+            return self.opening(event)
+        if event.choice and self.one_choice:
+            return ()
+        start = self._starts[index]
+        number = index * start.knobs.n + event.choice
+        progress = self._progress.setdefault(number, Progress(number, start))
+        if isinstance(event, Finish):
+            result = Result.of([start, *self._progress.pop(number).deltas, event])
+            return self.closing(number, result.start, result.choices[0])
+        progress.deltas.append(event)
+        progress.tokens += len(event.tokens)
+        return self.more(progress, event)
+
+
+def numbered(results: Iterable[Result]) -> list[tuple[int, Start, Choice]]:
+    """Every choice of a whole reply, numbered as in a stream."""
+    pairs = [(result.start, choice) for result in results for choice in result.choices]
+    return [(number, *pair) for number, pair in enumerate(pairs)]
+
+
+def all_tokens(choice: Choice) -> tuple[Token, ...]:
+    """A choice's tokens, with the end token or stop id that its text leaves out."""
+    ending = choice.finish.last_token
+    if ending is None or (choice.tokens and choice.tokens[-1] is ending):
+        return choice.tokens
+    return (*choice.tokens, ending)
+
+
+def arguments_of(call: ToolCall) -> Json | None:
+    """For an API in which they are an object. None if they were cut short."""
+    try:
+        arguments: Json = json.loads(call.arguments)
+        compact(arguments)  # 1e999 reads as infinity, which cannot be written back.
+    except (ValueError, RecursionError):
+        return None
+    return arguments
+
+
+class _Within:
+    """Bounds a number that pydantic reads from an upstream, without importing pydantic. NaN is within no bounds."""
+
+    def __init__(self, **bounds: float) -> None:
+        self._bounds = bounds
+
+    def __get_pydantic_core_schema__(self, source: object, handler: Any) -> Any:
+        return handler(source) | self._bounds
+
+
+Logprob: TypeAlias = Annotated[float, _Within(le=1e300)] | None  # JSON has no -inf, so upstreams send null.
+
+
+class ScoredToken(TypedDict, total=False):
+    """A token and its alternatives, in the form that OpenAI, llama.cpp and Ollama share."""
+
+    id: int
+    token: str
+    logprob: Logprob
+    bytes: list[Annotated[int, _Within(ge=0, le=255)]] | None
+    top_logprobs: list[ScoredToken] | None
+    prob: Logprob  # llama.cpp has these two instead, for what its steps leave.
+    top_probs: list[ScoredToken] | None
+
+
+def finite(logprob: float | None) -> float | None:
+    return None if logprob is None else max(logprob, _IMPOSSIBLE)
+
+
+def scored_token(token: Token) -> ScoredToken:
+    def entry(token: Token) -> ScoredToken:
+        return {"id": token.id, "token": token.text, "logprob": finite(token.logprob), "bytes": list(token.bytes)}
+
+    return {**entry(token), "top_logprobs": list(map(entry, token.top))}
+
+
+def token_of(scored: ScoredToken) -> Token:
+    """The inverse of `scored_token`."""
+    logprob = scored.get("logprob")
+    if logprob is None:
+        probability = scored.get("prob") or 0
+        logprob = math.log(probability) if probability > 0 else -math.inf
+    listed = scored.get("bytes")
+    data = scored.get("token", "").encode() if listed is None else bytes(listed)
+    top = scored.get("top_logprobs") or scored.get("top_probs") or ()
+    return Token(scored.get("id", UNKNOWN_ID), data, logprob=logprob, top=tuple(map(token_of, top)))
+
+
+class Notes(TypedDict, total=False):
+    """The seed that was used, and any warnings."""
+
+    seed: int
+    warnings: list[str]
+
+
+class Traced(TypedDict, total=False):
+    """With the `trace` knob, an entry for each token."""
+
+    trace: list[Json]
+
+
+def notes(*starts: Start) -> Notes:
+    noted: Notes = {"seed": starts[0].seed}
+    if warnings := dict.fromkeys(warning for start in starts for warning in start.warnings):
+        noted["warnings"] = list(warnings)
+    return noted
+
+
+def traces(tokens: Iterable[Token]) -> Traced:
+    entries = [trace_entry(token) for token in tokens if token.trace]
+    return {"trace": entries} if entries else {}
+
+
+def trace_entry(token: Token) -> Json:
+    """What each step did to the best candidates, for a token that has a trace."""
+
+    def named(token: Token) -> Json:
+        return {"id": token.id, "token": token.text, "bytes": list(token.bytes)}
+
+    assert token.trace is not None
+    entry = named(token)
+    entry["candidates"] = list(map(named, token.candidates))
+    entry["steps"] = [vars(step) for step in token.trace.steps]
+    if token.trace.moment:
+        entry["moment"] = token.trace.moment
+    return entry
