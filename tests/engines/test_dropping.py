@@ -28,11 +28,10 @@ def freed(monkeypatch):
 
 def test_a_dropped_model_frees_its_kv_cache_and_then_its_weights(checkpoint, freed):
     model = trimtab.load(checkpoint, engine="llamacpp", context=64, threads=1)
-    model.complete("Hi", Knobs(max_tokens=2))
+    model.complete("Hi", Knobs(max_tokens=2, banned_phrases=["the"], regex=".*"))
     freed.clear()
     del model
-    wait_until(lambda: freed)
-    wait_until(lambda: gc.collect() >= 0 and len(freed) == 2)
+    wait_until(lambda: len(freed) == 2)
     assert freed == ["llama_free", "llama_model_free"]
 
 

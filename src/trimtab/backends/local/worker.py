@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import gc
 import logging
 import threading
 import time
@@ -30,6 +31,7 @@ class Worker:
         self.engine_thread: Executor | None = None
         self._arrivals: list[Job] = []
         self._stopping = False
+        self._abandoned = False
         self._changed = threading.Condition()
         self._thread = threading.Thread(target=self._run, name="trimtab-generation", daemon=True)
         atexit.register(self.stop)  # Native code must not be running while the process unloads it.
@@ -59,9 +61,13 @@ class Worker:
             self._changed.notify()
 
     def stop(self, *, wait: bool = True) -> None:
-        """Fail what is unfinished, and wait until the engine is no longer in use."""
+        """Fail what is unfinished, and wait until the engine is no longer in use.
+
+        Without `wait`, as for a model that was dropped, the thread lets go of the engine when it ends.
+        """
         with self._changed:
             self._stopping = True
+            self._abandoned = not wait
             self._changed.notify()
         if wait:
             self._thread.join()
@@ -78,6 +84,9 @@ class Worker:
                 self._collect()
             self.scheduler.fail_all(UnavailableError("the model was closed"))
             atexit.unregister(self.stop)
+        if self._abandoned:
+            del self.scheduler
+            gc.collect()  # Reference cycles hold the weights, and the collector cannot see how large those are.
 
     def _loop(self) -> None:
         wait: float | None = None  # How long to wait for a request before going on without one.
