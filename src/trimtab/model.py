@@ -28,11 +28,12 @@ from trimtab.errors import TrimtabWarning, bad_field
 from trimtab.knobs import Knobs
 from trimtab.sampling.sampler import Sampler
 from trimtab.text.chat import ChatTemplate
+from trimtab.text.chat_builder import ChatBuilder
+from trimtab.text.formats.description import ChatFormat
 from trimtab.text.infill.builder import InfillBuilder
 from trimtab.text.infill.prompt import File, Infill
 from trimtab.text.infill.registry import detect_template
 from trimtab.text.infill.template import InfillTemplate
-from trimtab.text.reasoning import Markers, markers_in
 from trimtab.text.tools import Toolset
 
 Text: TypeAlias = str | Sequence[int]  # Raw text, or token ids.
@@ -57,6 +58,7 @@ class Model:
         *,
         preset: Knobs = _NO_KNOBS,
         chat_template: str | None = None,
+        chat_format: ChatFormat | None = None,
         infill_template: InfillTemplate | None = None,
         reasoning_markers: tuple[str, str] | None = None,
         strict: bool = False,
@@ -69,13 +71,15 @@ class Model:
         self.infill_template = infill_template or detect_template(tokenizer, f"{name} {info.title}")
         if self.infill_template:
             _log.info("Infill template: %s (%s)", self.infill_template.name, "given" if infill_template else "detected")
+        chat = None
+        if source:
+            chat = ChatBuilder(ChatTemplate(source, tokenizer, info.template_tokens), chat_format, reasoning_markers)
         self.planner = Planner(
             tokenizer,
             engine.context,
             preset.over(model_defaults(info.generation_config)),
-            ChatTemplate(source, tokenizer, info.template_tokens) if source else None,
+            chat,
             InfillBuilder(self.infill_template, tokenizer) if self.infill_template else None,
-            Markers(*reasoning_markers, always=True) if reasoning_markers else markers_in(source or ""),
             strict,
         )
         self.setup = engine_setup(info, self.runtime, engine.context) | {

@@ -119,9 +119,9 @@ def test_none_never_calls_and_auto_need_not(scripted):
 
 def test_a_call_cut_short_ends_with_length(scripted):
     cut = scripted(CALL).chat(HI, Knobs(max_tokens=38), tools=TOOLS)
-    ended = scripted(CALL[:-5]).chat(HI, tools=TOOLS)
-    for result in (cut, ended):
-        assert (result.finish_reason, result.tool_calls[0].arguments[:8]) == ("length", '{"city":')
+    assert (cut.finish_reason, cut.tool_calls[0].arguments[:8]) == ("length", '{"city":')
+    [finished] = calls_of(scripted(CALL[:-5]).chat(HI, tools=TOOLS))  # The model may not end inside a call.
+    jsonschema.validate(finished[1], CITY)
 
 
 def test_with_auto_a_constraint_holds_for_what_is_not_a_call(scripted):
@@ -159,8 +159,8 @@ def test_a_template_without_tools_is_shown_tools_calls_and_results(scripted):
         ("[TOOL_CALLS]{{ call.name }}[CALL_ID]a1b2c3d4e[ARGS]{{ call.arguments | tojson }}", False),
         ("{{ raise_exception('no calls') }}", False),
         ("", False),
-        ("<tool_call>{{ call.name }}<arg_key>key</arg_key></tool_call>", True),
-        ("[{{ call.name }}(key='value')]", True),
+        ("{{ call.name }} {{ call.arguments.values() | join(' ') }}", True),
+        ("{{ call.arguments | tojson }} to {{ call.name }}", True),
     ],
 )
 def test_auto_warns_of_a_template_whose_calls_cannot_be_read(scripted, form, warns):

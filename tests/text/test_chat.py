@@ -78,7 +78,7 @@ def doubling(expression):
         ("{{ raise_exception('Roles must alternate') }}", "Roles must alternate"),
         ("{% if %}", "Expected an expression"),
         ("{{ ''.__class__.__mro__ }}", "unsafe"),
-        ("{{ messages.append(1) }}", "unsafe"),
+        ("{{ messages.clear() }}", "unsafe"),
         ("{% include 'other' %}", "no loader"),
         ("{% macro m() %}{{ m() }}{% endmacro %}{{ m() }}", "recursion"),
         ("{% set r = range(99999) %}{% for a in r %}{% for b in r %}{% endfor %}{% endfor %}", "too long"),
@@ -131,7 +131,7 @@ def test_messages_are_brought_to_one_shape():
         (said(name=1), "messages[0].name"),
         (said(tool_calls=[1]), "messages[0].tool_calls[0]"),
         (
-            said(tool_calls=[{"function": {"name": "f", "arguments": "{"}}]),
+            said(tool_calls=[{"function": {"name": "f", "arguments": 3}}]),
             "messages[0].tool_calls[0].function.arguments",
         ),
     ],

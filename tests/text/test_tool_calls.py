@@ -3,7 +3,9 @@ import random
 
 import pytest
 
-from trimtab.text.tool_calls import CallParser
+from trimtab.text.formats.description import ChatFormat
+from trimtab.text.replies.parser import AnswerText, ReplyParser
+from trimtab.text.tools import Toolset
 
 ARGUMENTS = '{"text": "a \\"}\\" </tool_call> \\\\", "more": {"n": [1]}}'
 F, G = f'{{"name": "f", "arguments": {ARGUMENTS}}}', '{"name":"g","arguments":{}}'
@@ -37,7 +39,6 @@ NOT_CALLS = [
     '{"name": "Ada", "arguments": {}}',
     '{"colour": "red"} and more',
     "<tool_call><function=h></function>",
-    "<tool_call><function=f><parameter=s>1</function>",
     "<tool_call>oops</tool_call>",
     '<tool_call>{"name": "f", "arguments": 3}</tool_call>',
     f"For example: {F}",
@@ -54,16 +55,18 @@ FRAGMENTS = [
 
 
 def parse(chunks, parallel=True):
-    parser, content, calls = CallParser(FUNCTIONS, parallel=parallel), "", []
-    for chunk in chunks:
-        text, deltas = parser.feed(chunk)
-        content += text
-        for delta in deltas:
-            if delta.name:
-                assert (delta.index, len(delta.id)) == (len(calls), 9)
-                calls.append((delta.name, ""))
-            calls[delta.index] = (calls[delta.index][0], calls[delta.index][1] + delta.arguments)
-    return content + parser.flush(), calls, parser.cut_short
+    tools = tuple({"function": {"name": name, **function}} for name, function in FUNCTIONS.items())
+    parser = ReplyParser(ChatFormat(), Toolset(tools, parallel=parallel))
+    content, calls = "", []
+    for part in [*(part for chunk in chunks for part in parser.feed(chunk)), *parser.finish()]:
+        if isinstance(part, AnswerText):
+            content += part.text
+            continue
+        if part.name:
+            assert (part.index, len(part.id)) == (len(calls), 9)
+            calls.append((part.name, ""))
+        calls[part.index] = (calls[part.index][0], calls[part.index][1] + part.arguments)
+    return content, calls, parser.call_cut_short
 
 
 @pytest.mark.parametrize(("text", "content", "calls"), [*CALLS, *((text, text, []) for text in NOT_CALLS)])
@@ -74,6 +77,7 @@ def test_each_form_at_each_split(text, content, calls):
 
 def test_arguments_stream_before_the_call_is_complete():
     assert parse(['<tool_call>{"name": "f", "arguments": {"a']) == ("", [("f", '{"a')], True)
+    assert parse(["<tool_call><function=f><parameter=s>1</function>"]) == ("", [("f", '{"s": "1</function>')], True)
 
 
 def test_one_call_is_all_without_parallel_calls():

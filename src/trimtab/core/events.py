@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
-from trimtab.text.tool_calls import CallDelta, CallParser
+from trimtab.text.tool_calls import CallDelta
 
 if TYPE_CHECKING:
     from trimtab.knobs import Knobs
@@ -19,12 +19,6 @@ if TYPE_CHECKING:
 Reason: TypeAlias = Literal["stop", "length", "tool_calls"]
 Cause: TypeAlias = Literal["end_token", "stop_string", "stop_token", "constraint", "length", "indent", "time"]
 UNKNOWN_ID = -1  # Of a token from an upstream that reports no ids.
-
-
-def reason_for(cause: Cause, calls: CallParser | None) -> Reason:
-    if cause in ("length", "indent", "time") or (calls and calls.cut_short):
-        return "length"
-    return "tool_calls" if calls and calls.count else "stop"
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Checking chat messages, and bringing them to the one shape that templates expect."""
+"""Checking chat messages, and bringing them to one shape."""
 
 from __future__ import annotations
 
@@ -6,12 +6,20 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from pydantic_core import from_json
+
 from trimtab.errors import RequestError, bad_field
 
 Message = dict[str, Any]
 ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 TEXT_PARTS = ("text", "input_text", "output_text")
-_PASSED_ON = ("name", "tool_call_id", "reasoning_content")
+_PASSED_ON = {
+    "name": "name",
+    "tool_call_id": "tool_call_id",
+    "reasoning_content": "reasoning_content",
+    "reasoning": "reasoning_content",
+    "thinking": "reasoning_content",
+}
 
 
 def checked_messages(messages: object) -> list[Message]:
@@ -35,12 +43,12 @@ def _message(message: object, where: str) -> Message:
     content = message.get("content")
     if content is None and role != "assistant":
         raise bad_field(f"{where}.content", content, "is required")
-    checked: Message = {"role": ROLES[role], "content": _text(content, f"{where}.content")}
-    for key in _PASSED_ON:
+    checked: Message = {"role": ROLES[role], "content": _whole_characters(_text(content, f"{where}.content"))}
+    for key, own_key in _PASSED_ON.items():
         if (value := message.get(key)) is not None:
             if not isinstance(value, str):
                 raise bad_field(f"{where}.{key}", value, "must be a string")
-            checked[key] = value
+            checked[own_key] = checked.get(own_key) or _whole_characters(value)
     if calls := message.get("tool_calls"):
         if not isinstance(calls, list | tuple):
             raise bad_field(f"{where}.tool_calls", calls, "must be a list")
@@ -69,11 +77,31 @@ def _call(call: object, where: str) -> Message:
     if not isinstance(call, Mapping) or not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise bad_field(where, call, "must hold a function with a name")
     arguments = function.get("arguments") or {}
-    try:
-        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-    except (ValueError, RecursionError):
-        arguments = None
-    if not isinstance(arguments, dict):
+    if isinstance(arguments, Mapping):
+        try:
+            arguments = json.dumps(dict(arguments), ensure_ascii=False)
+        except (TypeError, ValueError, RecursionError):
+            arguments = None
+    if not isinstance(arguments, str):
         raise bad_field(f"{where}.function.arguments", function["arguments"], "must be a JSON object")
-    identity = {"id": call["id"]} if isinstance(call.get("id"), str) else {}
-    return {**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
+    identity = {"id": _whole_characters(call["id"])} if isinstance(call.get("id"), str) else {}
+    checked = {"name": _whole_characters(function["name"]), "arguments": _arguments(arguments)}
+    return {**identity, "type": "function", "function": checked}
+
+
+def _arguments(text: str) -> dict[str, Any]:
+    """A model wrote them, so they may be cut off, or no JSON at all. What there is of them is kept."""
+    try:
+        # By way of text again, since an escape may spell half a character.
+        value = json.loads(_whole_characters(json.dumps(json.loads(text), ensure_ascii=False)))
+    except (ValueError, RecursionError):
+        try:
+            value = from_json(_whole_characters(text), allow_partial="trailing-strings")
+        except ValueError:
+            value = None
+    return value if isinstance(value, dict) else {"input": _whole_characters(text)}
+
+
+def _whole_characters(text: str) -> str:
+    """A client that cuts UTF-16 text may leave half an emoji, which becomes U+FFFD."""
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")

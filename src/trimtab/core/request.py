@@ -7,9 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from trimtab.core.messages import Message
-from trimtab.errors import RequestError
 from trimtab.knobs import Knobs
-from trimtab.knobs.seeds import fresh_seed
 from trimtab.text.infill.prompt import Infill
 from trimtab.text.tools import Toolset
 
@@ -44,13 +42,3 @@ class Request:
     def all_warnings(self) -> tuple[str, ...]:
         """Its own, and those of its knobs."""
         return (*self.warnings, *self.knobs.warnings)
-
-    def effective(self, server_defaults: Knobs) -> Knobs:
-        """The request's knobs over the server's, over the dialect's. A seed is drawn if none of them has one."""
-        return self.knobs.over(server_defaults).over(self.defaults).over(Knobs(seed=fresh_seed()))
-
-
-def refuse_warnings(warnings: Sequence[str]) -> None:
-    """What a strict server does with them."""
-    if warnings:
-        raise RequestError(f"{'; '.join(warnings)} (an error, because strict is on)", code="strict")

@@ -18,7 +18,7 @@ from trimtab.apis.openai.replies import error_shape
 from trimtab.apis.reply import Reply, compact, encoded
 from trimtab.apis.route import Call, Route, ServedModel, Work
 from trimtab.core.events import Event, Result
-from trimtab.core.request import refuse_warnings
+from trimtab.core.precedence import refuse_warnings
 from trimtab.errors import RequestError, TrimtabError, UnavailableError, brief
 from trimtab.server.backend import Backend, Batch, weight
 from trimtab.server.bodies import Parsed, parse

@@ -1,71 +1,57 @@
-"""Rendering messages with a model's chat template, so that only the template can write control tokens."""
+"""Rendering messages with a model's chat template, so that only the template can write markers."""
 
 from __future__ import annotations
 
 import re
 import secrets
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from copy import deepcopy
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from trimtab.errors import RequestError, bad_field
+from trimtab.text.formats.description import MARKER
 from trimtab.text.sandbox import SandboxedTemplate
-from trimtab.text.tokenizer import Tokenizer
-from trimtab.text.tool_calls import CallParser
+from trimtab.text.tokenizer import Tokenizer, alternation
 from trimtab.text.tools import Message
 
-_PROBE = "probing_function"
-_SCHEMA = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}, "required": ["key"]}
-_PROBE_TOOL = {"type": "function", "function": {"name": _PROBE, "description": "A probe.", "parameters": _SCHEMA}}
-_PROBE_CALL = {"id": "a1b2c3d4e", "type": "function", "function": {"name": _PROBE, "arguments": {"key": "value"}}}
-_PROBE_TURNS: list[Message] = [
-    {"role": "user", "content": "Hi"},
-    {"role": "assistant", "content": "", "tool_calls": [_PROBE_CALL]},
-]
 
-
-class Rendered(NamedTuple):
-    """A prompt in parts, each with whether the names of control tokens in it are the template's own."""
+class RenderedChat(NamedTuple):
+    """A prompt in parts, each with whether the markers in it are the template's own."""
 
     parts: list[tuple[str, bool]]
+    ordinary_markers: Collection[int] = ()
 
     @property
     def text(self) -> str:
         return "".join(text for text, _ in self.parts)
 
     def tokens(self, tokenizer: Tokenizer) -> list[int]:
-        return tokenizer.start([t for text, own in self.parts for t in tokenizer.encode(text, parse_special=own)])
+        tokens = []
+        for text, own in self.parts:
+            encoded = tokenizer.encode(text, parse_special=own)
+            tokens += encoded if own else tokenizer.avoiding(encoded, self.ordinary_markers)
+        return tokenizer.start(tokens)
 
 
 class ChatTemplate:
     """A template that cannot be compiled fails only the chats, since a model can do without it."""
 
     def __init__(self, source: str, tokenizer: Tokenizer, token_names: Mapping[str, str]) -> None:
-        self.source, self._tokenizer, self._token_names = source, tokenizer, token_names
+        self.source = source
+        self._tokenizer = tokenizer
+        self._token_names = token_names
 
     def uses(self, variable: str) -> bool:
         return variable in self._template.names
 
-    @cached_property
-    def writes_unknown_calls(self) -> bool:
-        """Whether the template writes a call of the assistant's in a form that `CallParser` does not take for one."""
+    def probe(self, variables: Mapping[str, Any]) -> str:
+        """Its text for variables that hold no user's words, or nothing if it fails."""
         try:
-            asked, answered = (self.render(_PROBE_TURNS[:count], [_PROBE_TOOL]).text for count in (1, 2))
+            return self._run({"add_generation_prompt": True, **deepcopy(dict(variables))})
         except RequestError:
-            return False
-        # A prompt may open the turn with more than a past turn has, such as a marker for reasoning.
-        shared = asked
-        while not answered.startswith(shared):
-            shared = shared[: shared.rfind("\n", 0, -1) + 1]
-        parser = CallParser({_PROBE: {}})
-        parser.feed(answered[len(shared) :])
-        return answered.count(_PROBE) > asked.count(_PROBE) and not parser.count
-
-    @cached_property
-    def _template(self) -> SandboxedTemplate:
-        with _blaming_the_template():
-            return SandboxedTemplate(self.source)
+            return ""
 
     def render(
         self,
@@ -74,31 +60,71 @@ class ChatTemplate:
         variables: Mapping[str, Any] | None = None,
         *,
         continue_final: bool = False,
-    ) -> Rendered:
-        """The prompt for the assistant's next turn, or for more of the last message."""
-        template, pattern = self._template, self._tokenizer.special_pattern
+        fit: Callable[[dict[str, Any]], Mapping[str, Any]] = dict,
+        assistants_markers: Collection[str] = (),
+    ) -> RenderedChat:
+        """The prompt for the assistant's next turn, or for more of the last message.
+
+        Markers in the arguments are swapped for stand-ins while the template runs, and so stay text. `fit` then
+        rewrites the variables, and may add real ones. So may an assistant's message, if they are no control tokens
+        and among `assistants_markers`.
+        """
         # Stand-ins are all digits, which no change of case or escaping alters.
-        nonce, hidden = str(10**19 + secrets.randbelow(10**19)), dict[str, str]()
+        nonce = str(10**19 + secrets.randbelow(10**19))
         end = f"{nonce}9999999"
+        stand_ins: dict[str, str] = {}
 
-        def hide(name: re.Match[str]) -> str:
-            return hidden.setdefault(name[0], f"{nonce}{len(hidden):07}")
+        def hidden(value: Any, but: Collection[str] = ()) -> Any:
+            def hide(marker: re.Match[str]) -> str:
+                if marker[0] in but and marker[0] in self._ordinary_markers:
+                    return marker[0]
+                return stand_ins.setdefault(marker[0], f"{nonce}{len(stand_ins):07}")
 
-        given = {**(variables or {}), "messages": list(messages), "tools": list(tools) or None}
+            return _map_strings(value, lambda text: self._markers.sub(hide, text))
+
         with _blaming_the_template():
-            context = _map_strings(given, lambda text: pattern.sub(hide, text))
-            if continue_final:
-                context["messages"][-1]["content"] += end
-            text = template.render({**self._token_names, "add_generation_prompt": not continue_final, **context})
-        text, ended, _ = text.partition(end)
+            context = hidden({**(variables or {}), "tools": list(tools) or None})
+            context["messages"] = [
+                hidden(message, assistants_markers if message["role"] == "assistant" else ()) for message in messages
+            ]
+        if continue_final:
+            context["messages"][-1]["content"] += end
+        text, ended, _ = self._run({"add_generation_prompt": not continue_final, **fit(context)}).partition(end)
         if continue_final and not ended:
             raise RequestError("the chat template leaves out the message that was to be continued", param="messages")
-        if not hidden:
-            return Rendered([(text, True)])
+        if not stand_ins:
+            return RenderedChat([(text, True)])
 
-        names, stand_in = {number: name for name, number in hidden.items()}, re.compile(rf"{nonce}[0-9]{{7}}")
-        parts = (stand_in.sub(lambda found: names.get(found[0], ""), part) for part in pattern.split(text))
-        return Rendered([(part, index % 2 == 1) for index, part in enumerate(parts)])
+        names = {number: name for name, number in stand_ins.items()}
+        stand_in = re.compile(rf"{nonce}[0-9]{{7}}")
+        parts = (stand_in.sub(lambda found: names.get(found[0], ""), part) for part in self._markers.split(text))
+        marked = [(part, index % 2 == 1) for index, part in enumerate(parts)]
+        return RenderedChat(marked, frozenset(self._ordinary_markers.values()))
+
+    def _run(self, variables: Mapping[str, Any]) -> str:
+        template = self._template
+        with _blaming_the_template():
+            return template.render({**self._token_names, **variables})
+
+    @cached_property
+    def _template(self) -> SandboxedTemplate:
+        with _blaming_the_template():
+            return SandboxedTemplate(self.source)
+
+    @cached_property
+    def _ordinary_markers(self) -> dict[str, int]:
+        """Markers that are no control tokens in this vocabulary, so that any text which spells one becomes it."""
+        tokenizer = self._tokenizer
+        barred = (piece for piece in tokenizer.pieces if piece[:2] == b"<|" or piece[-2:] == b"|>")
+        spellings = " ".join([self.source, *(piece.decode(errors="replace") for piece in barred if len(piece) > 4)])
+        found = {marker: tokenizer.find(marker) for marker in MARKER.findall(spellings)}
+        return {
+            marker: token for marker, token in found.items() if token is not None and token not in tokenizer.special
+        }
+
+    @cached_property
+    def _markers(self) -> re.Pattern[str]:
+        return alternation([*self._tokenizer.special_names, *self._ordinary_markers])
 
 
 def check_source(source: object) -> None:

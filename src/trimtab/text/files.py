@@ -5,10 +5,14 @@ from __future__ import annotations
 import io
 import json
 from pathlib import Path
-from typing import BinaryIO
+from typing import TYPE_CHECKING, BinaryIO, TypeVar
 
 from trimtab.errors import RequestError
 
+if TYPE_CHECKING:
+    from pydantic import BaseModel
+
+Shape = TypeVar("Shape", bound="BaseModel")
 _MOST_MEGABYTES = 16  # Far past any template or request; it stops a model file given by mistake.
 
 
@@ -30,3 +34,20 @@ def read_stream(stream: BinaryIO, name: str) -> str:
         return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
     except UnicodeError:
         raise RequestError(f"{name}: is not UTF-8 or UTF-16 text; save it as UTF-8") from None
+
+
+def read_description(path: str | Path, shape: type[Shape], **defaults: object) -> Shape:
+    """A JSON or TOML file, checked against a pydantic model."""
+    import tomllib  # Here, since every command imports this module.
+
+    from pydantic import ValidationError
+
+    text = read_text(path)
+    try:
+        fields = tomllib.loads(text) if Path(path).suffix.lower() == ".toml" else json.loads(text)
+        return shape.model_validate(defaults | fields if isinstance(fields, dict) else fields)
+    except ValidationError as error:
+        faults = (": ".join([*map(str, fault["loc"]), fault["msg"]]) for fault in error.errors())
+        raise RequestError(f"{path}: {'; '.join(faults)}") from None
+    except (ValueError, RecursionError) as error:
+        raise RequestError(f"{path}: {error}") from None

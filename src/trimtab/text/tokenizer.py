@@ -94,11 +94,19 @@ class Tokenizer:
         shield, shielded = self.encode(_SHIELD), self.encode(_SHIELD + text)
         return shielded[len(shield) :] if shielded[: len(shield)] == shield else self._spell(text.encode())
 
+    def encode_markup(self, text: str) -> list[int]:
+        """Like `encode_exactly`, but the name of a control token stands for that token."""
+        tokens = []
+        for part in filter(None, self.special_pattern.split(text)):
+            token = self.find(part)
+            tokens += self.encode_exactly(part) if token is None else [token]
+        return tokens
+
     def avoiding(self, tokens: list[int], avoid: Collection[int]) -> list[int]:
         """The same text with each id in `avoid` spelt out. Some markers are ordinary tokens that text can produce."""
         if not avoid or set(avoid).isdisjoint(tokens):
             return tokens
-        spelt = {token: self._spell(self.pieces[token], avoid) for token in avoid}
+        spelt = {token: self._spell(self.pieces[token], avoid) for token in set(avoid).intersection(tokens)}
         return [part for token in tokens for part in spelt.get(token, (token,))]
 
     def start(self, tokens: Sequence[int]) -> list[int]:
@@ -130,10 +138,12 @@ class Tokenizer:
         return max(map(len, self.pieces))
 
     @cached_property
+    def special_names(self) -> frozenset[str]:
+        return frozenset(self.decode([token]) for token in self.special) - {""}
+
+    @cached_property
     def special_pattern(self) -> re.Pattern[str]:
-        """Matches the name of any control token, as one group."""
-        names = sorted({self.decode([token]) for token in self.special} - {""}, key=len, reverse=True)
-        return re.compile(f"({'|'.join(map(re.escape, names)) or '(?!)'})")
+        return alternation(self.special_names)
 
     @cached_property
     def _by_piece(self) -> dict[bytes, int]:
@@ -154,6 +164,12 @@ class Tokenizer:
                     break
             start = end
         return tokens
+
+
+def alternation(names: Iterable[str]) -> re.Pattern[str]:
+    """Matches any of these, the longest first, as one group."""
+    longest_first = sorted(names, key=len, reverse=True)
+    return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
 
 def _piece_reader(decoder: str) -> Callable[[str], bytes]:

@@ -1,12 +1,12 @@
-"""Tools that a model may call, and the forms in which models write calls."""
+"""Tools that a model may call."""
 
 from __future__ import annotations
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from trimtab.errors import RequestError, bad_field, brief
 
@@ -54,8 +54,11 @@ class Toolset:
     @property
     def functions(self) -> dict[str, Mapping[str, Any]]:
         """The functions that may be called, by name."""
-        functions = (tool["function"] for tool in self.tools)
-        return {function["name"]: function for function in functions if self.only in (None, function["name"])}
+        return {tool["function"]["name"]: tool["function"] for tool in self.callable_tools}
+
+    @property
+    def callable_tools(self) -> list[dict[str, Any]]:
+        return [tool for tool in self.tools if self.only in (None, tool["function"]["name"])]
 
 
 def _tool(tool: object, where: str) -> dict[str, Any]:
@@ -76,8 +79,9 @@ def _tool(tool: object, where: str) -> dict[str, Any]:
     return {"type": "function", "function": {key: value for key, value in function.items() if value is not None}}
 
 
-def arguments_schema(name: str, parameters: Mapping[str, Any]) -> dict[str, Any]:
+def arguments_schema(name: str, function: Mapping[str, Any]) -> dict[str, Any]:
     """A function takes the arguments that it lists and no others, unless its schema has more to say."""
+    parameters = function.get("parameters", {})
     kind, listed, required = (parameters.get(key) for key in ("type", "properties", "required"))
     if kind is not None and "object" not in (kind if isinstance(kind, list) else [kind]):
         raise RequestError(f"tools: the parameters of {name} must be of type object", param="tools")
@@ -87,51 +91,3 @@ def arguments_schema(name: str, parameters: Mapping[str, Any]) -> dict[str, Any]
         and not (isinstance(required, list) and any(not isinstance(key, str) or key not in listed for key in required))
     )
     return {**parameters, "type": "object", **({"additionalProperties": False} if closed else {})}
-
-
-class CallFormat(NamedTuple):
-    """Calls are written `start call (between call)* end`; `between` is None where a reply holds one call."""
-
-    start: tuple[str, ...]  # In pieces, since a marker may be a control token.
-    between: tuple[str, ...] | None
-    end: tuple[str, ...]
-    arguments_key: str
-
-
-HERMES = CallFormat(
-    ("<tool_call>", "\n"), ("\n", "</tool_call>", "\n", "<tool_call>", "\n"), ("\n", "</tool_call>"), "arguments"
-)
-MISTRAL = CallFormat(("[TOOL_CALLS]", "["), (", ",), ("]",), "arguments")
-LLAMA3 = CallFormat((), None, (), "parameters")
-PLAIN = CallFormat((), None, (), "arguments")
-
-
-def format_of(chat_template: str) -> CallFormat:
-    signs = (("<tool_call>", HERMES), ("[TOOL_CALLS]", MISTRAL), ("ipython", LLAMA3))
-    return next((form for sign, form in signs if sign in chat_template), PLAIN)
-
-
-def with_calls_as_text(message: Message) -> Message:
-    calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", ())]
-    content = "\n".join(filter(None, [message["content"], *calls]))
-    return {key: message[key] for key in message if key != "tool_calls"} | {"content": content}
-
-
-def as_plain_text(messages: Sequence[Message], toolset: Toolset | None) -> list[Message]:
-    """The same conversation for a template that knows no tools, with tools, calls and results written out."""
-    plain: list[Message] = []
-    for message in map(with_calls_as_text, messages):
-        if message["role"] != "tool":
-            plain.append(message)
-        elif plain and plain[-1]["role"] == "user":  # Many templates insist on turns.
-            plain[-1]["content"] += f"\nTool result: {message['content']}"
-        else:
-            plain.append(message | {"role": "user", "content": f"Tool result: {message['content']}"})
-    if toolset is not None:
-        listed = "\n".join(json.dumps(function, ensure_ascii=False) for function in toolset.functions.values())
-        form = '{"name": <its name>, "arguments": <a JSON object>}'
-        # In the first message, whatever its role: some templates have no system turn.
-        plain[0]["content"] = (
-            f"You can call these tools:\n{listed}\nTo call one, reply with only {form}.\n\n{plain[0]['content']}"
-        )
-    return plain

@@ -10,14 +10,16 @@ from trimtab.apis.upstream import Outgoing, Remote, Upstream
 from trimtab.apis.writing import Loss
 from trimtab.backends.gateway.infill import markers_of, render
 from trimtab.backends.gateway.tools import call_schema
-from trimtab.core.request import Chat, Request, refuse_warnings
-from trimtab.core.stages import stage_faults
+from trimtab.core.precedence import check_fit, effective_knobs, refuse_warnings
+from trimtab.core.request import Chat, Request
 from trimtab.errors import KnobError, RequestError
 from trimtab.knobs import Knobs
 from trimtab.sampling.noise import stream_key
+from trimtab.text.fitting import WITHOUT_TOOLS, fit_messages
+from trimtab.text.formats.description import ChatFormat
 from trimtab.text.infill.prompt import Infill
 from trimtab.text.infill.template import InfillTemplate
-from trimtab.text.tools import REQUIRED, Toolset, as_plain_text
+from trimtab.text.tools import REQUIRED, Toolset
 
 _ONE_CHOICE, _NO_STOPS, _STOP_LEFT_OUT = Knobs(n=1), Knobs(stop=[]), Knobs(include_stop=False)
 _ONE_TOKEN, _ONE_ALTERNATIVE = Knobs(max_output_tokens=1, min_output_tokens=0), Knobs(logprobs=1)
@@ -33,6 +35,7 @@ class Plan:
     markers: tuple[str, ...] = ()  # Each one ends an infill.
     has_breaks: bool = False  # The prompt holds `infill.BREAK`, which the model may copy.
     tools: Toolset | None = None
+    reply_format: ChatFormat | None = None  # By which the gateway itself reads the text.
     parses_calls: bool = False
     first: Outgoing = field(init=False)  # For choice 0.
 
@@ -43,6 +46,7 @@ class Planner:
     preset: Knobs
     infill_template: InfillTemplate | None
     strict: bool
+    chat_format: ChatFormat | None = None
 
     def __post_init__(self) -> None:
         """A preset that no route can honour would fail every request."""
@@ -73,11 +77,8 @@ class Planner:
             yield self.upstream.write(unlimited, remote, plan.markers)
 
     def _translate(self, request: Request, remote: Remote) -> Plan:
-        knobs = request.effective(self.preset)
-        if faults := stage_faults(knobs, ()):
-            raise KnobError(faults)
-        if remote.vocab_size:
-            knobs.check_ids(remote.vocab_size)
+        knobs = effective_knobs(request, self.preset)
+        check_fit(knobs, (), remote.vocab_size)
         sent = Request(request.prompt, knobs, reuse_cache=request.reuse_cache)
         plan = Plan(request, knobs, sent, list(request.all_warnings))
 
@@ -101,10 +102,16 @@ class Planner:
     def _plan_tools(self, plan: Plan, chat: Chat, remote: Remote) -> None:
         plan.tools = tools = chat.tools
         required = tools is not None and tools.choice == REQUIRED
+        plan.reply_format = None if plan.knobs.constraint else self.chat_format
         if remote.knows_tools and (self.upstream.forces_calls or not required):
+            plan.parses_calls = bool(tools and plan.reply_format and plan.reply_format.calls)
             return
-        plan.sent = replace(plan.sent, prompt=replace(chat, messages=as_plain_text(chat.messages, tools), tools=None))
-        plan.parses_calls = tools is not None
+        own_forms = self.chat_format.calls if self.chat_format and not required else ()
+        messages = fit_messages(chat.messages, tools.callable_tools if tools else (), WITHOUT_TOOLS, *own_forms[:1])
+        plan.sent = replace(plan.sent, prompt=replace(chat, messages=messages, tools=None))
+        if tools:
+            plan.reply_format = self.chat_format or ChatFormat()
+            plan.parses_calls = True
         if tools and plan.knobs.constraint:
             rule = "cannot be combined with tools, which the gateway itself must supply for this upstream"
             raise KnobError([plan.knobs.fault(plan.knobs.constraint, rule)])
@@ -148,7 +155,7 @@ class Planner:
         """Only where the upstream cannot end the text anywhere else than the gateway would."""
         return (
             0 < len(plan.stops) <= self.upstream.most_stops
-            and not (plan.knobs.include_stop or plan.knobs.min_output_tokens)
+            and not (plan.knobs.include_stop or plan.knobs.min_output_tokens or plan.reply_format)
             and not any(inner in outer for inner, outer in permutations(plan.stops, 2))
         )
 

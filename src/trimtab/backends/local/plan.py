@@ -2,40 +2,40 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cache, lru_cache, partial
 
 from trimtab.backends.local.moments import Moments
 from trimtab.backends.local.phrases import Phrases
-from trimtab.backends.local.tool_grammar import compile_calls
+from trimtab.backends.local.tool_grammar import CallCompiler, OptionalCalls
 from trimtab.constraints.grammar import COMPILE_SECONDS, Grammar, compile_grammar, parts_of
-from trimtab.core.request import Chat, Request, refuse_warnings
-from trimtab.core.stages import ANSWER_ONLY, reasoning_budget, stage_faults, total_limit
-from trimtab.errors import KnobError, RequestError, bad_field, brief
+from trimtab.core.precedence import check_fit, effective_knobs, refuse_warnings
+from trimtab.core.request import Chat, Request
+from trimtab.core.stages import ANSWER_ONLY, reasoning_budget, total_limit
+from trimtab.errors import ContextLengthError, KnobError, RequestError, bad_field
 from trimtab.knobs import Knobs
 from trimtab.text.chat import ChatTemplate
+from trimtab.text.chat_builder import UNKNOWN_CALLS, ChatBuilder
+from trimtab.text.formats.description import ChatFormat, ReasoningFormat
+from trimtab.text.formats.known import forms_read
 from trimtab.text.healing import Healer
 from trimtab.text.infill.builder import InfillBuilder
 from trimtab.text.infill.prompt import Infill
 from trimtab.text.piece_index import PieceIndex
-from trimtab.text.reasoning import ANSWER, REASONING, Markers
+from trimtab.text.reasoning import ANSWER, REASONING
 from trimtab.text.tokenizer import Tokenizer
-from trimtab.text.tools import AUTO, PLAIN, REQUIRED, Toolset, as_plain_text, format_of, with_calls_as_text
+from trimtab.text.tools import AUTO, REQUIRED, Toolset
 
 _LONGEST_MARKER = 24  # Tokens. A marker is evaluated in one piece.
-_UNKNOWN_CALLS = (
-    "this model writes tool calls in a form that Trimtab does not read, so they come back as text; "
-    'set tool_choice to "required", or name a tool'
-)
 
 
 @dataclass(frozen=True)
-class Reasoning:
+class ReasoningPlan:
     knobs: Knobs
-    close: str
-    opening: list[int]  # Tokens with which the model may open its reasoning; none if the prompt has opened it.
-    closing: list[int]
+    open: bytes
+    close: bytes
+    opened: bool  # By the prompt. Else the model decides whether to reason.
     budget: int | None
     must_answer: bool  # Under a constraint, no end token may come before the answer.
     phrases: Phrases | None
@@ -57,9 +57,13 @@ class Plan:
     room: int = 0  # and the most that the context holds, healed ones included.
     taken_back: list[int] = field(default_factory=list)  # The prompt's last tokens, removed for healing.
     truncated: bool = False
-    grammar: Grammar | None = None
+    grammar: Grammar | None = None  # Of all that follows the reasoning,
+    answer_grammar: Grammar | None = None  # and of the answer's text alone, without a header or calls.
     tools: Toolset | None = None
-    reasoning: Reasoning | None = None
+    optional_calls: OptionalCalls | None = None
+    reply_format: ChatFormat | None = None  # None where all the text is the answer.
+    markup: frozenset[int] = frozenset()  # Control tokens that the parser must see.
+    reasoning: ReasoningPlan | None = None
     phrases: Phrases | None = None
     moments: Moments | None = None  # Where traced positions are kept.
 
@@ -79,9 +83,8 @@ class Planner:
     tokenizer: Tokenizer
     context: int
     defaults: Knobs = field(default_factory=Knobs)
-    chat_template: ChatTemplate | None = None
+    chat: ChatBuilder | None = None
     infill: InfillBuilder | None = None
-    markers: Markers | None = None
     strict: bool = False
     grammar_seconds: int = COMPILE_SECONDS
     moments: Moments | None = None  # A server sets this, for its playground.
@@ -91,32 +94,36 @@ class Planner:
         index = cache(partial(PieceIndex, self.tokenizer))
         # The prompts of one call, and the turns of one chat, bring the same long list again.
         self._phrases = lru_cache(maxsize=4)(lambda phrases: Phrases(phrases, index()) if phrases else None)
+        self._format = self.chat.format if self.chat else ChatFormat()
+        self._calls = CallCompiler(self._format, self.tokenizer)
+        self._markup = self._control_tokens_in(self._format.markers)
+        call_texts = [text for form in forms_read(self._format) for text in form.texts]
+        self._markup_with_tools = self._markup | self._control_tokens_in(call_texts)
         self.check(self.defaults)
-        for marker in self.markers[:2] if self.markers else ():
-            if not isinstance(marker, str) or not marker.strip() or len(self._marker(marker)) > _LONGEST_MARKER:
+        reasoning = self._format.reasoning
+        for marker in (reasoning.open, reasoning.close) if reasoning else ():
+            if len(self.tokenizer.encode_markup(marker)) > _LONGEST_MARKER:
                 raise bad_field("reasoning_markers", marker, f"must be text of 1 to {_LONGEST_MARKER} tokens")
 
     @property
+    def chat_template(self) -> ChatTemplate | None:
+        return self.chat.template if self.chat else None
+
+    @property
     def stages(self) -> tuple[str, ...]:
-        return (REASONING, ANSWER) if self.markers else ()
+        return (REASONING, ANSWER) if self._format.reasoning else ()
 
     def check(self, knobs: Knobs) -> None:
         """Raise KnobError for knobs that this model cannot take."""
-        faults = stage_faults(knobs, self.stages)
-        try:
-            knobs.check_ids(len(self.tokenizer))
-        except KnobError as error:
-            faults += error.faults
-        if knobs.reasoning_budget_tokens and not self.markers:
-            faults.append(knobs.fault("reasoning_budget_tokens", "needs a model that reasons"))
-        if faults:
-            raise KnobError(faults)
+        check_fit(knobs, self.stages, len(self.tokenizer))
+        if knobs.reasoning_budget_tokens and not self.stages:
+            raise KnobError([knobs.fault("reasoning_budget_tokens", "needs a model that reasons")])
 
     def plan(self, request: Request) -> Plan:
         self.check(request.knobs)
-        knobs = request.effective(self.defaults)
+        knobs = effective_knobs(request, self.defaults)
         assert knobs.seed is not None
-        answer = knobs.for_stage(ANSWER) if self.markers else knobs
+        answer = knobs.for_stage(ANSWER) if self.stages else knobs
         warnings = list(request.all_warnings)
         plan = Plan(request, self.tokenizer, knobs, answer, knobs.seed, self.tokenizer.end_tokens, warnings)
 
@@ -131,19 +138,24 @@ class Planner:
         tunes_reasoning = request.knobs.stage_keys(REASONING) or request.knobs.reasoning_budget_tokens
         if tunes_reasoning and not isinstance(request.prompt, Chat):
             warnings.append("only a chat has a reasoning stage, so the reasoning knobs do nothing here")
-        self._check_length(len(plan.prompt) + (not request.evaluate_only), f"is {len(plan.prompt)} tokens")
+        self._check_length(len(plan.prompt), f"is {len(plan.prompt)} tokens", output=0 if request.evaluate_only else 1)
         plan.limit = min(total_limit(knobs) or self.context, self.context - len(plan.prompt))
-        plan.phrases, plan.moments = self._phrases(answer.banned_phrases), self.moments
+        plan.phrases = self._phrases(answer.banned_phrases)
+        plan.moments = self.moments
         self._plan_grammar(plan)
         plan.room = self.context - len(plan.prompt)
         if self.strict:
             refuse_warnings(warnings)
         return plan
 
-    def _check_length(self, needed: int, size: str) -> None:
-        if needed > self.context:
+    def _control_tokens_in(self, texts: Iterable[str]) -> frozenset[int]:
+        names = self.tokenizer.special_pattern.findall(" ".join(texts))
+        return frozenset(token for token in map(self.tokenizer.find, names) if token is not None)
+
+    def _check_length(self, tokens: int, size: str, output: int = 0) -> None:
+        if tokens + output > self.context:
             message = f"the prompt {size}, which leaves no room in a context of {self.context} tokens"
-            raise RequestError(message, param="prompt", code="context_length_exceeded")
+            raise ContextLengthError(message, prompt_tokens=tokens, context=self.context)
 
     def _check_characters(self, count: int) -> None:
         """Refuse what cannot fit however it is tokenized, without tokenizing it."""
@@ -162,46 +174,45 @@ class Planner:
         return list(ids)
 
     def _plan_chat(self, plan: Plan, chat: Chat) -> None:
-        template, toolset = self.chat_template, chat.tools
-        if template is None:
+        if self.chat is None:
             message = "this model has no chat template; send a completion, or give one with --chat-template"
             raise RequestError(message, param="messages")
         self._check_characters(sum(len(message["content"]) for message in chat.messages))
-        if template.uses("tools"):
-            messages, tools = chat.messages, toolset.tools if toolset else ()
-            if "tool_calls" not in template.source:
-                messages = list(map(with_calls_as_text, messages))
-            if toolset and toolset.choice == AUTO and not plan.knobs.constraint and template.writes_unknown_calls:
-                plan.warnings.append(_UNKNOWN_CALLS)
-        else:
-            messages, tools = as_plain_text(chat.messages, toolset), ()
-        rendered = template.render(messages, tools, chat.variables, continue_final=chat.continue_final)
-        text = rendered.text
+        prompt = self.chat.build(chat.messages, chat.tools, chat.variables, continue_final=chat.continue_final)
+        text = prompt.rendered.text
         self._check_characters(len(text))
-        plan.prompt, plan.tools = rendered.tokens(self.tokenizer), toolset
-        unused = [name for name in chat.variables if not template.uses(name) or name in ("messages", "tools")]
-        if unused:
-            plan.warnings.append(f"the chat template takes no variable {brief(unused)[1:-1]}")
-        if self.markers:
-            state = self.markers.state_of(text)
-            if state == REASONING or (state is None and not chat.continue_final):
-                self._plan_reasoning(plan, self.markers, opened=state == REASONING)
+        plan.prompt = prompt.rendered.tokens(self.tokenizer)
+        plan.tools = chat.tools
+        plan.warnings += prompt.warnings
+        if self.chat.has_unknown_calls and chat.tools and chat.tools.choice == AUTO and not plan.knobs.constraint:
+            plan.warnings.append(UNKNOWN_CALLS)
 
-    def _plan_reasoning(self, plan: Plan, markers: Markers, *, opened: bool) -> None:
-        opening = [] if opened else self._marker(markers.open)
-        if markers.always:
-            plan.prompt, opening = plan.prompt + opening, []
+        reply_format, reasoning = self._format, self._format.reasoning
+        stage = reasoning.stage_after(text) if reasoning else None
+        if chat.continue_final and stage != REASONING:  # The reply is past its headers.
+            reply_format = ChatFormat(calls=reply_format.calls, markup=reply_format.all_markup)
+        elif reasoning and stage != ANSWER:
+            self._plan_reasoning(plan, reasoning, opened=stage == REASONING, off=prompt.reasoning_off)
+        if chat.tools or reply_format.reasoning or reply_format.all_markup:
+            plan.reply_format = reply_format
+            plan.markup = self._markup_with_tools if chat.tools else self._markup
+
+    def _plan_reasoning(self, plan: Plan, markers: ReasoningFormat, *, opened: bool, off: bool) -> None:
+        if markers.always and not opened:
+            plan.prompt += self.tokenizer.encode_markup(markers.open)
         knobs = plan.effective.for_stage(REASONING).replace(**dict.fromkeys(ANSWER_ONLY))
         must_answer = bool(plan.knobs.constraint or (plan.tools and plan.tools.choice == REQUIRED))
         if must_answer:
             knobs = knobs.replace(min_output_tokens=self.context, max_output_tokens=None)
-        closing, budget = self._marker(markers.close), reasoning_budget(plan.effective)
-        phrases = self._phrases(knobs.banned_phrases)
-        plan.reasoning = Reasoning(knobs, markers.close, opening, closing, budget, must_answer, phrases)
-
-    def _marker(self, text: str) -> list[int]:
-        token = self.tokenizer.find(text)
-        return self.tokenizer.encode_exactly(text) if token is None else [token]
+        plan.reasoning = ReasoningPlan(
+            knobs=knobs,
+            open=markers.open.strip().encode(),
+            close=markers.close.encode(),
+            opened=opened or markers.always,
+            budget=0 if off else reasoning_budget(plan.effective),
+            must_answer=must_answer,
+            phrases=self._phrases(knobs.banned_phrases),
+        )
 
     def _plan_infill(self, plan: Plan, infill: Infill) -> None:
         if self.infill is None:
@@ -215,18 +226,21 @@ class Planner:
             plan.warnings.append(f"to fit the context, the prompt leaves out {trimmed}")
 
     def _plan_grammar(self, plan: Plan) -> None:
-        knobs, tools = plan.knobs, plan.tools
+        knobs, tools, seconds = plan.knobs, plan.tools, self.grammar_seconds
         # Alone first, so that its faults bear its name.
-        plan.grammar = compile_grammar(knobs, self.tokenizer, seconds=self.grammar_seconds)
-        if tools and (tools.choice == REQUIRED or plan.grammar):
-            if tools.choice == REQUIRED and knobs.constraint:
+        plan.grammar = plan.answer_grammar = compile_grammar(knobs, self.tokenizer, seconds=seconds)
+        header = plan.reply_format.answer if plan.reply_format else ""
+        if tools and tools.choice == REQUIRED:
+            if knobs.constraint:
                 plan.warnings.append(f"{knobs.spelling(knobs.constraint)} does nothing, since a tool must be called")
-            template = self.chat_template
-            form = format_of(template.source) if template and template.uses("tools") else PLAIN
-            otherwise = [] if tools.choice == REQUIRED else parts_of(knobs)
-            plan.grammar = compile_calls(tools, form, self.tokenizer, otherwise, self.grammar_seconds)
-        elif tools and any(function.get("strict") for function in tools.functions.values()):
-            plan.warnings.append('strict arguments are enforced only when tool_choice is "required" or names a tool')
+            plan.grammar = self._calls.required(tools, seconds)
+        elif tools and knobs.constraint:
+            plan.grammar = self._calls.required(tools, seconds, otherwise=parts_of(knobs), header=header)
+        elif tools:
+            plan.optional_calls = self._calls.optional(tools, seconds)
+            plan.warnings += plan.optional_calls.warnings
+        elif header and knobs.constraint:
+            plan.grammar = self._calls.answer(header, parts_of(knobs), seconds)
 
         if knobs.constraint and (plan.request.min_indent or plan.request.time_limit is not None):
             raise KnobError([knobs.fault(knobs.constraint, "cannot be combined with n_indent or t_max_predict_ms")])
@@ -241,5 +255,7 @@ class Planner:
             raise KnobError([plan.knobs.fault("token_healing", rule)])
         kept, tail = self._healer.split(plan.prompt, plan.end_tokens)
         if tail:
-            plan.prompt, plan.taken_back = kept, plan.prompt[len(kept) :]
+            plan.taken_back = plan.prompt[len(kept) :]
+            plan.prompt = kept
             plan.grammar = compile_grammar(plan.knobs, self.tokenizer, tail, seconds=self.grammar_seconds)
+            plan.answer_grammar = plan.grammar

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence as Ids
+from enum import Enum, auto
 from typing import NoReturn
 
 from trimtab.backends.local.phrases import PhraseGuard, Phrases
-from trimtab.backends.local.plan import Plan
+from trimtab.backends.local.plan import Plan, ReasoningPlan
+from trimtab.backends.local.tool_grammar import after_tokens
 from trimtab.backends.local.writer import Writer
 from trimtab.constraints.grammar import Grammar
 from trimtab.core.events import Finish
@@ -18,6 +20,18 @@ from trimtab.sampling.native import Logits
 from trimtab.sampling.sampler import Draw, Sampler
 from trimtab.sampling.trace import Trace
 
+_MOST_LEADING_BLANKS = 2  # Tokens that may come before the marker that opens reasoning.
+
+
+class _Phase(Enum):
+    """Each has a sampler of its own, but for the first two, which share one."""
+
+    UNDECIDED = auto()  # The model may yet write the marker that opens its reasoning.
+    REASONING = auto()
+    ANSWER = auto()
+    CALLS = auto()  # The model has opened a call, and a grammar holds it to the end of the reply.
+    ARGUMENTS = auto()  # The same for one call's arguments, in a form that is not the model's own.
+
 
 class Sequence:
     """Give `advance` the logits of the `pending` tokens, until the writer has finished. It knows no engine.
@@ -26,12 +40,15 @@ class Sequence:
     """
 
     def __init__(self, plan: Plan, index: int, longest_run: int) -> None:
-        self.plan, self.writer = plan, Writer(plan, index)
+        self.plan = plan
+        self.writer = Writer(plan, index)
         self.tokens: list[int] = []  # Generated, and not taken back.
         self.evaluated = 0  # How many of them the engine holds.
-        self._index, self._longest_run = index, longest_run
+        self._index = index
+        self._longest_run = longest_run
         self._forced: list[int] = []  # The tokens that come next, whatever the logits say.
-        self._thinking, self._opening = False, 0  # The reasoning proper starts after so many tokens.
+        self._phase = _Phase.UNDECIDED
+        self._reasoning_start = 0  # How many tokens it took to open the reasoning.
         self._guard: PhraseGuard | None = None
         self._sampler: Sampler | None = None
 
@@ -50,67 +67,70 @@ class Sequence:
         if self._forced:
             self._accept_forced(rows[-1 - len(self._forced) :])
         if self._sampler is None:
-            self._open(rows[-1])
-        elif not self.writer.finished:
+            self._begin_reply()
+        if not self.writer.finished:
             self._draw(rows[-1])
         if self._forced and not self.wants_every_row:
             self._accept_forced(None)  # At once, since they may end the text and so need no evaluation.
 
     def redraw(self, moment: Moment) -> Draw:
         """In place of `advance`: the draw that this plan makes at a moment of another, which had the same prompt."""
-        self.tokens = moment.inherited.tolist()
-        if self.plan.reasoning and moment.stage == self.plan.reasoning.knobs.stage:
-            self._begin(self.plan.reasoning.knobs, None, None)
+        reasoning = self.plan.reasoning
+        self._replay(moment.inherited.tolist())
+        if reasoning and moment.stage == reasoning.knobs.stage:
+            self._begin_reply()
         else:
-            self._begin_answer()
+            self._begin_answer(self.plan.grammar)
+            self._follow_reply()
+        self._replay(moment.output.tolist())
+        self._check_reaches()
         assert self._sampler is not None
-        self._check_reaches(moment)
         return self._sampler.redraw(moment)
 
-    def _check_reaches(self, moment: Moment) -> None:
-        """Write the text that came before a moment, and raise if this plan would have ended it there or sooner."""
+    def _replay(self, tokens: list[int]) -> None:
+        for token in tokens:
+            self.tokens.append(token)
+            self.writer.write(Draw(token))
+            self._notice_reasoning()
+
+    def _check_reaches(self) -> None:
+        """Raise if this plan would have ended the text by now."""
 
         def refuse(part: str, place: str) -> NoReturn:
             raise RequestError(f"the {part} would end before this token, at {place}", code="not_reached")
 
-        reasoning = self.plan.reasoning
-        self.tokens = [*moment.inherited.tolist(), *moment.output.tolist()]
-        if reasoning and (moment.stage == reasoning.knobs.stage or len(moment.inherited)):
-            self.writer.begin_reasoning(len(reasoning.opening))
-        for token in self.tokens:
-            self.writer.write(Draw(token))
         if self.writer.finished:
             stop = next(event.stop for event in self.writer.events if isinstance(event, Finish))
             refuse("text", f"the stop {brief(stop)}" if stop else "a token that ends it")
         if self._room() <= 0:
             refuse("text", "the length limit")
-        if reasoning and reasoning.budget is not None:
-            spent = self.writer.reasoning_count - len(reasoning.opening)
-            if moment.stage == reasoning.knobs.stage and spent >= reasoning.budget:
-                refuse("reasoning", "its budget")
+        if self._phase is _Phase.REASONING and self._budget_is_spent():
+            refuse("reasoning", "its budget")
 
-    def _open(self, logits: Logits) -> None:
-        """Where the prompt leaves it open, the model reasons if its first draw begins the marker."""
-        reasoning = self.plan.reasoning
-        if reasoning is None:
-            self._begin_answer()
-            self._draw(logits)
-            return
-        sampler, opening = self._begin(reasoning.knobs, None, reasoning.phrases), reasoning.opening
-        first = sampler.draw(logits) if opening else None
-        if first and first.token != opening[0]:
-            self._begin_answer()
-            self._draw(logits, banned=opening if len(opening) == 1 else ())
-            return
-        self._thinking, self._opening = True, len(opening)
-        self.writer.begin_reasoning(len(opening))
-        if first:
-            self._append(first.token, first)
-            self._force(opening[1:])
+    # Phases.
+
+    @property
+    def _reasoning(self) -> ReasoningPlan:
+        assert self.plan.reasoning is not None
+        return self.plan.reasoning
+
+    def _begin_reply(self) -> None:
+        if self.plan.reasoning is None:
+            self._begin_answer(self.plan.grammar)
         else:
-            self._draw(logits)
+            self._begin_sampler(self._reasoning.knobs, None, None)
+            self._notice_reasoning()
 
-    def _begin(self, knobs: Knobs, grammar: Grammar | None, phrases: Phrases | None) -> Sampler:
+    def _begin_answer(self, grammar: Grammar | None, phase: _Phase = _Phase.ANSWER) -> None:
+        knobs = self.plan.knobs
+        if knobs.min_output_tokens and self.writer.reasoning_count:  # The sampler counts the reasoning too.
+            least = knobs.min_output_tokens + self.writer.reasoning_count
+            knobs = knobs.replace(min_output_tokens=least, max_output_tokens=None)
+        self._phase = phase
+        self.writer.begin_answer()
+        self._begin_sampler(knobs, grammar, self.plan.phrases)
+
+    def _begin_sampler(self, knobs: Knobs, grammar: Grammar | None, phrases: Phrases | None) -> None:
         plan = self.plan
         self._sampler = Sampler(
             knobs,
@@ -122,29 +142,84 @@ class Sequence:
             grammar=grammar,
             remember=plan.moments.keep if plan.moments else None,
         )
-        self._guard = PhraseGuard(phrases, self._sampler, self._guarded_text) if phrases else None
-        return self._sampler
+        self._begin_guard(phrases)
 
-    def _begin_answer(self) -> None:
-        plan, knobs = self.plan, self.plan.knobs
-        if knobs.min_output_tokens and self.tokens:  # The sampler counts the reasoning too.
-            knobs = knobs.replace(min_output_tokens=knobs.min_output_tokens + len(self.tokens), max_output_tokens=None)
-        self._thinking = False
-        self._begin(knobs, plan.grammar, plan.phrases)
+    def _begin_guard(self, phrases: Phrases | None) -> None:
+        assert self._sampler is not None
+        self._guard = PhraseGuard(phrases, self._sampler, self._guarded_text) if phrases else None
 
     def _guarded_text(self, tokens: list[int]) -> list[bytes]:
         """The token that closes the reasoning is no part of its text."""
-        closing = self.plan.reasoning.closing if self._thinking and self.plan.reasoning else None
         texts = self.writer.visible(tokens)
-        return [b"" if [token] == closing else text for token, text in zip(tokens, texts, strict=True)]
+        if self._phase is not _Phase.REASONING:
+            return texts
+        return [b"" if text == self._reasoning.close else text for text in texts]
 
-    def _draw(self, logits: Logits, banned: Ids[int] = ()) -> None:
-        assert self._sampler is not None
-        if self._thinking and self._must_close(logits):
-            self._close(logits)
+    def _notice_reasoning(self) -> None:
+        if self._phase is not _Phase.UNDECIDED or self._sampler is None:
             return
-        if self.plan.taken_back:
-            banned = self._held_back()
+        if self._reasoning.opened or self._text_of(self.tokens).lstrip().startswith(self._reasoning.open):
+            self._phase = _Phase.REASONING
+            self._reasoning_start = len(self.tokens)
+            self._begin_guard(self._reasoning.phrases)
+
+    def _follow_reply(self) -> None:
+        """Change the phase, if the text that is written calls for it."""
+        self._notice_reasoning()
+        if self._phase is _Phase.REASONING and not self.writer.in_reasoning:
+            self._begin_answer(self.plan.grammar)
+        calls = self.plan.optional_calls
+        if calls is None or (opening := self.writer.take_call_opening()) is None or self._phase is not _Phase.ANSWER:
+            return
+        held = self._guard.held if self._guard else 0
+        unread = self.writer.partial_character + self._text_of(self.tokens[len(self.tokens) - held :])
+        if entry := calls.enter(opening, unread):
+            grammar, ends_reply = entry
+            self._release(everything=True)
+            self._begin_answer(grammar, _Phase.CALLS if ends_reply else _Phase.ARGUMENTS)
+
+    def _text_of(self, tokens: list[int]) -> bytes:
+        return b"".join(self.writer.visible(tokens))
+
+    # Drawing.
+
+    def _draw(self, logits: Logits) -> None:
+        if self._phase is _Phase.UNDECIDED:
+            self._draw_undecided(logits)
+        elif self._phase is _Phase.REASONING and self._must_close(logits):
+            self._close_reasoning(logits)
+        else:
+            self._draw_next(logits, self._held_back() if self.plan.taken_back else ())
+
+    def _draw_undecided(self, logits: Logits) -> None:
+        """The model reasons if it draws the opening marker. Its first draw that strays is made again, as the answer."""
+        assert self._sampler is not None
+        marker = self._reasoning.open
+        written = self._text_of(self.tokens).lstrip()
+        draw = self._sampler.draw(logits)
+        piece = self._text_of([draw.token])
+        text = (written + piece).lstrip()
+        may_lead = bool(text) or len(self.tokens) < _MOST_LEADING_BLANKS
+        if piece and may_lead and (marker.startswith(text) or text.startswith(marker)):
+            self._append(draw.token, draw, silent=not text and self.plan.constrained)
+            self._force(())
+            return
+
+        rest = self.plan.tokenizer.encode_markup(marker.removeprefix(written).decode(errors="ignore"))
+        grammar = self.plan.grammar
+        if grammar and written:
+            grammar = after_tokens(grammar, [token for token in self.tokens if self._text_of([token]).strip()])
+            if grammar is None:  # What is written can begin no answer.
+                self._sampler.rewind(1)
+                self._write_marker(rest, logits)
+                return
+        self._begin_answer(grammar)
+        # The answer must not take up the marker after all. A mere "<" may begin anything, though.
+        is_telling = bool(written) or len(rest) == 1 or rest[0] in self.plan.tokenizer.special
+        self._draw_next(logits, rest[:1] if is_telling and not grammar else ())
+
+    def _draw_next(self, logits: Logits, banned: Ids[int]) -> None:
+        assert self._sampler is not None
         if self._guard:
             taken_back, token = self._guard.draw(logits, banned)
             del self.tokens[len(self.tokens) - taken_back :]
@@ -162,30 +237,40 @@ class Sequence:
             return []
         return [*filter(self.writer.is_end, self.plan.end_tokens), *knobs.stop_token_ids]
 
+    def _budget_is_spent(self) -> bool:
+        budget = self._reasoning.budget
+        return budget is not None and len(self.tokens) - self._reasoning_start >= budget
+
+    def _must_close(self, logits: Logits) -> bool:
+        """When the budget is spent, or the model would end a reply that still owes its answer."""
+        return self._budget_is_spent() or (self._reasoning.must_answer and self.writer.is_end(int(logits.argmax())))
+
+    def _close_reasoning(self, logits: Logits) -> None:
+        """Write the closing marker, or the rest of it if the model has begun it."""
+        self._release(everything=True)
+        self._guard = None
+        close = self._reasoning.close
+        recent = self._recent_text(len(close))
+        begun = max(length for length in range(len(close)) if recent.endswith(close[:length]))
+        self._write_marker(self.plan.tokenizer.encode_markup(close[begun:].decode(errors="ignore")), logits)
+
+    def _recent_text(self, count: int) -> bytes:
+        return self._text_of(self.tokens[max(self._reasoning_start, len(self.tokens) - count) :])
+
+    # Tokens that are not drawn.
+
+    def _write_marker(self, tokens: list[int], logits: Logits) -> None:
+        self._accept(tokens[0], logits)
+        self._force(tokens[1:])
+
     def _force(self, tokens: Ids[int]) -> None:
         """After a token: end if it is time, and else line up these, or those that the constraint dictates."""
-        assert self._sampler is not None
         self._check_ends()
+        assert self._sampler is not None
         if not (tokens or self.writer.finished or self._guard):
             tokens = self._sampler.forced_tokens()[: self._longest_run - 1]
         if tokens and not self.writer.finished:
             self._forced = list(tokens[: self._room()])
-
-    def _must_close(self, logits: Logits) -> bool:
-        """When the budget is spent, or the model would end a reply that still owes its answer."""
-        reasoning = self.plan.reasoning
-        assert reasoning is not None
-        spent = reasoning.budget is not None and len(self.tokens) - self._opening >= reasoning.budget
-        return spent or (reasoning.must_answer and self.writer.is_end(int(logits.argmax())))
-
-    def _close(self, logits: Logits) -> None:
-        """End the reasoning by writing its marker."""
-        assert self.plan.reasoning is not None
-        self._release(everything=True)
-        self._guard = None
-        first, *rest = self.plan.reasoning.closing
-        self._accept(first, logits)
-        self._force(rest)
 
     def _accept_forced(self, rows: Logits | None) -> None:
         forced, self._forced = self._forced, []
@@ -207,23 +292,24 @@ class Sequence:
         self._sampler.accept(token)
         self._append(token, Draw(token, scores, trace))
 
-    def _append(self, token: int, draw: Draw | None) -> None:
+    # Writing, and ending.
+
+    def _append(self, token: int, draw: Draw | None, *, silent: bool = False) -> None:
         """`draw` is None while the guard holds it."""
         self.tokens.append(token)
         if draw is not None:
-            self.writer.write(draw)
-        closed = self._thinking and self._ends_with_close()
+            self.writer.write(draw, silent=silent)
         if self._guard:
-            ends = self.writer.is_end(token) or (not self._thinking and token in self.plan.knobs.stop_token_ids)
-            self._release(everything=closed or ends)
-        if closed and not self.writer.finished:
-            self._begin_answer()
+            self._release(everything=self._ends_phase(token))
+        if not self.writer.finished:
+            self._follow_reply()
 
-    def _ends_with_close(self) -> bool:
-        assert self.plan.reasoning is not None
-        close = self.plan.reasoning.close.encode()
-        recent = self.tokens[max(self._opening, len(self.tokens) - len(close)) :]
-        return close in b"".join(self.writer.visible(recent))
+    def _ends_phase(self, token: int) -> bool:
+        if self.writer.is_end(token):
+            return True
+        if self._phase is _Phase.REASONING:
+            return self._reasoning.close in self._recent_text(len(self._reasoning.close))
+        return token in self.plan.knobs.stop_token_ids
 
     def _release(self, *, everything: bool) -> None:
         for draw in self._guard.release(everything=everything) if self._guard else ():
@@ -231,14 +317,20 @@ class Sequence:
 
     def _room(self) -> int:
         """How many more tokens the limits allow. Tokens that only rewrite a healed prompt are free."""
-        plan, unwritten = self.plan, self._guard.held if self._guard else 0
+        plan = self.plan
+        unwritten = self._guard.held if self._guard else 0
         rooms = [plan.limit - self.writer.count - unwritten, plan.room - len(self.tokens)]
-        if not self._thinking and plan.knobs.max_output_tokens:
+        if self._phase not in (_Phase.UNDECIDED, _Phase.REASONING) and plan.knobs.max_output_tokens:
             rooms.append(plan.knobs.max_output_tokens - self.writer.answer_count - unwritten)
         return min(rooms)
 
     def _check_ends(self) -> None:
         assert self._sampler is not None
-        if not self.writer.finished and (self._sampler.finished or self._room() <= 0):
+        if self.writer.finished:
+            return
+        if self._phase is _Phase.ARGUMENTS and self._sampler.finished:
+            self._release(everything=True)
+            self._begin_answer(None)
+        if self._sampler.finished or self._room() <= 0:
             self._release(everything=True)
             self.writer.finish("constraint" if self._sampler.finished else "length")

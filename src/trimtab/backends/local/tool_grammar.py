@@ -1,40 +1,166 @@
-"""The grammar that makes a model call a tool."""
+"""The grammars that hold a model to its own form of a call, and each call to its tool's schema."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
-from trimtab.constraints.grammar import Grammar, GrammarError, Part, compile_parts, literal, schema_part
+from trimtab.constraints.calls import CallGrammarWriter
+from trimtab.constraints.grammar import Grammar, GrammarError, Part, compile_parts, literal
 from trimtab.errors import RequestError
+from trimtab.text.formats.description import CallFormat, ChatFormat
+from trimtab.text.formats.known import PLAIN
+from trimtab.text.formats.parameters import Schema
+from trimtab.text.replies.calls import CallOpening
 from trimtab.text.tokenizer import Tokenizer
-from trimtab.text.tools import CallFormat, Toolset, arguments_schema
+from trimtab.text.tools import Toolset, arguments_schema
+
+_ANY_ARGUMENTS = {"type": "object"}
+_CACHED_TOOLSETS = 16
 
 
-def compile_calls(
-    toolset: Toolset, form: CallFormat, tokenizer: Tokenizer, otherwise: list[Part], seconds: int
-) -> Grammar | None:
-    """Calls in the model's own form; or, given the parts of another constraint, either a call or that."""
+@dataclass(frozen=True)
+class OptionalCalls:
+    """For a reply that is free until a call opens.
 
-    def spelt(pieces: Sequence[str]) -> str:
-        tokens = [tokenizer.find(piece) for piece in pieces]
-        return " ".join(
-            f"<[{t}]>" if t in tokenizer.special else literal(p) for t, p in zip(tokens, pieces, strict=True)
-        )
+    One grammar serves every way in. Each of its branches begins with a label, which the model never writes: it is
+    given to the grammar along with what the model has written of the call.
+    """
 
-    parts, calls = [], []
-    for index, (name, function) in enumerate(toolset.functions.items()):
-        # Each schema is a grammar of its own, so that its $refs keep their root.
-        schema = arguments_schema(name, function.get("parameters", {}))
-        parts.append({**schema_part(schema), "name": f"tool{index}"})
-        head = f'{{"name": {literal(name)}, "{form.arguments_key}": '
-        calls.append(f'{literal(head)} @tool{index} "}}"')
-    more = f"({spelt(form.between)} call)*" if toolset.parallel and form.between else ""
-    start = f"{spelt(form.start)} call {more} {spelt(form.end)}"
-    if otherwise:
-        start += " | @answer"
-        parts += [{**otherwise[0], "name": "answer"}, *otherwise[1:]]
-    root = {"lark_grammar": f"start: {start}\ncall: {' | '.join(calls)}"}
-    try:
-        return compile_parts([root, *parts], tokenizer, seconds=seconds)
-    except GrammarError as error:
-        raise RequestError(f"tools: a call cannot be enforced: {error}", param="tools") from None
+    grammar: Grammar
+    forms: tuple[CallFormat, ...]  # The model's own.
+    names: tuple[str, ...]
+    warnings: tuple[str, ...]
+
+    def enter(self, opening: CallOpening, pending: bytes) -> tuple[Grammar, bool] | None:
+        """The grammar from here on, and whether the reply ends with it; or None if this can be no valid call.
+
+        `pending` is the start of a character that the last token left open.
+        """
+        form, name = opening.form, opening.name
+        ends_reply = form in self.forms and (name is None or not form.opener)
+        if not ends_reply and form.argument is not None:
+            return None
+        tool = None if name is None else self.names.index(name)
+        label = _label(self.forms.index(form) if ends_reply else None, tool)
+        grammar = _after_text(self.grammar, label.encode() + opening.written.encode() + pending)
+        return None if grammar is None else (grammar, ends_reply)
+
+
+class CallCompiler:
+    """For one model. `seconds` bounds each compilation."""
+
+    def __init__(self, chat_format: ChatFormat, tokenizer: Tokenizer) -> None:
+        self._format = chat_format
+        self._tokenizer = tokenizer
+        self._recent: dict[str, OptionalCalls] = {}  # An agent sends the same tools with every turn.
+
+    def required(self, toolset: Toolset, seconds: int, *, otherwise: Sequence[Part] = (), header: str = "") -> Grammar:
+        """Calls in the model's own form; or, given the parts of another constraint, either those or that."""
+        schemas = {name: arguments_schema(name, function) for name, function in toolset.functions.items()}
+        own = (*self._format.calls, PLAIN)[0]
+        # A schema that cannot be written argument by argument can still be enforced as JSON.
+        for form in (own,) if own.argument is None else (own, PLAIN):
+            writer = self._writer(toolset, schemas)
+            try:
+                branches = [writer.calls(form, after_reasoning=self._format.reasoning is not None)]
+                if otherwise:
+                    branches.append(writer.answer(header, otherwise))
+                return self._compile(writer.parts(branches), seconds)
+            except GrammarError as error:
+                fault = error
+        raise RequestError(f"tools: a call cannot be enforced: {fault}", param="tools")
+
+    def answer(self, header: str, parts: Sequence[Part], seconds: int) -> Grammar:
+        """A constraint, after the header that this model writes before any answer."""
+        writer = self._writer(Toolset(()), {})
+        return self._compile(writer.parts([writer.answer(header, parts)]), seconds)
+
+    def optional(self, toolset: Toolset, seconds: int) -> OptionalCalls:
+        """A tool whose schema cannot be enforced takes any arguments, and earns a warning."""
+        key = json.dumps([toolset.functions, toolset.parallel, seconds])
+        calls = self._recent.pop(key, None) or self._compile_optional(toolset, seconds)
+        self._recent = dict([*self._recent.copy().items(), (key, calls)][-_CACHED_TOOLSETS:])
+        return calls
+
+    def _compile_optional(self, toolset: Toolset, seconds: int) -> OptionalCalls:
+        schemas: dict[str, Schema] = {}
+        faults: dict[str, Exception] = {}
+        for name, function in toolset.functions.items():
+            try:
+                schemas[name] = arguments_schema(name, function)
+            except RequestError as error:
+                schemas[name] = _ANY_ARGUMENTS
+                faults[name] = error
+        try:
+            grammar = self._compile_entries(toolset, schemas, seconds)
+        except GrammarError:
+            faults |= self._faults_among(toolset, schemas, seconds)
+            try:
+                grammar = self._compile_entries(toolset, schemas | dict.fromkeys(faults, _ANY_ARGUMENTS), seconds)
+            except GrammarError as error:  # They are too much only together.
+                faults = dict.fromkeys(schemas, error)
+                grammar = self._compile_entries(toolset, dict.fromkeys(schemas, _ANY_ARGUMENTS), seconds)
+        warnings = tuple(f"the arguments of {name} are not enforced: {fault}" for name, fault in faults.items())
+        return OptionalCalls(grammar, self._format.calls, tuple(schemas), warnings)
+
+    def _faults_among(self, toolset: Toolset, schemas: Mapping[str, Schema], seconds: int) -> dict[str, Exception]:
+        """Found by halving, since an agent may bring a hundred tools and each attempt starts a process."""
+        try:
+            self._compile_entries(toolset, schemas, seconds)
+        except GrammarError as error:
+            if len(schemas) == 1:
+                return dict.fromkeys(schemas, error)
+            items = list(schemas.items())
+            first, second = dict(items[: len(items) // 2]), dict(items[len(items) // 2 :])
+            return self._faults_among(toolset, first, seconds) | self._faults_among(toolset, second, seconds)
+        return {}
+
+    def _compile_entries(self, toolset: Toolset, schemas: Mapping[str, Schema], seconds: int) -> Grammar:
+        writer = self._writer(toolset, schemas)
+        entries = {_label(None, tool): writer.json_arguments(name) for tool, name in enumerate(schemas)}
+        openers = set()
+        for index, form in enumerate(self._format.calls):
+            if not form.opener:
+                entries |= {_label(index, tool): writer.after_head(form, name) for tool, name in enumerate(schemas)}
+            elif form.opener not in openers:  # The parser reports the first form with each.
+                openers.add(form.opener)
+                entries[_label(index, None)] = writer.after_opener(form)
+        return self._compile(writer.parts([f"{literal(label)} {rest}" for label, rest in entries.items()]), seconds)
+
+    def _writer(self, toolset: Toolset, schemas: Mapping[str, Schema]) -> CallGrammarWriter:
+        return CallGrammarWriter(schemas, self._tokenizer, parallel=toolset.parallel)
+
+    def _compile(self, parts: list[Part], seconds: int) -> Grammar:
+        grammar = compile_parts(parts, self._tokenizer, seconds=seconds)
+        assert grammar is not None
+        return grammar
+
+
+def after_tokens(grammar: Grammar, tokens: list[int]) -> Grammar | None:
+    """The grammar of what may follow these tokens, or None if it does not begin with them."""
+    matcher = grammar.matcher.deep_copy()
+    return replace(grammar, matcher=matcher) if matcher.try_consume_tokens(tokens) == len(tokens) else None
+
+
+def _label(form: int | None, tool: int | None) -> str:
+    return f"form {form} tool {tool};"
+
+
+def _after_text(grammar: Grammar, text: bytes) -> Grammar | None:
+    """Like `after_tokens`, but the text may have other blanks than the grammar wants."""
+    matcher = grammar.matcher.deep_copy()
+
+    def consume(data: bytes) -> bool:
+        tokens = grammar.vocabulary.tokenize_bytes(data)
+        return matcher.try_consume_tokens(tokens) == len(tokens)
+
+    for byte in (text[place : place + 1] for place in range(len(text))):
+        if consume(byte) or byte.isspace():
+            continue
+        wanted = matcher.compute_ff_bytes()
+        blanks = wanted[: len(wanted) - len(wanted.lstrip())]
+        if not (blanks and consume(blanks) and consume(byte)):
+            return None
+    return replace(grammar, matcher=matcher)

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import json
 import tomllib
 from functools import cache
 from importlib.resources import files
 from pathlib import Path
 
-from pydantic import ValidationError
-
 from trimtab.errors import RequestError
-from trimtab.text.files import read_text
+from trimtab.text.files import read_description
 from trimtab.text.infill.template import InfillTemplate
 from trimtab.text.tokenizer import Tokenizer
 
@@ -40,15 +37,7 @@ def get_template(name: str) -> InfillTemplate:
 
 def load_template(path: str | Path) -> InfillTemplate:
     """Read a JSON or TOML file. Its name is the template's, unless it gives one."""
-    path, text = Path(path), read_text(path)
-    try:
-        fields = tomllib.loads(text) if path.suffix.lower() == ".toml" else json.loads(text)
-        return InfillTemplate.model_validate({"name": path.stem} | fields if isinstance(fields, dict) else fields)
-    except ValidationError as error:
-        faults = (": ".join([*map(str, fault["loc"]), fault["msg"]]) for fault in error.errors())
-        raise RequestError(f"{path}: {'; '.join(faults)}") from None
-    except (ValueError, RecursionError) as error:
-        raise RequestError(f"{path}: {error}") from None
+    return read_description(path, InfillTemplate, name=Path(path).stem)
 
 
 def resolve_template(given: str | Path | InfillTemplate) -> InfillTemplate:

@@ -1,0 +1,247 @@
+"""The way from generated text to events, which every backend feeds.
+
+    text ─▶ end markers ─▶ reasoning, markup and calls ─▶ indent limit ─▶ stop strings ─▶ events
+
+Each step holds back the text that it cannot judge yet, so nothing goes out that would have to be taken back.
+Only the answer reaches the last two. A token waits for its text, so that its logprobs give nothing away either.
+"""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, Protocol
+
+from trimtab.core.events import Cause, Delta, Event, Finish, Reason, Start, Token
+from trimtab.core.request import Request
+from trimtab.knobs import Knobs
+from trimtab.text.replies.parser import AnswerText, ReasoningText, ReplyParser, ReplyPart
+from trimtab.text.stops import IndentLimit, Patterns, StopMatcher
+from trimtab.text.tool_calls import CallDelta
+
+_CUT_OFF: tuple[Cause, ...] = ("length", "indent", "time")
+
+
+class ConstraintJudge(Protocol):
+    """Knows whether the answer, if it ended at some point, would satisfy its constraint."""
+
+    def advance(self, text: str) -> None: ...
+
+    def accepts(self, ending: str) -> bool: ...
+
+
+class _WaitingToken(NamedTuple):
+    token: Token
+    start: int  # Of its text, in characters.
+    end: int
+
+
+class OutputPipeline:
+    """One choice. `write` until it has a `cause`, or `close` it; then `finish`. `take` has the events so far.
+
+    Under a constraint, a stop string counts only where `judge` vouches for the text before it.
+    """
+
+    def __init__(
+        self,
+        choice: int,
+        request: Request,
+        knobs: Knobs,
+        *,
+        parser: ReplyParser | None = None,
+        judge: ConstraintJudge | None = None,
+        end_markers: Sequence[str] = (),
+    ) -> None:
+        self.cause: Cause | None = None  # Why the text has ended.
+        self.token_count = 0
+        self.reasoning_token_count = 0
+        self.call_count = 0
+        self._choice = choice
+        self._knobs = knobs
+        self._time_limit = request.time_limit
+        self._started = time.monotonic()
+
+        self._end_markers = StopMatcher(Patterns(end_markers)) if end_markers else None
+        self._parser = parser
+        self._indent = IndentLimit(request.min_indent) if request.min_indent else None
+        self._stops = StopMatcher(Patterns(knobs.stop), include=knobs.include_stop)
+        self._judge = judge
+
+        self._events: list[Event] = []
+        self._text = ""  # Of the answer, and in no event yet.
+        self._waiting: deque[_WaitingToken] = deque()
+        # Positions in the text that was written, in characters.
+        self._received = 0
+        self._passed_on = 0  # By the end markers.
+        self._settled = 0  # By the parser.
+        self._withheld = 0  # Of what is settled, by the indent limit and the stops.
+
+    @property
+    def in_reasoning(self) -> bool:
+        return self._parser is not None and self._parser.in_reasoning
+
+    @property
+    def answer_token_count(self) -> int:
+        return self.token_count - self.reasoning_token_count
+
+    def restart_clock(self) -> None:
+        """For a backend that makes the pipeline before its first token has come."""
+        self._started = time.monotonic()
+
+    def count(self, tokens: int = 1, *, reasoning: bool = False) -> None:
+        """Call it before `write`, also for tokens that have no text."""
+        self.token_count += tokens
+        if reasoning or self.in_reasoning:
+            self.reasoning_token_count += tokens
+
+    def write(self, text: str, tokens: Iterable[tuple[Token, int]] = ()) -> None:
+        """`tokens` made the text, each so many characters of it. The last may claim one that is yet to come."""
+        start = self._received
+        for token, length in tokens:
+            self._waiting.append(_WaitingToken(token, start, start + length))
+            start += length
+        self._received += len(text)
+
+        self._parse(self._end_markers.feed(text) if self._end_markers else text)
+        if self.cause is None and self._end_markers and self._end_markers.matched:
+            self.close("end_token")
+        if self.cause is None and "\n" in text and self._is_out_of_time():
+            self.close("time")
+        self._release_tokens()
+
+    def add_parsed(self, reasoning: str, calls: Sequence[CallDelta], tokens: Sequence[Token] = ()) -> None:
+        """Reasoning and calls that have been told from the answer already."""
+        self.call_count += sum(call.name is not None for call in calls)
+        self._add(Delta(self._choice, "", reasoning, tuple(calls), tuple(tokens)))
+
+    def take_back_textless_token(self) -> Token | None:
+        """The last token, if no text has come of it."""
+        if self._waiting and self._waiting[-1].start == self._received:
+            return self._waiting.pop().token
+        return None
+
+    def close(self, cause: Cause) -> None:
+        """No more text will come. What was held back goes out, and may yet end the text for another cause."""
+        ended_by_marker = self._end_markers is not None and self._end_markers.matched is not None
+        if self.cause is None and self._end_markers:
+            self._parse(self._end_markers.flush())
+        if self.cause is None and self._parser:
+            self._route(self._parser.finish(cut_off=cause in _CUT_OFF))
+        if self.cause is None:
+            self._flush_stops()
+            self.cause = cause
+            if not ended_by_marker:
+                self._settled = self._received + 1  # Every token goes out, even one without text.
+        self._release_tokens()
+
+    @property
+    def reason(self) -> Reason:
+        if self.cause in _CUT_OFF or (self._parser and self._parser.call_cut_short):
+            return "length"
+        return "tool_calls" if self.call_count else "stop"
+
+    def finish(self, last_token: Token | None = None, start: Start | None = None) -> None:
+        assert self.cause is not None
+        finish = Finish(
+            self._choice,
+            self.reason,
+            self.cause,
+            tokens=self.token_count,
+            reasoning_tokens=min(self.reasoning_token_count, self.token_count),
+            seconds=time.monotonic() - self._started,
+            stop=self._stops.matched,
+            last_token=last_token,
+            start=start,
+        )
+        self._add(finish)
+
+    def take(self) -> list[Event]:
+        """Plain text that came since the last call is one event, so a busy server does less for each token."""
+        self._add()
+        events, self._events = self._events, []
+        return events
+
+    def _is_out_of_time(self) -> bool:
+        return self._time_limit is not None and time.monotonic() - self._started > self._time_limit
+
+    def _parse(self, text: str) -> None:
+        self._passed_on += len(text)
+        if self._parser is None:
+            self._write_answer(text, self._passed_on)
+            return
+        was_reasoning = self._parser.in_reasoning
+        self._route(self._parser.feed(text))
+        if self._parser.in_reasoning and not was_reasoning:
+            self.reasoning_token_count = self.token_count  # The tokens of the opening marker belong to it.
+        if self.cause is None and self._parser.done:
+            self._settled = self._received
+            self.cause = "constraint"
+
+    def _route(self, parts: list[ReplyPart]) -> None:
+        assert self._parser is not None
+        for part in parts:
+            if isinstance(part, AnswerText):
+                self._write_answer(*part)
+                if self.cause:
+                    return
+                continue
+            self._flush_stops()  # No stop reaches across a call.
+            if isinstance(part, ReasoningText):
+                self.add_parsed(part.text, ())
+            else:
+                self.add_parsed("", [part])
+        self._settled = self._parser.settled
+
+    def _write_answer(self, text: str, end: int) -> None:
+        self._settled = end
+        self._withheld += len(text)
+        if self._indent:
+            text = self._indent.feed(text)
+        self._release_text(self._stops.feed(text, self._may_stop))
+        if self._stops.matched is not None:
+            self.cause = "stop_string"
+        elif self._indent and self._indent.reached:
+            self._flush_stops()
+            self.cause = "indent"
+
+    def _may_stop(self, ending: str) -> bool:
+        if self.answer_token_count <= self._knobs.min_output_tokens:
+            return False
+        if self._judge:
+            return self._judge.accepts(ending)
+        return not self._knobs.constraint
+
+    def _flush_stops(self) -> None:
+        self._release_text(self._stops.flush())
+
+    def _release_text(self, text: str) -> None:
+        self._withheld -= len(text)
+        self._text += text
+        if self._judge:
+            self._judge.advance(text)
+
+    def _release_tokens(self) -> None:
+        """A token goes out with the end of its text; or last of all, if only its start was let out."""
+        released = self._settled - self._withheld
+        tokens = []
+        while self._waiting:
+            token, start, end = self._waiting[0]
+            if end > released and not (self.cause and start < released):
+                break
+            tokens.append(token)
+            self._waiting.popleft()
+        if not tokens:
+            return
+        last = self._events[-1] if self._events else None
+        if not self._text and isinstance(last, Delta):
+            self._events[-1] = Delta(last.choice, last.text, last.reasoning, last.calls, (*last.tokens, *tokens))
+        else:
+            self._events.append(Delta(self._choice, self._text, tokens=tuple(tokens)))
+            self._text = ""
+
+    def _add(self, *events: Event) -> None:
+        if self._text:
+            self._events.append(Delta(self._choice, self._text))
+            self._text = ""
+        self._events += events

@@ -1,0 +1,1 @@
+"""Reading a reply as it streams: reasoning, answer and tool calls."""
