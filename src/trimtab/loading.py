@@ -14,6 +14,7 @@ from trimtab.knobs import Knobs
 
 if TYPE_CHECKING:
     from trimtab.model import Model
+    from trimtab.text.formats.description import ChatFormat
     from trimtab.text.infill.template import InfillTemplate
 
 
@@ -30,6 +31,7 @@ def load(
     trust_remote_code: bool = False,
     preset: Knobs | str | Path | None = None,
     chat_template: str | None = None,
+    chat_format: ChatFormat | str | Path | None = None,
     infill_template: InfillTemplate | str | Path | None = None,
     reasoning_markers: tuple[str, str] | None = None,
     strict: bool = False,
@@ -39,6 +41,7 @@ def load(
     # Whatever else can be wrong is read first, since a model may take minutes to fetch.
     defaults = _read_preset(preset, strict)
     template = read_infill_template(infill_template)
+    reply_format = read_chat_format(chat_format)
     check_text_options(chat_template, reasoning_markers)
     source = os.fspath(model)
     opened = open_engine(source, options, meanwhile=lambda: import_module("trimtab.model"))
@@ -50,6 +53,7 @@ def load(
             name_of(source),
             preset=defaults,
             chat_template=chat_template,
+            chat_format=reply_format,
             infill_template=template,
             reasoning_markers=reasoning_markers,
             strict=strict,
@@ -75,6 +79,15 @@ def check_text_options(chat_template: str | None, reasoning_markers: object) -> 
     is_pair = isinstance(reasoning_markers, tuple | list) and len(reasoning_markers) == 2
     if reasoning_markers is not None and not is_pair:
         raise bad_field("reasoning_markers", reasoning_markers, "must be two strings: one opens, and one closes")
+
+
+def read_chat_format(given: ChatFormat | str | Path | None) -> ChatFormat | None:
+    if given is None:
+        return None
+    from trimtab.text.files import read_description
+    from trimtab.text.formats.description import ChatFormat
+
+    return given if isinstance(given, ChatFormat) else read_description(given, ChatFormat)
 
 
 def read_infill_template(given: InfillTemplate | str | Path | None) -> InfillTemplate | None:

@@ -86,6 +86,7 @@ class Model:
             "repeatability": self.runtime.repeatability,
             "defaults": self.planner.defaults.to_dict(),
             "chat_template": digest(source),
+            "chat_format": digest(repr(chat_format)),
             "infill_template": digest(repr(self.infill_template)),
             "reasoning_markers": list(reasoning_markers) if reasoning_markers else None,
         }

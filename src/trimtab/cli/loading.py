@@ -46,6 +46,9 @@ with_model_flags = flag_group(
         ),
         _model_flag("chat_template", Path | None, "A Jinja file, in place of the model's template.", metavar="FILE"),
         _model_flag(
+            "chat_format", str | None, "How the model marks reasoning and calls. By default derived.", metavar="FILE"
+        ),
+        _model_flag(
             "infill_template", str | None, "By default it is detected from the vocabulary.", metavar="NAME|FILE"
         ),
         _model_flag("reasoning_markers", tuple[str, str] | None, "The texts around reasoning.", metavar="OPEN CLOSE"),
