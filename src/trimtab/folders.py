@@ -3,7 +3,9 @@
 import os
 from pathlib import Path
 
+from platformdirs.unix import Unix
+
 
 def cache_folder() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "trimtab")
+    default = Unix("trimtab").user_cache_dir  # On every system, as the Hugging Face cache is.
     return Path(os.path.expanduser(os.environ.get("TRIMTAB_CACHE") or default))  # noqa: PTH111 - Path's own can raise.

@@ -5,28 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from itertools import combinations
 
-from trimtab.knobs import Knobs
-from trimtab.knobs.steps import PENALTY_STEPS, SWITCHES
+from trimtab.knobs import KNOBS, Knobs
+from trimtab.knobs.steps import PENALTY_STEPS, STEPS, SWITCHES
 
-_TRUNCATIONS = {"top_n_sigma", "tail_free", "top_p", "min_p", "typical", "top_a", "epsilon", "eta", "xtc", "mirostat"}
-# The knobs that only tune something else, and the steps of which one must be on.
-TUNES = {
-    "dynatemp_exponent": {"dynatemp"},
-    "smoothing_curve": {"smoothing"},
-    "mirostat_tau": {"mirostat"},
-    "mirostat_eta": {"mirostat"},
-    "adaptive_decay": {"adaptive_p"},
-    "xtc_threshold": {"xtc"},
-    "min_keep": _TRUNCATIONS,
-    "penalize_prompt": {"repetition", "dry", "ngram"},
-    "count_prompt": {"frequency"},
-    "penalty_window": {"repetition", "frequency"},
-    "protected_tokens": set(PENALTY_STEPS),
-    "penalize_newline": set(PENALTY_STEPS),
-    **dict.fromkeys(("dry_base", "dry_allowed_length", "dry_penalty_last_n", "dry_sequence_breakers"), {"dry"}),  # noqa: RUF024
-    "include_stop": {"stops"},
-    "logprobs_mode": {"processed"},
+# The knobs that tune each step, and each of the other parts below.
+_TUNING = {
+    **{name: step.tuning for name, step in STEPS.items()},
+    "dynatemp": ("dynatemp_exponent",),
+    "ngram": ("penalize_prompt",),
+    "stops": ("include_stop",),
+    "processed": ("logprobs_mode",),
 }
+# The knobs that only tune something else, and the parts of which one must be on.
+TUNES = {knob: parts for knob in KNOBS if (parts := {part for part, knobs in _TUNING.items() if knob in knobs})}
 _OTHER_PARTS: dict[str, Callable[[Knobs], object]] = {
     "dynatemp": lambda knobs: knobs.dynatemp_range and knobs.temperature,
     "ngram": lambda knobs: knobs.no_repeat_ngram_size,

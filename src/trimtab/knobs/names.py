@@ -79,11 +79,9 @@ def _split(key: str) -> Key | None:
             if any(tail in _FOREIGN or nearest(tail, others) for tail in longer):
                 return None
             own = join_key(stage, knob)  # The key under which `to_dict` gives it back must mean the same.
-            return (
-                None
-                if own in _UNRELATED or (own != key and parse_key(own) != (stage, knob, 0))
-                else Key(stage, knob, rank)
-            )
+            if own in _UNRELATED or (own != key and parse_key(own) != (stage, knob, 0)):
+                return None
+            return Key(stage, knob, rank)
         longer.append(name)
     return None
 
@@ -116,7 +114,7 @@ def nearest(key: str, names: Iterable[str]) -> str | None:
     close = []
     for name in names:
         letters, needed = _letters(name)
-        allowed = 0 if len(letters) < 4 else 1 if len(letters) < 10 else 2
+        allowed = _slips_allowed(letters)
         # One slip changes the length by at most 1, and the set of letters by at most 2.
         plausible = abs(len(letters) - len(typed)) <= allowed and len(used ^ needed) <= 2 * allowed
         if plausible and (slips := _slips(typed, letters)) <= allowed:
@@ -130,16 +128,14 @@ def _letters(name: str) -> tuple[str, frozenset[str]]:
     return letters, frozenset(letters)
 
 
+def _slips_allowed(name: str) -> int:
+    if len(name) < 4:
+        return 0
+    return 1 if len(name) < 10 else 2
+
+
 def _slips(typed: str, name: str) -> int:
     """Edits between two words, where swapping neighbours is one edit."""
-    before: list[int] = []
-    above = list(range(len(name) + 1))
-    for i, letter in enumerate(typed):
-        row = [i + 1]
-        for j, wanted in enumerate(name):
-            row.append(min(above[j + 1] + 1, row[j] + 1, above[j] + (letter != wanted)))
-            if i and j and letter == name[j - 1] and typed[i - 1] == wanted:
-                row[-1] = min(row[-1], before[j - 1] + 1)
-        before = above
-        above = row
-    return above[-1]
+    from rapidfuzz.distance import OSA  # Few keys get this far, and it would slow `import trimtab`.
+
+    return OSA.distance(typed, name)
