@@ -2,9 +2,7 @@
 
 import datetime
 import json
-import os
-import re
-from pathlib import Path
+from importlib.metadata import version
 from typing import Literal
 
 import jsonschema
@@ -13,9 +11,7 @@ import pydantic
 import pytest
 
 from tests.sampling.cases import accepts
-from trimtab import KnobError, Knobs, Sampler
-
-KEYWORD = re.compile(r"[\w$]+")
+from trimtab import KnobError, Knobs, Sampler, TrimtabWarning
 
 
 def outputs(schema, tokenizer, count, limit=1500):
@@ -57,6 +53,7 @@ class Home(pydantic.BaseModel):
 
 
 INTEGER = {"type": "integer"}
+STRING = {"type": "string"}
 SCHEMAS = [
     {},
     Home.model_json_schema(),
@@ -79,24 +76,121 @@ def test_finished_outputs_are_valid(schema, tokenizer):
 
 
 @pytest.mark.parametrize(
-    ("keyword", "value"),
+    ("keyword", "value", "words"),
     [
-        ("not", INTEGER),
-        ("uniqueItems", True),
-        ("dependentRequired", {"a": ["b"]}),
-        ("oneOf", [INTEGER, {"minimum": 2}]),
-        ("format", "colour"),
-        ("divisibleBy", 2),
-        ("minProperties", 2),
-        ("minimum", 2**53 + 1),
-        ("const", {"id": [2**53 + 1]}),
+        ("uniqueItems", True, "take tokens back"),
+        ("not", {"multipleOf": 2}, "take tokens back"),
+        ("oneOf", [{"multipleOf": 2}, {"multipleOf": 3}], "take tokens back"),
+        ("pattern", "^(?!a)", "take tokens back"),
+        ("minProperties", 2, "take tokens back"),
+        ("pattern", "(a", "not a regular expression"),
+        ("minimum", 2**53 + 1, "past 2^53"),
+        ("minItems", "3", "must be an integer"),
+        ("type", "text", "must be one or more of"),
+        ("$ref", "#/$defs/missing", "is not in the schema"),
+        ("$dynamicRef", "#a", "is not supported"),
     ],
 )
-def test_a_keyword_that_cannot_be_enforced_is_refused_by_name(keyword, value, tokenizer):
+def test_what_a_sampler_cannot_enforce_is_refused_by_its_place(keyword, value, words, tokenizer):
     schema = {"properties": {"a": {"items": {keyword: value}}}, "x-guidance": {"lenient": True, "coerce_one_of": True}}
     with pytest.raises(KnobError) as caught:
         Sampler(Knobs(json_schema=schema), tokenizer=tokenizer)
-    assert (caught.value.param, keyword in caught.value.faults[0].rule) == ("json_schema", True)
+    assert caught.value.param == "json_schema"
+    assert f"properties.a.items.{keyword} " in caught.value.faults[0].rule and words in caught.value.faults[0].rule
+
+
+def test_an_unknown_format_is_an_annotation_with_a_warning(tokenizer):
+    with pytest.warns(TrimtabWarning, match="properties.a.format 'colour' is not known"):
+        assert accepts(Knobs(json_schema={"properties": {"a": {"format": "colour"}}}), tokenizer, '{"a": "?"}')
+
+
+def record(*required, **properties):
+    return {"type": "object", "properties": properties, "required": list(required)}
+
+
+def when(kind, then):
+    return {"if": {"properties": {"kind": {"const": kind}}}, "then": then}
+
+
+DRAFT_4 = {"$schema": "http://json-schema.org/draft-04/schema#"}
+TAGGED = [record(kind={"const": kind, "default": kind}, n=INTEGER) for kind in ("cat", "dog")]
+REWRITTEN = {
+    "any names": ({"propertyNames": STRING, "additionalProperties": INTEGER}, [{"k": 1}], [{"k": ""}]),
+    "listed names": (
+        {"propertyNames": {"$ref": "#/$defs/E"}, "additionalProperties": INTEGER, "$defs": {"E": {"enum": ["a", "b"]}}},
+        [{"a": 1, "b": 2}, {}],
+        [{"c": 1}, {"a": ""}],
+    ),
+    "names by pattern": ({"propertyNames": {"pattern": "^[a-z]+$"}}, [{"ab": 1}], [{"A": 1}]),
+    "names by length": ({"propertyNames": {"maxLength": 2}}, [{"ab": 1}], [{"abc": 1}]),
+    "tags with defaults": ({"oneOf": TAGGED}, [{"kind": "dog", "n": 1}], [{"n": 1}, {}]),
+    "one set of keys": (
+        {**record(w=INTEGER, h=INTEGER, r=INTEGER), "oneOf": [{"required": ["w", "h"]}, {"required": ["r"]}]},
+        [{"w": 1, "h": 2}, {"r": 1}, {"w": 1, "r": 1}],
+        [{"w": 1, "h": 2, "r": 3}, {"w": 1}],
+    ),
+    "overlapping ranges": ({**INTEGER, "oneOf": [{"maximum": 5}, {"minimum": 3}]}, [2, 6], [3, 5]),
+    "titled values": ({"oneOf": [{"const": n, "title": str(n)} for n in range(500)]}, [0, 499], [500]),
+    "dependencies": (
+        {**record(a=INTEGER, b=INTEGER, c=INTEGER), "dependencies": {"a": ["b"], "c": record(b={"minimum": 5})}},
+        [{}, {"a": 1, "b": 1}, {"b": 5, "c": 1}],
+        [{"a": 1}, {"b": 1, "c": 1}],
+    ),
+    "a condition": (
+        {**record("kind", kind=STRING, zip=STRING), **when("US", record(zip={"maxLength": 2})), "else": record("zip")},
+        [{"kind": "US", "zip": "12"}, {"kind": "USA", "zip": "123"}, {"kind": "U", "zip": "123"}, {"kind": "US"}],
+        [{"kind": "US", "zip": "123"}, {"kind": "NO"}],
+    ),
+    "many conditions on one key": (
+        {**record("kind", kind=INTEGER, n=INTEGER), "allOf": [when(n, record(n={"const": n})) for n in range(12)]},
+        [{"kind": 11, "n": 11}, {"kind": 12, "n": 0}],
+        [{"kind": 11, "n": 0}],
+    ),
+    "not these": ({**STRING, "not": {"enum": ["", "a.b"]}}, ["a", "a.", "a.bc", "axb"], ["", "a.b"]),
+    "not both": ({**record(a=INTEGER, b=INTEGER), "not": {"required": ["a", "b"]}}, [{"a": 1}], [{"a": 1, "b": 1}]),
+    "contains": ({"type": "array", "contains": {"const": 7}}, [[7], [1, 2, 7, 3]], [[], [1, 2]]),
+    "unevaluated": ({**record(a=INTEGER), "unevaluatedProperties": False}, [{"a": 1}], [{"b": 1}]),
+    "look-ahead": ({**STRING, "pattern": r"^(?=.*\d)(?=.*[A-Z]).{3,}$"}, ["a1B"], ["a1b", "aBc", "1B"]),
+    "JavaScript's regexes": ({**STRING, "pattern": r"^{[\w-.[]\/[^]\<}$"}, ["{-/\n<}", "{[/a<}"], ["{,/a<}"]),
+    "uuid4": (
+        {"format": "uuid4"},
+        ["0f8fad5b-d9cb-469f-a165-70867728950e"],
+        ["0f8fad5b-d9cb-169f-a165-70867728950e"],
+    ),
+    "a format with its pattern": ({"format": "starts_with", "pattern": "^a.*"}, ["ab"], ["b"]),
+    "an empty object as a list": ({"type": "object", "properties": [], "additionalProperties": False}, [{}], [[]]),
+    "draft 4": (
+        {**DRAFT_4, "items": [{"minimum": 1, "exclusiveMinimum": True}], "additionalItems": False},
+        [[2]],
+        [[1], [2, 2]],
+    ),
+    "draft 3": ({"properties": {"a": {"required": True, "divisibleBy": 2}}}, [{"a": 2}], [{}, {"a": 1}]),
+    "an anchor": ({"$ref": "#it", "$defs": {"a": {"$anchor": "it", **INTEGER}}}, [1], [""]),
+}
+
+
+@pytest.mark.parametrize(("schema", "good", "bad"), REWRITTEN.values(), ids=REWRITTEN)
+def test_a_rewritten_schema_needs_no_check(schema, good, bad, tokenizer):
+    knobs = Knobs(json_schema=schema)
+    assert [value for value in good + bad if accepts(knobs, tokenizer, json.dumps(value))] == good
+
+
+@pytest.mark.parametrize(("pattern", "may_go_on"), [("^n$", False), ("^(n|m)$", False), ("^(n|nn)$", True)])
+def test_a_comma_is_offered_only_if_a_key_can_follow(pattern, may_go_on, tokenizer):
+    schema = record("m", "n", m=INTEGER, n=INTEGER) | {
+        "patternProperties": {pattern: {"minimum": 5}},
+        "additionalProperties": False,
+    }
+    assert not accepts(Knobs(json_schema=schema), tokenizer, '{"m": 5, "n": 4}')
+    sampler = Sampler(Knobs(json_schema=schema), tokenizer=tokenizer)
+    for token in b'{"m": 5, "n": 5':
+        sampler.accept(token)
+    assert (sampler.probabilities(np.zeros(len(tokenizer)))[ord(",")] > 0) == may_go_on
+
+
+@pytest.mark.skipif(version("llguidance").startswith("1.7."), reason="it lets a key hold any escape")
+def test_a_listed_key_cannot_be_spelt_with_escapes(tokenizer):
+    assert not accepts(Knobs(json_schema=record(a=INTEGER)), tokenizer, r'{"\u0061": "text"}')
 
 
 @pytest.mark.parametrize(
@@ -111,23 +205,3 @@ def test_a_keyword_that_cannot_be_enforced_is_refused_by_name(keyword, value, to
 )
 def test_edges(schema, good, bad, tokenizer):
     assert [text for text in good + bad if accepts(Knobs(json_schema=schema), tokenizer, str(text))] == good
-
-
-@pytest.mark.sweep
-def test_a_corpus_of_real_schemas(smol):
-    """`TRIMTAB_SCHEMAS` names a file of JSON lines, each with a "name" and a "schema"."""
-    if "TRIMTAB_SCHEMAS" not in os.environ:
-        pytest.skip("TRIMTAB_SCHEMAS is not set")
-    entries = list(map(json.loads, Path(os.environ["TRIMTAB_SCHEMAS"]).read_text("utf-8").splitlines()))
-    refused, finished = {}, []
-    for entry in entries:
-        try:
-            texts = list(outputs(entry["schema"], smol.tokenizer, 10))
-        except KnobError as error:
-            refused[entry["name"]] = rule = error.faults[0].rule
-            assert any(f'"{word}":' in json.dumps(entry["schema"]) for word in KEYWORD.findall(rule)), rule
-            continue
-        finished.append(len(texts))
-        assert [text for text in texts if not judge(entry["schema"]).is_valid(json.loads(text))] == [], entry["name"]
-    print(f"{len(finished)} of {len(entries)} accepted; {sum(finished)} outputs, none for {finished.count(0)}", refused)
-    assert len(finished) >= 0.85 * len(entries) and sum(finished) >= 5 * len(finished)

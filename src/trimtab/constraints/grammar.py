@@ -7,40 +7,39 @@ import re
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary, WeakMethod
 
-from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper, regex_to_lark
+from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from trimtab.constraints import trial
-from trimtab.constraints.gbnf import is_gbnf, to_lark
 from trimtab.constraints.gbnf import literal as literal
-from trimtab.constraints.schema import enforceable
+from trimtab.constraints.parts import GrammarError as GrammarError
+from trimtab.constraints.parts import Part as Part
+from trimtab.constraints.parts import TooComplexError
+from trimtab.constraints.parts import parts_of as parts_of
+from trimtab.constraints.parts import schema_part as schema_part
 from trimtab.errors import KnobError
 from trimtab.knobs import Knobs
 from trimtab.text.tokenizer import Tokenizer
 
+if TYPE_CHECKING:
+    from trimtab.constraints.schemas.enforcing import Compiled
+    from trimtab.constraints.schemas.watching import Watchlist
+
 COMPILE_SECONDS = 2  # Of processor time.
 # For each vocabulary. Compile time stands in for memory, which llguidance does not report.
-CACHED_GRAMMARS, CACHED_SECONDS = 64, 2.0
+CACHED_GRAMMARS = 64
+CACHED_SECONDS = 2.0
 _REWORDED = {
     r"<non-verbose/>": "",
     r"\s+": " ",
-    r"oneOf constraints are not supported.*": "oneOf needs alternatives that plainly exclude each other; use anyOf",
+    r" while processing json-schema:\S*": "",  # It names a definition of the rewritten schema.
     r"^NoExtensionBias": "no text in this vocabulary satisfies it",
 }
-
-# llguidance would ignore it.
-_RULE_TEMPERATURE = re.compile(r"^[ \t]*+[\w?!-]++ *+\[[^\]\n]*\btemperature *+=", re.MULTILINE)
-
-Part = dict[str, Any]  # One of llguidance's grammars: {"lark_grammar": …} or {"json_schema": …}, maybe with a "name".
-
-
-class GrammarError(ValueError):
-    """A grammar is malformed, too complex, or asks for something that cannot be enforced."""
 
 
 @dataclass(frozen=True)
@@ -51,67 +50,59 @@ class Grammar:
     vocabulary: LLTokenizer
     tokenizer: Tokenizer
     lapses_after: int | None = None  # For a constraint on the first so many bytes only.
+    watchlist: Watchlist | None = None  # What the matcher leaves to be checked as each value closes.
+    warnings: tuple[str, ...] = ()
+    healed: int = 0  # Bytes at the start of the output that only rewrite the prompt.
+    opening: bytes = b""  # What the matcher has already been given.
 
     def __deepcopy__(self, memo: object) -> Grammar:
         return self
 
 
-def schema_part(schema: Mapping[str, Any]) -> Part:
-    return {"json_schema": schema}
-
-
-def parts_of(knobs: Knobs) -> list[Part]:
-    """The knobs' constraint as llguidance grammars, or none."""
-    if knobs.json_schema is not None:
-        return [schema_part(knobs.json_schema)]
-    if knobs.regex is not None:
-        if (len(knobs.regex) - len(knobs.regex.rstrip("\\"))) % 2:
-            raise GrammarError("it ends with a lone backslash")
-        return [{"lark_grammar": f"start: /{regex_to_lark(knobs.regex, 'dw')}/"}]
-    if knobs.choice is not None:
-        return [{"lark_grammar": "start: CHOICE\nCHOICE: " + " | ".join(map(literal, knobs.choice))}]
-    return [] if knobs.grammar is None else [{"lark_grammar": _as_lark(knobs.grammar)}]
-
-
-def _as_lark(grammar: str) -> str:
-    if not is_gbnf(grammar):
-        if _RULE_TEMPERATURE.search(grammar):
-            raise GrammarError("a rule's temperature is not supported; use the knob")
-        return grammar
-    try:
-        return to_lark(grammar)
-    except ValueError as error:
-        raise GrammarError(str(error)) from None
-
-
 def compile_grammar(
-    knobs: Knobs, tokenizer: Tokenizer, prefix: str = "", *, seconds: int = COMPILE_SECONDS
+    knobs: Knobs, tokenizer: Tokenizer, prefix: str = "", *, seconds: int = COMPILE_SECONDS, takes_back: bool = False
 ) -> Grammar | None:
     """The knobs' constraint, if any, after a `prefix` that the output must begin with. Raises KnobError."""
     try:
-        return compile_parts(parts_of(knobs), tokenizer, prefix, seconds=seconds)
+        return compile_parts(parts_of(knobs), tokenizer, prefix, seconds=seconds, takes_back=takes_back)
     except GrammarError as error:
         raise KnobError([knobs.fault(knobs.constraint or "token_healing", f"cannot be enforced: {error}")]) from None
 
 
 def compile_parts(
-    parts: list[Part], tokenizer: Tokenizer, prefix: str = "", *, seconds: int = COMPILE_SECONDS
+    parts: list[Part],
+    tokenizer: Tokenizer,
+    prefix: str = "",
+    *,
+    seconds: int = COMPILE_SECONDS,
+    takes_back: bool = False,
 ) -> Grammar | None:
-    """Compile grammars, of which the first is the root, in at most so much processor time. Raises GrammarError."""
+    """Compile grammars, of which the first is the root, in about so much processor time. Raises GrammarError.
+
+    `takes_back` says that the caller will watch the grammar's `watchlist`, and take back a value that fails.
+    """
     if not parts and not prefix:
         return None
     with _COMPILERS_LOCK:
         if tokenizer not in _COMPILERS:
             _COMPILERS[tokenizer] = _Compiler(tokenizer)
         compiler = _COMPILERS[tokenizer]
+    healed = len(prefix.encode())
     if not parts:
         matcher = compiler.compile([{"lark_grammar": f"start: TEXT\nTEXT: {literal(prefix)} /(?s:.*)/"}])
-        return Grammar(matcher, compiler.vocabulary, tokenizer, len(prefix.encode()))
-    matcher = compiler.cached(parts, seconds)
+        return Grammar(matcher, compiler.vocabulary, tokenizer, lapses_after=healed, healed=healed)
+    compiled = compiler.cached(parts, seconds)
+    if compiled.unenforced and not takes_back:
+        raise GrammarError(
+            f"{compiled.unenforced} is checked as its value closes, which needs a loop that can take tokens back, "
+            "such as that of trimtab.load or trimtab serve"
+        )
+    matcher = compiled.matcher
     if prefix:  # It changes with every keystroke and can do no harm, so it gets no trial and no place in the cache.
-        healed = [{"lark_grammar": f"start: {literal(prefix)} @healed"}, {**parts[0], "name": "healed"}, *parts[1:]]
-        matcher = compiler.compile(healed)
-    return Grammar(matcher, compiler.vocabulary, tokenizer)
+        root, *others = compiled.parts
+        after_prefix = {"lark_grammar": f"start: {literal(prefix)} @healed"}
+        matcher = compiler.compile([after_prefix, root | {"name": "healed"}, *others])
+    return Grammar(matcher, compiler.vocabulary, tokenizer, None, compiled.watchlist, compiled.warnings, healed)
 
 
 class _Vocabulary(SimpleNamespace):
@@ -139,7 +130,7 @@ class _Compiler:
         )
         self.vocabulary = LLTokenizer(TokenizerWrapper(source), eos_token=list(tokenizer.end_tokens))
         self._controls = [tokenizer.pieces[token] for token in source.special_token_ids]
-        self._recent: OrderedDict[str, tuple[LLMatcher, float]] = OrderedDict()
+        self._recent: OrderedDict[str, tuple[Compiled, float]] = OrderedDict()
         self._lock = threading.Lock()
 
     def compile(self, parts: list[Part]) -> LLMatcher:
@@ -151,29 +142,35 @@ class _Compiler:
             raise GrammarError(describe(fault))
         return matcher
 
-    def cached(self, parts: list[Part], seconds: int) -> LLMatcher:
-        source, recent = _source(parts), self._recent
-        with self._lock:
-            if source in recent:
-                recent.move_to_end(source)
-                return recent[source][0]
-        if not trial.is_affordable(source, seconds, self._controls, self.vocabulary.vocab_size):
+    def _compile_if_affordable(self, parts: list[Part], seconds: int) -> LLMatcher:
+        if not trial.is_affordable(_source(parts), seconds, self._controls, self.vocabulary.vocab_size):
             bounds = f"{seconds} s or {trial.MEMORY >> 20} MiB"
-            raise GrammarError(f"it is too complex: it nests too deeply, or compiling it takes more than {bounds}")
-        began, matcher = time.thread_time(), self.compile(parts)
+            raise TooComplexError(f"it is too complex: it nests too deeply, or compiling it takes more than {bounds}")
+        return self.compile(parts)
+
+    def cached(self, parts: list[Part], seconds: int) -> Compiled:
+        from trimtab.constraints.schemas.enforcing import compile_with_schemas  # Its libraries would slow every start.
+
+        key = _source(parts)
         with self._lock:
-            recent[source] = matcher, time.thread_time() - began
-            while len(recent) > CACHED_GRAMMARS or sum(cost for _, cost in [*recent.values()][:-1]) > CACHED_SECONDS:
-                recent.popitem(last=False)
-        return matcher
+            if key in self._recent:
+                self._recent.move_to_end(key)
+                return self._recent[key][0]
+        began = time.thread_time()
+        compiled = compile_with_schemas(parts, partial(self._compile_if_affordable, seconds=seconds), seconds)
+        with self._lock:
+            self._recent[key] = (compiled, time.thread_time() - began)
+            while len(self._recent) > CACHED_GRAMMARS or self._seconds_held_before_newest() > CACHED_SECONDS:
+                self._recent.popitem(last=False)
+        return compiled
+
+    def _seconds_held_before_newest(self) -> float:
+        return sum(seconds for _, seconds in list(self._recent.values())[:-1])
 
 
 def _source(parts: list[Part]) -> str:
     try:
-        grammars = [
-            part | schema_part(enforceable(part["json_schema"])) if "json_schema" in part else part for part in parts
-        ]
-        return json.dumps({"grammars": grammars})
+        return json.dumps({"grammars": parts})
     except (ValueError, RecursionError) as error:
         raise GrammarError(str(error)) from None
 

@@ -1,7 +1,7 @@
 """Compiling a grammar in a process of its own first, where it can do no harm.
 
 llguidance limits much of its work but not all: a long chain of references overflows its stack, and some short
-inputs take minutes. This file is also that process's script, so it imports nothing from Trimtab.
+inputs take minutes. This file is also that process's script, so its top imports nothing from Trimtab.
 """
 
 import marshal
@@ -42,7 +42,9 @@ def is_affordable(source: str, seconds: int, controls: list[bytes], vocab_size: 
 
     The trial knows the control tokens and the ids that a grammar may name, so that it fails no sooner than we would.
     """
-    import subprocess  # The script has no use for it, and starts sooner without.
+    import subprocess  # The script has no use for these, and starts sooner without.
+
+    from trimtab.errors import GenerationError
 
     command = [sys.executable, "-P", "-S", __file__, str(seconds)]
     with _AT_ONCE:
@@ -56,8 +58,10 @@ def is_affordable(source: str, seconds: int, controls: list[bytes], vocab_size: 
             )
         except subprocess.TimeoutExpired:
             return False
+        except OSError as error:
+            raise GenerationError(f"no process could be started to try a grammar: {error}") from None
     if not ended.stdout.startswith(b"started"):
-        raise RuntimeError(f"no process could be started to try a grammar: {ended.stderr[-500:]!r}")
+        raise GenerationError(f"no process could be started to try a grammar: {ended.stderr[-500:]!r}")
     return ended.stdout.endswith(b"ended")
 
 
@@ -74,7 +78,9 @@ def _confine(seconds: int) -> None:
 class _Bytes:
     """A vocabulary of single bytes and control tokens, in the shape of llguidance's TokenizerWrapper."""
 
-    is_tokenizer_wrapper, bos_token_id, eos_token_id = True, None, 256
+    is_tokenizer_wrapper = True
+    bos_token_id = None
+    eos_token_id = 256
 
     def __init__(self, controls: list[bytes], size: int) -> None:
         self.tokens = [bytes([byte]) for byte in range(256)] + controls

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import copy
 import operator
-from collections.abc import Callable, Iterable, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trimtab.constraints.grammar import Grammar, compile_grammar
-from trimtab.errors import KnobError, SamplingError
+from trimtab.errors import KnobError, SamplingError, TrimtabWarning
 from trimtab.knobs import History, Knobs
 from trimtab.knobs.seeds import fresh_seed
 from trimtab.sampling import native, noise
@@ -71,6 +72,8 @@ class Sampler:
         _check_needs(knobs, tokenizer, ends)
         if grammar is None and tokenizer is not None:
             grammar = compile_grammar(knobs, tokenizer)
+            for warning in grammar.warnings if grammar else ():
+                warnings.warn(warning, TrimtabWarning, stacklevel=2)
 
         key = noise.stream_key(self.seed, operator.index(choice), knobs.stage)
         held_back = [*(() if knobs.ignore_eos else ends), *knobs.stop_token_ids]
@@ -107,12 +110,17 @@ class Sampler:
                 return self._record(result)
         return self._record(self._run(row, self._step_count, DRAW)[0])
 
-    def draw(self, logits: Any, *, banned: Sequence[int] = ()) -> Draw:
-        """`sample`, with the log probabilities and trace that the knobs ask for. `banned` is for this draw alone."""
+    def draw(self, logits: Any, *, banned: Sequence[int] = (), penalties: Mapping[int, float] | None = None) -> Draw:
+        """`sample`, with the log probabilities and trace that the knobs ask for.
+
+        `banned`, and `penalties` to subtract from some tokens' logits, are for this draw alone.
+        """
         knobs = self.knobs
         row = raw = native.as_row(logits, self.vocab_size)
-        if len(banned):
+        if len(banned) or penalties:
             row = raw.copy()
+            if penalties:
+                row[native.as_ids(penalties, self.vocab_size, "penalties")] -= list(penalties.values())
             row[native.as_ids(banned, self.vocab_size, "banned")] = -np.inf
         stages, moment = (self._stages(row), self._moment(row)) if knobs.trace else (None, "")
         if knobs.logprobs is not None and knobs.logprobs_mode == "processed":

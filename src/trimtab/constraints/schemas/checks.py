@@ -1,0 +1,79 @@
+"""Which values of an output have to be checked, since the grammar leaves out some keyword that applies to them."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from trimtab.constraints.schemas.reading import Node, Schema
+from trimtab.constraints.schemas.rewriting import Rewriter
+from trimtab.constraints.schemas.shapes import Shape, schema_of_item, schemas_of_property
+from trimtab.constraints.schemas.validation import Validator
+
+# Through these, it is plain which values a schema inside applies to. Through any other, such as `then`, it is not.
+_PLAIN_WAYS = {"properties", "patternProperties", "additionalProperties", "items", "prefixItems", "allOf", "$ref"}
+_UNIONS = ("anyOf", "oneOf")
+
+
+class Checks:
+    """Shared by all the outputs of one schema. Raises SchemaError."""
+
+    def __init__(self, rewriter: Rewriter, label: str) -> None:
+        self.label = label
+        rewriter.compile_patterns()
+        self._document = rewriter.document
+        self._pattern = rewriter.pattern
+        self._checked = set(rewriter.unenforced)
+        self._leading = self._leading_to(self._checked)
+        self._kinds: dict[Schema, frozenset[str]] = {}  # Of each branch of a union that leads to a check.
+        for node in self._leading:
+            for keyword, child in self._document.children(node):
+                if keyword in _UNIONS:
+                    self._kinds[child] = Shape(self._document, [child]).kinds
+                elif keyword not in _PLAIN_WAYS and child in self._leading:
+                    self._checked.add(node)
+        self.roots = self._relevant([self._document.root])
+
+    def validator(self) -> Validator:
+        return Validator(self._document, self._pattern)
+
+    def applying(self, nodes: list[Node], kinds: set[str]) -> list[Node] | None:
+        """Of the schemas that apply to a value along with `nodes`, those with a check further in.
+
+        None if the value itself is to be checked. `kinds` are what its first character allows it to be.
+        """
+        found = list(nodes)
+        for node in found:
+            if node in self._checked:
+                return None
+            others = list(node.get("allOf", ()))
+            if "$ref" in node:
+                others.append(self._document.definitions[node["$ref"]])
+            for keyword in _UNIONS:
+                possible = [branch for branch in node.get(keyword, ()) if kinds & self._kinds.get(branch, kinds)]
+                if len(possible) > 1 and self._relevant(possible):
+                    return None  # Which branch the value takes is known only at its end.
+                others += possible
+            found += [other for other in self._relevant(others) if other not in found]
+        return found
+
+    def of_item(self, nodes: list[Node], index: int) -> list[Node]:
+        return self._relevant([schema_of_item(node, index) for node in nodes])
+
+    def of_property(self, nodes: list[Node], name: str) -> list[Node]:
+        return self._relevant([schema for node in nodes for schema in schemas_of_property(node, name, self._pattern)])
+
+    def _relevant(self, schemas: list[Schema]) -> list[Node]:
+        return [schema for schema in dict.fromkeys(schemas) if isinstance(schema, Node) and schema in self._leading]
+
+    def _leading_to(self, targets: set[Node]) -> set[Node]:
+        parents = defaultdict(list)
+        for node in self._document.nodes:
+            for _, child in self._document.children(node):
+                parents[child].append(node)
+        found = set(targets)
+        unvisited = list(targets)
+        while unvisited:
+            fresh = set(parents[unvisited.pop()]) - found
+            found |= fresh
+            unvisited += fresh
+        return found

@@ -1,0 +1,185 @@
+"""Whether a value satisfies a schema, by the `jsonschema` package; and whether an unfinished one still can."""
+
+from __future__ import annotations
+
+import ipaddress
+import json
+from collections.abc import Callable, Iterator
+from fractions import Fraction
+from typing import Any
+
+from jsonschema import Draft202012Validator, ValidationError, validators
+
+from trimtab.constraints.schemas.formats import FORMATS
+from trimtab.constraints.schemas.patterns import Pattern
+from trimtab.constraints.schemas.reading import REFERENCE_PREFIX, Document, Node, Schema
+from trimtab.constraints.schemas.shapes import identity, schema_of_item, schemas_of_property
+
+UNWRITTEN = object()  # The value of a key that has only just closed.
+
+# Each raises ValueError for a text of another format.
+_PARSERS: dict[str, Callable[[str], object]] = {
+    "regex": lambda text: Pattern(text).compiled,
+    "json-string": json.loads,
+    "ipv4": ipaddress.IPv4Address,
+    "ipv6": ipaddress.IPv6Address,
+    "ipv4network": ipaddress.IPv4Network,
+    "ipv6network": ipaddress.IPv6Network,
+    "ipvanynetwork": ipaddress.ip_network,
+}
+# The grammar enforces these formats. Here it is enough to tell them apart, as the branches of a oneOf.
+_OUTLINES = {
+    "date": r"^\d{4}-\d\d-\d\d$",
+    "date-time": r"^\d{4}-\d\d-\d\d[Tt]\d\d:",
+    "time": r"^\d\d:\d\d:\d\d",
+    "duration": r"^P[\dT]",
+    "email": "@",
+    "hostname": r"^[A-Za-z0-9.-]+$",
+    "uri": r"^[A-Za-z][A-Za-z0-9+.-]*:",
+    "uuid": r"^[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}$",
+}
+
+
+class Validator:
+    """One output's checks against one document. A fault is the keyword that fails, or None."""
+
+    def __init__(self, document: Document, pattern: Callable[[str], Pattern]) -> None:
+        self._definitions = document.definitions
+        self._pattern = pattern
+        # By schema and by the value's identity. It holds the value too, so that no other can take that identity.
+        self._faults: dict[tuple[Node, int], tuple[str | None, Any]] = {}
+        self._identities: dict[int, tuple[Any, Any]] = {}
+        table = {name.removeprefix(REFERENCE_PREFIX): schema for name, schema in document.definitions.items()}
+        self._validator = self._validator_class()({"$defs": table})
+
+    def fault(self, schema: Schema, value: Any) -> str | None:
+        if isinstance(schema, bool):
+            return None if schema else "false"
+        key = (schema, id(value))
+        if key not in self._faults:
+            error = next(self._validator.descend(value, schema), None)
+            self._faults[key] = (None if error is None else str(error.validator or "false"), value)
+        return self._faults[key][0]
+
+    def fault_so_far(self, schema: Schema, unfinished: list[Any]) -> str | None:
+        """A fault that nothing can mend. `unfinished` are arrays and objects, each the last item of the one before."""
+        if isinstance(schema, bool):
+            return None if schema else "false"
+        return next(filter(None, self._faults_so_far(schema, unfinished)), None)
+
+    def _faults_so_far(self, node: Node, unfinished: list[Any]) -> Iterator[str | None]:
+        value = unfinished[0]
+        kind = "array" if isinstance(value, list) else "object"
+        if kind not in node.get("type", [kind]):
+            yield "type"
+        others = list(node.get("allOf", ()))
+        if "$ref" in node:
+            others.append(self._definitions[node["$ref"]])
+        if kind == "object":
+            others += [schema for name, schema in node.get("dependentSchemas", {}).items() if name in value]
+        for schema in others:
+            yield self.fault_so_far(schema, unfinished)
+        for keyword in ("anyOf", "oneOf"):
+            if keyword in node and all(self.fault_so_far(schema, unfinished) for schema in node[keyword]):
+                yield keyword
+        if value:
+            yield from (self._item_faults if kind == "array" else self._property_faults)(node, unfinished)
+
+    def _item_faults(self, node: Node, unfinished: list[Any]) -> Iterator[str | None]:
+        """Of the last item only, since the others were looked at in their turn."""
+        items, *inner = unfinished
+        schema = schema_of_item(node, len(items) - 1)
+        yield self.fault_so_far(schema, inner) if inner else self.fault(schema, items[-1])
+        if node.get("uniqueItems") is True and not inner and self._has_repeats(items):
+            yield "uniqueItems"
+
+    def _property_faults(self, node: Node, unfinished: list[Any]) -> Iterator[str | None]:
+        members, *inner = unfinished
+        if len(members) > node.get("maxProperties", len(members)):
+            yield "maxProperties"
+        for name, value in members.items():
+            if self.fault(node.get("propertyNames", True), name):
+                yield "propertyNames"
+            for schema in schemas_of_property(node, name, self._pattern):
+                if value is UNWRITTEN:
+                    yield "additionalProperties" if schema is False else None
+                elif inner and value is inner[0]:
+                    yield self.fault_so_far(schema, inner)
+                else:
+                    yield self.fault(schema, value)
+
+    def _has_repeats(self, items: list[Any]) -> bool:
+        for item in items:
+            if id(item) not in self._identities:
+                self._identities[id(item)] = (identity(item), item)
+        return len({self._identities[id(item)][0] for item in items}) < len(items)
+
+    def _has_format(self, name: str, text: str) -> bool:
+        if name in _PARSERS:
+            try:
+                _PARSERS[name](text)
+            except ValueError:
+                return False
+            return True
+        rules = FORMATS.get(name, {})
+        source = _OUTLINES.get(rules.get("format", "")) or rules.get("pattern")
+        return source is None or self._pattern(source).matches(text)
+
+    def _evaluates(self, node: Node, value: dict[str, Any], name: str) -> bool:
+        """Whether `node`, or a schema that it applies to the same value and that holds, speaks of this key."""
+        if "additionalProperties" in node or name in node.get("properties", ()):
+            return True
+        if any(self._pattern(source).matches(name) for source in node.get("patternProperties", ())):
+            return True
+        others = [schema for keyword in ("allOf", "anyOf", "oneOf") for schema in node.get(keyword, ())]
+        others += [schema for key, schema in node.get("dependentSchemas", {}).items() if key in value]
+        if "$ref" in node:
+            others.append(self._definitions[node["$ref"]])
+        if "if" in node:
+            others += [node["if"], node.get("else" if self.fault(node["if"], value) else "then", True)]
+        holding = (other for other in others if isinstance(other, Node) and not self.fault(other, value))
+        return any("unevaluatedProperties" in other or self._evaluates(other, value, name) for other in holding)
+
+    def _validator_class(self) -> Any:
+        """The package's, but for keywords on which it can take unbounded time, or is not exact."""
+
+        def reference(_: Any, uri: str, value: Any, node: Node) -> Iterator[ValidationError]:
+            if fault := self.fault(self._definitions[uri], value):
+                yield ValidationError("", validator=fault)
+
+        def members(_: Any, __: Any, value: Any, node: Node) -> Iterator[ValidationError]:
+            for name, member in value.items() if isinstance(value, dict) else ():
+                for schema in schemas_of_property(node, name, self._pattern):
+                    if fault := self.fault(schema, member):
+                        yield ValidationError("", validator=fault)
+
+        def unevaluated(_: Any, schema: Schema, value: Any, node: Node) -> Iterator[ValidationError]:
+            for name, member in value.items() if isinstance(value, dict) else ():
+                if not self._evaluates(node, value, name) and self.fault(schema, member):
+                    yield ValidationError("")
+
+        keywords = {
+            "unevaluatedProperties": unevaluated,
+            "$ref": reference,
+            "properties": members,
+            "patternProperties": members,
+            "additionalProperties": members,
+            "pattern": _keyword((str,), lambda source, text: self._pattern(source).matches(text)),
+            "format": _keyword((str,), self._has_format),
+            "uniqueItems": _keyword((list,), lambda unique, items: not (unique is True and self._has_repeats(items))),
+            # As the decimals that were written: in floats, 0.07 is no multiple of 0.01.
+            "multipleOf": _keyword((int, float), lambda step, number: _decimal(number) % _decimal(step) == 0),
+        }
+        return validators.extend(Draft202012Validator, keywords)  # type: ignore[no-untyped-call]
+
+
+def _keyword(types: tuple[type, ...], holds: Callable[[Any, Any], bool]) -> Callable[..., Iterator[ValidationError]]:
+    def errors(_: Any, argument: Any, value: Any, node: Node) -> Iterator[ValidationError]:
+        if type(value) in types and not holds(argument, value):
+            yield ValidationError("")
+
+    return errors
+
+
+def _decimal(number: float) -> Fraction:
+    return Fraction(repr(number))
