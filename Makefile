@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --disable-pip-version-check --quiet --constraint constraints.txt
 # llama.cpp is built with Trimtab's edits, or without them if LLAMA=stock. The choice is remembered.
 LLAMA ?= $(if $(wildcard .venv/llama-stock),stock,edited)
-NATIVE := $(addprefix src/trimtab/engines/llamacpp/native/,edits.cmake attention.h)
+NATIVE := $(wildcard $(addprefix src/trimtab/engines/llamacpp/native/,*.cmake *.h))
 
 .PHONY: serve test lint test-peers sweep bench docs constraints
 

@@ -9,7 +9,7 @@ _FOLDER = Path(__file__).parent
 
 def digest() -> str:
     """Names this version of the edits."""
-    sources = [(_FOLDER / name).read_text("utf-8") for name in ("edits.cmake", "attention.h")]
+    sources = [path.read_text("utf-8") for path in (_FOLDER / "edits.cmake", *sorted(_FOLDER.glob("*.h")))]
     return hashlib.sha256("".join(sources).encode()).hexdigest()[:8]
 
 

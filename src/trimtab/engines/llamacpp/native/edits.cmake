@@ -54,16 +54,40 @@ edit(src/llama-kv-cache.cpp "cells.get_seq_cells(" ";" [[;
   }]])
 
 # 3. sgemm declines one token (on Arm, fewer than four or eight), which then takes the plain dot product.
-edit(${cpu}/llamafile/sgemm.cpp "bool llamafile_sgemm(" "if (n < 2)" "if (false)")
-edit(${cpu}/llamafile/sgemm.cpp "bool llamafile_sgemm(" "if (n < 4)" "if (false)")
-edit(${cpu}/llamafile/sgemm.cpp "bool llamafile_sgemm(" "if (n < 8)" "if (false)")
+set(sgemm ${cpu}/llamafile/sgemm.cpp)
+foreach(fewest 2 4 8)
+  edit(${sgemm} "bool llamafile_sgemm(" "if (n < ${fewest})" "if (false)")
+endforeach()
+#    It reads four rows side by side, which a processor's own prefetching follows badly, and one token then waits for
+#    memory. So the rows that come next are asked for in the order of their addresses, and for few tokens each
+#    thread takes one stretch of rows.
+set(gemm "NOINLINE void gemm(int64_t m, int64_t n, int64_t BN)")
+edit(${sgemm} "${gemm}" "int64_t job = params->ith;" "int64_t job = n <= 3 ? nb_job * params->ith / params->nth : params->ith;")
+edit(${sgemm} "${gemm}" "job < nb_job" "job < (n <= 3 ? nb_job * (params->ith + 1) / params->nth : nb_job)")
+edit(${sgemm} "${gemm}" "job = ggml_threadpool_chunk_add(" "job = n <= 3 ? job + 1 : ggml_threadpool_chunk_add(")
+if(NOT MSVC)
+  edit(${sgemm} "inline void gemm_bloc(" "// help compiler for op order."
+    "if (RN <= 3) for (size_t at = 0; at < RM * KN; at += 64 / sizeof(TA)) __builtin_prefetch(A + lda * (ii + RM) + RM * l + at);")
+  edit(${sgemm} "void gemm4xN(" "uint64_t a_delta"
+    "for (size_t at = 0; at < 4 * sizeof(TA); at += 64) __builtin_prefetch((const char *) (A + lda * (ii + 8) + 4 * l) + at);
+    uint64_t a_delta")
+endif()
 
 # 4. sgemm takes contiguous activations in float32, and others rounded to the weights' type. One token's permuted
 #    activations count as contiguous, and several tokens' do not.
 edit(${cpu}/ggml-cpu.c "void ggml_compute_forward_mul_mat(" "&& src1_cont)" "&& src1_cont && nb11 <= nb12)")
 
-# 5. x86, repacked Q4_K and Q2_K: the kernel for one token rounds its integer sums once for each block of 256 weights,
-#    and the kernel for four does so for each part of a block. Now both do the latter.
+# 5. x86, Q4_K, Q5_K and Q6_K: k_quants.h is one kernel for any number of tokens.
+file(COPY "${CMAKE_CURRENT_LIST_DIR}/k_quants.h" DESTINATION "${PROJECT_SOURCE_DIR}/${cpu}")
+edit(${cpu}/repack.cpp "class tensor_traits :" "}  // namespace ggml::cpu::repack" "#include \"k_quants.h\"\n}")
+edit(${cpu}/repack.cpp "* ggml_repack_get_optimal_repack_type(" "{"
+  "{ if (const auto * traits = ggml::cpu::repack::trimtab_traits(cur)) return traits;")
+set(one_chunk "void forward_mul_mat_one_chunk(")
+set(together "(NB_COLS == 16 && INTER_SIZE == 8 ? nrows - iter : 1)")  # It takes all that are left over from the fours.
+edit(${cpu}/repack.cpp "${one_chunk}" "iter++" "iter += ${together}")
+edit(${cpu}/repack.cpp "${one_chunk}" "1 /* nrows */" "${together}")
+#    For the rest of repacked Q4_K, and for Q2_K: the kernel for one token rounds its integer sums once for each
+#    block of 256 weights, and the kernel for four does so for each part of a block. Now both do the latter.
 foreach(type q4_K q2_K)
   set(gemv "void ggml_gemv_${type}_8x8_q8_K(")
   edit(${cpu}/arch/x86/repack.cpp "${gemv}" "iacc_b = _mm256_add_epi32(iacc_b, iacc_sb);"
