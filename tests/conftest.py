@@ -1,9 +1,13 @@
+import os
+
 import pytest
 from hypothesis import settings
 
 import trimtab
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+os.environ.setdefault("TRITON_INTERPRET", "1")  # Read when Triton is first imported, which PyTorch may do.
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -84,9 +84,10 @@ class KnobsProcessor(LogitsProcessor):
             self._begin(ids)
         else:
             self._follow(ids, self._expected)
-        rows, logits = list(self._running), scores.to("cpu", torch.float32)
+        rows = list(self._running)
+        drawn = sample_batch(list(self._running.values()), scores[rows])
         tokens = torch.full((len(ids), 1), self._pad)
-        tokens[rows, 0] = torch.tensor(sample_batch([*self._running.values()], logits[rows]), dtype=torch.long)
+        tokens[rows, 0] = torch.tensor(drawn, dtype=torch.long)
         self._expected = torch.cat([ids, tokens], dim=1)
         return torch.full_like(scores, -torch.inf).scatter_(1, tokens.to(scores.device), 0.0)
 

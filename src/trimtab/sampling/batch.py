@@ -10,20 +10,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trimtab.errors import BatchSamplingError, SamplingError
-from trimtab.sampling import native
+from trimtab.sampling import gpu, native
 from trimtab.sampling.helpers import on_threads
 from trimtab.sampling.kernels import entries
 from trimtab.sampling.kernels.layout import JOB_LOGITS, JOB_RESULT, JOB_STATE, NOT_RUN
 from trimtab.sampling.sampler import Sampler
 
 _MOST_THREADS = 32  # Each keeps a workspace of eight rows for good.
+_Outcome = tuple[list[Any], dict[int, SamplingError]]  # Each row's token or None, and the errors by row.
 
 
 def sample_batch(samplers: Sequence[Sampler], rows: Any, *, threads: int = 1) -> list[int]:
     """Draw one token for each sampler from its row: the same tokens that `sample` gives one at a time.
 
-    `rows` is a 2-D array or tensor, or a sequence of rows. If some rows fail, the others are still drawn,
-    and `BatchSamplingError` holds both.
+    `rows` is a 2-D array or tensor, or a sequence of rows. A tensor on a GPU is sampled there, but for rows with
+    steps that only the host has. If some rows fail, the others are still drawn, and `BatchSamplingError` holds both.
     """
     if len(rows) != len(samplers):
         raise ValueError(f"{len(samplers)} samplers need as many rows, not {len(rows)}")
@@ -33,6 +34,41 @@ def sample_batch(samplers: Sequence[Sampler], rows: Any, *, threads: int = 1) ->
         raise ValueError(f"threads must be at least 1, not {threads}")
     if not samplers:
         return []
+    sizes = {sampler.vocab_size for sampler in samplers}
+    on_gpu = getattr(rows, "is_cuda", False) and _is_matrix(rows, sizes) and gpu.works_on(rows.device)
+    tokens, errors = _sample_on_gpu(samplers, rows, threads) if on_gpu else _sample_on_host(samplers, rows, threads)
+    if errors:
+        raise BatchSamplingError(tokens, dict(sorted(errors.items())))
+    return tokens
+
+
+def _is_matrix(rows: Any, sizes: set[int]) -> bool:
+    return getattr(rows, "ndim", None) == 2 and sizes == {rows.shape[1]}
+
+
+def _sample_on_gpu(samplers: Sequence[Sampler], rows: Any, threads: int) -> _Outcome:
+    from trimtab.sampling.gpu.batch import draw
+
+    drawn = draw(samplers, rows)
+    tokens: list[Any] = drawn.tolist()
+    errors: dict[int, SamplingError] = {}
+    for index, (sampler, token) in enumerate(zip(samplers, tokens, strict=True)):
+        if token >= 0:
+            sampler._state.extend(drawn[index : index + 1])
+            try:
+                sampler._record(token)
+            except SamplingError as error:
+                tokens[index] = None
+                errors[index] = error
+    if left := np.flatnonzero(drawn < 0).tolist():
+        host_tokens, host_errors = _sample_on_host([samplers[index] for index in left], rows[left], threads)
+        for index, token in zip(left, host_tokens, strict=True):
+            tokens[index] = token
+        errors |= {left[place]: error for place, error in host_errors.items()}
+    return tokens, errors
+
+
+def _sample_on_host(samplers: Sequence[Sampler], rows: Any, threads: int) -> _Outcome:
     sizes = {sampler.vocab_size for sampler in samplers}
     rows, addresses = _addressed(samplers, rows, sizes)
     errors: dict[int, SamplingError] = {}
@@ -58,14 +94,12 @@ def sample_batch(samplers: Sequence[Sampler], rows: Any, *, threads: int = 1) ->
                 tokens[index] = sampler.sample(rows[index]) if result == NOT_RUN else sampler._record(result)
         except SamplingError as error:
             errors[index] = error
-    if errors:
-        raise BatchSamplingError(tokens, dict(sorted(errors.items())))
-    return tokens
+    return tokens, errors
 
 
 def _addressed(samplers: Sequence[Sampler], rows: Any, sizes: set[int]) -> tuple[Any, NDArray[np.int64]]:
     """The rows as float32, which the caller must keep alive, and the address of each."""
-    if getattr(rows, "ndim", None) == 2 and sizes == {rows.shape[1]}:
+    if _is_matrix(rows, sizes):
         matrix = native.as_float32(rows)
         first = matrix.ctypes.data
         return matrix, np.arange(first, first + matrix.nbytes, matrix.shape[1] * matrix.itemsize)
