@@ -5,7 +5,7 @@ INSTALL := $(BIN)/pip install --disable-pip-version-check --quiet --constraint c
 LLAMA ?= $(if $(wildcard .venv/llama-stock),stock,edited)
 NATIVE := $(wildcard $(addprefix src/trimtab/engines/llamacpp/native/,*.cmake *.h))
 
-.PHONY: serve test lint test-peers sweep bench docs constraints
+.PHONY: serve test lint test-peers test-vllm test-gpu sweep bench docs constraints
 
 serve: .venv/llama-$(LLAMA)  ## Serve MODEL (by default a small one) with the flags in ARGS.
 	$(BIN)/trimtab serve $(MODEL) $(ARGS)
@@ -21,6 +21,12 @@ lint: .venv/tested
 
 test-peers: .venv/tested  ## Against real llama-server, Ollama and Chromium.
 	$(BIN)/pytest -m peers $(ARGS)
+
+test-vllm: .peers/vllm-installed  ## The plug-in and the gateway against real vLLM, on the CPU.
+	$(BIN)/pytest -m vllm -o faulthandler_timeout=0 $(ARGS)
+
+test-gpu: .venv/tested  ## The Triton kernels on a GPU. It needs PyTorch's CUDA build.
+	TRITON_INTERPRET=0 TRIMTAB_GPU_SAMPLING=1 $(BIN)/pytest tests/gpu tests/vllm $(ARGS)
 
 sweep: .venv/tested  ## The long tests: fuzzing, schemas, quantisations, installs.
 	$(INSTALL) --editable '.[sweep]'
@@ -53,4 +59,8 @@ $(BIN)/pip:
 
 .venv/tested: .venv/llama-$(LLAMA)
 	$(INSTALL) --editable '.[llamacpp,transformers,dev]'
+	@touch $@
+
+.peers/vllm-installed: tests/vllm/real.py .venv/tested
+	$(BIN)/python -m tests.vllm.real
 	@touch $@

@@ -5,6 +5,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -45,7 +46,7 @@ def _installed(package, program):
     return prefix / "bin" / program
 
 
-def _free_port():
+def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
 
@@ -55,7 +56,7 @@ def _environment(home, **more):
 
 
 @contextmanager
-def _running(command, environment, port, health_path):
+def running(command, environment, port, health_path, seconds=60):
     log = Path(environment["HOME"]) / "log"
     with log.open("wb") as output:
         process = subprocess.Popen(command, env=environment, stdout=output, stderr=output, start_new_session=True)
@@ -63,31 +64,32 @@ def _running(command, environment, port, health_path):
 
     def answers():
         assert process.poll() is None, log.read_text(errors="replace")
+        time.sleep(0.05)  # Leaves it the processor.
         with suppress(httpx.TransportError):
             return client.get(peer.url + health_path).is_success
 
     try:
         with httpx.Client(trust_env=False) as client:
-            wait_until(answers)
+            wait_until(answers, seconds)
         yield peer
     finally:
         peer.kill()
 
 
 def llama_server(gguf, home):
-    port = _free_port()
+    port = free_port()
     command = [_installed("llama.cpp", "llama-server"), "--model", gguf, "--alias", MODEL, "--api-key", KEY]
     command += ["--host", "127.0.0.1", "--port", str(port), "--threads", "1", "--offline", "--no-webui"]
     command += ["--parallel", "1", "--ctx-size", str(CONTEXT)]
-    return _running(command, _environment(home), port, "/health")
+    return running(command, _environment(home), port, "/health")
 
 
 @contextmanager
 def ollama(gguf, home):
-    program, port = _installed("ollama", "ollama"), _free_port()
+    program, port = _installed("ollama", "ollama"), free_port()
     environment = _environment(home, OLLAMA_HOST=f"127.0.0.1:{port}", OLLAMA_NO_CLOUD="1")
     modelfile = home / "Modelfile"
     modelfile.write_text(f"FROM {gguf}\nPARAMETER num_thread 1\nPARAMETER num_ctx {CONTEXT}\n")
-    with _running([program, "serve"], environment, port, "/api/version") as peer:
+    with running([program, "serve"], environment, port, "/api/version") as peer:
         subprocess.run([program, "create", MODEL, "-f", modelfile], env=environment, check=True, capture_output=True)
         yield peer

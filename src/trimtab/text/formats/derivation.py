@@ -34,12 +34,12 @@ _TRIAL_ARGUMENTS = {"key_a": "two words", "key_b": 7, "key_c": ["x", {"y": 1.5}]
 def derive_format(source: str, transcribe: Transcribe, abilities: Abilities) -> ChatFormat:
     """It has no calls if the template writes none, or writes them in a way that is not understood."""
     given = next((each for sign, each in known.FORMATS_BY_SIGN.items() if sign in source), ChatFormat())
-    reasoning = given.reasoning or _reasoning_format(source)
+    reasoning = given.reasoning or reasoning_format(source)
     calls = given.calls or _call_formats(source, partial(_turn, transcribe, reasoning), abilities)
     return ChatFormat(reasoning=reasoning, calls=calls, answer=given.answer, markup=given.markup)
 
 
-def _reasoning_format(source: str) -> ReasoningFormat | None:
+def reasoning_format(source: str) -> ReasoningFormat | None:
     if tag := _THINKING_TAG.search(source):
         return ReasoningFormat(open=tag[0], close=f"</{tag[1]}>")
     return next((each for each in known.REASONING_MARKERS if each.open in source or each.close in source), None)

@@ -1,0 +1,35 @@
+"""What the plug-in and its clients, the gateway among them, agree on."""
+
+from __future__ import annotations
+
+from trimtab.knobs import CONSTRAINTS
+
+FLAG = "--logits-processors trimtab.vllm:KnobsProcessor"
+
+# Keys of `vllm_xargs`, whose values cannot be objects.
+KNOBS = "trimtab"  # A JSON object, as text.
+FIRST_CHOICE = "trimtab_choice"  # The number of the request's first choice, which selects its noise.
+PROBE = "trimtab_probe"  # Asks for an error that describes the plug-in: `GREETING`, and then a JSON object.
+GREETING = "Trimtab's plug-in is loaded: "
+VERSION = 1
+
+# vLLM ignores `vllm_xargs` that nothing reads. It refuses this value of this field, unless the plug-in has first
+# cleared it, so a request that carries it cannot be served without its knobs.
+GUARD_FIELD = "routed_experts_prompt_start"
+GUARD_VALUE = 2**31 - 1
+
+# Knobs that are up to vLLM's loop, and the field of its own that does each one's work.
+VLLM_FIELDS = {
+    **{name: name for name in ("n", "stop", "stop_token_ids", "ignore_eos", "skip_special_tokens", "logprobs")},
+    **dict.fromkeys(CONSTRAINTS, "structured_outputs"),
+    "max_output_tokens": "max_tokens",
+    "min_output_tokens": "min_tokens",
+    "include_stop": "include_stop_str_in_output",
+    "reasoning_budget_tokens": "thinking_token_budget",
+    "banned_phrases": "bad_words",
+}
+IMPOSSIBLE = {
+    "token_healing": "vLLM does not let a plug-in change the prompt",
+    "trace": "vLLM's replies have no place for it",
+    "logprobs_mode": "vLLM reports the model's own log probabilities",
+}
