@@ -58,8 +58,8 @@ def test_any_order_of_calls_gives_the_logits_of_one_pass(engine, request):
             slot = max(range(3), key=lambda slot: len(held[slot]))
             length = chance.randrange(len(held[slot]) + 1)
             kept = engine.truncate(slot, length)
-            may_forget = any(kind in request.node.name for kind in (*RECURRENT, "fast-gemma2"))
-            assert kept == length or (may_forget and kept == 0)
+            may_forget = any(kind in request.node.name for kind in (*RECURRENT, "gemma2"))
+            assert kept == length or (may_forget and kept < length)
             del held[slot][kept:]
         elif action == "copy":
             source = chance.randrange(3)

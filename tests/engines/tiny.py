@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import re
 from contextlib import closing
 from functools import cache
 
@@ -53,6 +54,23 @@ _GGUF_KINDS = {
             **{f"attn_{name}.weight": (256, 256) for name in ("q", "k", "v", "output")},
             **{f"ffn_{name}_exps.weight": (4, 256, 256) for name in ("gate", "up", "down")},
             "ffn_gate_inp.weight": (4, 256),
+        },
+    ),
+    "lfm2": (
+        {
+            "feed_forward_length": 64,
+            "attention.head_count": 4,
+            "attention.head_count_kv": [0, 4],
+            "shortconv.l_cache": 3,
+        },
+        {
+            **{f"{name}_norm.weight": (64,) for name in ("attn", "ffn")},
+            **{f"ffn_{name}.weight": (64, 64) for name in ("gate", "up", "down")},
+            "shortconv.conv.weight": (64, 3),
+            "shortconv.in_proj.weight": (192, 64),
+            "shortconv.out_proj.weight": (64, 64),
+            **{f"attn_{name}.weight": (64, 64) for name in ("q", "k", "v", "output")},
+            **{f"attn_{name}_norm.weight": (16,) for name in "qk"},
         },
     ),
     "mamba": (
@@ -134,8 +152,11 @@ def tokens(count, seed=0, vocab_size=VOCAB):
     return np.random.default_rng(seed).integers(1, vocab_size, count).tolist()
 
 
-def write_gguf(folder, architecture):
-    """A kind that the import does not make: "gemma2" has a sliding window, "llama" experts, and "mamba" a state."""
+def write_gguf(folder, architecture, metadata=None):
+    """A kind that the import does not make: "gemma2" has a sliding window, "llama" experts, and "mamba" a state.
+
+    "lfm2" is a hybrid, with a layer that has a state and one that attends.
+    """
     write_tokenizer(folder)
     path, random = folder / f"{architecture}.gguf", np.random.default_rng(0)
     vocabulary = checked_vocabulary(folder, SIZES, scratch=path)
@@ -143,11 +164,18 @@ def write_gguf(folder, architecture):
     with closing(gguf.GGUFWriter(path, architecture)) as writer:
         vocabulary.write_to(writer)
         for key, value in {"context_length": 1024, "embedding_length": 64, "block_count": 2, **settings}.items():
-            writer.add_uint32(f"{architecture}.{key}", value)
+            add = writer.add_array if isinstance(value, list) else writer.add_uint32
+            add(f"{architecture}.{key}", value)
+        for key, value in (metadata or {}).items():
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
         writer.add_layer_norm_rms_eps(1e-6)
         width = settings.get("embedding_length", 64)
         shapes = {"token_embd.weight": (VOCAB, width), "output_norm.weight": (width,)}
         shapes |= {f"blk.{index}.{name}": shape for index in range(2) for name, shape in layer.items()}
+        if architecture == "lfm2":
+            shapes["token_embd_norm.weight"] = shapes.pop("output_norm.weight")
+            unused = re.compile(r"blk\.0\.attn_(?!norm)|blk\.1\.shortconv")
+            shapes = {name: shape for name, shape in shapes.items() if not unused.match(name)}
         for name, shape in shapes.items():
             values = random.normal(len(shape) == 1, shape[-1] ** -0.5, shape).astype(np.float32)
             writer.add_tensor(name, -abs(values) if name.endswith("ssm_a") else values)

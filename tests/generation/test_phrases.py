@@ -6,7 +6,7 @@ import pytest
 
 from tests.generation.conftest import HI
 from tests.scripted import THINKING_CHATML, small_tokenizer
-from trimtab import GenerationError, Knobs, SamplingError
+from trimtab import Knobs, SamplingError
 from trimtab.backends.local.phrases import Phrases
 from trimtab.text.piece_index import PieceIndex
 
@@ -95,11 +95,10 @@ def test_a_phrase_does_not_ban_the_marker_that_ends_reasoning(scripted):
     assert (result.reasoning, result.text) == ("Hm", "Yes")
 
 
-def test_a_model_that_cannot_rewind_says_so(scripted):
-    model = scripted("abcd")
+def test_a_model_that_cannot_cut_its_cache_evaluates_the_text_again(scripted):
+    model, knobs = scripted("abcd"), Knobs(banned_phrases="bcd", seed=0, max_tokens=8)
     model.engine.can_truncate = False
-    with pytest.raises(GenerationError, match="banned_phrases"):
-        model.complete(">", Knobs(banned_phrases="bcd", seed=0))
+    assert model.complete(">", knobs).text == scripted("abcd").complete(">", knobs).text
 
 
 @pytest.mark.parametrize("seed", range(5))

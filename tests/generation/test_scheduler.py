@@ -135,7 +135,7 @@ def test_a_seed_gives_the_same_text_amid_any_traffic(scripted, can_truncate):
     """The engine's noise changes if a token is evaluated alone in one run and with others in the next."""
     chance = random.Random(5)
     extras = [{}, {"n": 3}, {"regex": "ab[a-z]cde[0-9]+"}, {"token_healing": True}, {"logprobs": 1}]
-    extras += [{"banned_phrases": [a + b for a in "abcdef" for b in "abcdefghijklm"]}] * can_truncate
+    extras += [{"banned_phrases": [a + b for a in "abcdef" for b in "abcdefghijklm"]}]
     requests = [(LONG_PROMPT[: chance.randint(1, 24)], SHORT.replace(**chance.choice(extras))) for _ in range(40)]
     expected = [scripted(None).complete(*request).choices for request in requests]
     requests += [(prompt + choices[0].text, SHORT) for (prompt, _), choices in zip(requests, expected, strict=True)]

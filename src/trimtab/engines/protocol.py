@@ -96,6 +96,7 @@ class Runtime:
     quantization: str = ""
     repeatability: Literal["batch-invariant", "scheduled", "none"] = "none"
     rewinds: bool = False  # Whether the last tokens of a pass can be forgotten at no cost.
+    checkpoints: bool = False  # Whether the engine is a `CheckpointingEngine`, and needs to be for this model.
     advice: str = ""  # How to get a faster kind of repeatability, if there is a way.
 
     def __str__(self) -> str:
@@ -139,12 +140,20 @@ class Engine(Protocol):
         """Take one run, or any part of one of the `passes`. Returns `outputs` rows of logits for each run."""
 
     def truncate(self, slot: int, length: int) -> int:
-        """Forget all after `length` tokens. Returns how many remain: 0 for a model that cannot forget in part."""
+        """Forget all after `length` tokens. Returns how many remain, which are fewer if it cannot cut just there."""
 
     def copy(self, source: int, target: int) -> None:
         """Make one slot hold what another does."""
 
     def close(self) -> None: ...
+
+
+class CheckpointingEngine(Engine, Protocol):
+    def checkpoint(self, slot: int) -> None:
+        """Save what `truncate` would need to come back to the slot's present length. Older ones may give way."""
+
+    def checkpoint_within(self, slot: int, length: int) -> int:
+        """The length at the slot's last checkpoint that is not past this one, or 0."""
 
 
 def runtime_of(engine: Engine) -> Runtime:

@@ -136,7 +136,9 @@ class Scheduler:
             job = task.job
             start = task.slot.length
             left = len(job.plan.prompt) - start
-            granted = self._pacer.grant(min(left, budget), start, scoring=job.scoring, beside=beside)
+            granted = self._pacer.grant(
+                self._slots.before_checkpoint(task.slot, min(left, budget)), start, scoring=job.scoring, beside=beside
+            )
             if size := self._slots.prefill_size(left, granted):
                 budget -= size
                 beside += size
@@ -147,6 +149,7 @@ class Scheduler:
     def _catch_up(self, task: _Task, runs: dict[_Task, Run]) -> bool:
         """Returns whether to go on now, beside these runs."""
         job, slot, held = task.job, task.slot, task.slot.length
+        self._slots.save_if_due(slot)
         if job.logits is not None:
             return True
         coming = (other.job.plan.prompt[: run.start + len(run.tokens)] for other, run in runs.items())
@@ -171,6 +174,7 @@ class Scheduler:
         sequence, slot = task.sequence, task.slot
         assert sequence is not None
         self._slots.rewind(slot, len(task.job.plan.prompt) + sequence.evaluated)
+        self._slots.save_if_due(slot)
         pending = sequence.pending
         return Run(slot.index, slot.length, pending, len(pending) if sequence.wants_every_row else 1)
 

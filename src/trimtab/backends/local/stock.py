@@ -40,6 +40,8 @@ class StockSlots(Slots):
         slot.length += len(tokens)
         if prefill and len(tokens) >= _SHORTEST_RUN:
             slot.reusable += tokens
+        else:
+            slot.unshared += tokens
 
     def release(self, slot: Slot, repeated: list[int]) -> None:
         super().release(slot, repeated)

@@ -12,12 +12,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from trimtab.engines.checkpoints import Checkpoint
 from trimtab.engines.llamacpp.weights import Weights, forget_errors, last_error, llama
 from trimtab.engines.protocol import Run
 from trimtab.errors import GenerationError, ModelError
 
 _CELL_PADDING = 256  # llama.cpp sizes and reads its caches in multiples of this.
 _NO_ROOM = 1
+_PARTIAL = llama.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
 
 
 class Context:
@@ -33,6 +35,7 @@ class Context:
         params.n_batch = params.n_ubatch = batch  # One micro-batch for each call: it never splits off a lone token.
         params.n_threads = params.n_threads_batch = threads
         params.kv_unified = not separate
+        params.swa_full = separate  # Else a sliding-window layer keeps little more than its window, as in llama-server.
         params.offload_kqv = params.op_offload = weights.on_gpu
         if separate:
             params.flash_attn_type = llama.LLAMA_FLASH_ATTN_TYPE_DISABLED
@@ -56,6 +59,8 @@ class Context:
         self.rewinds = not (
             llama.llama_model_is_recurrent(weights.handle) or llama.llama_model_is_hybrid(weights.handle)
         )
+        self._slides = bool(self._window) and not separate
+        self.needs_checkpoints = self._slides or not self.rewinds
         # A saved state is only the cells in use, where `seq_cp` between separate caches copies all that there are.
         # But it leaves out what has slid from a window, which a copy that is then cut back would need.
         self.moves_states = separate and not self._window
@@ -81,31 +86,48 @@ class Context:
         address = ctypes.addressof(llama.llama_get_logits(self._handle).contents)
         return _matrices(address, tuple([run.outputs for run in runs]), self._vocab_size)
 
-    def truncate(self, sequence: int, length: int) -> int:
-        if length and llama.llama_memory_seq_rm(self._memory, sequence, length, -1):
-            # Cells that had slid from the window may have gone to another sequence.
-            first = llama.llama_memory_seq_pos_min(self._memory, sequence) if self._window else 0
-            if 0 <= first <= max(0, length - self._window):
-                return length
+    def truncate(self, sequence: int, length: int, checkpoint: Checkpoint | None = None) -> int:
+        """Returns how many tokens remain: `length` if it can, else the checkpoint's, else none."""
+        if length and self._cut(sequence, length):
+            return length
+        if checkpoint and self._load(sequence, checkpoint.state, _PARTIAL) and self._cut(sequence, checkpoint.length):
+            return checkpoint.length
         llama.llama_memory_seq_rm(self._memory, sequence, -1, -1)
         return 0
 
     def copy(self, source: int, target: int) -> None:
         if self.moves_states:
             self.restore(target, self.save(source))
-        else:
-            llama.llama_memory_seq_cp(self._memory, source, target, -1, -1)
+            return
+        llama.llama_memory_seq_cp(self._memory, source, target, -1, -1)
+        # llama.cpp never reuses a cell that two sequences share, and a window's cache has none to spare.
+        if self._slides and not self._load(target, self.save(source, partial=True), _PARTIAL):
+            raise GenerationError(f"llama.cpp could not write a slot: {last_error()}")
 
-    def save(self, sequence: int) -> NDArray[np.uint8]:
-        state = np.empty(llama.llama_state_seq_get_size(self._handle, sequence), np.uint8)
-        if not llama.llama_state_seq_get_data(self._handle, _pointer(state), len(state), sequence):
+    def save(self, sequence: int, *, partial: bool = False) -> NDArray[np.uint8]:
+        """A `partial` state is only what cannot be cut back."""
+        flags = _PARTIAL if partial else 0
+        state = np.empty(llama.llama_state_seq_get_size_ext(self._handle, sequence, flags), np.uint8)
+        if not llama.llama_state_seq_get_data_ext(self._handle, _pointer(state), len(state), sequence, flags):
             raise GenerationError(f"llama.cpp could not read a slot: {last_error()}")
         return state
 
     def restore(self, sequence: int, state: NDArray[np.uint8]) -> None:
         self.truncate(sequence, 0)
-        if not llama.llama_state_seq_set_data(self._handle, _pointer(state), len(state), sequence):
+        if not self._load(sequence, state, 0):
             raise GenerationError(f"llama.cpp could not write a slot: {last_error()}")
+
+    def _load(self, sequence: int, state: NDArray[np.uint8], flags: int) -> bool:
+        return bool(llama.llama_state_seq_set_data_ext(self._handle, _pointer(state), len(state), sequence, flags))
+
+    def _cut(self, sequence: int, length: int) -> bool:
+        if not llama.llama_memory_seq_rm(self._memory, sequence, length, -1):
+            return False
+        if not (self._window and self.rewinds):
+            return True
+        # Cells that had slid from the window may have been used again.
+        first = llama.llama_memory_seq_pos_min(self._memory, sequence)
+        return bool(0 <= first <= max(0, length + 1 - self._window))
 
     def close(self) -> None:
         self._free()

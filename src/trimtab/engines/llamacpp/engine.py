@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trimtab.engines.checked import CheckedEngine
+from trimtab.engines.checkpoints import Checkpoint, Checkpoints
 from trimtab.engines.llamacpp import invariance, library
 from trimtab.engines.llamacpp.context import Context
 from trimtab.engines.llamacpp.weights import Weights
@@ -58,15 +59,33 @@ class LlamaCppEngine(CheckedEngine):
                 super().__init__(weights.tokenizer, weights.info, options.slots, context, chunk)
                 meanwhile()
             self._native = opening.result()
+            self._checkpoints = Checkpoints(options.slots)
             self._skips_other_slots = library.is_edited() and not weights.on_gpu
             device = options.device.replace("auto", "gpu") if weights.on_gpu else "cpu"
             self.runtime = Runtime(
-                self.name, library.build(), device, self.info.quantization, rewinds=self._native.rewinds
+                self.name,
+                library.build(),
+                device,
+                self.info.quantization,
+                rewinds=self._native.rewinds,
+                checkpoints=self._native.needs_checkpoints,
             )
             if probe:
                 self.runtime = on_a_passing_thread(self._probe)
             self.repeatable = self.runtime.repeatability != "none"
             self._resources = stack.pop_all()
+
+    def checkpoint(self, slot: int) -> None:
+        self._check_slot(slot)
+        length = len(self._held[slot])
+        if self._native.needs_checkpoints and length > self.checkpoint_within(slot, length):
+            self._checkpoints.add(slot, Checkpoint(length, self._native.save(self._sequence_of(slot), partial=True)))
+
+    def checkpoint_within(self, slot: int, length: int) -> int:
+        return self._checkpoints.longest_within(slot, length)
+
+    def _sequence_of(self, slot: int) -> int:
+        return slot
 
     def _probe(self) -> Runtime:
         if invariance.ignores_grouping(self._native, len(self.tokenizer)):
@@ -89,10 +108,14 @@ class LlamaCppEngine(CheckedEngine):
         return self._native.evaluate(runs)
 
     def _truncate(self, slot: int, length: int) -> int:
-        return self._native.truncate(slot, length)
+        self._checkpoints.drop_after(slot, length)
+        kept = self._native.truncate(self._sequence_of(slot), length, self._checkpoints.latest(slot))
+        self._checkpoints.drop_after(slot, kept)
+        return kept
 
     def _copy(self, source: int, target: int) -> None:
-        self._native.copy(source, target)
+        self._native.copy(self._sequence_of(source), self._sequence_of(target))
+        self._checkpoints.copy(source, target)
 
     def _free(self) -> None:
         self._resources.close()

@@ -99,11 +99,8 @@ class StockEngine(LlamaCppEngine):
             self._native.restore(self._sequences[slot], state)
             self._held[slot] = held[slot]
 
-    def _truncate(self, slot: int, length: int) -> int:
-        return self._native.truncate(self._sequences[slot], length)
-
-    def _copy(self, source: int, target: int) -> None:
-        self._native.copy(self._sequences[source], self._sequences[target])
+    def _sequence_of(self, slot: int) -> int:
+        return self._sequences[slot]
 
 
 @contextmanager
