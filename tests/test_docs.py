@@ -9,7 +9,7 @@ from tests.scripted import scripted_model
 from trimtab.knobs.steps import CUSTOM_STEPS
 from trimtab.server.limits import Limits, flag_for
 from trimtab.server.local import LocalBackend
-from trimtab.server.metrics import Metrics
+from trimtab.server.service import Service
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -57,7 +57,7 @@ def test_the_server_page_states_every_limit():
 
 def test_the_deployment_page_names_every_metric():
     with scripted_model() as model:
-        exposed = Metrics(LocalBackend(model, Limits()).gauges).render().decode()
+        exposed = Service(LocalBackend(model, Limits())).metrics.render().decode()
     names = {name for name in re.findall(r"# TYPE (trimtab_\w+)", exposed) if not name.endswith("_created")}
     page = (ROOT / "docs/deployment.md").read_text(encoding="utf-8")
     assert [name for name in sorted(names) if f"`{name}`" not in page] == []

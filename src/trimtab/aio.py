@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack, suppress
 from typing import Self, TypeVar
 
+from trimtab.backends.local.job import one_call
 from trimtab.backends.local.stream import Stream, naming_prompt
 from trimtab.core.events import Delta, Result
 from trimtab.errors import GenerationError
@@ -96,7 +97,8 @@ async def async_results_of(start: Callable[[T], AsyncStream], prompts: Sequence[
     """All the prompts are generated together. If one fails, the others are cancelled."""
     async with AsyncExitStack() as stack:
         streams = []
-        for index, prompt in enumerate(prompts):
-            with naming_prompt(index):
-                streams.append(await stack.enter_async_context(start(prompt)))
+        with one_call():
+            for index, prompt in enumerate(prompts):
+                with naming_prompt(index):
+                    streams.append(await stack.enter_async_context(start(prompt)))
         return [await stream.result() for stream in streams]

@@ -204,7 +204,7 @@ class Model:
         plan = self.planner.plan(request)
         for warning in plan.warnings:
             warnings.warn(warning, TrimtabWarning, stacklevel=_callers_level())
-        return Stream(plan, self._submit)
+        return Stream(plan, self._submit, self.system_fingerprint)
 
     def _submit(self, job: Job) -> None:
         self.worker.submit([job])

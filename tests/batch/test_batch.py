@@ -49,7 +49,7 @@ def test_a_bad_line_is_recorded_and_the_rest_are_done(batch):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_file_from_windows_gives_the_same(batch, encoding):
     batch("\n".join(PROMPTS).encode(), name="in.txt")
-    batch(("\r\n\r\n".join(PROMPTS) + "\r\n").encode(encoding), name="in.txt", output="windows.jsonl")
+    batch((" \r\n\r\n".join(PROMPTS) + "\r\n").encode(encoding), name="in.txt", output="windows.jsonl")
     assert results("windows.jsonl") == results()
 
 

@@ -94,7 +94,8 @@ def test_the_report_has_no_markup_but_its_own(report):
 
 
 @pytest.mark.peers
-def test_a_browser_shows_the_texts_as_text(report, tab):  # noqa: F811
+def test_a_browser_shows_the_texts_as_text(report, request):
+    tab = request.getfixturevalue("tab")  # noqa: F811 - after the report, since it holds the event loop.
     requested = []
     tab.on("request", lambda request: requested.append(request.url))
     tab.goto(report.as_uri())

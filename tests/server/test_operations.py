@@ -1,4 +1,5 @@
 import logging
+import re
 
 import pytest
 from jsonschema import Draft202012Validator
@@ -46,7 +47,7 @@ def test_each_request_is_one_line_with_its_id_and_no_text(rig, caplog):
     served, refused = logged(caplog, 2)
     assert kept.headers["x-request-id"] == "abc-1"
     assert served.startswith(f"POST {TEXT} 200 ")
-    assert "id=abc-1 prompt=6 cached=0 output=3 warning=" in served
+    assert re.search(r"id=abc-1 prompt=6 cached=0 output=3 seed=\d+ warning=", served)
     assert f"id={made.headers['x-request-id']} error='messages'" in refused
     assert not any(text in served + refused for text in ("secret", "Hello", "\n", "a b"))
 

@@ -59,6 +59,7 @@ class ModelBody(TypedDict, total=False):
 
 class GeneratingBody(ModelBody, total=False):
     stream: bool
+    return_knobs: bool  # Trimtab's own, which the server reads.
 
 
 class Body:

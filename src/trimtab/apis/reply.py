@@ -43,6 +43,7 @@ class Reply(ABC):
     """
 
     stream_type = "text/event-stream"
+    id: str | None = None  # In an API whose replies have one.
 
     @abstractmethod
     def whole(self, results: Sequence[Result]) -> Mapping[str, Any] | list[Any]: ...
@@ -177,9 +178,11 @@ def token_of(scored: ScoredToken) -> Token:
 
 
 class Notes(TypedDict, total=False):
-    """The seed that was used, and any warnings."""
+    """What it takes to get the reply again, and any warnings."""
 
     seed: int
+    system_fingerprint: str
+    knobs: Json
     warnings: list[str]
 
 
@@ -191,6 +194,10 @@ class Traced(TypedDict, total=False):
 
 def notes(*starts: Start) -> Notes:
     noted: Notes = {"seed": starts[0].seed}
+    if starts[0].fingerprint:
+        noted["system_fingerprint"] = starts[0].fingerprint
+    if starts[0].reports_knobs:
+        noted["knobs"] = starts[0].knobs.to_dict()
     if warnings := dict.fromkeys(warning for start in starts for warning in start.warnings):
         noted["warnings"] = list(warnings)
     return noted

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 from trimtab.apis.body import Body, Json, ModelBody, declared_fields
 from trimtab.apis.dialect import Dialect
 from trimtab.apis.reply import Reply
+from trimtab.core.embeddings import EmbeddingRequest, Embeddings
 from trimtab.core.events import Token
+from trimtab.core.fingerprint import Setup, fingerprint_of
 from trimtab.core.request import Request
 from trimtab.engines.protocol import ModelInfo
 from trimtab.errors import RequestError, TrimtabError
@@ -53,10 +56,17 @@ class ServedModel:
     infill_template: str | None = None
     created: int = 0  # Unix time.
     size: int = 0  # Bytes of weights.
+    dimensions: int = 0  # Of an embedding model's vectors.
+    setup: Setup = field(default_factory=dict)
     loaded: bool = True
+    expires: float | None = None  # Unix time, or infinity. None for a model that is never unloaded.
     strict: bool = False
     local: LocalModel | None = None
     host: Host = Host()
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return fingerprint_of(self.setup)
 
     def answers_to(self, name: str) -> bool:
         """Ollama's clients add a tag."""
@@ -68,6 +78,8 @@ class ServedModel:
     def vocabulary(self, needed_for: str, size: int = 0) -> Tokenizer:
         """`size` is how many characters or ids it will be given."""
         self.host.check_limit("tokenize_size", size, f"{needed_for} has {{}} characters or ids", param=needed_for)
+        if self.dimensions:
+            raise RequestError(f"{needed_for} needs a language model, and {self.name} only embeds", param=needed_for)
         if self.tokenizer is None:
             raise RequestError(f"{needed_for} needs the model's tokenizer, and a gateway has none", param=needed_for)
         return self.tokenizer
@@ -90,6 +102,22 @@ class Work:
     run: Callable[[], Json]
 
 
+@dataclass(frozen=True)
+class EmbeddingCall:
+    request: EmbeddingRequest
+    reply: Callable[[Embeddings], Json]
+
+
+@dataclass(frozen=True)
+class Unloading:
+    """The server unloads the body's model, and then answers."""
+
+    reply: Json
+
+
+Outcome: TypeAlias = Call | Work | EmbeddingCall | Unloading | Json
+
+
 def any_body(body: Mapping[str, Any]) -> bool:
     return True
 
@@ -105,7 +133,7 @@ class Route:
 
     method: str
     path: str
-    handle: Callable[[Body, ServedModel], Call | Work | Json]
+    handle: Callable[[Body, ServedModel], Outcome]
     error: Callable[[TrimtabError], Json]
     summary: str  # OpenAPI leaves out a route that has none.
     _: KW_ONLY
@@ -114,6 +142,7 @@ class Route:
     reply: type | None = None  # Of a whole reply, and of each message of a stream.
     claims: Callable[[Mapping[str, Any]], bool] = any_body
     needs_model: bool = True  # If not, no model is loaded for it.
+    only_describes: bool = False  # If so, a model that has been loaded before is not loaded again for it.
     model_fields: tuple[str, ...] = ("model",)
 
     @property

@@ -103,6 +103,8 @@ class InputFile:
         prompt = _json_string(text) if self._holds_json else text
         if self.raw:
             return {"prompt": prompt}
+        if not self._holds_json:
+            prompt = prompt.rstrip()  # A space at the end of a line cannot be seen, yet would change the reply.
         system = [] if self.system is None else [{"role": "system", "content": self.system}]
         return {"messages": [*system, {"role": "user", "content": prompt}]}
 

@@ -13,20 +13,21 @@ from typing import Any, BinaryIO
 from filelock import FileLock, Timeout
 
 from trimtab.batch.tasks import ID_PREFIX, Task
-from trimtab.endpoints import Response
+from trimtab.endpoints import Endpoint
 from trimtab.errors import RequestError, TrimtabError
 
 Entry = dict[str, Any]
 _OPENING = f'{{"id":"{ID_PREFIX}'.encode()
 
 
-def entry_for(task: Task, response: Response | None) -> Entry:
-    """A line that could not be read has no response."""
+async def answered(endpoint: Endpoint, task: Task) -> Entry:
+    """A line that could not be read is not sent."""
     line = task.line
     entry: Entry = {"id": task.id, "custom_id": line.custom_id, "response": None, "error": None}
-    if response is None:
+    if line.fault:
         entry["error"] = {"code": "invalid_line", "message": f"line {line.number}: {line.fault}"}
     else:
+        response = await endpoint.post(line.path, task.body, {})
         entry["response"] = {"status_code": response.status, "request_id": response.request_id, "body": response.body}
         if response.status != 200:
             entry["error"] = {"code": "request_failed", "message": f"line {line.number}: {response.error_message}"}

@@ -3,28 +3,28 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
+from typing import TypeVar
 
-from trimtab.batch.output import Entry, entry_for
-from trimtab.batch.tasks import Task
-from trimtab.endpoints import Post
-
+Item = TypeVar("Item")
+Outcome = TypeVar("Outcome")
 # Replies wait in memory behind a slow one: this many for each request in flight. Only then does a slot go idle.
 _BACKLOG = 32
 
 
-async def send_all(tasks: Iterator[Task], post: Post, concurrency: int, write: Callable[[Entry], None]) -> None:
-    numbered = enumerate(tasks)
-    waiting: dict[int, Entry] = {}
+async def run_in_order(
+    items: Iterator[Item], run: Callable[[Item], Awaitable[Outcome]], concurrency: int, write: Callable[[Outcome], None]
+) -> None:
+    numbered = enumerate(items)
+    waiting: dict[int, Outcome] = {}
     room = asyncio.Semaphore(concurrency * _BACKLOG)
     next_to_write = 0
 
     async def work() -> None:
         nonlocal next_to_write
         while await room.acquire() and (taken := next(numbered, None)):
-            place, task = taken
-            response = None if task.line.fault else await post(task.line.path, task.body)
-            waiting[place] = entry_for(task, response)
+            place, item = taken
+            waiting[place] = await run(item)
             while next_to_write in waiting:
                 write(waiting.pop(next_to_write))
                 next_to_write += 1

@@ -6,13 +6,15 @@ import json
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractAsyncContextManager, ExitStack
+from contextlib import AbstractAsyncContextManager
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Exit
 
 from trimtab.cli.flags import knob_value, option, with_knob_flags
+from trimtab.cli.foreign import NO_ALIAS
 from trimtab.cli.loading import (
     DEFAULT_MODEL,
     MODEL_HELP,
@@ -29,14 +31,13 @@ from trimtab.knobs import Knobs
 if TYPE_CHECKING:
     from trimtab.batch.output import Output
     from trimtab.batch.tasks import Batch, Task
-    from trimtab.endpoints import Post
+    from trimtab.endpoints import Endpoint
 
 _SOME_FAILED = 3  # An exit status.
-_SERVER_CONCURRENCY = 16
 _MOST_SETTINGS = 256
 _INPUT_HELP = "One request to a line: OpenAI's batch format, a bare body, or a prompt."
 _SWEEP_HELP = "Run every line with each of a knob's values. Repeat the flag for a grid."
-_CONCURRENCY_HELP = f"Requests in flight. By default twice the slots, or {_SERVER_CONCURRENCY} for a server."
+_CONCURRENCY_HELP = "Requests in flight. By default twice the slots, and at least 16 for a server."
 
 
 def _sweep_option(words: str, *spellings: str, **more: Any) -> Any:
@@ -58,6 +59,7 @@ def batch(
     sweep: Annotated[list[str] | None, _sweep_option(_SWEEP_HELP, metavar="KNOB=A,B")] = None,
     report: Annotated[Path | None, _sweep_option("By default the output's name, with .html.", metavar="FILE")] = None,
     exact: Annotated[bool, _sweep_option("A right reply is the expected answer, and no more.", "--exact")] = False,
+    alias: Annotated[str | None, NO_ALIAS] = None,
     loading: dict[str, Any],
     knobs: Knobs,
 ) -> None:
@@ -68,8 +70,9 @@ def batch(
     from trimtab.batch.lines import InputFile
     from trimtab.batch.output import open_output
     from trimtab.batch.tasks import Batch
-    from trimtab.endpoints import remote, server_root
+    from trimtab.endpoints import in_process, remote, server_root
     from trimtab.loading import name_of
+    from trimtab.server.specs import ModelSpec
 
     log_to_stderr("%(message)s")
     if raw and system is not None:
@@ -87,18 +90,19 @@ def batch(
     job = Batch(InputFile(source, raw, system), knobs, _grid(sweep or ()), name)
     total = job.lines.count() * len(job.settings)
 
-    with open_output(output) as written, ExitStack() as stack:
+    with open_output(output) as written:
         tasks = job.tasks()
         written.skip_finished(tasks)
         if written.tally.done:
             print(f"{output} already holds {written.tally.done} of {total} replies.", file=sys.stderr)
         if written.tally.done < total:
+            chosen = model or _named_model(job)
             if server is None:
-                endpoint = _local_endpoint(stack, model or _named_model(job), loading)
-                concurrency = concurrency or 2 * loading["slots"]  # One waits for each slot, so that none is idle.
+                chosen = chosen or DEFAULT_MODEL
+                endpoint = in_process(ModelSpec(name_of(chosen), chosen, loading))
             else:
-                endpoint = remote(server, os.environ.get("TRIMTAB_API_KEY"))
-            _send(tasks, endpoint, concurrency or _SERVER_CONCURRENCY, written, total)
+                endpoint = remote(server, os.environ.get("TRIMTAB_API_KEY"), chosen)
+            _send(tasks, endpoint, concurrency, written, total)
     if sweep:
         _summarize(job, output, report, exact=exact)
     tally = written.tally
@@ -140,37 +144,29 @@ def _values(key: str, listed: str) -> list[Any]:
     return [knob_value(key, text.strip()) for text in listed.split(",") if text.strip()]
 
 
-def _named_model(job: Batch) -> str:
+def _named_model(job: Batch) -> str | None:
     """Without --model, the one that the first readable line names."""
     first = next((line.body for line in job.lines if not line.fault), {})
     named = first.get("model")
-    return named if isinstance(named, str) and named else DEFAULT_MODEL
-
-
-def _local_endpoint(stack: ExitStack, source: str, loading: dict[str, Any]) -> AbstractAsyncContextManager[Post]:
-    import logging
-
-    from trimtab.endpoints import in_process
-    from trimtab.loading import load
-    from trimtab.server.limits import Limits
-    from trimtab.server.local import LocalBackend
-    from trimtab.server.service import Service
-
-    logging.getLogger("trimtab.requests").setLevel(logging.WARNING)
-    return in_process(Service(LocalBackend(stack.enter_context(load(source, **loading)), Limits())))
+    return named if isinstance(named, str) and named else None
 
 
 def _send(
-    tasks: Iterator[Task], endpoint: AbstractAsyncContextManager[Post], concurrency: int, output: Output, total: int
+    tasks: Iterator[Task],
+    opening: AbstractAsyncContextManager[Endpoint],
+    concurrency: int | None,
+    output: Output,
+    total: int,
 ) -> None:
     import asyncio
 
+    from trimtab.batch.output import answered
     from trimtab.batch.progress import showing_progress
-    from trimtab.batch.sending import send_all
+    from trimtab.batch.sending import run_in_order
 
     async def send() -> None:
-        async with endpoint as post, showing_progress(output.tally, total):
-            await send_all(tasks, post, concurrency, output.write)
+        async with opening as endpoint, showing_progress(output.tally, total):
+            await run_in_order(tasks, partial(answered, endpoint), concurrency or endpoint.concurrency, output.write)
 
     try:
         asyncio.run(send())

@@ -10,6 +10,7 @@ import typer
 from trimtab.cli.batch import batch
 from trimtab.cli.build_engine import build_engine
 from trimtab.cli.explain import explain
+from trimtab.cli.replay import replay
 from trimtab.cli.run import run
 from trimtab.cli.serve import serve
 from trimtab.cli.translate import translate
@@ -23,7 +24,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command(context_settings={"auto_envvar_prefix": "TRIMTAB"})(serve)
-for command in (run, batch, explain, translate, build_engine):
+for command in (run, batch, replay, explain, translate, build_engine):
     app.command()(command)
 
 

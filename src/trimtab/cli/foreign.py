@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
-from trimtab.cli.flags import flag
+from trimtab.cli.flags import flag, option
 from trimtab.engines.protocol import EngineOptions
 from trimtab.errors import RequestError, bad_field
 
@@ -50,6 +50,14 @@ FOREIGN_FLAGS = [
     *(_hidden(str | None, None, spelling, *_SHORT_FORMS.get(spelling, ())) for spelling in _HINTS_WITH_VALUE),
     *(_hidden(bool, False, spelling, *_SHORT_FORMS.get(spelling, ())) for spelling in _HINTS_ALONE),
 ]
+
+
+def _refuse_alias(name: str | None) -> None:
+    if name is not None:
+        raise RequestError("--alias names a model that is served, so it is for trimtab serve")
+
+
+NO_ALIAS = option("--alias", "--served-model-name", hidden=True, callback=_refuse_alias)
 
 
 def without_foreign(flags: Mapping[str, Any]) -> dict[str, Any]:

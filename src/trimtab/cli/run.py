@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument
 
 from trimtab.cli.flags import option, with_knob_flags
+from trimtab.cli.foreign import NO_ALIAS
 from trimtab.cli.loading import DEFAULT_MODEL, MODEL_HELP, PRESET_HELP, log_to_stderr, over_preset, with_model_flags
 from trimtab.errors import RequestError, TrimtabWarning
 from trimtab.knobs import Knobs
@@ -34,6 +35,7 @@ def run(
     preset: Annotated[str | None, option(help=PRESET_HELP, metavar="NAME|FILE")] = None,
     strict: Annotated[bool, option("--strict", help="Make every warning an error.")] = False,
     as_json: Annotated[bool, option("--json", help="Print one JSON reply, in the shape of OpenAI's chat.")] = False,
+    alias: Annotated[str | None, NO_ALIAS] = None,
     loading: dict[str, Any],
     knobs: Knobs,
 ) -> None:

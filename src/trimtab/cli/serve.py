@@ -6,8 +6,10 @@ import gc
 import logging
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import fields
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import fields, replace
+from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Context
@@ -23,6 +25,7 @@ from trimtab.cli.loading import (
     refuse_model_flags,
     with_model_flags,
 )
+from trimtab.core.durations import seconds_in
 from trimtab.errors import RequestError
 from trimtab.knobs import Knobs
 from trimtab.knobs.names import nearest
@@ -30,7 +33,12 @@ from trimtab.server.limits import Limits
 
 if TYPE_CHECKING:
     from trimtab.server.backend import Backend
+    from trimtab.server.opening import Opening
+    from trimtab.server.specs import ModelSpec
 
+_KEEP_ALIVE = "5m"
+_KEEP_ALIVE_HELP = f"How long an idle model stays loaded; -1 is for ever. With several, {_KEEP_ALIVE} by default."
+_MODEL_HELP = f"{MODEL_HELP} NAME=MODEL names it. For a gateway, its name upstream. Or else a file of models."
 _UPSTREAM_HELP = f"Its API: {', '.join(UPSTREAM_NAMES)}."
 _with_limit_flags = flag_group(
     "limits",
@@ -52,10 +60,7 @@ def _option(panel: str, words: str, *spellings: str, **more: Any) -> Any:
 def serve(
     command: Context,
     model: Annotated[
-        str | None,
-        Argument(
-            envvar="TRIMTAB_MODEL", help=f"{MODEL_HELP} For a gateway, its name upstream.", show_default=DEFAULT_MODEL
-        ),
+        list[str] | None, Argument(help=_MODEL_HELP, metavar="[MODEL]...", show_default=DEFAULT_MODEL)
     ] = None,
     *,
     host: Annotated[str, _option("Server", "The address to listen on.")] = "127.0.0.1",
@@ -65,6 +70,11 @@ def serve(
     drain_seconds: Annotated[int, _option("Server", "How long requests may go on after SIGTERM.", min=0)] = 25,
     log_prompts: Annotated[bool, _option("Server", "Log each request's body.", "--log-prompts")] = False,
     verbose: Annotated[bool, _option("Server", "Log probes and the engine's own messages.", "--verbose")] = False,
+    record: Annotated[Path | None, _option("Server", "Keep requests here, for trimtab replay.", metavar="FILE")] = None,
+    alias: Annotated[str | None, _option("Models", "The one model's name.", "--alias", "--served-model-name")] = None,
+    models: Annotated[Path | None, _option("Models", "A file of models with their settings.", metavar="FILE")] = None,
+    max_loaded: Annotated[int, _option("Models", "The most models in memory at once.", min=1)] = 3,
+    keep_alive: Annotated[str | None, _option("Models", _KEEP_ALIVE_HELP, metavar="TIME")] = None,
     api_key: Annotated[str | None, _option("Access", "Require this key. TRIMTAB_API_KEY hides it from ps.")] = None,
     cors: Annotated[list[str] | None, _option("Access", "Let pages on this origin call.", metavar="ORIGIN")] = None,
     allow_host: Annotated[list[str] | None, _option("Access", "A public name of the server.", metavar="NAME")] = None,
@@ -75,29 +85,82 @@ def serve(
     limits: Limits,
     knobs: Knobs,
 ) -> None:
-    """Serve a model, or another server's, through every API on one port.
+    """Serve one model or several, or another server's, through every API on one port.
 
-    Knob flags set defaults, which a request can override. Each flag is also a variable: --port is TRIMTAB_PORT.
+    Knob flags set defaults, which a request can override. Each flag is also a variable: --port is TRIMTAB_PORT,
+    and the model is TRIMTAB_MODEL.
     """
-    from trimtab.server.access import Access
-
-    log_to_stderr("%(asctime)s %(levelname)s %(message)s", logging.DEBUG if verbose else logging.INFO)
-    _check_variables(command)
-    access, defaults = Access(api_key, cors or (), allow_host or ()), over_preset(knobs, preset, strict=strict)
-    if upstream is None and upstream_dialect is None:
-        opening = _local(model or DEFAULT_MODEL, limits, loading | {"preset": defaults, "strict": strict})
-    elif upstream is None or upstream_dialect is None:
-        raise RequestError("a gateway needs both --upstream and --upstream-dialect")
-    else:
-        options = {"model": model, "preset": defaults, "strict": strict, "timeout": upstream_timeout}
-        opening = _gateway(upstream, upstream_dialect, loading, options | {"most_running": limits.queue})
     with ExitStack() as stack:
         with _long_lived():
+            from trimtab.server.access import Access
+            from trimtab.server.opening import gateway_backend, local_backend, pool_of
+            from trimtab.server.pool import ModelPool
+            from trimtab.server.recording import Recorder
             from trimtab.server.run import Server, listen
             from trimtab.server.service import Service
 
-            listener, backend = stack.enter_context(listen(host, port)), stack.enter_context(opening)
-        Server(Service(backend, limits, access, log_prompts), listener, drain_seconds).run_until_told()
+            log_to_stderr("%(asctime)s %(levelname)s %(message)s", logging.DEBUG if verbose else logging.INFO)
+            _check_variables(command)
+            access = Access(api_key, cors or (), allow_host or ())
+            knobs = over_preset(knobs, preset, strict=strict)
+            idle_seconds = seconds_in(keep_alive or _KEEP_ALIVE, "--keep-alive")
+            specs = _specs(model, models, alias, strict=strict, local=upstream is None)
+            several = len(specs) > 1
+            specs = [spec.over(loading, knobs, strict=strict, several=several) for spec in specs]
+            on_demand = several or keep_alive is not None or specs[0].keep_alive is not None
+
+            opening: Opening
+            if upstream is None and upstream_dialect is None:
+                opening = partial(local_backend, limits=limits)
+                for spec in specs if on_demand else ():
+                    spec.check()
+            elif upstream is None or upstream_dialect is None:
+                raise RequestError("a gateway needs both --upstream and --upstream-dialect")
+            else:
+                for spec in specs:
+                    refuse_model_flags({**spec.options, "infill_template": None}, "a gateway has none")
+                opening = partial(
+                    gateway_backend, url=upstream, dialect=upstream_dialect, timeout=upstream_timeout, limits=limits
+                )
+                max_loaded = len(specs)
+
+            listener = stack.enter_context(listen(host, port))
+            recorder = None
+            if record:
+                loadings = {} if upstream else {spec.name: spec.to_data() for spec in specs}
+                recorder = stack.enter_context(closing(Recorder(record, loadings)))
+            backend: Backend | ModelPool
+            if on_demand:
+                backend = stack.enter_context(pool_of(specs, opening, max_loaded, idle_seconds, limits))
+            else:
+                backend = stack.enter_context(opening(specs[0], None))
+        Server(Service(backend, limits, access, log_prompts, recorder), listener, drain_seconds).run_until_told()
+
+
+def _specs(
+    arguments: list[str] | None, file: Path | None, alias: str | None, *, strict: bool, local: bool
+) -> list[ModelSpec]:
+    from trimtab.server.models_file import SUFFIXES, read_models_file
+    from trimtab.server.specs import ModelSpec, specs_of_arguments
+
+    if file and arguments:
+        raise RequestError("--models names the models, so give no MODEL beside it")
+    arguments = arguments or _models_in_variable()
+    if not file and len(arguments) == 1 and arguments[0].lower().endswith(SUFFIXES):
+        file = Path(arguments[0])
+    specs = read_models_file(file, strict=strict) if file else specs_of_arguments(arguments, local=local)
+    default = DEFAULT_MODEL if local else ""  # A gateway asks its upstream.
+    specs = specs or [ModelSpec(default, default)]
+    if alias and len(specs) > 1:
+        raise RequestError("--alias is for one model; name each of several with NAME=MODEL")
+    return [replace(specs[0], name=alias)] if alias else specs
+
+
+def _models_in_variable() -> list[str]:
+    """Spaces divide models only if each is NAME=MODEL, since one path may hold spaces."""
+    value = os.environ.get("TRIMTAB_MODEL", "")
+    words = value.split()
+    return words if all("=" in word for word in words) else [value]
 
 
 @contextmanager
@@ -119,23 +182,3 @@ def _check_variables(command: Context) -> None:
             logging.getLogger(__name__).warning("%s is not a setting; did you mean %s?", name, likely)
     if os.environ.get("TRIMTAB_API_KEY") == "":
         raise RequestError("TRIMTAB_API_KEY is empty; give it a key, or unset it")
-
-
-@contextmanager
-def _local(source: str, limits: Limits, options: dict[str, Any]) -> Iterator[Backend]:
-    from trimtab.loading import load
-
-    with load(source, **options) as model:
-        from trimtab.server.local import LocalBackend
-
-        yield LocalBackend(model, limits)
-
-
-@contextmanager
-def _gateway(url: str, dialect: str, loading: dict[str, Any], options: dict[str, Any]) -> Iterator[Backend]:
-    from trimtab.backends.gateway import Gateway
-    from trimtab.text.infill.registry import resolve_template
-
-    template = loading.pop("infill_template")
-    refuse_model_flags(loading, "a gateway has none")
-    yield Gateway(url, dialect, infill_template=None if template is None else resolve_template(template), **options)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from trimtab.text.tool_calls import CallDelta
@@ -62,6 +62,8 @@ class Start:
     truncated: bool = False
     prompt: tuple[Token, ...] = ()  # Only with `echo`,
     prompt_text: str = ""  # as is this.
+    fingerprint: str = ""
+    reports_knobs: bool = False  # Whether the reply is to show `knobs`.
 
 
 @dataclass(frozen=True)
@@ -91,6 +93,15 @@ class Finish:
 
 
 Event: TypeAlias = Start | Delta | Finish
+
+
+def stamped(event: Event, fingerprint: str, *, reports_knobs: bool = False) -> Event:
+    """Adds what only the front end knows to each `Start`."""
+    if isinstance(event, Start):
+        return replace(event, fingerprint=fingerprint, reports_knobs=reports_knobs)
+    if isinstance(event, Finish) and event.start:
+        return replace(event, start=replace(event.start, fingerprint=fingerprint, reports_knobs=reports_knobs))
+    return event
 
 
 @dataclass(frozen=True)
@@ -185,6 +196,10 @@ class Result:
         return self.start.seed
 
     @property
+    def system_fingerprint(self) -> str:
+        return self.start.fingerprint
+
+    @property
     def warnings(self) -> tuple[str, ...]:
         return self.start.warnings
 
@@ -201,6 +216,7 @@ class Result:
         data = {
             "choices": [choice.to_dict() for choice in self.choices],
             "seed": self.seed,
+            "system_fingerprint": self.system_fingerprint,
             "knobs": self.start.knobs.to_dict(),
             "prompt_tokens": self.prompt_tokens,
             "cached_tokens": self.start.cached_tokens,

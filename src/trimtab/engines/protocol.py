@@ -80,6 +80,10 @@ class ModelInfo:
     generation_config: Mapping[str, Any] = field(default_factory=dict)  # Under transformers' names.
     files: tuple[Path, ...] = field(default=(), compare=False)  # Those of the weights.
 
+    @property
+    def size(self) -> int:
+        return sum(path.stat().st_size for path in self.files)
+
 
 @dataclass(frozen=True)
 class Runtime:

@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator, Mapping
 from typing import Protocol, TypeAlias
 
 from trimtab.apis.route import Call, ServedModel
+from trimtab.core.embeddings import EmbeddingRequest, Embeddings
 from trimtab.core.events import Delta, Event, Finish, Start
 
 Batch: TypeAlias = list[tuple[int, Event]]  # Each event with the place of its request in the call.
@@ -22,6 +23,8 @@ class Backend(Protocol):
 
     def generate(self, call: Call) -> AsyncGenerator[Batch, None]:
         """An error before the first batch is an HTTP error. Closing the generator cancels the call."""
+
+    async def embed(self, request: EmbeddingRequest) -> Embeddings: ...
 
     def gauges(self) -> Mapping[str, float]:
         """ "waiting" and "running" now; for a local model also "engine_seconds" and "sampling_seconds" so far."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import replace
 from functools import partial
@@ -16,13 +16,14 @@ from starlette.types import Receive, Scope, Send
 from trimtab.apis.body import Body, Json
 from trimtab.apis.openai.replies import error_shape
 from trimtab.apis.reply import Reply, compact, encoded
-from trimtab.apis.route import Call, Route, ServedModel, Work
-from trimtab.core.events import Event, Result
+from trimtab.apis.route import Call, EmbeddingCall, Outcome, Route, ServedModel, Unloading, Work
+from trimtab.core.events import Event, Result, stamped
 from trimtab.core.precedence import refuse_warnings
 from trimtab.errors import RequestError, TrimtabError, UnavailableError, brief
 from trimtab.server.backend import Backend, Batch, weight
 from trimtab.server.bodies import Parsed, parse
 from trimtab.server.metrics import CLIENT_GONE, Record
+from trimtab.server.recording import REPLAY_HEADER, RecordedRequest, as_replay
 from trimtab.server.service import Service
 
 T = TypeVar("T")
@@ -41,6 +42,9 @@ class Exchange:
         self._route: Route | None = None
         self._streaming: Reply | None = None  # Once a stream's headers are out.
         self._answered = False
+        self._added: Json = {}  # Fields for a reply that is not generated.
+        self._reports_knobs = False
+        self._transcript: RecordedRequest | None = None  # Of a request that is recorded or replayed.
 
     async def run_routes(self, routes: Sequence[Route]) -> None:
         self._route = routes[0]
@@ -83,17 +87,21 @@ class Exchange:
             if self._request.method == "POST":
                 parsed = await _maybe_in_thread(partial(parse, data, service.limits), large)
             self._route = route = next((route for route in routes if route.claims(parsed.fields)), routes[-1])
-            if not route.needs_model:
-                await self._reply_with(self._handle(route, parsed, service.models()[0]))
+            name = route.model_in(parsed.fields or self._request.query_params)
+            served = service.models.named(name)
+            if route.needs_model:
+                self._record.model = served.name
+            if not route.needs_model or (route.only_describes and served.engine):
+                await self._reply_with(self._handle(route, parsed, served), served)
                 return
-            async with service.backend_for(route.model_in(parsed.fields)) as backend:
+            async with service.models.using(name, parsed.fields.get("keep_alive")) as backend:
                 outcome = await _maybe_in_thread(partial(self._handle, route, parsed, backend.served), large)
-                if isinstance(outcome, Call):
-                    await self._while_client_waits(backend, outcome)
+                if isinstance(outcome, Call | EmbeddingCall):
+                    await self._run(backend, outcome, route.path, parsed.fields)
                 else:
-                    await self._reply_with(outcome)
+                    await self._reply_with(outcome, backend.served)
 
-    def _handle(self, route: Route, parsed: Parsed, served: ServedModel) -> Call | Work | Json:
+    def _handle(self, route: Route, parsed: Parsed, served: ServedModel) -> Outcome:
         body = Body(parsed.fields)
         asked = route.model_in(parsed.fields)
         if asked and route.needs_model and not served.answers_to(asked):
@@ -102,20 +110,39 @@ class Exchange:
         parsed.check_finite()
         if isinstance(outcome, Call | Work):
             self._service.limits.check(outcome.requests)
-        if isinstance(outcome, Call) or not (warnings := body.all_warnings()):
-            return outcome  # A call's requests carry its warnings, to which the backend may add.
-        if served.strict:
-            refuse_warnings(warnings)
+        # A call's requests carry its warnings, to which the backend may add.
+        if not isinstance(outcome, Call) and (warnings := body.all_warnings()):
+            if served.strict:
+                refuse_warnings(warnings)
+            self._added["warnings"] = warnings
+        return outcome
+
+    async def _reply_with(self, outcome: Outcome, served: ServedModel) -> None:
+        assert not isinstance(outcome, Call | EmbeddingCall)
         if isinstance(outcome, Work):
-            run = outcome.run
-            return replace(outcome, run=lambda: run() | {"warnings": warnings})
-        return outcome | {"warnings": warnings}
+            outcome = await asyncio.to_thread(outcome.run)
+        elif isinstance(outcome, Unloading):
+            await self._service.models.unload(served.name)
+            outcome = outcome.reply
+        await self._respond_json(200, encoded(compact(outcome | self._added if self._added else outcome)))
 
-    async def _reply_with(self, outcome: Call | Work | Json) -> None:
-        reply = await asyncio.to_thread(outcome.run) if isinstance(outcome, Work) else outcome
-        await self._respond_json(200, encoded(compact(reply)))
+    async def _run(self, backend: Backend, call: Call | EmbeddingCall, path: str, fields: Json) -> None:
+        """A replay is answered with what would have been recorded."""
+        recorder = self._service.recorder
+        seeds = self._request.headers.get(REPLAY_HEADER)
+        self._reports_knobs = fields.get("return_knobs") is True
+        if recorder or seeds is not None:
+            self._transcript = transcript = RecordedRequest.of(self._record.id, path, fields, call, backend.served)
+            if seeds is not None:
+                call = as_replay(call, seeds, transcript, backend.served)
+        work = partial(self._generate, backend, call) if isinstance(call, Call) else partial(self._embed, backend, call)
+        try:
+            await self._while_client_waits(work)
+        finally:
+            if recorder and seeds is None:
+                recorder.add(transcript, backend.served)
 
-    async def _while_client_waits(self, backend: Backend, call: Call) -> None:
+    async def _while_client_waits(self, work: Callable[[], Coroutine[None, None, None]]) -> None:
         async def until_gone() -> None:
             while (await self._request.receive())["type"] != "http.disconnect":
                 pass
@@ -123,7 +150,7 @@ class Exchange:
                 self._record.status = CLIENT_GONE
                 generating.cancel()
 
-        generating = asyncio.create_task(self._generate(backend, call))
+        generating = asyncio.create_task(work())
         watching = asyncio.create_task(until_gone())
         self._service.generating.add(generating)
         try:
@@ -135,16 +162,37 @@ class Exchange:
             watching.cancel()
             self._service.generating.discard(generating)
 
+    async def _embed(self, backend: Backend, call: EmbeddingCall) -> None:
+        embeddings = await backend.embed(call.request)
+        self._record.embedded_tokens = embeddings.prompt_tokens
+        if self._transcript:
+            self._transcript.see_embeddings(embeddings)
+        self._added["system_fingerprint"] = backend.served.fingerprint
+
+        def encode() -> bytes:
+            return encoded(compact(call.reply(embeddings) | self._added))
+
+        await self._respond_json(200, await _maybe_in_thread(encode, embeddings.vectors.size > _INLINE_TOKENS))
+
     async def _generate(self, backend: Backend, call: Call) -> None:
         async with aclosing(backend.generate(call)) as batches:
-            await (self._stream if call.stream else self._gather)(call, batches)
+            send = self._stream if call.stream else self._gather
+            await send(call, batches, partial(self._seen, backend))
 
-    async def _gather(self, call: Call, batches: AsyncGenerator[Batch, None]) -> None:
+    def _seen(self, backend: Backend, batch: Batch) -> Batch:
+        fingerprint = backend.served.fingerprint
+        batch = [(index, stamped(event, fingerprint, reports_knobs=self._reports_knobs)) for index, event in batch]
+        for index, event in batch:
+            self._record.see(index, event)
+            if self._transcript:
+                self._transcript.see(index, event)
+        return batch
+
+    async def _gather(self, call: Call, batches: AsyncIterator[Batch], seen: Callable[[Batch], Batch]) -> None:
         events: list[list[Event]] = [[] for _ in call.requests]
         held = 0
         async for batch in batches:
-            for index, event in batch:
-                self._record.see(index, event)
+            for index, event in seen(batch):
                 events[index].append(event)
                 held += weight(event)
             self._service.limits.hold("reply_tokens", held, "the reply has grown to {} tokens, so stream it")
@@ -154,15 +202,14 @@ class Exchange:
 
         await self._respond_json(200, await _maybe_in_thread(encode, held > _INLINE_TOKENS))
 
-    async def _stream(self, call: Call, batches: AsyncGenerator[Batch, None]) -> None:
+    async def _stream(self, call: Call, batches: AsyncIterator[Batch], seen: Callable[[Batch], Batch]) -> None:
         reply = call.reply
 
         def encode(batch: Batch) -> bytes:
             return encoded("".join(chunk for index, event in batch for chunk in reply.chunks(index, event)))
 
         async for batch in batches:
-            for index, event in batch:
-                self._record.see(index, event)
+            batch = seen(batch)
             large = sum(weight(event) for _, event in batch) > _INLINE_TOKENS
             data = await _maybe_in_thread(partial(encode, batch), large)
             if self._streaming is None:

@@ -32,6 +32,7 @@ class Limits:
     tokenize_size: int = _limit(2**20, "Characters to tokenize, or ids to detokenize, outside a plain prompt.")
     n: int = _limit(128, "Choices for one prompt.")
     prompts: int = _limit(512, "Prompts in one request.")
+    texts: int = _limit(2048, "Texts to embed in one request.")
     choices: int = _limit(2048, "Choices in one request, over all of its prompts.")
     queue: int = _limit(1024, "Prompts waiting for a slot; in a gateway, requests in flight.")
     reply_tokens: int = _limit(

@@ -16,6 +16,7 @@ from trimtab.backends.local.job import Job, one_call
 from trimtab.backends.local.moments import Moments
 from trimtab.backends.local.plan import Plan, Planner
 from trimtab.backends.local.writer import describe
+from trimtab.core.embeddings import EmbeddingRequest, Embeddings
 from trimtab.core.events import Delta, Event, Start, Token
 from trimtab.core.request import Request
 from trimtab.errors import RequestError, TrimtabError
@@ -48,6 +49,8 @@ class LocalBackend:
             stages=planner.stages,
             infill_template=model.infill_template.name if model.infill_template else None,
             created=int(time.time()),
+            size=engine.info.size,
+            setup=model.setup,
             strict=planner.strict,
             local=_Inspector(planner),
         )
@@ -73,6 +76,9 @@ class LocalBackend:
                 yield batch
         finally:
             inbox.cancel()
+
+    async def embed(self, request: EmbeddingRequest) -> Embeddings:
+        raise RequestError(f"{self.served.name} is not an embedding model; serve one beside it", param="model")
 
     def gauges(self) -> Mapping[str, float]:
         worker = self._model.worker

@@ -7,6 +7,7 @@ import re
 import secrets
 import time
 from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -17,28 +18,36 @@ from trimtab.core.events import Event, Finish, Start
 from trimtab.errors import KnobError, TrimtabError
 from trimtab.knobs.names import likely_knob, parse_key
 
+Family = TypeVar("Family", Counter, Histogram)
 CLIENT_GONE = 499  # As nginx logs it.
 _SECONDS = (0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 120)
 _BACKEND = {
+    "loaded": (GaugeMetricFamily, "1 for a model that is in memory, and 0 for one that is not."),
     "waiting": (GaugeMetricFamily, "Prompts that wait for a slot."),
     "running": (GaugeMetricFamily, "Choices that are being generated."),
     "engine_seconds": (CounterMetricFamily, "Time in the model's forward pass."),
     "sampling_seconds": (CounterMetricFamily, "Time in sampling, masks, detokenizing and stops."),
 }
+_MOST_SEEDS = 8  # In a log line.
 _log = logging.getLogger("trimtab.requests")
 
 
 class Metrics(Collector):
-    def __init__(self, gauges: Callable[[], Mapping[str, float]]) -> None:
-        self._gauges, self._registry = gauges, CollectorRegistry()
+    """`gauges` gives each model's. With `by_model`, every metric has a label for the model."""
+
+    def __init__(self, gauges: Callable[[], Mapping[str, Mapping[str, float]]], *, by_model: bool = False) -> None:
+        self.by_model = by_model
+        self._gauges = gauges
+        self._registry = CollectorRegistry()
         self._registry.register(self)
         ProcessCollector(registry=self._registry)
+        shared: dict[str, Any] = {"namespace": "trimtab", "registry": self._registry}
 
         def counter(name: str, description: str, *labels: str) -> Counter:
-            return Counter(name, description, labels, namespace="trimtab", registry=self._registry)
+            return Counter(name, description, self._with_model(labels, "model"), **shared)
 
         def histogram(name: str, description: str) -> Histogram:
-            return Histogram(name, description, namespace="trimtab", registry=self._registry, buckets=_SECONDS)
+            return Histogram(name, description, self._with_model((), "model"), buckets=_SECONDS, **shared)
 
         self.requests = counter("requests", "Requests that have ended.", "route", "status")
         self.refusals = counter("refusals", "Faults for which a request was refused.", "knob")
@@ -48,10 +57,22 @@ class Metrics(Collector):
         self.first_token = histogram("time_to_first_token_seconds", "From a request's arrival to its first token.")
         self.per_token = histogram("time_per_token_seconds", "For each choice, the mean time between its tokens.")
 
+    def series(self, metric: Family, model: str, *labels: object) -> Family:
+        values = self._with_model(tuple(map(str, labels)), model)
+        return metric.labels(*values) if values else metric
+
     def collect(self) -> Iterator[Metric]:
-        for name, value in self._gauges().items():
-            family, description = _BACKEND[name]
-            yield family(f"trimtab_{name}", description, value)
+        models = self._gauges()
+        for name, (kind, description) in _BACKEND.items():
+            family = kind(f"trimtab_{name}", description, labels=self._with_model((), "model"))
+            for model, gauges in models.items():
+                if name in gauges:
+                    family.add_metric(self._with_model((), model), gauges[name])
+            if family.samples:
+                yield family
+
+    def _with_model(self, labels: tuple[str, ...], model: str) -> tuple[str, ...]:
+        return (*labels, model) if self.by_model else labels
 
     def render(self) -> bytes:
         return generate_latest(self._registry)
@@ -63,6 +84,8 @@ class Record:
     def __init__(self, metrics: Metrics, method: str, route: str, given_id: str) -> None:
         self.id = given_id if re.fullmatch(r"[\w.:-]{1,128}", given_id, re.ASCII) else secrets.token_hex(8)
         self.status = 200
+        self.model = ""  # Only ever one that is served, so that a client cannot make up labels.
+        self.embedded_tokens = 0
         self._metrics, self._method, self._route, self._began = metrics, method, route, time.monotonic()
         self._starts: dict[int, Start] = {}
         self._output = 0
@@ -70,19 +93,19 @@ class Record:
 
     def see(self, index: int, event: Event) -> None:
         if isinstance(event, Start):
-            self._metrics.first_token.observe(time.monotonic() - self._began)
+            self._series(self._metrics.first_token).observe(time.monotonic() - self._began)
             self._starts[index] = event
         elif isinstance(event, Finish):
             self._starts[index] = event.start or self._starts[index]
             self._output += event.tokens
             if event.tokens > 1:
-                self._metrics.per_token.observe(event.seconds / (event.tokens - 1))
+                self._series(self._metrics.per_token).observe(event.seconds / (event.tokens - 1))
 
     def fail(self, error: TrimtabError, dialect: Dialect | None) -> None:
         self.status = error.status
         keys = [fault.key for fault in error.faults] if isinstance(error, KnobError) else [error.param or ""]
         for knob in filter(None, (_knob_for(key, dialect) for key in keys[:32])):
-            self._metrics.refusals.labels(knob).inc()
+            self._series(self._metrics.refusals, knob).inc()
         # The message of a refusal may quote the prompt.
         cause = str(error) if error.status >= 500 else " ".join(filter(None, (error.code, (error.param or "")[:100])))
         self._notes.append(f"error={cause or 'invalid_request'!r}")
@@ -90,20 +113,31 @@ class Record:
     def end(self, *, routine: bool = False) -> None:
         """A `routine` request, such as a probe or a move of a slider, is logged only if it fails or debugging is on."""
         metrics, starts = self._metrics, self._starts.values()
-        metrics.requests.labels(self._route, self.status).inc()
+        self._series(metrics.requests, self._route, self.status).inc()
         words = [self._method, self._route, str(self.status), f"{time.monotonic() - self._began:.3f}s", f"id={self.id}"]
+        if self.model and metrics.by_model:
+            words.append(f"model={self.model}")
+        if self.embedded_tokens:
+            self._series(metrics.prompt_tokens).inc(self.embedded_tokens)
+            words.append(f"prompt={self.embedded_tokens}")
         if starts:
             prompt, cached = sum(start.prompt_tokens for start in starts), sum(start.cached_tokens for start in starts)
-            metrics.prompt_tokens.inc(prompt)
-            metrics.cached_tokens.inc(cached)
-            metrics.output_tokens.inc(self._output)
+            self._series(metrics.prompt_tokens).inc(prompt)
+            self._series(metrics.cached_tokens).inc(cached)
+            self._series(metrics.output_tokens).inc(self._output)
             words.append(f"prompt={prompt} cached={cached} output={self._output}")
+            seeds = [str(self._starts[index].seed) for index in sorted(self._starts)]
+            shown = seeds if len(seeds) <= _MOST_SEEDS else [*seeds[:_MOST_SEEDS], "…"]
+            words.append(f"seed={','.join(shown)}")
             words += dict.fromkeys(f"warning={warning!r}" for start in starts for warning in start.warnings)
         level = logging.ERROR if self.status >= 500 else logging.INFO
         _log.log(logging.DEBUG if routine and self.status == 200 else level, " ".join(words + self._notes))
 
     def log_body(self, data: bytearray) -> None:
         _log.info("id=%s body=%r", self.id, data.decode(errors="replace"))
+
+    def _series(self, metric: Family, *labels: object) -> Family:
+        return self._metrics.series(metric, self.model, *labels)
 
 
 def _knob_for(key: str, dialect: Dialect | None) -> str | None:

@@ -32,7 +32,7 @@ def pages(service: Service, routes: RouteTable) -> dict[str, Page]:
         return _json({"status": "ok"})
 
     async def ready() -> Content:
-        if service.draining or not await service.backend.ready():
+        if service.draining or not await service.models.ready():
             raise UnavailableError("the server is shutting down" if service.draining else "the model is not answering")
         return await health()
 

@@ -77,11 +77,12 @@ class Server(uvicorn.Server):
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         service = self._service
         url = url_of(self._listener)
-        await service.backend.start()
+        await service.models.start()
         if service.access.api_key is None and not ipaddress.ip_address(self._listener.getsockname()[0]).is_loopback:
             _log.warning("Anyone who can reach %s can use the model. Set TRIMTAB_API_KEY to require a key.", url)
         await super().startup(sockets)
-        _log.info("Serving %s at %s (the playground; OpenAI's API is under /v1)", service.backend.served.name, url)
+        names = ", ".join(model.name for model in service.models.listing())
+        _log.info("Serving %s at %s (the playground; OpenAI's API is under /v1)", names, url)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         service = self._service
@@ -92,7 +93,7 @@ class Server(uvicorn.Server):
         await super().shutdown(sockets)
         deadline.cancel()
         service.abort()  # A second Ctrl-C has left some.
-        await service.backend.close()
+        await service.models.close()
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:

@@ -123,7 +123,8 @@ def _message(message: OllamaMessage) -> Json:
 
 def _chats(served: ServedModel) -> bool:
     """A gateway must suppose so."""
-    return served.tokenizer is None or served.info.chat_template is not None
+    is_gateway = served.loaded and served.tokenizer is None and not served.dimensions
+    return is_gateway or served.info.chat_template is not None
 
 
 def _thinking(fields: _OllamaBody, served: ServedModel) -> Json:
@@ -160,7 +161,7 @@ def _parameter_size(count: int) -> str:
     return f"{count / 1e6:.0f}M" if count else ""
 
 
-def _listed(served: ServedModel) -> Json:
+def listed(served: ServedModel) -> Json:
     return {
         "name": served.name,
         "model": served.name,
@@ -172,7 +173,7 @@ def _listed(served: ServedModel) -> Json:
 
 
 def _tags(body: Body, served: ServedModel) -> Json:
-    return {"models": list(map(_listed, served.all_models()))}
+    return {"models": list(map(listed, served.all_models()))}
 
 
 def _show(body: Body, served: ServedModel) -> Json:
@@ -186,6 +187,8 @@ def _show(body: Body, served: ServedModel) -> Json:
     family = served.info.architecture
     inserts = served.infill_template is not None
     able = {"completion": True, "tools": _chats(served), "insert": inserts, "thinking": bool(served.stages)}
+    if served.dimensions:
+        able = dict.fromkeys(able, False) | {"embedding": True}
     # Clients search the template for these words, to learn what they may send.
     template = {"{{ .Tools }}": able["tools"], "{{ .Prompt }}": True, "{{ .Suffix }}": inserts}
     return {
@@ -197,6 +200,7 @@ def _show(body: Body, served: ServedModel) -> Json:
             "general.architecture": family,
             "general.parameter_count": served.info.parameters,
             f"{family}.context_length": served.context,
+            **({f"{family}.embedding_length": served.dimensions} if served.dimensions else {}),
         },
         "capabilities": [name for name, has in able.items() if has],
         "modified_at": timestamp(served.created),
@@ -228,7 +232,16 @@ ROUTES = (
         dialect=GENERATE,
         reply=OllamaLine,
     ),
-    Route("POST", "/api/show", _show, error_shape, "A model's details", body=ShowBody, model_fields=("model", "name")),
+    Route(
+        "POST",
+        "/api/show",
+        _show,
+        error_shape,
+        "A model's details",
+        body=ShowBody,
+        model_fields=("model", "name"),
+        only_describes=True,
+    ),
     Route("GET", "/api/tags", _tags, error_shape, "The models, as Ollama lists them", needs_model=False),
     Route("GET", "/api/version", _version, error_shape, "The version of Ollama's API", needs_model=False),
 )

@@ -141,7 +141,7 @@ class _ChoicesReply(Reply):
 
     def __init__(self, model: str, *, include_usage: bool = False, usage_at_finish: bool = False) -> None:
         """`include_usage` adds a chunk without choices, which Mistral's clients cannot take."""
-        identity = f"{self.prefix}-{secrets.token_hex(12)}"
+        self.id = identity = f"{self.prefix}-{secrets.token_hex(12)}"
         self._head: Completion = {"id": identity, "created": int(time.time()), "model": model}
         self._include_usage = include_usage
         self._usage_at_finish = usage_at_finish
@@ -174,6 +174,8 @@ class _ChoicesReply(Reply):
     def chunks(self, index: int, event: Event) -> Iterator[str]:
         if isinstance(event, Start):
             self._starts[index] = event
+            if event.fingerprint:  # In every chunk, since clients keep that of the last.
+                self._head["system_fingerprint"] = event.fingerprint
             for number in range(index * event.knobs.n, (index + 1) * event.knobs.n):
                 opening: Completion = {"choices": [_choice(number, self._opening(number, event))]}
                 yield self._chunk({**opening, **notes(event)})

@@ -19,10 +19,12 @@ from trimtab.backends.gateway.merging import merged
 from trimtab.backends.gateway.plan import Plan, Planner
 from trimtab.backends.gateway.relay import Relay
 from trimtab.backends.gateway.transport import Transport
+from trimtab.core.embeddings import EmbeddingRequest, Embeddings
 from trimtab.core.events import Event, Start
 from trimtab.errors import ModelError, OverloadedError, UpstreamError, bad_field
 from trimtab.knobs import Knobs
 from trimtab.text.infill.template import InfillTemplate
+from trimtab.version import VERSION
 
 _UNNAMED = "upstream"
 _log = logging.getLogger(__name__)
@@ -37,6 +39,7 @@ class Gateway:
         dialect: str,
         *,
         model: str | None = None,
+        name: str | None = None,
         preset: Knobs | None = None,
         infill_template: InfillTemplate | None = None,
         strict: bool = False,
@@ -45,25 +48,27 @@ class Gateway:
     ) -> None:
         if dialect not in UPSTREAM_NAMES:
             raise bad_field("upstream_dialect", dialect, f"must be one of {', '.join(UPSTREAM_NAMES)}")
-        for name, value in (("timeout", timeout), ("most_running", most_running)):
+        for option, value in (("timeout", timeout), ("most_running", most_running)):
             if not 0 < value < float("inf"):
-                raise bad_field(name, value, "must be a number > 0")
+                raise bad_field(option, value, "must be a number > 0")
         preset = preset or Knobs()
         self._address = Address(url, os.environ.get(KEY_VARIABLE, ""))
         self._transport = Transport(self._address, timeout)
         self._upstream = DIALECTS[dialect].connect(self._transport.fetch)
         self._planner = Planner(self._upstream, preset, infill_template, strict)
         self._model, self._most_running = model, most_running
+        self._name = name or model  # As the gateway's own clients know it.
         self._remote: Remote | None = None  # None until the upstream has answered, and again once it is lost.
         self._admitted = self._running = 0
         self._trouble: str | None = None
         self.served = ServedModel(
-            model or _UNNAMED,
+            self._name or _UNNAMED,
             slots=most_running,
             engine=dialect,
             defaults=preset,
             infill_template=infill_template.name if infill_template else None,
             created=int(time.time()),
+            setup={"engine": dialect, "trimtab": VERSION, "defaults": preset.to_dict()},
             strict=strict,
         )
 
@@ -111,6 +116,13 @@ class Gateway:
                             started.add(index)
                         if events:
                             yield [(index, event) for event in events]
+
+    async def embed(self, request: EmbeddingRequest) -> Embeddings:
+        from trimtab.backends.gateway.embeddings import embed  # It alone needs NumPy.
+
+        with self._watching(), self._admitting(1):
+            remote = self._remote or await self._describe()
+            return await embed(self._transport, self.served.engine, remote.name, request)
 
     async def _choice(
         self, index: int, plan: Plan, remote: Remote, choice: int
@@ -176,8 +188,10 @@ class Gateway:
     async def _describe(self) -> Remote:
         self._remote = remote = await self._upstream.describe(self._model)
         name, slots = self._address.redacted(remote.name or _UNNAMED), remote.slots or self._most_running
+        described = {"upstream_model": name, "context": remote.context, "quantization": remote.info.quantization}
+        setup = {**self.served.setup, **described}
         self.served = replace(
-            self.served, name=self._model or name, context=remote.context, slots=slots, info=remote.info
+            self.served, name=self._name or name, setup=setup, context=remote.context, slots=slots, info=remote.info
         )
         return remote
 

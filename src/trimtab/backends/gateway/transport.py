@@ -59,6 +59,12 @@ class Transport:
             ):
                 return await _read(response, LARGEST_EVENT)
 
+    async def post(self, path: str, body: Json) -> bytes:
+        """A whole reply that takes work, with the patience and the retries of a stream."""
+        with self._own_errors():
+            async with await self._ask(path, body, ATTEMPTS) as response:
+                return await _read(response, LARGEST_EVENT)
+
     @asynccontextmanager
     async def stream(self, path: str, body: Json) -> AsyncIterator[Stream]:
         """Leaving before the stream's end closes its connection, which tells the upstream to stop."""

@@ -26,7 +26,7 @@ _open_call: ContextVar[int | None] = ContextVar("open_call", default=None)
 @contextmanager
 def one_call() -> Iterator[None]:
     """The jobs that are made inside share one place in the queue. Any other job is a call of its own."""
-    token = _open_call.set(next(_call_ids))
+    token = _open_call.set(_open_call.get() or next(_call_ids))
     try:
         yield
     finally:

@@ -9,9 +9,9 @@ from contextlib import ExitStack, contextmanager
 from queue import SimpleQueue
 from typing import Self, TypeVar
 
-from trimtab.backends.local.job import Job
+from trimtab.backends.local.job import Job, one_call
 from trimtab.backends.local.plan import Plan
-from trimtab.core.events import Delta, Event, Result
+from trimtab.core.events import Delta, Event, Result, stamped
 from trimtab.errors import GenerationError, TrimtabError
 
 T = TypeVar("T")
@@ -39,11 +39,12 @@ class Stream:
     `mailbox` and `poll` are for `AsyncStream`, and may change in any release.
     """
 
-    def __init__(self, plan: Plan, submit: Callable[[Job], None]) -> None:
+    def __init__(self, plan: Plan, submit: Callable[[Job], None], fingerprint: str = "") -> None:
         self.seed = plan.seed
         self.warnings = tuple(plan.warnings)
         self.mailbox = Mailbox()
         self._submit = submit  # Its model stays open for as long as this is held.
+        self._fingerprint = fingerprint
         self._events: list[Event] = []
         self._ended = False
         self._closed = False
@@ -99,7 +100,7 @@ class Stream:
             self._ended = True
             self._error = item
             return None
-        self._events.append(item)
+        self._events.append(stamped(item, self._fingerprint))
         return item
 
     @contextmanager
@@ -113,7 +114,7 @@ class Stream:
 
 def results_of(start: Callable[[T], Stream], prompts: Sequence[T]) -> list[Result]:
     """All the prompts are generated together. If one fails, the others are cancelled."""
-    with ExitStack() as stack:
+    with ExitStack() as stack, one_call():
         streams = []
         for index, prompt in enumerate(prompts):
             with naming_prompt(index):

@@ -121,7 +121,7 @@ class Weights:
     def pools(self) -> bool:
         """Whether the file says how its tokens' vectors become one."""
         kinds = (llama.LLAMA_POOLING_TYPE_MEAN, llama.LLAMA_POOLING_TYPE_CLS, llama.LLAMA_POOLING_TYPE_LAST)
-        return self.metadata(f"{self.metadata('general.architecture')}.pooling_type") in map(str, kinds)
+        return self.metadata(f"{self.metadata('general.architecture')}.pooling_type") in set(map(str, kinds))
 
     @property
     def trained_context(self) -> int | None:

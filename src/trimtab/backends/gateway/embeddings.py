@@ -1,0 +1,79 @@
+"""Embeddings from an upstream: by Ollama's own route, which alone can be told not to truncate, or else by OpenAI's."""
+
+from __future__ import annotations
+
+import base64
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trimtab.apis.body import Json
+from trimtab.apis.ollama.embeddings import EMBED_PATH, Embedded
+from trimtab.apis.openai.embeddings import EMBEDDINGS_PATH, EmbeddingList
+from trimtab.apis.upstream import ErrorFrame, broken, parse
+from trimtab.backends.gateway.failures import TOO_LONG, refusal
+from trimtab.backends.gateway.transport import Transport
+from trimtab.core.embeddings import EmbeddingRequest, Embeddings, shortened_to
+from trimtab.errors import UpstreamError
+
+_TEXTS_AT_ONCE = 128  # So that a reply stays well within the largest that is read.
+
+
+async def embed(transport: Transport, dialect: str, model: str | None, request: EmbeddingRequest) -> Embeddings:
+    """`dimensions` is applied here, since some upstreams ignore it."""
+    rows = []
+    tokens = 0
+    for start in range(0, len(request.texts), _TEXTS_AT_ONCE):
+        part = replace(request, texts=request.texts[start : start + _TEXTS_AT_ONCE])
+        vectors, count = await _embed_part(transport, dialect, model, part)
+        if len(vectors) != len(part.texts):
+            raise broken(f"has {len(vectors)} vectors for {len(part.texts)} texts")
+        rows += vectors
+        tokens += count
+    if len(set(map(len, rows))) > 1 or not all(len(row) and np.isfinite(row).all() for row in rows):
+        raise broken("has vectors of different lengths, or with values that are not numbers")
+    return Embeddings(shortened_to(np.array(rows), request.dimensions), tokens)
+
+
+async def _embed_part(
+    transport: Transport, dialect: str, model: str | None, request: EmbeddingRequest
+) -> tuple[list[NDArray[np.float32]], int]:
+    body: Json = {"input": list(request.texts), **({"model": model} if model else {})}
+    if dialect == "ollama":
+        body["truncate"] = request.truncate
+    else:
+        body["encoding_format"] = "base64"
+    if dialect == "vllm" and request.truncate:
+        body["truncate_prompt_tokens"] = -1
+    try:
+        payload = await transport.post(EMBED_PATH if dialect == "ollama" else EMBEDDINGS_PATH, body)
+    except UpstreamError as error:
+        if error.code == TOO_LONG and request.truncate:
+            error.args = (f"{error} (this upstream cannot be asked to truncate)",)
+        raise
+    try:
+        return _read_ollama(payload) if dialect == "ollama" else _read_openai(payload)
+    except ErrorFrame:
+        raise refusal(None, payload, transport.address.redacted) from None
+
+
+def _read_ollama(payload: bytes) -> tuple[list[NDArray[np.float32]], int]:
+    reply = parse(Embedded, payload)
+    return list(map(_vector, reply.get("embeddings", ()))), reply.get("prompt_eval_count", 0)
+
+
+def _read_openai(payload: bytes) -> tuple[list[NDArray[np.float32]], int]:
+    reply = parse(EmbeddingList, payload)
+    entries = sorted(reply.get("data", ()), key=lambda entry: entry["index"])
+    return [_vector(entry["embedding"]) for entry in entries], (reply.get("usage") or {}).get("prompt_tokens", 0)
+
+
+def _vector(written: list[float] | str) -> NDArray[np.float32]:
+    if isinstance(written, list):
+        with np.errstate(over="ignore"):
+            return np.array(written, np.float32)
+    try:
+        return np.frombuffer(base64.b64decode(written, validate=True), "<f4")
+    except ValueError:
+        raise broken("has a vector that is not float32 in base64") from None

@@ -1,0 +1,1 @@
+"""`trimtab replay`: making recorded requests again, and saying what differs."""

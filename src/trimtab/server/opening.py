@@ -1,0 +1,135 @@
+"""From a model's name and options to a backend: now, or whenever a pool asks for it."""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+import time
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, contextmanager, suppress
+from dataclasses import fields
+from functools import partial
+from typing import TypeAlias, TypeVar
+
+from trimtab import loading
+from trimtab.apis.route import ServedModel
+from trimtab.engines.protocol import EngineOptions
+from trimtab.errors import EmbeddingModelError, ModelError
+from trimtab.server.backend import Backend
+from trimtab.server.limits import Limits
+from trimtab.server.pool import Loadable, ModelPool
+from trimtab.server.specs import ModelSpec
+
+T = TypeVar("T")
+Opening: TypeAlias = Callable[[ModelSpec, Executor | None], AbstractContextManager[Backend]]
+_EMBEDDER_OPTIONS = {option.name for option in fields(EngineOptions)} - {"slots", "draft"}
+
+
+@contextmanager
+def local_backend(spec: ModelSpec, engine_thread: Executor | None, *, limits: Limits) -> Iterator[Backend]:
+    """A language model or an embedding model, whichever its files say that it is."""
+    with ExitStack() as stack:
+        backend = None
+        if not _is_embedding_checkpoint(spec.source):
+            with suppress(EmbeddingModelError):
+                backend = _generating(spec, limits, engine_thread, stack)
+        yield backend or _embedding(spec, limits, engine_thread, stack)
+
+
+@contextmanager
+def gateway_backend(
+    spec: ModelSpec, engine_thread: Executor | None, *, url: str, dialect: str, timeout: float, limits: Limits
+) -> Iterator[Backend]:
+    from trimtab.backends.gateway import Gateway
+
+    yield Gateway(
+        url,
+        dialect,
+        model=spec.source or None,
+        name=spec.name or None,
+        preset=spec.knobs,
+        infill_template=loading.read_infill_template(spec.options.get("infill_template")),
+        strict=spec.strict,
+        timeout=timeout,
+        most_running=limits.queue,
+    )
+
+
+@contextmanager
+def pool_of(
+    specs: Sequence[ModelSpec], opening: Opening, most_loaded: int, keep_alive: float, limits: Limits
+) -> Iterator[ModelPool]:
+    """`keep_alive` is for the models that have none of their own."""
+    with new_engine_thread() as engine_thread:
+        models = [
+            Loadable(
+                ServedModel(spec.name, loaded=False, created=int(time.time()), strict=spec.strict),
+                partial(_started, partial(opening, spec, engine_thread)),
+                keep_alive if spec.keep_alive is None else spec.keep_alive,
+            )
+            for spec in specs
+        ]
+        yield ModelPool(models, most_loaded, limits)
+
+
+def _is_embedding_checkpoint(source: str) -> bool:
+    from trimtab.engines.embedding.recipe import has_recipe  # A gateway does without the Hub's client.
+
+    try:
+        return has_recipe(source)
+    except (ModelError, OSError, RuntimeError):
+        return False  # Loading it will say what is wrong.
+
+
+def _generating(spec: ModelSpec, limits: Limits, engine_thread: Executor | None, stack: ExitStack) -> Backend:
+    model = stack.enter_context(loading.load(spec.source, preset=spec.knobs, strict=spec.strict, **spec.options))
+    from trimtab.server.local import LocalBackend  # Only now: `load` imports its parts while the engine is busy.
+
+    model.name = spec.name
+    model.worker.engine_thread = engine_thread
+    return LocalBackend(model, limits)
+
+
+def _embedding(spec: ModelSpec, limits: Limits, engine_thread: Executor | None, stack: ExitStack) -> Backend:
+    from trimtab.embedder import load_embedder
+    from trimtab.server.embedding import EmbeddingBackend
+
+    options = {key: value for key, value in spec.options.items() if key in _EMBEDDER_OPTIONS}
+    if spec.shares_context:
+        options.pop("context", None)  # It was meant for the language models beside it.
+    embedder = stack.enter_context(load_embedder(spec.source, **options))
+    embedder.name = spec.name
+    engine_thread = engine_thread or stack.enter_context(new_engine_thread())
+    return EmbeddingBackend(embedder, engine_thread, limits, strict=spec.strict)
+
+
+def new_engine_thread() -> Executor:
+    return ThreadPoolExecutor(1, "trimtab-engine")
+
+
+@asynccontextmanager
+async def _started(opening: Callable[[], AbstractContextManager[Backend]]) -> AsyncIterator[Backend]:
+    stack = ExitStack()
+    backend = await _on_a_daemon_thread(lambda: stack.enter_context(opening()))
+    try:
+        await backend.start()
+        yield backend
+    finally:
+        await backend.close()
+        await asyncio.to_thread(stack.close)
+
+
+async def _on_a_daemon_thread(work: Callable[[], T]) -> T:
+    """A download cannot be cancelled, and the process must not wait for it to exit."""
+    future = Future[T]()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="trimtab-loader", daemon=True).start()
+    return await asyncio.wrap_future(future)

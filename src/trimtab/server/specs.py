@@ -1,0 +1,97 @@
+"""`ModelSpec`: a model's name on a server, and how to load it."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
+from typing import Any
+
+from trimtab.engines.protocol import EngineOptions
+from trimtab.errors import RequestError, bad_field, brief
+from trimtab.knobs import Knobs
+from trimtab.loading import check_text_options, name_of, read_chat_format, read_infill_template
+
+NAME = re.compile(r"\w[\w.:@+/-]*")
+ENGINE_KEYS = tuple(option.name for option in fields(EngineOptions))
+PATH_OPTIONS = {"infill_template", "chat_format", "draft"}
+OPTIONS = (*ENGINE_KEYS, "chat_template", "chat_format", "infill_template", "reasoning_markers", "draft")
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """`options` are for `load`, and `knobs` are its preset."""
+
+    name: str
+    source: str
+    options: Mapping[str, Any] = field(default_factory=dict)
+    knobs: Knobs = field(default_factory=Knobs)
+    keep_alive: float | None = None  # Seconds.
+    strict: bool = False
+    shares_context: bool = False  # Whether its context is from a flag that is for several models.
+
+    def over(self, options: Mapping[str, Any], knobs: Knobs, *, strict: bool, several: bool) -> ModelSpec:
+        """With the command's flags filling in what it leaves unset."""
+        return replace(
+            self,
+            options={**options, **self.options},
+            knobs=self.knobs.over(knobs),
+            strict=strict,
+            shares_context=several and "context" not in self.options,
+        )
+
+    def check(self) -> None:
+        """Raises what can be known to be wrong without fetching or loading the model."""
+        is_path = self.source.startswith((".", "/", "~")) or self.source.endswith(".gguf")
+        if is_path and ":" not in self.source and not _exists(self.source):
+            raise bad_field("model", self.source, "there is no such file or folder")
+        EngineOptions(**{key: self.options[key] for key in ENGINE_KEYS if key in self.options})
+        check_text_options(self.options.get("chat_template"), self.options.get("reasoning_markers"))
+        read_chat_format(self.options.get("chat_format"))
+        read_infill_template(self.options.get("infill_template"))
+
+    def to_data(self) -> dict[str, Any]:
+        """For a recording, which may be replayed from another folder."""
+        options = {key: value for key, value in self.options.items() if value is not None}
+        if self.shares_context:
+            options["shares_context"] = True
+        for key in options.keys() & PATH_OPTIONS:
+            options[key] = counted_from(Path.cwd(), options[key])
+        return {"model": counted_from(Path.cwd(), self.source), "knobs": self.knobs.to_dict(), **options}
+
+
+def spec_of_data(name: str, data: Mapping[str, Any]) -> ModelSpec:
+    """Only the command line can let a model run code of its own, since a recording may be anyone's."""
+    options = {key: data[key] for key in OPTIONS if key in data and key != "trust_remote_code"}
+    if not isinstance(data.get("model"), str) or not isinstance(data.get("knobs"), dict):
+        raise RequestError(f"the recording does not say how to load {brief(name)}")
+    return ModelSpec(name, data["model"], options, Knobs(**data["knobs"]), shares_context="shares_context" in data)
+
+
+def specs_of_arguments(arguments: Sequence[str], *, local: bool = True) -> list[ModelSpec]:
+    """Each is MODEL or NAME=MODEL. A path may hold an equals sign of its own."""
+    specs: dict[str, ModelSpec] = {}
+    for argument in arguments:
+        name, equals, source = argument.partition("=")
+        if not equals or _exists(argument) or argument.startswith((".", "/", "~")):
+            name = name_of(argument) if local else argument
+            source = argument
+        elif not (NAME.fullmatch(name) and source):
+            raise bad_field("MODEL", argument, "must be MODEL or NAME=MODEL, with no space in the name")
+        if name in specs:
+            raise RequestError(f"two models are named {brief(name)}; tell them apart with NAME=MODEL")
+        specs[name] = ModelSpec(name, source)
+    return list(specs.values())
+
+
+def counted_from(folder: Path, name: str) -> str:
+    """A path, made absolute. What is not there stays as it is, since it may be a Hub id."""
+    path = os.path.normpath(folder / os.path.expanduser(name))  # noqa: PTH111 - it never raises.
+    is_path = name.startswith(("./", "../")) or _exists(path)
+    return path if is_path else name
+
+
+def _exists(path: str) -> bool:
+    return os.path.exists(os.path.expanduser(path))  # noqa: PTH110, PTH111 - unlike pathlib's, these never raise.

@@ -1,0 +1,205 @@
+import json
+import re
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import httpx
+import pytest
+
+from tests.cli.conftest import trimtab_command  # noqa: F401 - a fixture.
+from tests.conftest import SMOL
+from tests.embedding.reference import MINILM
+from tests.scripted import scripted_model
+from tests.serving import serve, serve_process, wait_until
+from trimtab import Knobs
+from trimtab.server.access import Access
+from trimtab.server.recording import Recorder
+
+HI = [{"role": "user", "content": "Name a tree."}]
+CITY = {"type": "object", "properties": {"password": {"enum": ["Oslo", "Lima"]}}, "required": ["password"]}
+TOOLS = [{"type": "function", "function": {"name": "f", "parameters": CITY}}]
+TRAFFIC = [
+    ("/v1/chat/completions", {"messages": HI, "stream": True}),
+    ("/v1/chat/completions", {"messages": HI, "tools": TOOLS, "tool_choice": "required", "max_tokens": 30}),
+    ("/v1/completions", {"prompt": ["Rain", "Snow falls"], "n": 2, "min_p": 0.05}),
+    ("/v1/responses", {"input": "Hi", "temperature": 1.2}),
+    ("/api/generate", {"prompt": "Why?", "options": {"seed": 5, "temperature": 1.2}}),
+    ("/completion", {"prompt": "One, two", "dry_multiplier": 0.8, "seed": -1}),
+    ("/generate", {"inputs": "A", "parameters": {"do_sample": True}}),
+    ("/generate", {"text": "B", "sampling_params": {"regex": "[a-z ]+"}}),
+]
+
+
+@pytest.fixture
+def replay(trimtab_command, tmp_path):  # noqa: F811
+    return lambda *arguments: trimtab_command("replay", tmp_path / "traffic.jsonl", *arguments)
+
+
+@pytest.fixture
+def server(tmp_path):
+    """A scripted model's server, which records if asked to."""
+
+    @contextmanager
+    def running(*, record=False, knobs=None, access=None, **options):
+        recorder = Recorder(tmp_path / "traffic.jsonl", {}) if record else None
+        with (
+            scripted_model(options.pop("reply", None), preset=Knobs(max_tokens=40, **knobs or {}), **options) as model,
+            serve(model, recorder=recorder, access=access or Access()) as url,
+            httpx.Client(base_url=url, trust_env=False, timeout=60) as client,
+        ):
+            client.engine = model.engine
+            yield client
+        if recorder:
+            recorder.close()
+
+    return running
+
+
+def test_mixed_traffic_on_real_models_replays_after_a_restart_and_a_new_preset_is_named(replay, tmp_path):
+    file = tmp_path / "traffic.jsonl"
+    settings = {"threads": 1, "context": 512, "slots": 4, "max_tokens": 6, "temperature": 0.7, "record": file}
+    with (
+        serve_process(model=f"chat={SMOL} embed={MINILM}", **settings) as (process, url),
+        httpx.Client(base_url=url, trust_env=False, timeout=300) as client,
+        ThreadPoolExecutor(9) as pool,
+    ):
+        traffic = [*TRAFFIC, ("/v1/embeddings", {"model": "embed", "input": ["a", "b"]})]
+        assert {reply.status_code for reply in pool.map(lambda each: client.post(each[0], json=each[1]), traffic)} == {
+            200
+        }
+        last = client.post("/v1/completions", json={"prompt": "Once upon", "seed": 3}).json()
+        process.terminate()
+        assert process.wait() == 0
+    status, out, _ = replay("--slots", 1)
+    assert (status, out.splitlines()[-1]) == (0, "10 of 10 requests are identical.")
+
+    (tmp_path / "hot.yaml").write_text("temperature: 3\nmax_tokens: 6")
+    status, out, _ = replay(last["id"], "--preset", tmp_path / "hot.yaml")
+    assert (status, bool(re.search(r"/v1/completions: differs at token \d", out))) == (3, True)
+    assert "cause: the server's defaults (its preset and knob flags) changed: temperature was 0.7, and is 3" in out
+
+
+def test_every_api_gives_the_fingerprint_and_on_request_the_knobs(server):
+    with server(knobs={"top_k": 7}) as client:
+        replies = [client.post(path, json=body | {"return_knobs": True}).text for path, body in TRAFFIC]
+        plain = client.post("/v1/completions", json={"prompt": "a"}).json()
+        chunks = re.findall(r"data: (\{.*)", replies[0])
+    for reply in [*replies, *chunks]:
+        assert f'"system_fingerprint":"{plain["system_fingerprint"]}"' in reply
+    for reply in replies:
+        assert re.search(r'"knobs":\{[^}]*"top_k":7', reply)
+        assert "return_knobs" not in reply
+    assert "knobs" not in plain
+
+
+def test_the_fingerprint_follows_what_can_change_a_text():
+    def fingerprint(**options):
+        with scripted_model(**options) as model:
+            assert model.complete("a").system_fingerprint == model.system_fingerprint
+            return model.system_fingerprint
+
+    assert fingerprint() == fingerprint(slots=1, name="other")
+    changes = [{}, {"preset": Knobs(top_k=2)}, {"context": 99}, {"chat_template": "x"}, {"repeatable": False}]
+    assert len({fingerprint(**change) for change in changes}) == len(changes)
+
+
+def test_other_weights_are_named_and_a_copy_of_the_same_is_not(server, replay, tmp_path):
+    for name, byte in (("old", b"a"), ("copy", b"a"), ("new", b"b")):
+        (tmp_path / name).write_bytes(bytes(2**21) + byte * 2**15 + bytes(2**21))
+    with server(record=True, reply="Hello there", files=(tmp_path / "old",)) as client:
+        client.post("/v1/completions", json={"prompt": "a"}, headers={"x-request-id": "mine"})
+    with server(reply="Hello there", files=(tmp_path / "copy",)) as client:
+        assert replay("--server", client.base_url).out.endswith("1 of 1 requests are identical.\n")
+    with server(reply="Hello world", files=(tmp_path / "new",)) as client:
+        assert replay("mine", "--server", client.base_url).out.splitlines()[:2] == [
+            "mine /v1/completions: differs at token 2, after 'Hello': "
+            "' there' (id 260) then, and ' world' (id 261) now",
+            "  cause: the weights changed",
+        ]
+
+
+def test_a_default_that_the_request_overrides_is_no_cause(server, replay):
+    with server(record=True) as client:
+        for body in ({"top_k": 9, "temperature": 1}, {"top_k": 9}):
+            client.post("/v1/completions", json={"prompt": "a", "seed": 1, **body})
+    with server(knobs={"top_k": 1, "temperature": 0.1}, slots=1) as client:
+        overriding, other, cause, _ = replay("--server", client.base_url).out.splitlines()
+    assert (overriding.endswith("identical"), "differs" in other) == (True, True)
+    assert cause.endswith("changed: temperature was unset, and is 0.1")
+
+
+def test_a_reply_whose_client_left_is_compared_as_far_as_it_went(server, replay, tmp_path):
+    with server(record=True) as client:
+        client.engine.delay = 0.01
+        with client.stream("POST", "/v1/completions", json={"prompt": "a", "max_tokens": 900, "stream": True}) as reply:
+            lines = reply.iter_lines()
+            assert [next(lines) for _ in range(6)]
+        wait_until(lambda: '"ending":null' in (tmp_path / "traffic.jsonl").read_text())
+        client.engine.delay = 0
+        assert replay("--server", client.base_url).status == 0
+    assert len((tmp_path / "traffic.jsonl").read_text().splitlines()) == 3  # The replay is not recorded.
+
+
+def test_no_key_is_recorded(server, replay, tmp_path, monkeypatch):
+    hosted = {"type": "mcp", "authorization": "sesame", "headers": {"x": "sesame"}}
+    with server(record=True, access=Access("sesame")) as client:
+        client.headers["authorization"] = "Bearer sesame"
+        client.post(TRAFFIC[1][0], json=TRAFFIC[1][1] | {"api_key": "sesame", "metadata": {"key": "sesame"}})
+        client.post("/v1/responses", json={"input": "a", "tools": [hosted]})
+        file = tmp_path / "traffic.jsonl"
+        wait_until(lambda: "password" in file.read_text())
+        assert replay("--server", client.base_url).status == 1
+        monkeypatch.setenv("TRIMTAB_API_KEY", "sesame")
+        assert replay("--server", client.base_url).status == 0
+    assert ("sesame" in file.read_text(), file.stat().st_mode & 0o077) == (False, 0)
+
+
+def test_a_recording_goes_on_after_a_kill_in_mid_line(server, replay, tmp_path):
+    for _ in range(2):
+        with server(record=True) as client:
+            client.post("/v1/completions", json={"prompt": "é"})
+        with (tmp_path / "traffic.jsonl").open("a") as file:
+            file.write('{"request":{"id":"')
+    with server() as client:
+        status, out, err = replay("--server", client.base_url)
+    assert (status, "2 of 2" in out, re.findall(r"line (\d) is damaged", err)) == (0, True, ["4", "7"])
+
+
+def test_a_full_disk_fails_no_request(server, monkeypatch, caplog):
+    def fail(self, data):
+        raise OSError(28, "No space left on device")
+
+    with server(record=True) as client:
+        monkeypatch.setattr(Recorder, "_append", fail)
+        assert [client.post("/v1/completions", json={"prompt": "a"}).status_code for _ in range(2)] == [200, 200]
+    assert caplog.text.count("No space left") == 1
+
+
+def test_a_recording_of_version_1_replays(server, replay, tmp_path):
+    shutil.copy(Path(__file__).with_name("version1.jsonl"), tmp_path / "traffic.jsonl")
+    with server(reply="Hello there") as client:
+        status, out, _ = replay("--server", client.base_url)
+    assert (status, out.splitlines()[0]) == (0, "first /v1/completions: identical")
+
+
+@pytest.mark.parametrize(
+    ("content", "arguments", "cause"),
+    [
+        ({"prompt": "a"}, [], "is not a recording"),
+        ({"trimtab_recording": 2}, [], "version 2"),
+        ({"trimtab_recording": 1}, ["absent"], "no request with the id 'absent'"),
+    ],
+)
+def test_what_cannot_be_replayed_is_named(replay, tmp_path, content, arguments, cause):
+    (tmp_path / "traffic.jsonl").write_text(json.dumps(content))
+    status, _, err = replay(*arguments)
+    assert (status, cause in err) == (2, True)
+
+
+def test_another_file_is_not_recorded_to(tmp_path):
+    (tmp_path / "notes").write_text("Mine")
+    with pytest.raises(ValueError, match="not a recording"), closing(Recorder(tmp_path / "notes", {})):
+        pass
+    assert (tmp_path / "notes").read_text() == "Mine"
