@@ -18,6 +18,7 @@ _ANY_TEXT = "/(?s:.*)/"
 _SINGLE_QUOTED = r"""/'([^'\\\x00-\x1f]|\\['"\\nrt])*'/"""
 _ANY_KEY = "/[A-Za-z_][A-Za-z0-9_]{0,63}/"
 _OBJECT_KEYWORDS = ANNOTATIONS | {"type", "properties", "required", "additionalProperties"}
+_ADDING_KEYS = {"$ref", "allOf", "anyOf", "oneOf", "enum", "patternProperties"}  # Beside those that are listed.
 _ARRAY_KEYWORDS = ANNOTATIONS | {"type", "items"}
 _MOST_PROPERTIES = 64  # A rule keeps track of them in the bits of one number.
 _DEEPEST = 4  # Values that nest further are written as JSON.
@@ -31,7 +32,8 @@ class CallGrammarWriter:
         self._tokenizer = tokenizer
         self._parallel = parallel
         self._rules: list[str] = []
-        self._names: dict[str, str] = {}  # Of the rules and parts made so far, by their text.
+        self._names: dict[str, str] = {}  # Of the rules made so far, by their text.
+        self._schema_parts: dict[str, Part] = {}  # Likewise.
         self._parts: list[Part] = []
         self._arguments: dict[tuple[CallFormat, str], str] = {}
 
@@ -92,14 +94,15 @@ class CallGrammarWriter:
             if form.argument is None:
                 self._arguments[form, name] = self._json(schema, name)
             else:
+                self._json(schema, name, by_argument=True)  # For its checks, and its faults by their places.
                 options = alternatives(schema, schema)
                 self._arguments[form, name] = self._rule([self._members(form, name, each, 0) for each in options])
         return self._arguments[form, name]
 
     def _members(self, form: CallFormat, tool: str, schema: Schema, depth: int) -> str:
         """An object's keys and values, one by one and in any order."""
-        if obstacle := _why_not_listed(schema):
-            raise GrammarError(f"this model writes arguments one by one, which rules out {obstacle}")
+        if obstacle := _why_not_listed(schema, checked=depth == 0):
+            raise GrammarError(f"this model writes the arguments of {tool} one by one, which rules out {obstacle}")
         separator = self._fixed(form.argument_separator)
         properties = {key: value for key, value in schema.get("properties", {}).items() if value is not False}
         if not properties:
@@ -204,16 +207,22 @@ class CallGrammarWriter:
         terminal = self._define("TEXT", f"({body}) {ending}")
         return f"{terminal} {self._fixed(closer.removeprefix(spelt))}"
 
-    def _json(self, schema: Schema, tool: str) -> str:
+    def _json(self, schema: Schema, tool: str, *, by_argument: bool = False) -> str:
         """Each schema is a grammar of its own. One that is part of a tool's brings that along, for its references."""
         root = self._schemas[tool]
-        if schema is not root and '"$ref"' in json.dumps(schema):
-            schema = {**rerooted(schema, "#/$defs/tool"), "$defs": {"tool": rerooted(root, "#/$defs/tool")}}
+        is_whole = schema is root
+        if not is_whole and '"$ref"' in json.dumps(schema):
+            nested = {key: value for key, value in root.items() if key != "$id"}  # An id would make it a root again.
+            schema = {**rerooted(schema, "#/$defs/tool"), "$defs": {"tool": rerooted(nested, "#/$defs/tool")}}
         text = json.dumps(schema)
-        if text not in self._names:
-            self._names[text] = f"json{len(self._parts)}"
-            self._parts.append({**schema_part(schema), "name": self._names[text]})
-        return f"@{self._names[text]}"
+        if text not in self._schema_parts:
+            self._schema_parts[text] = {**schema_part(schema, tool), "name": f"json{len(self._parts)}"}
+            self._parts.append(self._schema_parts[text])
+        part = self._schema_parts[text]
+        if is_whole and tool not in part["whole"]:
+            part["whole"].append(tool)
+        part["by_argument"] |= by_argument
+        return f"@{part['name']}"
 
     def _fixed(self, text: str) -> str:
         """Text in which control tokens stand by their names, and ids and indices by their placeholders."""
@@ -238,10 +247,11 @@ class CallGrammarWriter:
         return self._names[expression]
 
 
-def _why_not_listed(schema: Schema) -> str:
-    """What keeps an object from being written key by key, if anything does."""
+def _why_not_listed(schema: Schema, *, checked: bool = False) -> str:
+    """What keeps an object from being written key by key, if anything does. One that is `checked` may say more."""
     properties, required = schema.get("properties", {}), schema.get("required", [])
-    if others := sorted(key for key in schema.keys() - _OBJECT_KEYWORDS if not key.startswith("x-")):
+    unfollowed = schema.keys() & _ADDING_KEYS if checked else schema.keys() - _OBJECT_KEYWORDS
+    if others := sorted(key for key in unfollowed if not key.startswith("x-")):
         return f"{', '.join(others)} among its parameters"
     if not isinstance(properties, Mapping) or not isinstance(required, list | tuple):
         return "malformed properties"

@@ -53,7 +53,6 @@ class Grammar:
     watchlist: Watchlist | None = None  # What the matcher leaves to be checked as each value closes.
     warnings: tuple[str, ...] = ()
     healed: int = 0  # Bytes at the start of the output that only rewrite the prompt.
-    opening: bytes = b""  # What the matcher has already been given.
 
     def __deepcopy__(self, memo: object) -> Grammar:
         return self

@@ -25,12 +25,13 @@ class TooComplexError(GrammarError):
     """Compiling it would stall or crash the process."""
 
 
-def schema_part(schema: Mapping[str, Any], *, lead: str = "", label: str = "") -> Part:
-    """JSON that is not the whole output needs a `lead`: the text just before it, by which its checks find it.
+def schema_part(schema: Mapping[str, Any], tool: str | None = None) -> Part:
+    """For the answer, or for some or all of a tool's arguments.
 
-    `label` says whose schema it is in errors and warnings, such as "the tool send".
+    Only a part's "whole" schemas are checked: that of the answer (None), and those of the tools that are named there.
+    "by_argument" is set if the grammar also writes those arguments one by one, and so follows the schema more loosely.
     """
-    return {"json_schema": schema, "lead": lead, "label": label}
+    return {"json_schema": schema, "tool": tool, "whole": [] if tool else [None], "by_argument": False}
 
 
 def parts_of(knobs: Knobs) -> list[Part]:

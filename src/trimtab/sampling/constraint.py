@@ -102,18 +102,29 @@ class Acceptor:
     """Tells whether the output, cut at some point, would satisfy the grammar. Each byte is read about once."""
 
     def __init__(self, grammar: Grammar) -> None:
-        self._vocabulary, self._matcher = grammar.vocabulary, grammar.matcher.deep_copy()
-        self._unread: list[str] = []
+        self._grammar = grammar
+        self._matcher = grammar.matcher.deep_copy()
+        self._texts: list[str] = []
+        self._read = 0  # How many of them the matcher has been given.
 
     def advance(self, text: str) -> None:
         """Add text that is certain to be in the output."""
-        self._unread.append(text)
+        self._texts.append(text)
 
     def accepts(self, ending: str) -> bool:
-        self._matcher.consume_tokens(self._vocabulary.greedy_tokenize("".join(self._unread)))
-        self._unread.clear()
+        tokenize = self._grammar.vocabulary.greedy_tokenize
+        self._matcher.consume_tokens(tokenize("".join(self._texts[self._read :])))
+        self._read = len(self._texts)
         trial = self._matcher.deep_copy()
-        return trial.consume_tokens(self._vocabulary.greedy_tokenize(ending)) and trial.is_accepting()
+        return trial.consume_tokens(tokenize(ending)) and trial.is_accepting() and self._passes_checks(ending)
+
+    def _passes_checks(self, ending: str) -> bool:
+        """A stop can cut a number short, and so make another value of it."""
+        watchlist = self._grammar.watchlist
+        if watchlist is None:
+            return True
+        answer = "".join([*self._texts, ending]).encode()[self._grammar.healed :]
+        return watchlist.passes_as_answer(answer)
 
 
 def _check(matcher: LLMatcher) -> None:

@@ -82,6 +82,8 @@ def _tool(tool: object, where: str) -> dict[str, Any]:
 def arguments_schema(name: str, function: Mapping[str, Any]) -> dict[str, Any]:
     """A function takes the arguments that it lists and no others, unless its schema has more to say."""
     parameters = function.get("parameters", {})
+    if parameters.get("properties") == []:  # PHP and Lua write an empty object so.
+        parameters = {**parameters, "properties": {}}
     kind, listed, required = (parameters.get(key) for key in ("type", "properties", "required"))
     if kind is not None and "object" not in (kind if isinstance(kind, list) else [kind]):
         raise RequestError(f"tools: the parameters of {name} must be of type object", param="tools")

@@ -24,6 +24,7 @@ from trimtab.text.infill.builder import InfillBuilder
 from trimtab.text.infill.prompt import Infill
 from trimtab.text.piece_index import PieceIndex
 from trimtab.text.reasoning import ANSWER, REASONING
+from trimtab.text.replies.parser import ReplyParser
 from trimtab.text.tokenizer import Tokenizer
 from trimtab.text.tools import AUTO, REQUIRED, Toolset
 
@@ -74,6 +75,12 @@ class Plan:
     @property
     def scores_prompt(self) -> bool:
         return self.request.echo and self.knobs.logprobs is not None
+
+    def new_parser(self) -> ReplyParser | None:
+        if self.reply_format is None:
+            return None
+        in_reasoning = self.reasoning is not None and self.reasoning.opened
+        return ReplyParser(self.reply_format, self.tools, in_reasoning=in_reasoning, constrained=self.constrained)
 
 
 @dataclass
@@ -228,7 +235,7 @@ class Planner:
     def _plan_grammar(self, plan: Plan) -> None:
         knobs, tools, seconds = plan.knobs, plan.tools, self.grammar_seconds
         # Alone first, so that its faults bear its name.
-        plan.grammar = plan.answer_grammar = compile_grammar(knobs, self.tokenizer, seconds=seconds)
+        plan.grammar = plan.answer_grammar = compile_grammar(knobs, self.tokenizer, seconds=seconds, takes_back=True)
         header = plan.reply_format.answer if plan.reply_format else ""
         if tools and tools.choice == REQUIRED:
             if knobs.constraint:
@@ -241,6 +248,8 @@ class Planner:
             plan.warnings += plan.optional_calls.warnings
         elif header and knobs.constraint:
             plan.grammar = self._calls.answer(header, parts_of(knobs), seconds)
+        enforced = plan.optional_calls.grammar if plan.optional_calls else plan.grammar
+        plan.warnings += enforced.warnings if enforced else ()
 
         if knobs.constraint and (plan.request.min_indent or plan.request.time_limit is not None):
             raise KnobError([knobs.fault(knobs.constraint, "cannot be combined with n_indent or t_max_predict_ms")])
@@ -257,5 +266,7 @@ class Planner:
         if tail:
             plan.taken_back = plan.prompt[len(kept) :]
             plan.prompt = kept
-            plan.grammar = compile_grammar(plan.knobs, self.tokenizer, tail, seconds=self.grammar_seconds)
+            plan.grammar = compile_grammar(
+                plan.knobs, self.tokenizer, tail, seconds=self.grammar_seconds, takes_back=True
+            )
             plan.answer_grammar = plan.grammar

@@ -12,16 +12,15 @@ from bisect import bisect_right
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
-from trimtab.constraints.grammar import Grammar
-from trimtab.constraints.schemas.watching import Violation, Watcher
+from trimtab.backends.local.phrases import Phrases
+from trimtab.backends.local.plan import Plan
+from trimtab.backends.local.reply_watcher import ReplyWatcher
+from trimtab.backends.local.writer import Writer
+from trimtab.constraints.schemas.watching import Violation, Watchlist
 from trimtab.errors import BadLogitsError, SamplingError
 from trimtab.sampling.native import Logits
 from trimtab.sampling.sampler import Draw, Sampler
-
-if TYPE_CHECKING:
-    from trimtab.backends.local.phrases import Phrases
 
 # The bound on work: so many draws, and so many more for each token of the longest text that was reached.
 _FREE_DRAWS = 512
@@ -53,22 +52,24 @@ class _Held:
 
 
 class SchemaGuard:
-    """Holds back the tokens of a value until it has passed. It keeps `phrases` out too, since it owns the rewinds."""
+    """Holds back the tokens of a value until it has passed. It keeps banned phrases out too, since it owns the rewinds.
 
-    def __init__(self, grammar: Grammar, sampler: Sampler, ends: Sequence[int], phrases: Phrases | None) -> None:
-        assert grammar.watchlist is not None
-        self._watchlist = grammar.watchlist
-        self._pieces = grammar.tokenizer.pieces
-        self._healed = grammar.healed
+    `written` are the reply's tokens so far, which `writer` has had.
+    """
+
+    def __init__(self, plan: Plan, watchlist: Watchlist, sampler: Sampler, writer: Writer, written: list[int]) -> None:
+        self._plan = plan
+        self._watchlist = watchlist
         self._sampler = sampler
-        self._ends = frozenset(ends)
-        self._phrases = phrases
-        self._text = grammar.opening
-        self._watcher = Watcher(self._watchlist)
+        self._writer = writer
+        self._phrases = plan.phrases
+        self._before = b"".join(writer.visible(written))
+        self._texts: list[bytes] = []  # Of each token since, released or held.
+        self._length = len(self._before)
+        self._watcher = self._new_watcher()
         self._held: list[_Held] = []
         self._place = _Place()  # Of the next token.
         self._first_logits: Logits | None = None
-        self._released = 0
         self._failures: Counter[int] = Counter()  # By where the value starts.
         self._last_violation = "no token can follow"
         self._draws = 0
@@ -91,7 +92,7 @@ class SchemaGuard:
             position = len(self._held)
             if (token := self._try(logits, banned)) is not None:
                 return before - position, token
-            if self._released + len(self._held) == 0:
+            if not self._texts:
                 logits = self._first_logits
             elif len(self._held) < position:
                 return before - len(self._held), None
@@ -103,22 +104,32 @@ class SchemaGuard:
             count = self._index_at(held_from)
         released = self._held[:count]
         del self._held[:count]
-        self._released += count
         return [held.draw for held in released]
 
-    @property
-    def _output(self) -> bytes:
-        return self._text[self._healed :]
+    def _new_watcher(self) -> ReplyWatcher:
+        """One that has read all the text so far, in the same pieces as before."""
+        parser = self._plan.new_parser()
+        watcher = ReplyWatcher(self._watchlist, parser, self._before)
+        if parser and self._plan.constrained:
+            parser.may_reason = False
+        for text in self._texts:
+            watcher.feed(text, trusted=True)
+        return watcher
+
+    def _recent_text(self, phrases: Phrases) -> bytes:
+        return b"".join(self._texts[-phrases.patterns.longest :])
 
     def _held_from(self) -> int | None:
         starts = [self._watcher.held_from]
-        if self._phrases and (safe := self._phrases.patterns.safe_length(self._output)) < len(self._output):
-            starts.append(safe)
+        if self._phrases:
+            recent = self._recent_text(self._phrases)
+            if unsafe := len(recent) - self._phrases.patterns.safe_length(recent):
+                starts.append(self._length - unsafe)
         return min((start for start in starts if start is not None), default=None)
 
     def _index_at(self, offset: int) -> int:
-        """Of the held token that has this byte of the output, or else of the first."""
-        return max(bisect_right(self._held, offset + self._healed, key=lambda held: held.start) - 1, 0)
+        """Of the held token that has this byte of the reply, or else of the nearest."""
+        return max(bisect_right(self._held, offset, key=lambda held: held.start) - 1, 0)
 
     def _try(self, logits: Logits, banned: Sequence[int]) -> int | None:
         """Draw a token and hold it; or take tokens back and return None."""
@@ -126,7 +137,9 @@ class SchemaGuard:
         if self._draws > _FREE_DRAWS + _DRAWS_PER_TOKEN * self._longest:
             raise self._no_way()
         place = self._place
-        banned = [*banned, *place.banned, *(self._phrases.completing(self._output) if self._phrases else ())]
+        banned = [*banned, *place.banned]
+        if self._phrases:
+            banned += self._phrases.completing(self._recent_text(self._phrases))
         try:
             draw = self._sampler.draw(logits, banned=banned, penalties=place.penalties)
         except SamplingError as error:
@@ -134,13 +147,14 @@ class SchemaGuard:
                 raise
             self._leave_dead_end()
             return None
-        self._held.append(_Held(place, draw, len(self._text)))
+        self._held.append(_Held(place, draw, self._length))
         self._place = place.following.setdefault(draw.token, _Place())
-        self._longest = max(self._longest, self._released + len(self._held))
-        is_end = draw.token in self._ends
-        if not is_end:
-            self._text += self._pieces[draw.token]
-        if violation := self._watcher.read(self._output, final=is_end or self._sampler.finished):
+        is_end = self._writer.is_end(draw.token) or draw.token in self._plan.knobs.stop_token_ids
+        text = b"" if is_end else self._writer.visible([held.draw.token for held in self._held])[-1]
+        self._texts.append(text)
+        self._length += len(text)
+        self._longest = max(self._longest, len(self._texts))
+        if violation := self._watcher.feed(text, final=is_end or self._sampler.finished):
             self._fail(violation)
             return None
         return draw.token
@@ -150,30 +164,30 @@ class SchemaGuard:
         earlier_failures = self._failures[violation.start]
         self._failures[violation.start] += 1
         reach = bisect_right(_WIDEN_AFTER, earlier_failures) + max(earlier_failures - _WIDEN_AFTER[-1], 0)
-        first = self._index_at(violation.retry_from[min(reach, len(violation.retry_from) - 1)])
-        for held in self._held[first:-1]:
+        last = self._index_at(violation.end - 1)
+        first = min(self._index_at(violation.retry_from[min(reach, len(violation.retry_from) - 1)]), last)
+        for held in self._held[first:last]:
             held.place.failures[held.draw.token] += 1
-        self._ban_last()
+        self._ban(self._held[last])
         self._take_back_to(first)
 
     def _leave_dead_end(self) -> None:
         if not self._held:
             raise self._no_way()
-        self._ban_last()
+        self._ban(self._held[-1])
         self._take_back_to(len(self._held) - 1)
 
-    def _ban_last(self) -> None:
-        last = self._held[-1]
-        last.place.banned.append(last.draw.token)
+    def _ban(self, held: _Held) -> None:
+        held.place.banned.append(held.draw.token)
 
     def _take_back_to(self, index: int) -> None:
-        first_dropped = self._held[index]
-        self._sampler.rewind(len(self._held) - index)
-        del self._held[index:]
-        self._place = first_dropped.place
-        self._text = self._text[: first_dropped.start]
-        self._watcher = Watcher(self._watchlist, trusted=len(self._output))
-        self._watcher.read(self._output)
+        count = len(self._held) - index
+        self._place = self._held[index].place
+        self._length = self._held[index].start
+        self._sampler.rewind(count)
+        del self._held[-count:]
+        del self._texts[-count:]
+        self._watcher = self._new_watcher()
 
     def _no_way(self) -> SamplingError:
         return SamplingError(f"no output was found that satisfies the schema: {self._last_violation}")

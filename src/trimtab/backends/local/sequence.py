@@ -8,6 +8,7 @@ from typing import NoReturn
 
 from trimtab.backends.local.phrases import PhraseGuard, Phrases
 from trimtab.backends.local.plan import Plan, ReasoningPlan
+from trimtab.backends.local.redraws import SchemaGuard
 from trimtab.backends.local.tool_grammar import after_tokens
 from trimtab.backends.local.writer import Writer
 from trimtab.constraints.grammar import Grammar
@@ -49,7 +50,7 @@ class Sequence:
         self._forced: list[int] = []  # The tokens that come next, whatever the logits say.
         self._phase = _Phase.UNDECIDED
         self._reasoning_start = 0  # How many tokens it took to open the reasoning.
-        self._guard: PhraseGuard | None = None
+        self._guard: PhraseGuard | SchemaGuard | None = None
         self._sampler: Sampler | None = None
 
     @property
@@ -142,7 +143,10 @@ class Sequence:
             grammar=grammar,
             remember=plan.moments.keep if plan.moments else None,
         )
-        self._begin_guard(phrases)
+        if grammar and grammar.watchlist:
+            self._guard = SchemaGuard(plan, grammar.watchlist, self._sampler, self.writer, self.tokens)
+        else:
+            self._begin_guard(phrases)
 
     def _begin_guard(self, phrases: Phrases | None) -> None:
         assert self._sampler is not None
@@ -223,6 +227,9 @@ class Sequence:
         if self._guard:
             taken_back, token = self._guard.draw(logits, banned)
             del self.tokens[len(self.tokens) - taken_back :]
+            if token is None:  # The guard needs the logits after the last token that is left.
+                self.evaluated = len(self.tokens) - 1
+                return
             self.evaluated = min(self.evaluated, len(self.tokens))
             self._append(token, None)
         else:

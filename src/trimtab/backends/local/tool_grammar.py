@@ -133,7 +133,7 @@ class CallCompiler:
         return CallGrammarWriter(schemas, self._tokenizer, parallel=toolset.parallel)
 
     def _compile(self, parts: list[Part], seconds: int) -> Grammar:
-        grammar = compile_parts(parts, self._tokenizer, seconds=seconds)
+        grammar = compile_parts(parts, self._tokenizer, seconds=seconds, takes_back=True)
         assert grammar is not None
         return grammar
 

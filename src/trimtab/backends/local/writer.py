@@ -12,7 +12,6 @@ from trimtab.core.request import Chat
 from trimtab.sampling.constraint import Acceptor
 from trimtab.sampling.sampler import Draw
 from trimtab.text.replies.calls import CallOpening
-from trimtab.text.replies.parser import ReplyParser
 from trimtab.text.tokenizer import Tokenizer
 
 
@@ -44,12 +43,7 @@ class Writer:
         if plan.answer_grammar and plan.knobs.constraint and plan.knobs.stop:
             judge = Acceptor(plan.answer_grammar)
             judge.advance(healed)
-        self._parser = None
-        if plan.reply_format:
-            in_reasoning = plan.reasoning is not None and plan.reasoning.opened
-            self._parser = ReplyParser(
-                plan.reply_format, plan.tools, in_reasoning=in_reasoning, constrained=plan.constrained
-            )
+        self._parser = plan.new_parser()
         self._output = OutputPipeline(index, plan.request, plan.knobs, parser=self._parser, judge=judge)
 
         # SentencePiece spells a turn's first word with a space that is not part of the message.

@@ -98,15 +98,20 @@ def _refused_alone(schemas: list[_Schema], attempt: Callable[[list[Part]], LLMat
 def _watchlist(schemas: list[_Schema]) -> Watchlist:
     from trimtab.constraints.schemas.watching import Watchlist
 
-    by_lead = {schema.lead.encode(): schema.checks() for schema in schemas}
-    return Watchlist(by_lead.pop(b"", None), by_lead)
+    checks = {tool: schema.checks(tool) for schema in schemas if schema.unenforced for tool in schema.whole}
+    return Watchlist(checks.get(None), {tool: each for tool, each in checks.items() if tool is not None})
+
+
+def _label_of(tool: str | None) -> str:
+    return "" if tool is None else f"the tool {tool}"
 
 
 class _Schema:
     def __init__(self, part: Part, deadline: float) -> None:
         self.name: str | None = part.get("name")
-        self.lead: str = part.get("lead", "")
-        self._label: str = part.get("label", "")
+        self.whole: list[str | None] = part["whole"]
+        self._label = _label_of(part["tool"])
+        self._by_argument: bool = part["by_argument"]
         self._concessions: set[Concession] = set()
         with self.named_in_errors():
             self._document = read(json.loads(json.dumps(part["json_schema"])), deadline)
@@ -115,6 +120,8 @@ class _Schema:
     def _rewrite(self) -> None:
         self.rewriter = Rewriter(self._document, self._concessions)
         self.part: Part = {"json_schema": self.rewriter.rewritten() | {"x-guidance": self._options()}}
+        if self._by_argument:
+            self.rewriter.leave_combinations()
         if self.name:
             self.part["name"] = self.name
 
@@ -139,17 +146,18 @@ class _Schema:
 
     @property
     def warnings(self) -> list[str]:
-        return [self._labelled(warning) for warning in self.rewriter.warnings]
+        return [self._labelled(warning) for warning in self.rewriter.warnings] if self.whole else []
 
     @property
     def unenforced(self) -> str | None:
-        return next((node.place_of(keywords[0]) for node, keywords in self.rewriter.unenforced.items()), None)
+        places = (node.place_of(keywords[0]) for node, keywords in self.rewriter.unenforced.items())
+        return next(places, None) if self.whole else None
 
-    def checks(self) -> Checks | None:
+    def checks(self, tool: str | None) -> Checks:
         from trimtab.constraints.schemas.checks import Checks  # Few schemas need the validator, which is slow to load.
 
         with self.named_in_errors():
-            return Checks(self.rewriter, self._label) if self.unenforced else None
+            return Checks(self.rewriter, _label_of(tool))
 
     @contextmanager
     def named_in_errors(self) -> Iterator[None]:

@@ -62,6 +62,18 @@ class Rewriter:
         assert isinstance(root, dict)
         return {**root, "$defs": table}
 
+    def leave_combinations(self) -> None:
+        """For a grammar that knows little but each argument's own keywords: leave all else to the checks."""
+        root = self.document.root
+        assert isinstance(root, Node)
+        for node in self._applied_in_place(root):
+            for keyword in node.keys() - {"type", "properties", "required", "additionalProperties", *_COMBINERS}:
+                self._leave(root, keyword)
+        for node in self.document.nodes:
+            combiners = [keyword for keyword in _COMBINERS if keyword in node]
+            if "oneOf" in node or (combiners and len(node.keys() - {"type"}) > 1):
+                self._leave(node, combiners[0])
+
     def pattern(self, source: str) -> Pattern:
         if source not in self._patterns:
             self._patterns[source] = Pattern(source)

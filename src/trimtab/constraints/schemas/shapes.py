@@ -12,6 +12,7 @@ from trimtab.constraints.schemas.reading import Document, Node, Schema
 # JSON Schema's "number" is an integer or a fraction, so that no two kinds overlap.
 KINDS = frozenset(("null", "boolean", "integer", "fraction", "string", "array", "object"))
 _KIND_OF = {type(None): "null", bool: "boolean", int: "integer", str: "string", list: "array", dict: "object"}
+UNWRITTEN = object()  # Stands for the value of a key that has only just closed.
 _DEEPEST = 4  # Levels of unions and properties that are looked into.
 _MOST_CONJUNCTS = 64
 

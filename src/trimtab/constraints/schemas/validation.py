@@ -13,9 +13,7 @@ from jsonschema import Draft202012Validator, ValidationError, validators
 from trimtab.constraints.schemas.formats import FORMATS
 from trimtab.constraints.schemas.patterns import Pattern
 from trimtab.constraints.schemas.reading import REFERENCE_PREFIX, Document, Node, Schema
-from trimtab.constraints.schemas.shapes import identity, schema_of_item, schemas_of_property
-
-UNWRITTEN = object()  # The value of a key that has only just closed.
+from trimtab.constraints.schemas.shapes import UNWRITTEN, identity, schema_of_item, schemas_of_property
 
 # Each raises ValueError for a text of another format.
 _PARSERS: dict[str, Callable[[str], object]] = {
@@ -82,6 +80,10 @@ class Validator:
         for keyword in ("anyOf", "oneOf"):
             if keyword in node and all(self.fault_so_far(schema, unfinished) for schema in node[keyword]):
                 yield keyword
+        if kind == "object" and sum(_is_met_for_good(schema, value) for schema in node.get("oneOf", ())) > 1:
+            yield "oneOf"
+        if kind == "object" and _is_met_for_good(node.get("not", False), value):
+            yield "not"
         if value:
             yield from (self._item_faults if kind == "array" else self._property_faults)(node, unfinished)
 
@@ -171,6 +173,11 @@ class Validator:
             "multipleOf": _keyword((int, float), lambda step, number: _decimal(number) % _decimal(step) == 0),
         }
         return validators.extend(Draft202012Validator, keywords)  # type: ignore[no-untyped-call]
+
+
+def _is_met_for_good(schema: Schema, members: dict[str, Any]) -> bool:
+    """Whether all that a schema asks for is some keys, and they have been written."""
+    return isinstance(schema, Node) and schema.keys() == {"required"} and members.keys() >= set(schema["required"])
 
 
 def _keyword(types: tuple[type, ...], holds: Callable[[Any, Any], bool]) -> Callable[..., Iterator[ValidationError]]:

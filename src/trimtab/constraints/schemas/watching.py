@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from trimtab.constraints.schemas.reading import Node
-from trimtab.constraints.schemas.validation import UNWRITTEN
+from trimtab.constraints.schemas.shapes import UNWRITTEN
 from trimtab.errors import SamplingError
 
 if TYPE_CHECKING:
@@ -31,15 +31,19 @@ _MENDED_BY_MORE = ("minProperties", "contains", "minContains")
 
 @dataclass(frozen=True)
 class Watchlist:
-    """Where a grammar's output holds JSON, each with its checks if it has any."""
+    """The checks that a grammar leaves to whoever draws under it."""
 
-    answer: Checks | None  # For JSON that is the whole output.
-    by_lead: Mapping[bytes, Checks | None]  # For JSON that follows some text, as a tool's arguments do its name.
+    answer: Checks | None
+    tools: Mapping[str, Checks]  # On their arguments, by name.
+
+    def passes_as_answer(self, text: bytes) -> bool:
+        return self.answer is None or JsonWatcher(self.answer).feed(text, final=True) is None
 
 
 class Violation(NamedTuple):
     description: str
     start: int  # Where the value at fault begins, in bytes.
+    end: int  # Where it became plain that it is.
     retry_from: list[int]  # Places from which to draw again: the nearest first, and then further back.
 
 
@@ -54,110 +58,81 @@ class _Container:
     key: str | None = None  # The current member's, once it has closed.
 
 
-class _NotJsonError(Exception):
-    pass
+class JsonWatcher:
+    """One JSON value, as it grows. The grammar has seen to its syntax."""
 
-
-class Watcher:
-    """Give `read` the whole output each time. The grammar has seen to its syntax.
-
-    The first `trusted` bytes have passed already, and are read without checks.
-    """
-
-    def __init__(self, watchlist: Watchlist, trusted: int = 0) -> None:
-        self._watchlist = watchlist
-        self._trusted = trusted
-        leads = sorted(watchlist.by_lead, key=len, reverse=True)
-        self._leads = re.compile(b"|".join(map(re.escape, leads)) or b"(?!)")
-        self._longest_lead = max(map(len, leads), default=0)
-        self._may_be_answer = watchlist.answer is not None
-        self._reader: _JsonReader | None = None
-        self._position = 0
-
-    @property
-    def held_from(self) -> int | None:
-        """Where the text begins that may yet be taken back."""
-        if self._may_be_answer:
-            return 0
-        return self._reader.held_from if self._reader else None
-
-    def read(self, text: bytes, *, final: bool = False) -> Violation | None:
-        """After a violation, this watcher is of no further use."""
-        if self._may_be_answer:
-            if not final and any(lead.startswith(text) for lead in self._watchlist.by_lead):
-                return None
-            self._may_be_answer = False
-            if not self._leads.match(text):
-                self._reader = _JsonReader(self._watchlist.answer, 0, self._trusted)
-        while self._reader or self._find_lead(text):
-            assert self._reader is not None
-            try:
-                violation = self._reader.read(text, final)
-            except _NotJsonError:  # Such as the marker that opens a call.
-                self._reader = None
-                continue
-            except (TimeoutError, RecursionError, ValueError) as error:
-                raise SamplingError(f"the constraint failed: a value is too hard to check ({error})") from None
-            if violation or not self._reader.finished:
-                return violation
-            self._position = self._reader.position
-            self._reader = None
-        return None
-
-    def _find_lead(self, text: bytes) -> bool:
-        if found := self._leads.search(text, self._position):
-            self._position = found.end()
-            self._reader = _JsonReader(self._watchlist.by_lead[found[0]], found.end(), self._trusted)
-            return True
-        self._position = max(self._position, len(text) - self._longest_lead)
-        return False
-
-
-class _JsonReader:
-    """One JSON value, from `position` on."""
-
-    def __init__(self, checks: Checks | None, position: int, trusted: int) -> None:
-        self.position = position
+    def __init__(self, checks: Checks) -> None:
         self.finished = False
         self.held_from: int | None = None  # The start of the outermost open value that is to be checked.
         self._checks = checks
-        self._validator = checks.validator() if checks else None
-        self._trusted = trusted
+        self._validator = checks.validator()
+        self._text = bytearray()
+        self._position = 0
+        self._seen = 0  # How much of the text it took to know that the last value had closed.
+        self._trusted = False
         self._open: list[_Container] = []
         self._held_depth = 0  # How many containers are around the held value,
         self._held_nodes: list[Node] = []  # and its schemas.
 
-    def read(self, text: bytes, final: bool) -> Violation | None:
+    @property
+    def length(self) -> int:
+        return len(self._text)
+
+    def feed(self, data: bytes, *, final: bool = False, trusted: bool = False) -> Violation | None:
+        """`trusted` text is not checked. After a violation, this watcher is of no more use."""
+        self._text += data
+        self._trusted = trusted
+        try:
+            return self._read(final)
+        except (TimeoutError, RecursionError, ValueError) as error:
+            if trusted:  # An earlier call, in a form that no grammar held it to.
+                self.finished = True
+                return None
+            raise SamplingError(f"the constraint failed: a value could not be checked ({error})") from None
+
+    def _read(self, final: bool) -> Violation | None:
+        text = self._text
         while not self.finished:
-            separators = _SEPARATORS.match(text, self.position)
+            separators = _SEPARATORS.match(text, self._position)
             assert separators is not None
             start = separators.end()
             if start == len(text):
                 break
-            if text[start] in b"]}" and self._open:
-                self.position = start + 1
-                closed = self._open.pop()
-                violation = self._close(closed.value, closed.start, closed.start, self.position)
-            elif text[start] in b"[{":
-                self._open_container(text[start], start)
+            if text[start] in b"[{":
+                self._open_container(start)
                 continue
+            if text[start] in b"]}" and self._open:
+                self._position = self._seen = start + 1
+                closed = self._open.pop()
+                violation = self._close(closed.value, closed.start, closed.start)
             else:
                 is_key = bool(self._open) and isinstance(self._open[-1].value, dict) and self._open[-1].key is None
                 if not is_key:
-                    self._begin(text[start], start)
-                if (scalar := _scalar_at(text, start, final)) is None:
+                    self._begin(start)
+                if (scalar := self._take_scalar(start, final)) is None:
                     break
-                value, self.position, seen = scalar
-                violation = self._close_key(value, start) if is_key else self._close_scalar(value, start, seen)
+                value = json.loads(scalar)
+                violation = self._close_key(str(value), start) if is_key else self._close_scalar(value, start)
             if violation:
                 return violation
         return None
 
-    def _begin(self, first_byte: int, start: int) -> list[Node]:
+    def _take_scalar(self, start: int, final: bool) -> bytes | None:
+        """A string, number or word, if it has closed. Only the next character closes a number."""
+        is_string = self._text[start] == ord('"')
+        found = (_STRING if is_string else _WORD).match(self._text, start)
+        if found is None or not (is_string or final or found.end() < len(self._text)):
+            return None
+        self._position = found.end()
+        self._seen = found.end() if is_string else found.end() + 1
+        return found[0]
+
+    def _begin(self, start: int) -> list[Node]:
         """Holds the value that starts here if it is to be checked. Returns its schemas with a check further in."""
-        if first_byte not in _KINDS_BY_FIRST_BYTE:
-            raise _NotJsonError
-        if self._checks is None or self.held_from is not None:
+        kinds = _KINDS_BY_FIRST_BYTE.get(self._text[start])
+        if kinds is None:
+            raise ValueError("it is not JSON")
+        if self.held_from is not None:
             return []
         if not self._open:
             nodes = self._checks.roots
@@ -165,18 +140,18 @@ class _JsonReader:
             nodes = self._checks.of_item(parent.nodes, len(parent.value))
         else:
             nodes = self._checks.of_property(parent.nodes, parent.key)
-        applying = self._checks.applying(nodes, _KINDS_BY_FIRST_BYTE[first_byte])
+        applying = self._checks.applying(nodes, kinds)
         if applying is None:
             self.held_from = start
             self._held_depth = len(self._open)
             self._held_nodes = nodes
         return applying or []
 
-    def _open_container(self, first_byte: int, start: int) -> None:
-        nodes = self._begin(first_byte, start)
-        value: Any = [] if first_byte == ord("[") else {}
+    def _open_container(self, start: int) -> None:
+        nodes = self._begin(start)
+        value: Any = [] if self._text[start] == ord("[") else {}
         self._store(value)
-        self.position = start + 1
+        self._position = start + 1
         self._open.append(_Container(value, start, nodes, start))
 
     def _store(self, value: Any) -> None:
@@ -190,40 +165,37 @@ class _JsonReader:
         repeated = name in container.value
         container.key = name
         container.value[name] = UNWRITTEN
-        if self.held_from is None or self.position <= self._trusted:
+        if self.held_from is None or self._trusted:
             return None
         fault = "that keys differ" if repeated else self._fault_so_far()
         return self._violation(fault, start, [start + 1]) if fault else None
 
-    def _close_scalar(self, value: Any, start: int, seen: int) -> Violation | None:
+    def _close_scalar(self, value: Any, start: int) -> Violation | None:
         self._store(value)
         content_start = start + 1 if isinstance(value, str) else start  # A quote is never what went wrong.
-        return self._close(value, start, content_start, seen)
+        return self._close(value, start, content_start)
 
-    def _close(self, value: Any, start: int, content_start: int, seen: int) -> Violation | None:
-        """`seen` is how much of the text it took to know that the value has closed."""
+    def _close(self, value: Any, start: int, content_start: int) -> Violation | None:
         closes_held = self.held_from is not None and len(self._open) == self._held_depth
-        if self.held_from is not None and seen > self._trusted:
+        if self.held_from is not None and not self._trusted:
             fault = self._fault_of(value) if closes_held else self._fault_so_far()
             if fault in _MENDED_BY_MORE:
-                return self._violation(fault, start, [self.position - 1, content_start])
+                return self._violation(fault, start, [self._position - 1, content_start])
             if fault:
                 return self._violation(fault, start, [content_start])
         if closes_held:
             self.held_from = None
         if self._open:
             self._open[-1].key = None
-            self._open[-1].member_start = self.position
+            self._open[-1].member_start = self._position
         else:
             self.finished = True
         return None
 
     def _fault_of(self, value: Any) -> str | None:
-        assert self._validator is not None
         return next(filter(None, (self._validator.fault(node, value) for node in self._held_nodes)), None)
 
     def _fault_so_far(self) -> str | None:
-        assert self._validator is not None
         unfinished = [container.value for container in self._open[self._held_depth :]]
         faults = (self._validator.fault_so_far(node, unfinished) for node in self._held_nodes)
         return next(filter(None, faults), None)
@@ -233,21 +205,5 @@ class _JsonReader:
         held = self._open[self._held_depth :]
         further = [place for container in reversed(held) for place in (container.member_start, container.start)]
         path = "".join("[]" if each.key is None else f".{each.key[:40]}" for each in self._open).removeprefix(".")
-        assert self._checks is not None
         where = " of ".join(filter(None, [path[-150:], self._checks.label])) or "the value"
-        return Violation(f"{where} keeps failing {fault}", start, nearest + further)
-
-
-def _scalar_at(text: bytes, start: int, final: bool) -> tuple[Any, int, int] | None:
-    """A string, number or word that has closed; its end; and how much of the text it took to know that."""
-    is_string = text[start] == ord('"')
-    found = (_STRING if is_string else _WORD).match(text, start)
-    if found is None and not is_string:
-        raise _NotJsonError
-    if found is None or not (is_string or final or found.end() < len(text)):
-        return None
-    try:
-        value = json.loads(found[0])
-    except (json.JSONDecodeError, UnicodeDecodeError):
-        raise _NotJsonError from None
-    return value, found.end(), found.end() if is_string else found.end() + 1
+        return Violation(f"{where} keeps failing {fault}", start, self._seen, nearest + further)
