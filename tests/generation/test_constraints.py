@@ -134,7 +134,7 @@ def test_with_auto_a_constraint_holds_for_what_is_not_a_call(scripted):
 
 @pytest.mark.parametrize(
     ("parameters", "message"),
-    [({"type": "string"}, "type object"), ({"properties": {"a": {"uniqueItems": True}}}, "uniqueItems")],
+    [({"type": "string"}, "type object"), ({"properties": {"a": {"$dynamicRef": "#a"}}}, "dynamicRef")],
 )
 def test_a_tool_that_cannot_be_enforced_is_refused(scripted, parameters, message):
     with pytest.raises(RequestError, match=message):

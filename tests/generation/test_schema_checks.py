@@ -93,7 +93,7 @@ def test_only_the_value_at_fault_is_drawn_again_and_only_its_holder_is_held(scri
     assert text.startswith('{"name": "Al", "tags": ["oak", "elm", "') and '"oak"]' not in text
 
     def fault(call):
-        return model.engine.text_in().endswith('"tags": ["oak"') and SamplingError("stopped")
+        return model.engine.text_in(call.slots[0]).endswith('"tags": ["oak", ') and SamplingError("stopped")
 
     model.engine.fault = fault
     pieces = []
