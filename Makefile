@@ -5,7 +5,7 @@ INSTALL := $(BIN)/pip install --disable-pip-version-check --quiet --constraint c
 LLAMA ?= $(if $(wildcard .venv/llama-stock),stock,edited)
 NATIVE := $(wildcard $(addprefix src/trimtab/engines/llamacpp/native/,*.cmake *.h))
 
-.PHONY: serve test lint test-peers test-vllm test-gpu sweep bench docs constraints
+.PHONY: serve test lint test-oldest test-peers test-vllm test-gpu sweep bench docs constraints
 
 serve: .venv/llama-$(LLAMA)  ## Serve MODEL (by default a small one) with the flags in ARGS.
 	$(BIN)/trimtab serve $(MODEL) $(ARGS)
@@ -18,6 +18,10 @@ lint: .venv/tested
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+test-oldest: .venv/tested  ## The quick suite on the oldest Numba and llguidance that pyproject.toml admits.
+	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/oldest numba==0.65.0 llvmlite==0.47.0 llguidance==1.7.6
+	PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/pytest $(ARGS)
 
 test-peers: .venv/tested  ## Against real llama-server, Ollama and Chromium.
 	$(BIN)/pytest -m peers $(ARGS)
