@@ -3,6 +3,7 @@ import json
 import pytest
 
 from tests.cli.conftest import trimtab_command  # noqa: F401 - a fixture.
+from tests.embedding.conftest import minilm  # noqa: F401 - a fixture.
 from tests.scripted import scripted_model
 
 

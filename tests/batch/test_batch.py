@@ -8,10 +8,13 @@ from filelock import FileLock
 
 from tests.batch.conftest import entries, results
 from tests.conftest import SMOL
+from tests.embedding.reference import MINILM
 from tests.scripted import scripted_model
 from tests.serving import serve, wait_until
 from trimtab.server.access import Access
 from trimtab.server.limits import Limits
+from trimtab.server.opening import pool_of
+from trimtab.server.specs import ModelSpec
 
 HI = [{"role": "user", "content": "Hi"}]
 PROMPTS = [f"Prompt é {number}" for number in range(12)]
@@ -81,6 +84,27 @@ def test_the_output_of_another_run_is_left_alone(batch, lines, flags):
     before = Path("out.jsonl").read_bytes()
     status, _, err = batch(lines, *flags)
     assert (status, "another input, model or knobs" in err, Path("out.jsonl").read_bytes()) == (2, True, before)
+
+
+def test_warnings_and_a_change_of_model_between_runs_are_told(batch, scripted):
+    lines = [{"prompt": "a"}, {"prompt": "a", "model": "other"}]
+    assert "warning" not in batch(lines[:1]).err
+    scripted["options"]["context"] = 99
+    status, _, err = batch(lines)
+    assert (status, "system_fingerprint changes at line 2" in err) == (0, True)
+    assert "1 have warnings. The first is for request-2: the model 'other' is not served" in err
+
+
+def test_a_model_that_the_server_lacks_stops_the_run(batch):
+    with pool_of([ModelSpec(name, name) for name in "ab"], print, 1, 0, Limits()) as pool, serve(pool) as url:
+        status, _, err = batch(PROMPTS, "--server", url, "--model", "c")
+    assert (status, "this server has a, b" in err, entries()) == (1, True, [])
+
+
+def test_an_embedding_model_takes_a_batch(batch, minilm):
+    line = {"url": "/v1/embeddings", "body": {"model": MINILM, "input": "a"}}
+    assert batch([line], "--threads", 1).status == 0
+    assert entries()[0]["response"]["body"]["data"][0]["embedding"] == minilm.embed("a").tolist()
 
 
 def test_a_file_that_is_not_an_output_is_left_alone(batch):

@@ -1,13 +1,19 @@
 import json
 
+import gguf
 import numpy as np
 import pytest
+from gguf import PoolingType
 
 from tests.conftest import SMOL
 from tests.embedding.reference import MINILM, TEXTS, VECTORS
+from tests.engines import tiny
 from trimtab import ModelError, RequestError, UnavailableError, load_embedder
-from trimtab.engines.embedding.llamacpp import _imported
 from trimtab.engines.embedding.recipe import checkpoint_folder
+from trimtab.engines.llamacpp.sources import gguf_for
+from trimtab.server.limits import Limits
+from trimtab.server.opening import local_backend
+from trimtab.server.specs import ModelSpec
 
 EXPECTED = np.load(VECTORS)
 
@@ -27,10 +33,31 @@ def test_the_vectors_are_those_of_sentence_transformers(options, tolerance):
         np.testing.assert_allclose(embedder.embed(TEXTS, truncate=True), EXPECTED, atol=tolerance)
 
 
-def test_a_gguf_file_embeds_with_its_own_vocabulary():
-    file = _imported(checkpoint_folder(MINILM), "auto", "all-MiniLM-L6-v2")
-    with load_embedder(file, threads=1, context=256) as embedder:
+def test_a_gguf_file_embeds_with_its_own_vocabulary(minilm):
+    with load_embedder(minilm.engine.info.files[0], threads=1, context=256) as embedder:
         np.testing.assert_allclose(embedder.embed(TEXTS, truncate=True), EXPECTED, atol=1e-3)
+
+
+def test_a_decoder_that_pools_its_last_token_agrees_on_both_engines(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRIMTAB_CACHE", str(tmp_path / "imports"))
+    folder = tiny.write_llama(tmp_path / "decoder")
+    add_name = gguf.GGUFWriter.add_name
+    monkeypatch.setattr(
+        gguf.GGUFWriter, "add_name", lambda self, name: add_name(self, name) or self.add_pooling_type(PoolingType.LAST)
+    )
+    [file] = gguf_for(str(folder), "float32")
+    (folder / "modules.json").write_text('[{"type": "Pooling", "path": "1_Pooling"}]')
+    (folder / "1_Pooling").mkdir()
+    (folder / "1_Pooling/config.json").write_text('{"pooling_mode": "lasttoken"}')
+    texts = ["the rain in the north", "hills", "the rain falls"]
+    with load_embedder(folder, threads=1, repeatable=False) as embedder:
+        assert embedder.engine.name == "transformers"
+        expected = embedder.embed(texts)
+    for repeatable in (True, False):
+        with load_embedder(file, threads=1, repeatable=repeatable) as embedder:
+            np.testing.assert_allclose(embedder.embed(texts), expected, atol=2e-3)
+    with local_backend(ModelSpec("e", str(file), {"threads": 1}), None, limits=Limits()) as backend:
+        assert backend.served.dimensions == 64
 
 
 def test_a_vector_is_the_same_to_the_bit_in_any_list(minilm):

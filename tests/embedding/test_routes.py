@@ -5,9 +5,11 @@ import openai
 import pytest
 from langchain_openai import OpenAIEmbeddings
 
-from tests.embedding.reference import MINILM, TEXTS
+from tests.embedding.reference import MINILM, TEXTS, VECTORS
+from tests.gateway import peers
 from tests.serving import serve
 from trimtab.backends.gateway import Gateway
+from trimtab.backends.gateway.address import KEY_VARIABLE
 from trimtab.server.embedding import EmbeddingBackend
 from trimtab.server.limits import Limits
 from trimtab.server.opening import new_engine_thread
@@ -101,3 +103,17 @@ def test_each_kind_of_model_refuses_the_others_work(direct_url, smol_url):
     for url, path, body in ((direct_url, "/v1/completions", {"prompt": "a"}), (smol_url, "/api/embed", {"input": "a"})):
         reply = post(url, path, **body)
         assert (reply.status_code, "embedding model" in reply.text) == (400, True)
+
+
+@pytest.mark.peers
+@pytest.mark.parametrize("dialect", ["llamacpp", "ollama"])
+def test_a_gateway_embeds_with_a_real_upstream(minilm, dialect, tmp_path, monkeypatch):
+    monkeypatch.setenv(KEY_VARIABLE, peers.KEY)
+    arguments = minilm.engine.info.files[0], tmp_path
+    upstream = peers.ollama(*arguments) if dialect == "ollama" else peers.llama_server(*arguments, "--embeddings")
+    with upstream as peer, serve(Gateway(peer.url, dialect)) as url:
+        vectors = [entry["embedding"] for entry in post(url, "/v1/embeddings", input=SHORT).json()["data"]]
+        np.testing.assert_allclose(vectors, np.load(VECTORS)[:3], atol=1e-3)
+        refused = post(url, "/v1/embeddings", input=LONG * 2)
+        assert (refused.status_code, refused.json()["error"]["code"]) == (400, "context_length_exceeded"), refused.text
+        assert post(url, "/api/embed", input=LONG * 2).status_code == (200 if dialect == "ollama" else 400)

@@ -76,12 +76,19 @@ def running(command, environment, port, health_path, seconds=60):
         peer.kill()
 
 
-def llama_server(gguf, home):
+def llama_server(gguf, home, *flags):
     port = free_port()
     command = [_installed("llama.cpp", "llama-server"), "--model", gguf, "--alias", MODEL, "--api-key", KEY]
     command += ["--host", "127.0.0.1", "--port", str(port), "--threads", "1", "--offline", "--no-webui"]
-    command += ["--parallel", "1", "--ctx-size", str(CONTEXT)]
+    command += ["--parallel", "1", "--ctx-size", str(CONTEXT), *flags]
     return running(command, _environment(home), port, "/health")
+
+
+def ollama_command(url, home, *arguments):
+    """What Ollama's own client prints, when it is pointed at a server."""
+    command = [_installed("ollama", "ollama"), *arguments]
+    environment = _environment(home, OLLAMA_HOST=url, OLLAMA_NO_CLOUD="1")
+    return subprocess.run(command, env=environment, input="", capture_output=True, text=True, check=True).stdout
 
 
 @contextmanager

@@ -10,6 +10,7 @@ import ollama
 import openai
 import pytest
 
+from tests.gateway import peers
 from tests.scripted import scripted_model
 from tests.serving import serve, wait_until
 from trimtab import ModelError
@@ -141,6 +142,18 @@ def test_ollamas_keep_alive_ps_and_stop(fleet):
     assert server.ollama.chat("c", keep_alive="0s").done_reason == "unload"
     assert (server.running(), server.loads) == (["b"], [*"abc"])
     assert "keep_alive='soon'" in server.post("a", keep_alive="soon").text
+
+
+@pytest.mark.peers
+def test_ollamas_own_commands(fleet, tmp_path):
+    server = fleet()
+    command = partial(peers.ollama_command, server.url, tmp_path)
+    assert [line.split()[0] for line in command("list").splitlines()] == ["NAME", "a", "b", "c"]
+    assert command("run", "b", "Hi", "--keepalive", "10m").strip() == "I am b"
+    [_, running] = command("ps").splitlines()
+    assert (running.split()[0], "9 minutes from now" in running) == ("b", True)
+    command("stop", "b")
+    assert (command("ps").splitlines()[1:], server.engines) == ([], {})
 
 
 def test_a_servers_only_model_says_that_it_stays():

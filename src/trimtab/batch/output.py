@@ -6,7 +6,7 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -28,6 +28,8 @@ async def answered(endpoint: Endpoint, task: Task) -> Entry:
         entry["error"] = {"code": "invalid_line", "message": f"line {line.number}: {line.fault}"}
     else:
         response = await endpoint.post(line.path, task.body, {})
+        if response.status == 404 and task.names_model:  # No line is at fault, and each would fail alike.
+            raise TrimtabError(response.error_message)
         entry["response"] = {"status_code": response.status, "request_id": response.request_id, "body": response.body}
         if response.status != 200:
             entry["error"] = {"code": "request_failed", "message": f"line {line.number}: {response.error_message}"}
@@ -46,12 +48,34 @@ class Tally:
     done: int = 0
     failed: int = 0
     first_failure: str | None = None
+    warned: int = 0
+    first_warning: str | None = None
+    changed_at: int | None = None  # The first line of the output whose model has another fingerprint than before.
+    _fingerprints: dict[str, object] = field(default_factory=dict)
 
     def add(self, entry: Entry) -> None:
         self.done += 1
         if error := entry["error"]:
             self.failed += 1
             self.first_failure = self.first_failure or error["message"]
+        elif isinstance(body := entry["response"]["body"], dict):
+            if body.get("warnings"):
+                self.warned += 1
+                self.first_warning = self.first_warning or f"for {entry['custom_id']}: {body['warnings'][0]}"
+            fingerprint = body.get("system_fingerprint")
+            if self._fingerprints.setdefault(str(body.get("model")), fingerprint) != fingerprint:
+                self.changed_at = self.changed_at or self.done
+
+    def remarks(self) -> Iterator[str]:
+        if self.changed_at:
+            yield (
+                f"warning: the system_fingerprint changes at line {self.changed_at} of the output, "
+                "so the replies do not all come from the same weights, build and defaults"
+            )
+        if self.warned:
+            yield f"{self.warned} have warnings. The first is {self.first_warning}"
+        if self.failed:
+            yield f"{self.failed} failed. The first is {self.first_failure}"
 
 
 class Output:
@@ -90,7 +114,7 @@ class Output:
             entry: Entry = json.loads(text) if text.startswith(_OPENING) else {}
         except ValueError:
             entry = {}
-        if "error" not in entry:
+        if not {"custom_id", "response", "error"} <= entry.keys():
             raise self._refusal("is not as trimtab batch writes it")
         return entry
 

@@ -29,6 +29,7 @@ class Task:
     line: Line
     setting: Setting
     body: dict[str, Any]
+    names_model: bool  # Whether the command has named the model, and not the line.
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,8 @@ class Batch:
             for setting in self.settings:
                 body = {} if line.fault else self._body(line, setting)
                 decisive = json.dumps([line.custom_id, line.path, body, line.expected, setting])
-                yield Task(ID_PREFIX + hashlib.sha256(decisive.encode()).hexdigest()[:24], line, setting, body)
+                identity = ID_PREFIX + hashlib.sha256(decisive.encode()).hexdigest()[:24]
+                yield Task(identity, line, setting, body, names_model=bool(self.model))
 
     @cached_property
     def _defaults(self) -> dict[str, Any]:

@@ -107,8 +107,9 @@ def batch(
         _summarize(job, output, report, exact=exact)
     tally = written.tally
     print(f"{tally.done - tally.failed} of {total} requests were answered, in {output}", file=sys.stderr)
+    for remark in tally.remarks():
+        print(remark, file=sys.stderr)
     if tally.failed:
-        print(f"{tally.failed} failed. The first is {tally.first_failure}", file=sys.stderr)
         raise Exit(_SOME_FAILED)
 
 

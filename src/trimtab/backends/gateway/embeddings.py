@@ -17,6 +17,7 @@ from trimtab.backends.gateway.transport import Transport
 from trimtab.core.embeddings import EmbeddingRequest, Embeddings, shortened_to
 from trimtab.errors import UpstreamError
 
+_PAST_BATCH = "is too large to process"  # llama-server says so with a 500.
 _TEXTS_AT_ONCE = 128  # So that a reply stays well within the largest that is read.
 
 
@@ -49,9 +50,10 @@ async def _embed_part(
     try:
         payload = await transport.post(EMBED_PATH if dialect == "ollama" else EMBEDDINGS_PATH, body)
     except UpstreamError as error:
-        if error.code == TOO_LONG and request.truncate:
-            error.args = (f"{error} (this upstream cannot be asked to truncate)",)
-        raise
+        if error.code != TOO_LONG and _PAST_BATCH not in str(error):
+            raise
+        advice = " (this upstream cannot be asked to truncate)" if request.truncate else ""
+        raise UpstreamError(f"{error}{advice}", TOO_LONG, 400) from None
     try:
         return _read_ollama(payload) if dialect == "ollama" else _read_openai(payload)
     except ErrorFrame:
