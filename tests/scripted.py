@@ -21,7 +21,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trimtab.engines.protocol import ModelInfo
+from trimtab.engines.protocol import ModelInfo, Runtime
 from trimtab.model import Model
 from trimtab.text.tokenizer import Tokenizer
 
@@ -64,6 +64,7 @@ class Call(NamedTuple):
 class ScriptedEngine:
     """Like llama.cpp, its noise differs if a token was evaluated alone, and its logits last until the next call.
 
+    With `batch_invariant`, its noise depends on the tokens alone, and it is given drafts.
     `close` fails if it was ever driven against the protocol.
     """
 
@@ -72,6 +73,9 @@ class ScriptedEngine:
     def __init__(
         self, reply="Hello there", *, slots=4, context=1024, chunk=32, tokenizer=None, repeatable=True, **info
     ):
+        self.batch_invariant = info.pop("batch_invariant", False)
+        if self.batch_invariant:
+            self.runtime = Runtime(self.name, repeatability="batch-invariant", rewinds=True)
         self.reply, self.logits, self.fault, self.delay = reply, None, None, 0.0
         self.slots, self.context, self.chunk, self.repeatable = slots, context, chunk, repeatable
         self.tokenizer = tokenizer or small_tokenizer()
@@ -100,7 +104,7 @@ class ScriptedEngine:
     def passes(self, runs):
         """As llama.cpp does: only if it need not be repeatable does a longer run share a pass."""
         groups = [[run] for run in runs if len(run.tokens) > 1] + [[run for run in runs if len(run.tokens) == 1]]
-        return list(filter(None, groups if self.repeatable else [runs]))
+        return list(filter(None, groups if self.repeatable and not self.batch_invariant else [runs]))
 
     def evaluate(self, runs):
         slots, tokens = tuple(run.slot for run in runs), tuple(token for run in runs for token in run.tokens)
@@ -109,7 +113,7 @@ class ScriptedEngine:
         self._enter(Call("decode" if len(tokens) == len(runs) else "prefill", slots, tokens))
         histories = []
         for slot, start, given, outputs in runs:
-            self._append(slot, start, given, alone=len(given) == 1)
+            self._append(slot, start, given, alone=len(given) == 1 and not self.batch_invariant)
             histories += [self.cache[slot][: start + len(given) - back] for back in reversed(range(outputs))]
         return np.split(self._lend(histories), np.cumsum([run.outputs for run in runs])[:-1])
 
@@ -191,6 +195,8 @@ def scripted_model(reply="Hello there", *, name="scripted", infill=False, **opti
     if infill:
         options["tokenizer"] = small_tokenizer(controls=CONTROLS + INFILL_CONTROLS)
     for_model = {
-        key: options.pop(key) for key in ("preset", "infill_template", "reasoning_markers", "strict") if key in options
+        key: options.pop(key)
+        for key in ("preset", "infill_template", "reasoning_markers", "strict", "draft")
+        if key in options
     }
     return Model(ScriptedEngine(reply, **options), name, **for_model)

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import os
+from contextlib import ExitStack, closing
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from trimtab.engines import open_engine
-from trimtab.engines.protocol import EngineOptions
-from trimtab.errors import bad_field
+from trimtab.engines.protocol import LOOKUP_DRAFTS, NO_DRAFTS, Engine, EngineOptions
+from trimtab.errors import ModelError, RequestError, bad_field
 from trimtab.knobs import Knobs
 
 if TYPE_CHECKING:
@@ -35,6 +37,7 @@ def load(
     infill_template: InfillTemplate | str | Path | None = None,
     reasoning_markers: tuple[str, str] | None = None,
     strict: bool = False,
+    draft: str | os.PathLike[str] | None = None,
 ) -> Model:
     """Load a Hub id, `repo:quant`, GGUF file or folder. docs/library.md describes each option."""
     options = EngineOptions(engine, slots, context, threads, repeatable, device, dtype, trust_remote_code)
@@ -44,11 +47,16 @@ def load(
     reply_format = read_chat_format(chat_format)
     check_text_options(chat_template, reasoning_markers)
     source = os.fspath(model)
-    opened = open_engine(source, options, meanwhile=lambda: import_module("trimtab.model"))
-    try:
+    if not isinstance(draft, str | os.PathLike | None):
+        raise bad_field("draft", draft, f'must be "{LOOKUP_DRAFTS}", "{NO_DRAFTS}", or a model')
+    with ExitStack() as engines:
+        opened = engines.enter_context(closing(open_engine(source, options, lambda: import_module("trimtab.model"))))
+        draft_source: str | Engine | None = None if draft is None else os.fspath(draft)
+        if isinstance(draft_source, str) and draft_source not in (LOOKUP_DRAFTS, NO_DRAFTS):
+            draft_source = engines.enter_context(closing(_open_draft_model(draft_source, options, opened.context)))
         from trimtab.model import Model
 
-        return Model(
+        loaded = Model(
             opened,
             name_of(source),
             preset=defaults,
@@ -57,10 +65,23 @@ def load(
             infill_template=template,
             reasoning_markers=reasoning_markers,
             strict=strict,
+            draft=draft_source,
         )
-    except BaseException:
-        opened.close()
-        raise
+        engines.pop_all()
+        return loaded
+
+
+def _open_draft_model(source: str, options: EngineOptions, context: int) -> Engine:
+    """Its logits only make guesses, so they need not be repeatable."""
+    options = replace(options, repeatable=False, dtype="auto", context=context)
+    try:
+        return open_engine(source, options)
+    except RequestError as error:
+        if error.param != "context":
+            raise
+        return open_engine(source, replace(options, context=None))  # It drafts as far as it can see.
+    except ModelError as error:
+        raise ModelError(f'draft must be "{LOOKUP_DRAFTS}", "{NO_DRAFTS}", or a model: {error}') from None
 
 
 def _read_preset(preset: Knobs | str | Path | None, strict: bool) -> Knobs:

@@ -14,6 +14,7 @@ import numpy as np
 
 from trimtab.aio import AsyncStream, async_results_of
 from trimtab.apis.transformers import model_defaults
+from trimtab.backends.local.drafts.drafter import Drafter
 from trimtab.backends.local.job import Job
 from trimtab.backends.local.plan import Planner
 from trimtab.backends.local.scheduler import Scheduler
@@ -62,7 +63,10 @@ class Model:
         infill_template: InfillTemplate | None = None,
         reasoning_markers: tuple[str, str] | None = None,
         strict: bool = False,
+        draft: str | Engine | None = None,
     ) -> None:
+        drafter = Drafter(engine, draft)
+        self._draft_engine = None if isinstance(draft, str) else draft
         self.name, self.engine, self.tokenizer, self.context = name, engine, engine.tokenizer, engine.context
         self.runtime = runtime_of(engine)
         _log.info("%s runs on %s", name, self.runtime)
@@ -81,6 +85,7 @@ class Model:
             chat,
             InfillBuilder(self.infill_template, tokenizer) if self.infill_template else None,
             strict,
+            why_no_drafts=drafter.why_off,
         )
         self.setup = engine_setup(info, self.runtime, engine.context) | {
             "repeatability": self.runtime.repeatability,
@@ -92,7 +97,7 @@ class Model:
         }
         self.system_fingerprint = fingerprint_of(self.setup)
         Sampler(Knobs(logprobs=1), len(tokenizer)).draw(np.zeros(len(tokenizer), np.float32))  # Loads the kernels.
-        self.worker = Worker(Scheduler(engine))
+        self.worker = Worker(Scheduler(engine, drafter=drafter))
         weakref.finalize(self, self.worker.stop, wait=False)  # The thread is all that holds a dropped model's engine.
 
     @overload
@@ -117,9 +122,11 @@ class Model:
         """Write what goes between two texts. The options are those of `stream_infill`."""
         return self.stream_infill(prefix, suffix, knobs, **options).result()
 
-    def stream_complete(self, prompt: Text, knobs: Knobs = _NO_KNOBS, *, echo: bool = False, **values: Any) -> Stream:
+    def stream_complete(
+        self, prompt: Text, knobs: Knobs = _NO_KNOBS, *, echo: bool = False, prediction: str = "", **values: Any
+    ) -> Stream:
         """`echo` reports the prompt's tokens, scored if `logprobs` is set. `values` are knobs."""
-        return self._start(Request(prompt, _with_values(knobs, values), echo=echo))
+        return self._start(Request(prompt, _with_values(knobs, values), echo=echo, prediction=prediction))
 
     def stream_chat(
         self,
@@ -131,6 +138,7 @@ class Model:
         parallel_tool_calls: bool | None = None,
         variables: Mapping[str, Any] | None = None,
         continue_final: bool = False,
+        prediction: str = "",
         **values: Any,
     ) -> Stream:
         """`variables` go to the chat template. `continue_final` writes more of the last message. `values` are knobs."""
@@ -138,7 +146,7 @@ class Model:
             raise bad_field("variables", variables, "must map names to values")
         toolset = Toolset.checked(tools, tool_choice, parallel_tool_calls)
         chat = Chat(checked_messages(_as_messages(messages)), toolset, variables or {}, continue_final)
-        return self._start(Request(chat, _with_values(knobs, values)))
+        return self._start(Request(chat, _with_values(knobs, values), prediction=prediction))
 
     def stream_infill(
         self,
@@ -192,6 +200,8 @@ class Model:
         """Fail what is unfinished, and free the engine."""
         self.worker.stop()
         self.engine.close()
+        if self._draft_engine:
+            self._draft_engine.close()
 
     def __enter__(self) -> Self:
         return self

@@ -38,7 +38,13 @@ with_model_flags = flag_group(
             "context", int | None, f"Tokens for each request. By default the model's, up to {DEFAULT_CONTEXT}."
         ),
         _model_flag("threads", int | None, "The engine's threads. By default one for each physical core."),
-        _model_flag("repeatable", bool, "Keep a seed's text the same in any batch, at some cost in speed."),
+        _model_flag("repeatable", bool, "Keep a seed's text the same in any batch."),
+        _model_flag(
+            "draft",
+            str | None,
+            "Where guesses of the next tokens come from. By default lookup, where that cannot change a seed's text.",
+            metavar="lookup|off|MODEL",
+        ),
         _model_flag("device", str, "auto, cpu, or a GPU such as cuda:0. Auto takes a GPU if the engine has one."),
         _model_flag("dtype", str, "The weights' type: auto, float32, float16 or bfloat16."),
         _model_flag(

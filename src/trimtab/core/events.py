@@ -78,6 +78,16 @@ class Delta:
 
 
 @dataclass(frozen=True)
+class Drafts:
+    """Counts of one choice's tokens. Only the first two depend on the clock."""
+
+    drafted: int = 0
+    accepted: int = 0
+    prediction_accepted: int = 0  # Tokens of the request's prediction that appear in the choice, in their order,
+    prediction_rejected: int = 0  # and the rest of them.
+
+
+@dataclass(frozen=True)
 class Finish:
     """`tokens` counts all that the choice generated, with the end token or the stop that its text leaves out."""
 
@@ -90,6 +100,7 @@ class Finish:
     stop: str | None = None  # The stop string that matched.
     last_token: Token | None = None  # The end token or stop id that was drawn.
     start: Start | None = None  # Replaces the first, for an upstream that counts the prompt only at the end.
+    drafts: Drafts = Drafts()
 
 
 Event: TypeAlias = Start | Delta | Finish

@@ -37,6 +37,8 @@ class Request:
     min_indent: int = 0  # End at a later line that is indented less.
     time_limit: float | None = None  # End at the first newline that comes this many seconds after the first token.
     warnings: tuple[str, ...] = ()
+    prediction: str = ""  # Text that the reply is expected to repeat in large part. It changes only the speed.
+    caller: str = ""  # Drafts are looked up in earlier replies to the same one.
 
     @property
     def all_warnings(self) -> tuple[str, ...]:

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from trimtab.text.tokenizer import Tokenizer
 
 ENGINES = ("auto", "llamacpp", "transformers")
+LOOKUP_DRAFTS = "lookup"
+NO_DRAFTS = "off"
 DEFAULT_CONTEXT = 8192  # Or the model's own, if that is less.
 
 

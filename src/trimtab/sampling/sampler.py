@@ -16,6 +16,7 @@ from trimtab.constraints.grammar import Grammar, compile_grammar
 from trimtab.errors import KnobError, SamplingError, TrimtabWarning
 from trimtab.knobs import History, Knobs
 from trimtab.knobs.seeds import fresh_seed
+from trimtab.knobs.steps import CUSTOM_STEPS
 from trimtab.sampling import native, noise
 from trimtab.sampling.breakers import Breakers
 from trimtab.sampling.constraint import Constraint
@@ -100,6 +101,11 @@ class Sampler:
     def __copy__(self) -> Sampler:
         return copy.deepcopy(self)  # Two samplers that shared one history would overrun its memory.
 
+    def fork(self) -> Sampler:
+        """A cheaper copy, for drawing ahead. It shares what never changes, and remembers no moments."""
+        shared = {id(part): part for part in (self.knobs, self._program)}
+        return copy.deepcopy(self, shared | {id(self._remember): None})
+
     def sample(self, logits: Any) -> int:
         """Draw a token and record it. `logits` is left as it was."""
         row = native.as_row(logits, self.vocab_size)
@@ -183,6 +189,14 @@ class Sampler:
     def finished(self) -> bool:
         """Whether the constraint is complete, so that nothing but an end token can follow."""
         return self._constraint is not None and self._constraint.finished
+
+    @property
+    def is_constrained(self) -> bool:
+        return self._constraint is not None
+
+    @property
+    def has_custom_steps(self) -> bool:
+        return any(name in CUSTOM_STEPS for name in self.steps)
 
     @property
     def tokens(self) -> list[int]:

@@ -58,6 +58,7 @@ class Plan:
     room: int = 0  # and the most that the context holds, healed ones included.
     taken_back: list[int] = field(default_factory=list)  # The prompt's last tokens, removed for healing.
     truncated: bool = False
+    prediction: list[int] = field(default_factory=list)
     grammar: Grammar | None = None  # Of all that follows the reasoning,
     answer_grammar: Grammar | None = None  # and of the answer's text alone, without a header or calls.
     tools: Toolset | None = None
@@ -95,6 +96,7 @@ class Planner:
     strict: bool = False
     grammar_seconds: int = COMPILE_SECONDS
     moments: Moments | None = None  # A server sets this, for its playground.
+    why_no_drafts: str = ""
 
     def __post_init__(self) -> None:
         self._healer = Healer(self.tokenizer)
@@ -151,9 +153,20 @@ class Planner:
         plan.moments = self.moments
         self._plan_grammar(plan)
         plan.room = self.context - len(plan.prompt)
+        self._plan_prediction(plan)
         if self.strict:
             refuse_warnings(warnings)
         return plan
+
+    def _plan_prediction(self, plan: Plan) -> None:
+        text = plan.request.prediction
+        if not isinstance(text, str):
+            raise bad_field("prediction", text, "must be a string")
+        if text:
+            # No reply could reach what lies beyond the context.
+            plan.prediction = self.tokenizer.encode(text[: self.context * self.tokenizer.longest_piece])[: self.context]
+            if self.why_no_drafts:
+                plan.warnings.append(f"prediction does nothing, since {self.why_no_drafts}")
 
     def _control_tokens_in(self, texts: Iterable[str]) -> frozenset[int]:
         names = self.tokenizer.special_pattern.findall(" ".join(texts))

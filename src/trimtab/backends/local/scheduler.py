@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from typing import TypeVar, TypeVarTuple
 
 from trimtab.backends.local.admission import FairQueue
+from trimtab.backends.local.drafts.drafter import Drafter
+from trimtab.backends.local.drafts.speculation import Speculation
 from trimtab.backends.local.job import Job
 from trimtab.backends.local.pacing import Pacer
 from trimtab.backends.local.sequence import Sequence
@@ -36,8 +38,12 @@ class _Task:
     job: Job
     index: int
     slot: Slot
-    sequence: Sequence | None = None
+    speculation: Speculation | None = None
     start: Start | None = None  # Until it is reported.
+
+    @property
+    def sequence(self) -> Sequence | None:
+        return self.speculation.sequence if self.speculation else None
 
 
 @dataclass
@@ -51,11 +57,14 @@ class Timings:
 class Scheduler:
     """Not thread-safe: a `Worker` drives it. It does no I/O, and touches the engine only inside `step`."""
 
-    def __init__(self, engine: Engine, clock: Callable[[], float] = time.perf_counter) -> None:
+    def __init__(
+        self, engine: Engine, clock: Callable[[], float] = time.perf_counter, drafter: Drafter | None = None
+    ) -> None:
         self.queue = FairQueue()
         self.timings = Timings()
         self._engine = engine
         self._slots = slots_for(engine)
+        self._drafter = drafter or Drafter(engine)
         self._pacer = Pacer(clock)
         self._tasks: list[_Task] = []
         self._oldest_first = False
@@ -70,12 +79,19 @@ class Scheduler:
             self._retire(task)
         self._pacer.begin(shared=self._is_shared())
         self._admit()
+        decodes_only = all(task.sequence for task in self._tasks)
+        if decodes_only:  # Beside a prompt, a draft would only take rows from it.
+            self._drafter.propose([task.speculation for task in self._tasks if task.speculation])
         replies = self._reply_runs()
-        planned = self._prompt_runs(beside=sum(len(run.tokens) for run in replies.values())) | replies
+        rows = sum(len(run.tokens) for run in replies.values())
+        planned = self._prompt_runs(beside=rows) | replies
+        engine_seconds = self.timings.engine
         tasks = {task.slot.index: task for task in planned}
         with self._pacer.evaluating(decodes=bool(replies)):
             for runs in self._engine.passes(list(planned.values())):
                 self._evaluate(runs, tasks)
+        if decodes_only and self.timings.engine > engine_seconds:
+            self._drafter.timed(len(replies), rows, self.timings.engine - engine_seconds)
         return bool(self._tasks or self.queue)
 
     def work_ahead(self) -> bool:
@@ -171,12 +187,15 @@ class Scheduler:
         return {task: run for task in replying if (run := self._attempt(task.job, self._reply_run, task))}
 
     def _reply_run(self, task: _Task) -> Run:
-        sequence, slot = task.sequence, task.slot
-        assert sequence is not None
+        assert task.speculation is not None
+        sequence = task.speculation.sequence
+        draft = task.speculation.draft
+        slot = task.slot
         self._slots.rewind(slot, len(task.job.plan.prompt) + sequence.evaluated)
         self._slots.save_if_due(slot)
         pending = sequence.pending
-        return Run(slot.index, slot.length, pending, len(pending) if sequence.wants_every_row else 1)
+        outputs = len(pending) if sequence.wants_every_row else 1
+        return Run(slot.index, slot.length, pending + draft, outputs + len(draft))
 
     def _evaluate(self, runs: list[Run], tasks: dict[int, _Task]) -> None:
         runs = [run for run in runs if not tasks[run.slot].job.over]
@@ -225,30 +244,32 @@ class Scheduler:
 
     def _begin(self, task: _Task) -> None:
         assert task.job.logits is not None
-        task.sequence = Sequence(task.job.plan, task.index, self._engine.chunk)
+        sequence = Sequence(task.job.plan, task.index, self._engine.chunk)
+        task.speculation = Speculation(task.job, sequence, task.slot.index)
         self._advance(task, task.job.logits[None])
 
     def _advance(self, task: _Task, rows: Logits) -> None:
-        assert task.sequence is not None
+        assert task.speculation is not None
         began = time.perf_counter()
-        task.sequence.advance(rows)
+        task.speculation.advance(rows)
         self.timings.sampling += time.perf_counter() - began
 
     def _report(self, task: _Task) -> None:
-        job, sequence = task.job, task.sequence
+        job = task.job
         if task.start:
             job.sink(task.start)
             task.start = None
-        if sequence is None:
+        if task.speculation is None:
             if job.plan.request.evaluate_only and job.logits is not None:
                 for index in range(job.plan.knobs.n):
                     job.sink(Finish(index, "length", "length"))
                 self._retire(task)
                 self._end(job, None)
             return
+        sequence = task.speculation.sequence
         events, sequence.writer.events = sequence.writer.events, []
         for event in events:
-            job.sink(event)
+            job.sink(self._drafter.finish(task.speculation, event) if isinstance(event, Finish) else event)
         if sequence.writer.finished:
             self._retire(task)
             job.finished_choices += 1

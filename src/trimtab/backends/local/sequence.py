@@ -62,6 +62,24 @@ class Sequence:
         """Forced tokens are reported against the logits that came before each."""
         return self.plan.knobs.logprobs is not None or self.plan.knobs.trace > 0
 
+    @property
+    def sampler(self) -> Sampler:
+        """That of the present phase."""
+        assert self._sampler is not None
+        return self._sampler
+
+    @property
+    def room_to_draft(self) -> int:
+        """The logits after a draft's last token give one more."""
+        return max(self._room() - len(self._forced) - 1, 0)
+
+    def fork_sampler(self) -> Sampler:
+        """A copy that stands after the pending tokens, for a draft to run ahead with."""
+        fork = self.sampler.fork()
+        for token in self._forced:
+            fork.accept(token)
+        return fork
+
     def advance(self, rows: Logits) -> None:
         """`rows` end with the logits after the last pending token, or after the prompt."""
         self.evaluated = len(self.tokens) + len(self._forced)

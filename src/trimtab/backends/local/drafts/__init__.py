@@ -1,0 +1,5 @@
+"""Drafts: guess the next tokens, evaluate them in one pass, and keep each guess that equals the usual draw.
+
+A draw depends only on its logits, its history and the seed. So where logits are batch-invariant, no draft can change
+the text, and the choice of drafts is free to follow the clock.
+"""

@@ -1,0 +1,155 @@
+"""Guessing the next tokens by finding the latest ones in texts that are at hand, in constant time for each token."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+_GRAMS = (6, 3, 2, 1)  # The lengths that are indexed, longest first.
+_CONTEXT = 16  # Tokens that are compared.
+_MOST_TOKENS = 2**14  # A corpus keeps at least the last so many, and at most twice as many.
+_MOST_CALLERS = 16
+_SETTLED = 8  # A match this long is followed without looking for a better one.
+
+# After an edit, a copy tends to go on near where it stopped.
+_COPYING = 5  # A match this long counts as a copy.
+_NEAR = 48  # Tokens, both in the corpus and in the output.
+_NEAR_BONUS = 2  # Added to the length of a match that is near.
+
+# The chance that a match of each length, or more, guesses the next token. A choice starts from these, and learns.
+_PRIOR = {1: 0.1, 2: 0.2, 3: 0.35, 4: 0.5, 6: 0.65, 8: 0.75, 12: 0.85, 16: 0.92}
+_LENGTHS = list(_PRIOR)
+_PRIOR_WEIGHT = 6  # In guesses.
+_DECAY = 0.97
+
+
+class Corpus:
+    """Tokens, and where each n-gram of them last had a successor."""
+
+    def __init__(self, tokens: Sequence[int] = ()) -> None:
+        self.tokens: list[int] = []
+        self._ends: dict[tuple[int, ...], int] = {}
+        self.extend(tokens[-2 * _MOST_TOKENS :])
+
+    def extend(self, tokens: Sequence[int]) -> None:
+        if len(self.tokens) + len(tokens) > 2 * _MOST_TOKENS:
+            tokens = [*self.tokens, *tokens][-_MOST_TOKENS:]
+            self.tokens = []  # A new list, since matches hold positions in the old one.
+            self._ends = {}
+        indexed = len(self.tokens)
+        self.tokens += tokens
+        for size in _GRAMS:
+            ends = range(max(indexed, size), len(self.tokens))
+            columns = [self.tokens[ends.start - back : ends.stop - back] for back in range(size, 0, -1)]
+            self._ends.update(zip(zip(*columns, strict=False), ends, strict=False))
+
+    def find(self, recent: tuple[int, ...]) -> Match | None:
+        for size in _GRAMS:
+            if end := self._ends.get(recent[-size:]):
+                return Match(self.tokens, end, _matching(self.tokens, end, recent))
+        return None
+
+
+class Replies:
+    """Each caller's earlier replies. They are kept apart, since a draft's speed would tell of another's text."""
+
+    def __init__(self) -> None:
+        self._corpora: OrderedDict[str, Corpus] = OrderedDict()
+
+    def to(self, caller: str) -> Corpus:
+        corpus = self._corpora.setdefault(caller, Corpus())
+        self._corpora.move_to_end(caller)
+        if len(self._corpora) > _MOST_CALLERS:
+            self._corpora.popitem(last=False)
+        return corpus
+
+
+class Match(NamedTuple):
+    """The `length` tokens before `position` are the latest ones."""
+
+    tokens: list[int]
+    position: int
+    length: int
+
+    @property
+    def guess(self) -> int | None:
+        return self.tokens[self.position] if self.position < len(self.tokens) else None
+
+
+class Cursor(NamedTuple):
+    """Where the output stands in the corpora. It is never changed, so a draft can run ahead of it."""
+
+    recent: tuple[int, ...]
+    match: Match | None = None
+    stopped: Match | None = None  # The copy that was last broken off,
+    since: int = 0  # so many tokens ago.
+
+
+class Lookup:
+    """One choice's guesses. It scores each against the token that came, whether or not that was drafted."""
+
+    def __init__(self, prompt: Corpus, replies: Corpus, prediction: Corpus) -> None:
+        self._output = Corpus()
+        self._corpora = [prediction, self._output, prompt, replies]  # The first wins a tie.
+        predicted = Match(prediction.tokens, 0, _CONTEXT) if prediction.tokens else None
+        self.cursor = Cursor(tuple(prompt.tokens[-_CONTEXT:]), predicted)
+        self._acceptance = [Acceptance(prior) for prior in _PRIOR.values()]
+
+    def follow(self, token: int) -> None:
+        if match := self.cursor.match:
+            self.acceptance(match).record(match.guess == token)
+        self._output.extend([token])
+        self.cursor = self.after(self.cursor, token)
+
+    def acceptance(self, match: Match) -> Acceptance:
+        return self._acceptance[bisect_right(_LENGTHS, match.length) - 1]
+
+    def after(self, cursor: Cursor, token: int) -> Cursor:
+        recent = (*cursor.recent[1 - _CONTEXT :], token)
+        _, match, stopped, since = cursor
+        candidates: list[Match | None] = []
+        if match and match.guess == token:
+            longer = Match(match.tokens, match.position + 1, match.length + 1)
+            if longer.length >= _SETTLED and longer.guess is not None:
+                return Cursor(recent, longer)
+            candidates.append(longer)
+        elif match and match.length >= _COPYING:
+            stopped = match
+            since = 0
+            candidates.append(Match(match.tokens, match.position + 1, _NEAR_BONUS))  # One token has replaced another.
+        if stopped and since < _NEAR:
+            candidates += _near(stopped, recent)
+        candidates += [corpus.find(recent) for corpus in self._corpora]
+        usable = [candidate for candidate in candidates if candidate and candidate.guess is not None]
+        return Cursor(recent, max(usable, key=lambda match: match.length, default=None), stopped, since + 1)
+
+
+class Acceptance:
+    """The share of recent guesses that were right."""
+
+    def __init__(self, prior: float) -> None:
+        self._right = prior * _PRIOR_WEIGHT
+        self._tried = float(_PRIOR_WEIGHT)
+
+    @property
+    def chance(self) -> float:
+        return self._right / self._tried
+
+    def record(self, share_right: float) -> None:
+        self._right = self._right * _DECAY + share_right
+        self._tried = self._tried * _DECAY + 1
+
+
+def _near(stopped: Match, recent: tuple[int, ...]) -> Iterator[Match]:
+    tokens = stopped.tokens
+    for end, token in enumerate(tokens[stopped.position : stopped.position + _NEAR], stopped.position + 1):
+        if token == recent[-1]:
+            yield Match(tokens, end, _matching(tokens, end, recent) + _NEAR_BONUS)
+
+
+def _matching(tokens: list[int], end: int, recent: tuple[int, ...]) -> int:
+    """How many of the tokens before `end` are the latest ones."""
+    most = min(end, len(recent))
+    return next((length for length in range(most) if tokens[end - 1 - length] != recent[-1 - length]), most)
