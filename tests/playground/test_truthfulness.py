@@ -3,12 +3,14 @@
 import json
 import re
 import subprocess
+from contextlib import ExitStack
 
 import pytest
 from playwright.sync_api import expect
 
 from tests.playground.page import button, chart, knob, run, set_knobs, text, tokens
 from tests.scripted import scripted_model
+from tests.server.test_several_models import Fleet
 from tests.serving import serve
 from trimtab import Knobs
 
@@ -88,6 +90,13 @@ def test_same_as_the_other_side_unsets_what_that_side_has_unset(page):
     page.get_by_label("B", exact=True).check()
     page.get_by_label("Preset").select_option("Same as the other side")
     expect(knob(page, "max_output_tokens")).to_have_value("")
+
+
+def test_a_pane_is_headed_by_the_knobs_that_really_differ(page):
+    page.get_by_label("Compare").check()
+    set_knobs(page, top_p=1, top_k=5)
+    run(page)
+    expect(page.locator(".pane .head .quiet")).to_have_text(["top_k 0", "top_k 5"])
 
 
 def test_presets_keep_what_was_typed_and_can_be_undone(page):
@@ -179,3 +188,17 @@ def test_the_page_notices_that_the_server_is_back(page):
     expect(page.get_by_text("the server cannot be reached")).to_have_count(0)
     expect(page.locator("#chart tbody tr:not(.cut)")).to_have_count(2)
     expect(page.locator("#copy pre")).to_contain_text('"top_k": 2')
+
+
+def test_one_of_several_models_is_chosen_and_everything_follows_it(visit):
+    with ExitStack() as stack:
+        page = visit(Fleet(stack, ["owner/a", "owner/b"], most_loaded=2, keep_alive=300).url)
+        set_knobs(page, top_k=3)
+        with page.expect_navigation():
+            page.get_by_label("Model").select_option("owner/b")
+        expect(knob(page, "top_k")).to_have_value("3")
+        run(page)
+        assert text(page) == run_copied_command(page) == "I am owner/b"
+        tokens(page).nth(2).click()
+        set_knobs(page, top_k=2)
+        expect(page.locator("#chart-note")).to_contain_text("would still be drawn")

@@ -37,6 +37,7 @@ def declaration(served: ServedModel) -> Json:
     local = served.local is not None
     return {
         "model": served.name,
+        "models": [model.name for model in served.host.models()],
         "traces": local,
         "stages": served.stages,
         "modes": {

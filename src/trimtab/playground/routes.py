@@ -89,12 +89,7 @@ def _code(body: Body, served: ServedModel) -> Work:
     destination = Destination.this_server(url, keyed=asked.get("keyed", False)) if url else ANOTHER_ENGINE
 
     def run() -> Json:
-        # The server's defaults shape the text too, and another server knows nothing of them.
-        given = request.knobs.to_dict()
-        defaults = {
-            key: value for key, value in request.knobs.over(served.defaults).to_dict().items() if key not in given
-        }
-        fields = {"model": served.name} | asked["request"] | defaults
+        fields = {"model": served.name} | asked["request"] | _defaults_in_effect(request.knobs, served.defaults)
         if dialect == "trimtab":  # As the page sent it. A translation leaves out a knob that turns a default off.
             route = api_named(_DIALECT).target_for(request.prompt).path
             return {"snippets": snippets(route, fields, destination), "losses": []}
@@ -103,6 +98,12 @@ def _code(body: Body, served: ServedModel) -> Work:
         return {"snippets": snippets(translation.route, translation.body, destination), "losses": losses}
 
     return Work([request], run)
+
+
+def _defaults_in_effect(knobs: Knobs, defaults: Knobs) -> Json:
+    """The server's defaults shape the text too, and another server knows nothing of them."""
+    given = knobs.to_dict()
+    return {key: value for key, value in knobs.over(defaults).to_dict().items() if key not in given}
 
 
 def _error(error: TrimtabError) -> Json:

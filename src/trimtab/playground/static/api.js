@@ -5,6 +5,7 @@ import { $ } from "./dom.js";
 const KEY = "trimtab.key";
 const PROBE_MILLISECONDS = 1000;
 const PROXY_FAILURES = [502, 503, 504];
+const MODEL = new URLSearchParams(location.search).get("model"); // Without one, the server's first answers.
 const reconnectListeners = [];
 let keyPrompt = null;
 let probing = false;
@@ -70,12 +71,14 @@ function askForKey(refusal) {
 }
 
 async function send(path, fields, signal) {
-  const request = fields ? { method: "POST", body: joined(fields) } : {};
+  const model = MODEL ? { model: MODEL } : {};
+  const request = fields ? { method: "POST", body: joined({ ...asTexts(model), ...fields }) } : {};
+  const url = fields || !MODEL ? path : `${path}?${new URLSearchParams(model)}`;
   for (;;) {
     const key = sessionStorage.getItem(KEY);
     const headers = { "content-type": "application/json" };
     if (key) headers.authorization = `Bearer ${key}`;
-    const response = await fetch(path, { ...request, headers, signal }).catch((error) => {
+    const response = await fetch(url, { ...request, headers, signal }).catch((error) => {
       throw signal?.aborted ? error : unreachable();
     });
     if (response.ok) return response;

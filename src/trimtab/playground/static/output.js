@@ -6,7 +6,7 @@ import { $, el, fill } from "./dom.js";
 import { inspect } from "./inspector.js";
 import { Pane } from "./pane.js";
 import { Run } from "./run.js";
-import { onChange, sides, state } from "./state.js";
+import { onChange, server, sides, state } from "./state.js";
 
 const LONGEST_LABEL = 24;
 let panes = [];
@@ -27,15 +27,22 @@ function choose(pane, choice, index, { suggested = false } = {}) {
   if (!suggested) node.scrollIntoView({ block: "nearest" });
 }
 
+/** What a knob holds in a run: its own value, else the server's, else its default. */
+function valueIn({ knobs, mode }, key) {
+  return knobs[key] ?? server.modes[mode].defaults[key] ?? server.knobs.find(({ name }) => name === key)?.default;
+}
+
 /** Head a pane with the knobs that set it apart from the other. */
 function label({ run, head }, other) {
-  const keys = Object.keys({ ...run.knobs, ...other.run.knobs }).sort();
-  const differing = keys.filter((key) => run.knobs[key] !== other.run.knobs[key]);
+  const keys = Object.keys({ ...run.knobs, ...other.run.knobs });
+  const differing = keys.filter((key) => valueIn(run, key) !== valueIn(other.run, key)).sort();
   const words = differing.map((key) => {
-    const value = run.knobs[key] ?? "unset";
-    return value.length > LONGEST_LABEL ? `its own ${key}` : `${key} ${value}`;
+    const value = valueIn(run, key) ?? "unset";
+    if (value.length <= LONGEST_LABEL) return `${key} ${value}`;
+    return key in run.knobs ? `its own ${key}` : `the default ${key}`;
   });
-  fill(head, el("strong.badge", {}, run.side), el("span.quiet", {}, words.join(", ")));
+  const text = words.join(", ");
+  fill(head, el("strong.badge", {}, run.side), el("span.quiet", { title: text }, text));
 }
 
 function sameness() {
