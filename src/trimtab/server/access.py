@@ -37,11 +37,12 @@ class Access:
 
     def check_source(self, headers: Headers) -> None:
         """Refuse another site's page, whether it says where it is from or has pointed its own name here."""
-        host, origin = headers.get("host", "localhost").lower(), headers.get("origin")
-        if self.api_key is None and not self._is_own(host):
+        host = headers.get("host", "localhost").lower()
+        origin = headers.get("origin")
+        if self.api_key is None and not self._answers_to(host):
             message = f"this server does not answer to {brief(host)}; allow the name with --allow-host, or set a key"
             raise RequestError(message, code="host_not_allowed", status=403)
-        if origin is not None and origin.lower().partition("://")[2] != host and not {origin, "*"} & {*self.origins}:
+        if origin is not None and not self._allows_origin(origin, host):
             message = f"a page on {brief(origin)} may not call this server; allow it with --cors"
             raise RequestError(message, code="origin_not_allowed", status=403)
 
@@ -58,13 +59,18 @@ class Access:
     def _names(self) -> set[str]:
         return {name.lower() for name in (*self.hosts, socket.gethostname())}
 
-    def _is_own(self, host: str) -> bool:
+    def _allows_origin(self, origin: str, host: str) -> bool:
+        _, _, origin_host = origin.lower().partition("://")
+        return origin_host == host or origin in self.origins or "*" in self.origins
+
+    def _answers_to(self, host: str) -> bool:
         try:
             name = urlsplit(f"//{host}").hostname or ""
         except ValueError:
             return False
         private = "." not in name or name.endswith(_PRIVATE_SUFFIXES)
-        return private or bool({name, host, "*"} & self._names) or _is_address(name)
+        listed = name in self._names or host in self._names or "*" in self._names
+        return private or listed or _is_address(name)
 
 
 def _is_address(name: str) -> bool:

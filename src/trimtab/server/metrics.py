@@ -20,8 +20,8 @@ from trimtab.knobs.names import likely_knob, parse_key
 
 Family = TypeVar("Family", Counter, Histogram)
 CLIENT_GONE = 499  # As nginx logs it.
-_SECONDS = (0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 120)
-_BACKEND = {
+_BUCKET_SECONDS = (0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 120)
+_BACKEND_METRICS = {
     "loaded": (GaugeMetricFamily, "1 for a model that is in memory, and 0 for one that is not."),
     "waiting": (GaugeMetricFamily, "Prompts that wait for a slot."),
     "running": (GaugeMetricFamily, "Choices that are being generated."),
@@ -29,6 +29,7 @@ _BACKEND = {
     "sampling_seconds": (CounterMetricFamily, "Time in sampling, masks, detokenizing and stops."),
 }
 _MOST_SEEDS = 8  # In a log line.
+_MOST_FAULTS = 32  # That are counted for one request, since finding a misspelt knob is slow.
 _log = logging.getLogger("trimtab.requests")
 
 
@@ -47,7 +48,7 @@ class Metrics(Collector):
             return Counter(name, description, self._with_model(labels, "model"), **shared)
 
         def histogram(name: str, description: str) -> Histogram:
-            return Histogram(name, description, self._with_model((), "model"), buckets=_SECONDS, **shared)
+            return Histogram(name, description, self._with_model((), "model"), buckets=_BUCKET_SECONDS, **shared)
 
         self.requests = counter("requests", "Requests that have ended.", "route", "status")
         self.refusals = counter("refusals", "Faults for which a request was refused.", "knob")
@@ -63,7 +64,7 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         models = self._gauges()
-        for name, (kind, description) in _BACKEND.items():
+        for name, (kind, description) in _BACKEND_METRICS.items():
             family = kind(f"trimtab_{name}", description, labels=self._with_model((), "model"))
             for model, gauges in models.items():
                 if name in gauges:
@@ -79,16 +80,19 @@ class Metrics(Collector):
 
 
 class Record:
-    """One request's way, for the metrics and the log. It keeps no text of the prompt or the reply."""
+    """What happened to one request, for the metrics and the log. It keeps no text of the prompt or the reply."""
 
     def __init__(self, metrics: Metrics, method: str, route: str, given_id: str) -> None:
         self.id = given_id if re.fullmatch(r"[\w.:-]{1,128}", given_id, re.ASCII) else secrets.token_hex(8)
         self.status = 200
         self.model = ""  # Only ever one that is served, so that a client cannot make up labels.
         self.embedded_tokens = 0
-        self._metrics, self._method, self._route, self._began = metrics, method, route, time.monotonic()
+        self._metrics = metrics
+        self._method = method
+        self._route = route
+        self._began = time.monotonic()
         self._starts: dict[int, Start] = {}
-        self._output = 0
+        self._output_tokens = 0
         self._notes: list[str] = []
 
     def see(self, index: int, event: Event) -> None:
@@ -97,47 +101,62 @@ class Record:
             self._starts[index] = event
         elif isinstance(event, Finish):
             self._starts[index] = event.start or self._starts[index]
-            self._output += event.tokens
+            self._output_tokens += event.tokens
             if event.tokens > 1:
                 self._series(self._metrics.per_token).observe(event.seconds / (event.tokens - 1))
 
     def fail(self, error: TrimtabError, dialect: Dialect | None) -> None:
         self.status = error.status
         keys = [fault.key for fault in error.faults] if isinstance(error, KnobError) else [error.param or ""]
-        for knob in filter(None, (_knob_for(key, dialect) for key in keys[:32])):
-            self._series(self._metrics.refusals, knob).inc()
-        # The message of a refusal may quote the prompt.
-        cause = str(error) if error.status >= 500 else " ".join(filter(None, (error.code, (error.param or "")[:100])))
-        self._notes.append(f"error={cause or 'invalid_request'!r}")
+        for key in keys[:_MOST_FAULTS]:
+            if knob := _knob_for(key, dialect):
+                self._series(self._metrics.refusals, knob).inc()
+        self._notes.append(f"error={_loggable_cause(error)!r}")
 
     def end(self, *, routine: bool = False) -> None:
         """A `routine` request, such as a probe or a move of a slider, is logged only if it fails or debugging is on."""
-        metrics, starts = self._metrics, self._starts.values()
-        self._series(metrics.requests, self._route, self.status).inc()
+        self._series(self._metrics.requests, self._route, self.status).inc()
         words = [self._method, self._route, str(self.status), f"{time.monotonic() - self._began:.3f}s", f"id={self.id}"]
-        if self.model and metrics.by_model:
+        if self.model and self._metrics.by_model:
             words.append(f"model={self.model}")
         if self.embedded_tokens:
-            self._series(metrics.prompt_tokens).inc(self.embedded_tokens)
+            self._series(self._metrics.prompt_tokens).inc(self.embedded_tokens)
             words.append(f"prompt={self.embedded_tokens}")
-        if starts:
-            prompt, cached = sum(start.prompt_tokens for start in starts), sum(start.cached_tokens for start in starts)
-            self._series(metrics.prompt_tokens).inc(prompt)
-            self._series(metrics.cached_tokens).inc(cached)
-            self._series(metrics.output_tokens).inc(self._output)
-            words.append(f"prompt={prompt} cached={cached} output={self._output}")
-            seeds = [str(self._starts[index].seed) for index in sorted(self._starts)]
-            shown = seeds if len(seeds) <= _MOST_SEEDS else [*seeds[:_MOST_SEEDS], "…"]
-            words.append(f"seed={','.join(shown)}")
-            words += dict.fromkeys(f"warning={warning!r}" for start in starts for warning in start.warnings)
-        level = logging.ERROR if self.status >= 500 else logging.INFO
-        _log.log(logging.DEBUG if routine and self.status == 200 else level, " ".join(words + self._notes))
+        if self._starts:
+            words += self._count_generation()
+        level = logging.INFO
+        if self.status >= 500:
+            level = logging.ERROR
+        elif routine and self.status == 200:
+            level = logging.DEBUG
+        _log.log(level, " ".join(words + self._notes))
+
+    def _count_generation(self) -> list[str]:
+        """Add the tokens to the metrics. Returns the words for the log."""
+        starts = [self._starts[index] for index in sorted(self._starts)]
+        prompt = sum(start.prompt_tokens for start in starts)
+        cached = sum(start.cached_tokens for start in starts)
+        self._series(self._metrics.prompt_tokens).inc(prompt)
+        self._series(self._metrics.cached_tokens).inc(cached)
+        self._series(self._metrics.output_tokens).inc(self._output_tokens)
+        seeds = [str(start.seed) for start in starts[:_MOST_SEEDS]]
+        if len(starts) > _MOST_SEEDS:
+            seeds.append("…")
+        warnings = dict.fromkeys(f"warning={warning!r}" for start in starts for warning in start.warnings)
+        return [f"prompt={prompt} cached={cached} output={self._output_tokens}", f"seed={','.join(seeds)}", *warnings]
 
     def log_body(self, data: bytearray) -> None:
         _log.info("id=%s body=%r", self.id, data.decode(errors="replace"))
 
     def _series(self, metric: Family, *labels: object) -> Family:
         return self._metrics.series(metric, self.model, *labels)
+
+
+def _loggable_cause(error: TrimtabError) -> str:
+    """Not the message of a refusal, which may quote the prompt."""
+    if error.status >= 500:
+        return str(error)
+    return f"{error.code or ''} {(error.param or '')[:100]}".strip() or "invalid_request"
 
 
 def _knob_for(key: str, dialect: Dialect | None) -> str | None:

@@ -18,7 +18,7 @@ from trimtab.server.connection import with_header_timeout
 from trimtab.server.service import Service
 
 _KEEP_ALIVE = 75  # Seconds. Longer than clients and load balancers keep an idle connection, so that they close first.
-_LAST_WORDS = 3  # Seconds in which replies that were aborted can send their error.
+_ABORT_SECONDS = 3  # In which replies that were aborted can send their error.
 _log = logging.getLogger(__name__)
 
 
@@ -27,8 +27,9 @@ def listen(host: str, port: int) -> socket.socket:
     try:
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:
-        taken = error.errno == errno.EADDRINUSE
-        cause = "it is taken; choose another with --port" if taken else (error.strerror or "").partition(" (")[0]
+        cause = (error.strerror or "").partition(" (")[0]  # The rest repeats the address.
+        if error.errno == errno.EADDRINUSE:
+            cause = "it is taken; choose another with --port"
         raise TrimtabError(f"cannot listen on port {port} of {host}: {cause}") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     _allow_many_connections()
@@ -64,7 +65,7 @@ class Server(uvicorn.Server):
             server_header=False,
             proxy_headers=False,
             timeout_keep_alive=_KEEP_ALIVE,
-            timeout_graceful_shutdown=int(drain_seconds) + _LAST_WORDS,
+            timeout_graceful_shutdown=int(drain_seconds) + _ABORT_SECONDS,
         )
         super().__init__(config)
         self._service = service
