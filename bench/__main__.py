@@ -7,11 +7,15 @@ from pathlib import Path
 from bench.report import hardware
 
 NAMES = sorted(path.stem for path in Path(__file__).parent.glob("[a-z]*.py") if "\ndef main(" in path.read_text())
+RUN = "import sys, bench.report, bench.{0}; bench.{0}.main(); sys.exit(1 if bench.report.missed else 0)"
 
 if __name__ == "__main__":
     chosen = sys.argv[1:] or NAMES
     if unknown := sorted(set(chosen) - set(NAMES)):
         sys.exit(f"no benchmark is named {', '.join(unknown)}; there are {', '.join(NAMES)}")
     print(hardware(), flush=True)
-    commands = [[sys.executable, "-c", f"from bench.{name} import main; main()"] for name in chosen]
-    sys.exit(any([subprocess.run(command, check=False).returncode for command in commands]))  # noqa: C419
+    failed = [
+        name for name in chosen if subprocess.run([sys.executable, "-c", RUN.format(name)], check=False).returncode
+    ]
+    if failed:
+        sys.exit(f"\nFailed, or missed a target: {', '.join(failed)}")

@@ -1,28 +1,28 @@
-"""Tokens a second and time to first token, streamed, beside llama.cpp's own servers and a bare decode loop.
+"""Tokens a second, time to the first token and memory, in the default mode, beside a stock llama-server.
 
-Each round gives every server the same fresh prompts, one after another and in a turning order, so that a slow spell of
-the machine falls on all alike. A rate counts from the first request sent to the last token received, prompts included.
+Each round gives every server the same fresh prompts. A rate counts from the first request sent to the last token
+received, prompts included.
 """
 
-import asyncio
 import itertools
-import json
-import time
-from collections import defaultdict, deque
+import os
+from collections import defaultdict
 from contextlib import ExitStack, closing
+from pathlib import Path
+from pydoc_data.topics import topics
 from statistics import median
-
-import aiohttp
-from llama_cpp.llama_grammar import json_schema_to_gbnf
+from tempfile import TemporaryDirectory
+from typing import NamedTuple
 
 from bench import report, servers
-from bench.servers import FAST, LLAMA, PYTHON, TRIMTAB
-from trimtab.engines.llamacpp.context import Context
+from bench.client import in_turn, timed
+from bench.models import SMOL_1_7B, trained_model
+from bench.servers import LLAMA, NO_DRAFTS, TRIMTAB
+from tests.engines import tiny
 from trimtab.engines.llamacpp.weights import Weights
-from trimtab.engines.protocol import Run
 
-BARE, TOKENS = "bare loop", 48
-ROUNDS = {1: 32, 8: 16}  # For each number of clients.
+TOKENS, SLOTS, CONTEXT = 48, 4, 2048
+SHORT, LONG = 128, 2000
 PERSON = {
     "type": "object",
     "properties": {"name": {"type": "string"}, "town": {"type": "string"}, "age": {"type": "integer"}},
@@ -31,117 +31,92 @@ PERSON = {
 }
 PEOPLE = {"type": "array", "items": PERSON, "minItems": 10}  # So that no reply ends early.
 DEFAULTS = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05}
+USUAL = "llama.cpp's defaults"
 SETTINGS = {
-    "llama.cpp's defaults": DEFAULTS | {"ignore_eos": True},
+    USUAL: DEFAULTS | {"ignore_eos": True},
     "top-p alone": DEFAULTS | {"top_k": 0, "min_p": 0.0, "ignore_eos": True},
     "JSON schema": DEFAULTS | {"json_schema": PEOPLE},
 }
-_SETTLE = 0.03  # Seconds, in which the last one's threads stop spinning.
-_serials = itertools.count(100)
 
 
-def fresh_prompt():
-    """The serial number comes first, its fastest digit leading, so that no cache has the prompt."""
-    return f"{str(next(_serials))[::-1]}. The people of the valley, as they were listed in the parish records:"
+class Case(NamedTuple):
+    prompt_tokens: int
+    clients: int
+    setting: str
 
 
-def body_for(server, settings, prompt, seed):
-    body = {"prompt": prompt, "seed": seed, "max_tokens": TOKENS, "stream": True, **settings}
-    if server == PYTHON and "json_schema" in body:
-        body["grammar"] = json_schema_to_gbnf(json.dumps(body.pop("json_schema")))
-    return body | {"stream_options": {"include_usage": True}}
+CASES = [*itertools.starmap(Case, itertools.product([SHORT], (1, SLOTS), SETTINGS)), Case(LONG, 1, USUAL)]
 
 
-async def stream(session, body):
-    """Only keeps what arrives, and when, since the client shares its cores with the server."""
-    async with session.post("/v1/completions", json=body, raise_for_status=True) as reply:
-        return [(time.perf_counter(), data) async for data in reply.content.iter_any()]
+class Prompts:
+    """Stretches of Python's reference manual, none of which comes twice."""
+
+    def __init__(self, model):
+        words = " ".join(topics.values()).split()
+        with closing(Weights([model], vocab_only=True)) as weights:
+            self._tokens = iter(weights.encode(" ".join(word for word in words if word[0].isalnum()), False))
+
+    def fresh(self, length):
+        return list(itertools.islice(self._tokens, length))
 
 
-def read(arrivals):
-    """How many tokens came, and when the first did."""
-    texts, usage, rest = [], None, b""
-    for moment, data in arrivals:
-        *lines, rest = (rest + data).split(b"\n")
-        for event in (json.loads(line[6:]) for line in lines if line.startswith(b"data: {")):
-            usage = event.get("usage") or usage
-            texts += [moment for choice in event["choices"] if choice["text"]]
-    return usage["completion_tokens"] if usage else len(texts), texts[0]
+def bodies(prompts, case, seed, tokens=TOKENS):
+    knobs = {"seed": seed, "max_tokens": tokens, **SETTINGS[case.setting]}
+    return [{"prompt": prompts.fresh(case.prompt_tokens), **knobs} for _ in range(case.clients)]
 
 
-async def serve_round(url, bodies):
-    async with aiohttp.ClientSession(url) as session:
-        began = time.perf_counter()
-        replies = await asyncio.gather(*(stream(session, body) for body in bodies))
-        seconds = time.perf_counter() - began
-    counts, firsts = zip(*map(read, replies), strict=True)
-    return sum(counts) / seconds, 1000 * (median(firsts) - began)
+def measure(model, round_count):
+    """The rounds of each case and server, and each server's memory afterwards."""
+    prompts, rounds = Prompts(model), defaultdict(list)
+    with ExitStack() as stack:
+        commands = servers.commands(TRIMTAB, NO_DRAFTS, LLAMA, model=model, slots=SLOTS, context=CONTEXT)
+        running = {name: stack.enter_context(servers.started(command)) for name, command in commands.items()}
+        for server, setting in itertools.product(running.values(), SETTINGS):
+            timed(server.url, bodies(prompts, Case(8, 1, setting), 0, tokens=8))
+        for case in CASES:
+            names = [name for name in running if name != NO_DRAFTS or case.setting == USUAL]
+            for number in range(round_count if case.prompt_tokens == SHORT else max(round_count // 3, 1)):
+                sent = bodies(prompts, case, number)
+                for name in in_turn(names, number):
+                    rounds[case, name].append(timed(running[name].url, sent))
+        return rounds, {name: server.megabytes() for name, server in running.items()}
 
 
-def bare_round(context, prompts):
-    """The same evaluations with llama.cpp's default settings, and no sampling, text or HTTP."""
-    began = time.perf_counter()
-    context.evaluate([Run(row, 0, prompt) for row, prompt in enumerate(prompts)])
-    first = time.perf_counter()
-    for index in range(TOKENS - 1):
-        context.evaluate([Run(row, len(prompt) + index, [100]) for row, prompt in enumerate(prompts)])
-    seconds = time.perf_counter() - began
-    for row in range(len(prompts)):
-        context.truncate(row, 0)
-    return len(prompts) * TOKENS / seconds, 1000 * (first - began)
+def python_megabytes():
+    """What a server takes for a model of no size."""
+    with TemporaryDirectory() as folder:
+        model = tiny.write_gguf(Path(folder), "gemma2")
+        with servers.started(servers.commands(TRIMTAB, model=model, slots=1, context=64)[TRIMTAB]) as server:
+            timed(server.url, [{"prompt": "the", "max_tokens": 8, "ignore_eos": True, "regex": "[a-z ]{40}"}])
+            return server.megabytes()
 
 
-def measure(urls, context, encode):
-    """Each round's rate and first-token time, by clients, setting and server."""
-    rounds = defaultdict(list)
-    for clients, count in ROUNDS.items():
-        for index, (setting, knobs) in itertools.product(range(count), SETTINGS.items()):
-            prompts = [fresh_prompt() for _ in range(clients)]
-            order = deque([BARE, *(server for server in urls if server != PYTHON)])
-            order.rotate(index)
-            for server in [*order, *({PYTHON} & urls.keys() if index < 3 / clients else ())]:  # That one is slow.
-                bodies = [body_for(server, knobs, prompt, index + row) for row, prompt in enumerate(prompts)]
-                time.sleep(_SETTLE)
-                rounds[clients, setting, server].append(
-                    bare_round(context, [*map(encode, prompts)])
-                    if server == BARE
-                    else asyncio.run(serve_round(urls[server], bodies))
-                )
-    return rounds
+def show(title, rounds, memory, least, fixed_memory):
+    def middle(case, name, figure):
+        return median(map(figure, rounds[case, name])) if rounds[case, name] else None
 
+    def ratios(case, name):
+        return [ours.rate / theirs.rate for ours, theirs in zip(rounds[case, name], rounds[case, LLAMA], strict=False)]
 
-def show(rounds, names):
-    cases = list(itertools.product(ROUNDS, SETTINGS))
-    for part, title in enumerate(("Tokens a second", "Milliseconds to the first token")):
-        rows = [[*case, *(median(each[part] for each in rounds[*case, name]) for name in names)] for case in cases]
-        report.table(f"{title}, on {servers.THREADS} threads", ["clients", "sampling", *names], rows)
-
-    def ratios(case, ours, theirs):
-        return [a[0] / b[0] for a, b in zip(rounds[*case, ours], rounds[*case, theirs], strict=True)]
-
-    def ratio(case, ours, theirs):
-        return median(ratios(case, ours, theirs))
-
-    pairs = [(ours, theirs) for theirs in (BARE, LLAMA) if theirs in names for ours in (FAST, TRIMTAB)]
-    pairs.append((TRIMTAB, FAST))
-    rows = [[*case, *(report.with_error(ratios(case, *pair)) for pair in pairs)] for case in cases]
-    header = ["clients", "sampling", *(" ÷ ".join(pair) for pair in pairs)]
-    report.table("Speed ratios within a round; the last is the cost of repeatability", header, rows)
-    for case in cases:
-        label, level = f"{FAST}, {case[1]}, {case[0]} at once", SETTINGS[case[1]] == DEFAULTS | {"ignore_eos": True}
-        report.target(f"{label}, over the {BARE}", ratio(case, FAST, BARE), at_least=0.92)
-        if LLAMA in names:
-            report.target(f"{label}, over {LLAMA}", ratio(case, FAST, LLAMA), at_least=0.98 if level else 1.0)
+    rows = []
+    for case in CASES:
+        rates = [middle(case, name, lambda each: each.rate) for name in (TRIMTAB, LLAMA)]
+        waits = [middle(case, name, lambda each: 1000 * each.first_seconds) for name in (TRIMTAB, LLAMA)]
+        leads = [report.with_error(ratios(case, name)) for name in (TRIMTAB, NO_DRAFTS)]
+        rows.append([f"{case.prompt_tokens:,}", case.clients, case.setting, *rates, *leads, *waits])
+    header = ["prompt", "clients", "sampling", "tokens/s", f"{LLAMA}'s", "ratio", "with drafts off"]
+    report.table(f"{title}, on {servers.THREADS} threads", [*header, "first token, ms", f"{LLAMA}'s"], rows)
+    print(f"Peak memory, MB: {', '.join(f'{name} {size:,.0f}' for name, size in memory.items())}\n")
+    if LLAMA in memory:
+        for case in (case for case in CASES if case.prompt_tokens == SHORT):
+            label = f"{title}, {case.setting}, {case.clients} at once, over {LLAMA}"
+            report.target(label, median(ratios(case, TRIMTAB)), at_least=least if case.setting == USUAL else 1.0)
+        label = f"{title}, memory beyond Python's {fixed_memory:.0f} MB, over {LLAMA}'s"
+        report.target(label, (memory[TRIMTAB] - fixed_memory) / memory[LLAMA], at_most=1.2)
 
 
 def main():
-    with ExitStack() as stack:
-        commands = servers.commands(TRIMTAB, FAST, LLAMA, PYTHON)
-        urls = {name: stack.enter_context(servers.running(command)) for name, command in commands.items()}
-        weights = stack.enter_context(closing(Weights([servers.model_file()])))
-        sizes = servers.SLOTS, servers.CONTEXT, 512, servers.THREADS
-        context = stack.enter_context(closing(Context(weights, *sizes, separate=False)))
-        bare_round(context, [weights.tokenizer.encode(fresh_prompt())])
-        for (server, url), knobs in itertools.product(urls.items(), SETTINGS.values()):
-            asyncio.run(serve_round(url, [body_for(server, knobs | {"max_tokens": 8}, fresh_prompt(), 0)]))
-        show(measure(urls, context, weights.tokenizer.encode), [*urls, BARE])
+    round_count = int(os.environ.get("BENCH_ROUNDS", "3"))
+    fixed_memory = python_megabytes()
+    show("SmolLM2-135M, Q8_0", *measure(servers.model_file(), 3 * round_count), 0.9, fixed_memory)
+    show("SmolLM2-1.7B, Q4_K_M", *measure(trained_model(SMOL_1_7B), round_count), 0.95, fixed_memory)

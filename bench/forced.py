@@ -31,7 +31,7 @@ def write_record(model, seed, forcing):
 
 
 def main():
-    with trimtab.load(SMOL, context=512) as model:
+    with trimtab.load(SMOL, context=512, draft="off") as model:
         write_record(model, 0, True)  # Compiles the schema, and caches the prompt.
         runs = [{forcing: write_record(model, seed, forcing) for forcing in (False, True)} for seed in SEEDS]
     seconds, tokens = ({mode: sum(run[mode][part] for run in runs) for mode in (False, True)} for part in (0, 1))

@@ -7,6 +7,8 @@ import re
 from pathlib import Path
 from statistics import median, stdev
 
+missed = []  # The targets that this process has missed, for which it exits with 1.
+
 
 def hardware():
     try:
@@ -27,6 +29,8 @@ def _cell(value):
 
 def with_error(values):
     """The median, and its standard error by the bootstrap."""
+    if len(values) < 2:
+        return values[0] if values else None
     chance = random.Random(0)
     error = stdev(median(chance.choices(values, k=len(values))) for _ in range(1000))
     return f"{median(values):.2f} ± {error:.2f}"
@@ -43,3 +47,5 @@ def target(name, value, *, at_least=None, at_most=None):
     met = value >= at_least if at_most is None else value <= at_most
     goal = f"at least {at_least}" if at_most is None else f"at most {at_most}"
     print(f"- {'met' if met else 'MISSED'}: {name}: {_cell(value)} ({goal})", flush=True)
+    if not met:
+        missed.append(name)

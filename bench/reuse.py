@@ -1,12 +1,11 @@
 """How much of a prompt is evaluated for an editor's next keystroke and a chat's next turn."""
 
 import json
-import time
 import urllib.request
 from statistics import mean
 
 from bench import report, servers
-from bench.servers import FAST, LLAMA, TRIMTAB
+from bench.servers import LLAMA, TRIMTAB
 
 FILE = "".join(f"def scale_{n}(value):\n    return value * {n} + offset\n\n\n" for n in range(30))
 TYPED = "def total(values):"
@@ -31,31 +30,26 @@ def keystrokes(url):
     return [(usage["prompt_tokens"], 1, evaluated) for _, usage, evaluated in replies[1:]]
 
 
-def turns(url, pause):
-    messages, known, rows = [{"role": "system", "content": f"Wait {pause} seconds, then answer."}], 0, []
+def turns(url):
+    messages, known, rows = [{"role": "system", "content": "Answer at length."}], 0, []
     for question in QUESTIONS:
         messages.append({"role": "user", "content": question})
         choice, usage, evaluated = ask(url, "/v1/chat/completions", messages=messages, max_tokens=48)
         rows.append((usage["prompt_tokens"], usage["prompt_tokens"] - known, evaluated))
         messages.append({"role": "assistant", "content": choice["message"]["content"]})
         known = usage["total_tokens"]
-        time.sleep(pause)
     return rows[1:]
 
 
 def main():
     rows = []
-    for server, command in servers.commands(TRIMTAB, FAST, LLAMA).items():
+    for server, command in servers.commands(TRIMTAB, LLAMA).items():
         with servers.running(command) as url:
-            cases = {
-                "keystroke": keystrokes(url),
-                "turn, after a second": turns(url, 1),
-                "turn, at once": turns(url, 0),
-            }
+            cases = {"keystroke": keystrokes(url), "turn, at once": turns(url)}
         rows += [
             [name, server, *(float(mean(column)) for column in zip(*case, strict=True))] for name, case in cases.items()
         ]
     report.table("Tokens for the next request", ["next", "server", "prompt", "new", "evaluated"], sorted(rows))
     for name, server, _, new, evaluated in rows:
-        if server == TRIMTAB and name != "turn, at once":  # To be repeatable, it evaluates a reply again while idle.
-            report.target(f"tokens evaluated beyond the new ones, {name}", evaluated - new, at_most=3)
+        if server == TRIMTAB:  # A reply's last token was drawn, but never evaluated.
+            report.target(f"tokens evaluated beyond the new ones, {name}", evaluated - new, at_most=1)

@@ -1,6 +1,7 @@
 """Trimtab and its peers as processes on loopback, on one GGUF file with the same threads, slots and context."""
 
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -8,16 +9,15 @@ import tempfile
 import time
 import urllib.request
 from contextlib import contextmanager, suppress
-from importlib.util import find_spec
 from pathlib import Path
+from typing import NamedTuple
 
 from bench.build_llama_server import BINARY
 from tests.conftest import SMOL
 from trimtab.engines.llamacpp.sources import gguf_for
 from trimtab.engines.protocol import EngineOptions
 
-TRIMTAB, FAST = "Trimtab", "Trimtab --no-repeatable"
-LLAMA, PYTHON = "llama-server", "llama-cpp-python"
+TRIMTAB, NO_DRAFTS, LLAMA = "Trimtab", "Trimtab --draft off", "llama-server"
 THREADS, SLOTS, CONTEXT = EngineOptions().thread_count(), 8, 2048
 
 
@@ -25,31 +25,40 @@ def model_file():
     return gguf_for(SMOL)[0]
 
 
-def commands(*names):
+def commands(*names, model=None, slots=SLOTS, context=CONTEXT):
     """Each named server that is here, without its port. Says which it skips."""
-    model, binary = model_file(), Path(os.environ.get("LLAMA_SERVER") or BINARY)
-    trimtab = [sys.executable, "-m", "trimtab", "serve", model, "--slots", SLOTS, "--context", CONTEXT]
-    python = [sys.executable, "-m", "llama_cpp.server", "--model", model, "--n_ctx", CONTEXT, "--host", "127.0.0.1"]
-    python += ["--n_threads", THREADS, "--n_threads_batch", THREADS]
-    known = {
-        TRIMTAB: [*trimtab, "--threads", THREADS],
-        FAST: [*trimtab, "--threads", THREADS, "--no-repeatable"],
-        LLAMA: [binary, "--model", model, "--parallel", SLOTS, "--ctx-size", SLOTS * CONTEXT, "--threads", THREADS],
-        # By default it cuts a reply short when another request comes, and keeps the logits of every token.
-        PYTHON: [*python, "--interrupt_requests", "false", "--logits_all", "false", "--verbose", "false"],
-    }
-    absent = {
-        LLAMA: not binary.is_file() and "set LLAMA_SERVER, or run python -m bench.build_llama_server",
-        PYTHON: not find_spec("sse_starlette") and "pip install 'llama-cpp-python[server]'",
-    }
-    for name in filter(absent.get, names):
-        print(f"\nSkipped {name}, which is not here: {absent[name]}")
-    return {name: known[name] for name in names if not absent.get(name)}
+    model = model or model_file()
+    binary = Path(os.environ.get("LLAMA_SERVER") or BINARY)
+    trimtab = [sys.executable, "-m", "trimtab", "serve", model, "--slots", slots, "--context", context]
+    trimtab += ["--threads", THREADS]
+    known = {TRIMTAB: trimtab, NO_DRAFTS: [*trimtab, "--draft", "off"]}
+    if binary.is_file():
+        known[LLAMA] = [binary, "--model", model, "--parallel", slots, "--ctx-size", slots * context]
+        # By default it also copies each old prompt's cache aside, which costs time and memory, and is no use here.
+        known[LLAMA] += ["--threads", THREADS, "--cache-ram", 0]
+    elif LLAMA in names:
+        print(f"\nSkipped {LLAMA}, which is not here: set LLAMA_SERVER, or run python -m bench.build_llama_server")
+    return {name: known[name] for name in names if name in known}
+
+
+class Server(NamedTuple):
+    url: str
+    pid: int
+
+    def megabytes(self):
+        """Its peak resident memory, on Linux."""
+        return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{self.pid}/status").read_text())[1]) / 1000
 
 
 @contextmanager
 def running(command):
     """Yields the server's URL as soon as it is ready."""
+    with started(command) as server:
+        yield server.url
+
+
+@contextmanager
+def started(command):
     with socket.create_server(("127.0.0.1", 0)) as placeholder:
         port = placeholder.getsockname()[1]
     url = f"http://127.0.0.1:{port}"
@@ -62,7 +71,7 @@ def running(command):
                 if process.poll() is not None:
                     raise RuntimeError(f"{command} ended:\n{Path(log.name).read_text()}")
                 time.sleep(0.02)
-            yield url
+            yield Server(url, process.pid)
         finally:
             process.kill()
 
