@@ -12,6 +12,8 @@ from tests.engines.tiny import quantize
 from trimtab.folders import cache_folder
 
 SMOL_1_7B = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+GRANITE = "ibm-granite/granite-4.0-350m"
+SMOL_3 = "HuggingFaceTB/SmolLM3-3B"
 _NEEDED = ["*.json", "*.safetensors", "*.jinja", "merges.txt", "tokenizer.model"]
 
 

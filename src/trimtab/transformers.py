@@ -17,7 +17,9 @@ from trimtab.sampling.sampler import Sampler
 
 _NEEDS_LOOP = "needs Trimtab's own loop; use trimtab.load(model, engine='transformers')"
 _REFUSED = {
-    **dict.fromkeys(("banned_phrases", "token_healing", "reasoning_budget_tokens", "trace"), _NEEDS_LOOP),
+    **dict.fromkeys(
+        ("banned_phrases", "token_healing", "stop_at_suffix", "reasoning_budget_tokens", "trace"), _NEEDS_LOOP
+    ),
     **dict.fromkeys(("logprobs", "logprobs_mode"), "cannot be reported by generate; pass it output_logits=True"),
     **dict.fromkeys(("include_stop", "skip_special_tokens"), "concerns text, and generate returns token ids"),
     "stop": "cannot be cut from token ids; pass stop_strings to generate",

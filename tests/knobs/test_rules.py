@@ -68,6 +68,7 @@ OTHERS = {
     "penalize_newline": (True, *FLAG),
     "token_healing": (False, *FLAG),
     "include_stop": (False, *FLAG),
+    "stop_at_suffix": (False, *FLAG),
     "ignore_eos": (False, *FLAG),
     "skip_special_tokens": (True, *FLAG),
     "protected_tokens": ((), *IDS),

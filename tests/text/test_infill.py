@@ -97,7 +97,7 @@ def test_sentencepiece_gets_one_bos_and_no_stray_space():
 def test_long_text_is_trimmed_far_from_the_cursor(prefix, suffix, kept):
     tokenizer = small_tokenizer(controls=INFILL_CONTROLS)
     infill = Infill("1" * (prefix - 1) + "2", ("3" + "4" * suffix)[:suffix])
-    tokens, trimmed = prompt_of("qwen_coder", tokenizer, infill, 103)
+    tokens, _, trimmed = prompt_of("qwen_coder", tokenizer, infill, 103)
     assert tokenizer.decode(tokens) == QWEN.replace("P", infill.prefix[-kept[0] :]).replace(
         "S", infill.suffix[: kept[1]]
     )

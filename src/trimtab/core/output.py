@@ -1,9 +1,9 @@
 """The way from generated text to events, which every backend feeds.
 
-    text ─▶ end markers ─▶ reasoning, markup and calls ─▶ indent limit ─▶ stop strings ─▶ events
+    text ─▶ end markers ─▶ reasoning, markup and calls ─▶ indent limit ─▶ suffix ─▶ stop strings ─▶ events
 
 Each step holds back the text that it cannot judge yet, so nothing goes out that would have to be taken back.
-Only the answer reaches the last two. A token waits for its text, so that its logprobs give nothing away either.
+Only the answer reaches the last three. A token waits for its text, so that its logprobs give nothing away either.
 """
 
 from __future__ import annotations
@@ -16,6 +16,8 @@ from typing import NamedTuple, Protocol
 from trimtab.core.events import Cause, Delta, Event, Finish, Reason, Start, Token
 from trimtab.core.request import Request
 from trimtab.knobs import Knobs
+from trimtab.text.infill.prompt import Infill
+from trimtab.text.infill.repeats import suffix_repeats
 from trimtab.text.replies.parser import AnswerText, ReasoningText, ReplyParser, ReplyPart
 from trimtab.text.stops import IndentLimit, Patterns, StopMatcher
 from trimtab.text.tool_calls import CallDelta
@@ -65,6 +67,9 @@ class OutputPipeline:
         self._end_markers = StopMatcher(Patterns(end_markers)) if end_markers else None
         self._parser = parser
         self._indent = IndentLimit(request.min_indent) if request.min_indent else None
+        self._repeats = None
+        if knobs.stop_at_suffix and isinstance(request.prompt, Infill):
+            self._repeats = StopMatcher(Patterns(suffix_repeats(request.prompt.suffix)))
         self._stops = StopMatcher(Patterns(knobs.stop), include=knobs.include_stop)
         self._judge = judge
 
@@ -75,7 +80,7 @@ class OutputPipeline:
         self._received = 0
         self._passed_on = 0  # By the end markers.
         self._settled = 0  # By the parser.
-        self._withheld = 0  # Of what is settled, by the indent limit and the stops.
+        self._withheld = 0  # Of what is settled, by the later steps.
 
     @property
     def in_reasoning(self) -> bool:
@@ -129,9 +134,8 @@ class OutputPipeline:
         if self.cause is None and self._parser:
             self._route(self._parser.finish(cut_off=cause in _CUT_OFF))
         if self.cause is None:
-            self._flush_stops()
-            self.cause = cause
-            if not ended_by_marker:
+            self._end_answer(cause)
+            if self.cause == cause and not ended_by_marker:
                 self._settled = self._received + 1  # Every token goes out, even one without text.
         self._release_tokens()
 
@@ -198,12 +202,26 @@ class OutputPipeline:
         self._withheld += len(text)
         if self._indent:
             text = self._indent.feed(text)
+        if self._repeats:
+            text = self._repeats.feed(text, lambda ending: self._may_stop(self._stops.held + ending))
+        self._match_stops(text)
+        if self.cause is None and self._repeats and self._repeats.matched:
+            self._end_answer("end_token")
+        elif self.cause is None and self._indent and self._indent.reached:
+            self._end_answer("indent")
+
+    def _match_stops(self, text: str) -> None:
         self._release_text(self._stops.feed(text, self._may_stop))
         if self._stops.matched is not None:
             self.cause = "stop_string"
-        elif self._indent and self._indent.reached:
+
+    def _end_answer(self, cause: Cause) -> None:
+        # What is cut off as it follows the suffix word for word is most likely a repeat.
+        if self._repeats and cause != "length":
+            self._match_stops(self._repeats.flush())
+        if self.cause is None:
             self._flush_stops()
-            self.cause = "indent"
+            self.cause = cause
 
     def _may_stop(self, ending: str) -> bool:
         if self.answer_token_count <= self._knobs.min_output_tokens:

@@ -9,7 +9,7 @@ from trimtab.knobs import CONSTRAINTS, Knobs
 from trimtab.text.reasoning import REASONING
 
 _WHOLE_REPLY = (
-    *("n", "logprobs", "logprobs_mode", "trace", "token_healing"),
+    *("n", "logprobs", "logprobs_mode", "trace", "token_healing", "stop_at_suffix"),
     *("ignore_eos", "skip_special_tokens", "reasoning_budget_tokens"),
 )
 # Reasoning ends at its marker or its budget, and is never constrained.

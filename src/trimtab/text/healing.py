@@ -21,19 +21,21 @@ class Healer:
             piece for token, piece in enumerate(self._tokenizer.pieces) if token not in self._tokenizer.special
         )
 
-    def split(self, tokens: Sequence[int], markers: Collection[int] = ()) -> tuple[list[int], str]:
-        """The tokens to keep, and the text that the model must then write again. No marker is taken back."""
-        pieces, tail, best = self._tokenizer.pieces, b"", (list(tokens), "")
-        wanted = False
-        for kept in range(len(tokens) - 1, max(len(tokens) - 1 - _LOOK_BACK, 0), -1):
-            token = tokens[kept]
+    def loose_end(self, tokens: Sequence[int], markers: Collection[int] = ()) -> list[int]:
+        """The last tokens, whose text the model should write again. No marker is among them."""
+        pieces = self._tokenizer.pieces
+        loose: list[int] = []
+        tail = b""
+        is_extensible = False
+        for count, token in enumerate(reversed(tokens[-_LOOK_BACK:]), 1):
             if token in self._tokenizer.special or token in markers:
                 break
             tail = pieces[token] + tail
-            wanted = wanted or any(self._extends(tail[start:]) for start in range(len(pieces[token])))
-            if wanted and tail.decode(errors="ignore").encode() == tail:  # Only whole characters can be rewritten.
-                best, wanted = (list(tokens[:kept]), tail.decode()), False
-        return best
+            is_extensible = is_extensible or any(self._extends(tail[start:]) for start in range(len(pieces[token])))
+            if is_extensible and tail.decode(errors="ignore").encode() == tail:  # Only whole characters will do.
+                loose = list(tokens[-count:])
+                is_extensible = False
+        return loose
 
     def _extends(self, text: bytes) -> bool:
         index = bisect_right(self._sorted, text)

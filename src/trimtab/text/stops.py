@@ -51,26 +51,29 @@ class StopMatcher:
     """Feed text in, and get back the part that no stop can claim. Only the start of a possible stop is held."""
 
     def __init__(self, stops: Patterns[str], *, include: bool = False) -> None:
-        self._stops, self._include, self._held = stops, include, ""
+        self._stops = stops
+        self._include = include
+        self.held = ""
         self.matched: str | None = None
-        self.after = ""  # What followed the match.
 
     def feed(self, text: str, may_end: Callable[[str], bool] = lambda ending: True) -> str:
         """`may_end` is asked about the unreleased text that a match would leave, and can veto the match."""
         if not self._stops.longest:
             return text
-        seen, text = len(self._held), self._held + text
+        seen = len(self.held)
+        text = self.held + text
         for start, end in self._stops.matches(text, seen):
             ending = text[: end if self._include else start]
             if may_end(ending):
-                self._held, self.matched, self.after = "", text[start:end], text[end:]
+                self.held = ""
+                self.matched = text[start:end]
                 return ending
         safe = self._stops.safe_length(text)
-        self._held = text[safe:]
+        self.held = text[safe:]
         return text[:safe]
 
     def flush(self) -> str:
-        held, self._held = self._held, ""
+        held, self.held = self.held, ""
         return held
 
 

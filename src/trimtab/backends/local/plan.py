@@ -28,7 +28,7 @@ from trimtab.text.replies.parser import ReplyParser
 from trimtab.text.tokenizer import Tokenizer
 from trimtab.text.tools import AUTO, REQUIRED, Toolset
 
-_LONGEST_MARKER = 24  # Tokens. A marker is evaluated in one piece.
+_LONGEST_MARKER = 32  # Tokens. A marker is evaluated in one piece.
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,8 @@ class Plan:
     prompt: list[int] = field(default_factory=list)
     limit: int = 0  # The most tokens that each choice may generate,
     room: int = 0  # and the most that the context holds, healed ones included.
-    taken_back: list[int] = field(default_factory=list)  # The prompt's last tokens, removed for healing.
+    infill_prefix: range | None = None  # The place in the prompt of the text before the cursor.
+    taken_back: list[int] = field(default_factory=list)  # The last tokens of the prompt or the prefix, for healing.
     truncated: bool = False
     prediction: list[int] = field(default_factory=list)
     grammar: Grammar | None = None  # Of all that follows the reasoning,
@@ -239,7 +240,7 @@ class Planner:
             message = "suffix needs an infill template, and none fits this model; name one with --infill-template"
             raise RequestError(message, param="suffix")
         reserved = min(plan.knobs.max_output_tokens or self.context, self.context // 4)
-        plan.prompt, trimmed = self.infill.build(infill, self.context - reserved)
+        plan.prompt, plan.infill_prefix, trimmed = self.infill.build(infill, self.context - reserved)
         plan.end_tokens = tuple(dict.fromkeys((*plan.end_tokens, *self.infill.end_tokens)))
         if trimmed:
             plan.truncated = True
@@ -275,10 +276,12 @@ class Planner:
                 return  # It is the server's default, which yields to the request.
             rule = "cannot be combined with tools, reasoning, or the prompt's own logprobs"
             raise KnobError([plan.knobs.fault("token_healing", rule)])
-        kept, tail = self._healer.split(plan.prompt, plan.end_tokens)
-        if tail:
-            plan.taken_back = plan.prompt[len(kept) :]
-            plan.prompt = kept
+        # The model goes on from the prefix, wherever that stands. Some token must stay, for it to go on from.
+        text = range(len(plan.prompt)) if plan.infill_prefix is None else plan.infill_prefix
+        plan.taken_back = self._healer.loose_end(plan.prompt[max(text.start, 1) : text.stop], plan.end_tokens)
+        if plan.taken_back:
+            del plan.prompt[text.stop - len(plan.taken_back) : text.stop]
+            tail = self.tokenizer.decode(plan.taken_back)
             plan.grammar = compile_grammar(
                 plan.knobs, self.tokenizer, tail, seconds=self.grammar_seconds, takes_back=True
             )

@@ -20,6 +20,7 @@ from trimtab.sampling.moment import Moment
 from trimtab.sampling.native import Logits
 from trimtab.sampling.sampler import Draw, Sampler
 from trimtab.sampling.trace import Trace
+from trimtab.text.tools import REQUIRED
 
 _MOST_LEADING_BLANKS = 2  # Tokens that may come before the marker that opens reasoning.
 
@@ -228,17 +229,23 @@ class Sequence:
             return
 
         rest = self.plan.tokenizer.encode_markup(marker.removeprefix(written).decode(errors="ignore"))
-        grammar = self.plan.grammar
-        if grammar and written:
-            grammar = after_tokens(grammar, [token for token in self.tokens if self._text_of([token]).strip()])
-            if grammar is None:  # What is written can begin no answer.
-                self._sampler.rewind(1)
-                self._write_marker(rest, logits)
-                return
+        grammar = self._grammar_after(self.tokens)
+        if self.plan.grammar and grammar is None:  # What is written can begin no answer.
+            self._sampler.rewind(1)
+            self._write_marker(rest, logits)
+            return
         self._begin_answer(grammar)
         # The answer must not take up the marker after all. A mere "<" may begin anything, though.
         is_telling = bool(written) or len(rest) == 1 or rest[0] in self.plan.tokenizer.special
         self._draw_next(logits, rest[:1] if is_telling and not grammar else ())
+
+    def _grammar_after(self, tokens: list[int]) -> Grammar | None:
+        """Blank tokens were kept out of the text, so they count only where a call begins with them."""
+        grammar, tools = self.plan.grammar, self.plan.tools
+        if grammar is None or not tokens:
+            return grammar
+        with_blanks = after_tokens(grammar, tokens) if tools and tools.choice == REQUIRED else None
+        return with_blanks or after_tokens(grammar, [token for token in tokens if self._text_of([token]).strip()])
 
     def _draw_next(self, logits: Logits, banned: Ids[int]) -> None:
         assert self._sampler is not None

@@ -40,7 +40,7 @@ class Writer:
         healed = plan.tokenizer.decode(plan.taken_back)
         self._hidden = len(healed.encode())  # Bytes still to come that belong to the prompt.
         judge = None
-        if plan.answer_grammar and plan.knobs.constraint and plan.knobs.stop:
+        if plan.answer_grammar and plan.knobs.constraint and (plan.knobs.stop or plan.knobs.stop_at_suffix):
             judge = Acceptor(plan.answer_grammar)
             judge.advance(healed)
         self._parser = plan.new_parser()

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from trimtab.errors import RequestError
+from trimtab.errors import ContextLengthError, RequestError
 from trimtab.text.infill.prompt import Infill
 from trimtab.text.infill.registry import marker_id
 from trimtab.text.infill.template import PART, InfillTemplate
@@ -14,6 +15,7 @@ from trimtab.text.tokenizer import Tokenizer
 
 class InfillPrompt(NamedTuple):
     tokens: list[int]
+    prefix: range  # The place in `tokens` of the text before the cursor.
     trimmed: str  # What was left out to fit, in words; empty if nothing was.
 
 
@@ -21,7 +23,8 @@ class InfillBuilder:
     """A template, bound to one vocabulary."""
 
     def __init__(self, template: InfillTemplate, tokenizer: Tokenizer) -> None:
-        self._template, self._tokenizer = template, tokenizer
+        self._template = template
+        self._tokenizer = tokenizer
         found = {marker: marker_id(tokenizer, marker) for marker in (*template.markers.values(), *template.end_tokens)}
         self._ids = {marker: token for marker, token in found.items() if token is not None}
         if missing := [marker for marker in template.markers_in(template.layout) if marker not in self._ids]:
@@ -39,18 +42,19 @@ class InfillBuilder:
 
     def build(self, infill: Infill, room: int) -> InfillPrompt:
         """At most `room` tokens. Other files go first, then whatever is farthest from the cursor."""
-        layout, names = self._template.layout_for(infill), infill.names
+        layout = self._template.layout_for(infill)
+        names = infill.names
         reach = room * self._tokenizer.longest_piece  # No more characters than this can fit.
         whole_prefix = self._encode(infill.prefix[-reach:], spaced=self._template.prefix_space and not infill.files)
         whole_suffix = self._encode(infill.suffix[:reach])
         free = room - len(self._tokenizer.start(self._fill(layout, names, {"prefix": [], "suffix": [], "files": []})))
         if free <= 0:
-            raise RequestError("the context is too small for the infill markers", code="context_length_exceeded")
+            raise ContextLengthError("the context is too small for the infill markers")
 
         suffix = whole_suffix[: max(free // 4, free - len(whole_prefix))]
         excess = max(len(whole_prefix) + len(suffix) - free, 0)
         stride = max(free // 16, 1)  # Cutting in strides keeps the start, and so the cache, from key to key.
-        prefix = whole_prefix[-(-excess // stride) * stride :]
+        prefix = whole_prefix[math.ceil(excess / stride) * stride :]
         free -= len(prefix) + len(suffix)
 
         kept: list[list[int]] = []
@@ -66,8 +70,11 @@ class InfillBuilder:
             "tokens from the start of the prefix": len(whole_prefix) - len(prefix),
             "tokens from the end of the suffix": len(whole_suffix) - len(suffix),
         }
-        tokens = self._fill(layout, names, {"prefix": prefix, "suffix": suffix, "files": files})
-        return InfillPrompt(self._tokenizer.start(tokens), ", ".join(f"{n} {what}" for what, n in cuts.items() if n))
+        encoded = {"prefix": prefix, "suffix": suffix, "files": files}
+        tokens = self._tokenizer.start(self._fill(layout, names, encoded))
+        prefix_end = len(tokens) - len(self._fill(layout.partition("{prefix}")[2], names, encoded))
+        trimmed = ", ".join(f"{count} {what}" for what, count in cuts.items() if count)
+        return InfillPrompt(tokens, range(prefix_end - len(prefix), prefix_end), trimmed)
 
     def _encode(self, text: str, *, spaced: bool = False) -> list[int]:
         tokenizer = self._tokenizer
