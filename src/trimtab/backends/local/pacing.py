@@ -40,7 +40,8 @@ class Pacer:
         """`shared` is whether a choice is decoding that would wait for another call's work."""
         extra = max(_EXTRA_PER_DECODE * self._decode_seconds, _LEAST_EXTRA)
         self._deadline = self._clock() + extra if shared else math.inf
-        self._decodes_only = shared and self._steps_cut_short >= _MEASURE_EVERY
+        measure_after = _MEASURE_EVERY if self._decode_times else 1
+        self._decodes_only = shared and self._steps_cut_short >= measure_after
         self._granted: list[tuple[int, float]] = []  # Each chunk's tokens, and their weight.
         self._cut_short = False
 
@@ -68,8 +69,8 @@ class Pacer:
         return tokens
 
     @contextmanager
-    def evaluating(self, *, decodes: bool) -> Iterator[None]:
-        """Time the step's forward passes and its sampling."""
+    def evaluating(self, *, decodes: bool, drafts: bool) -> Iterator[None]:
+        """Time the step's forward passes and its sampling. One that verifies drafts is no measure of a plain one."""
         began = self._clock()
         yield
         seconds = self._clock() - began
@@ -77,7 +78,7 @@ class Pacer:
             self._learn_prefill(seconds - self._decode_seconds if decodes else seconds)
             if self._cut_short:
                 self._steps_cut_short += 1
-        elif decodes:
+        elif decodes and not drafts:
             self._decode_times.append(seconds)
             self._steps_cut_short = 0
 

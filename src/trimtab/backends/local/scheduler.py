@@ -87,7 +87,8 @@ class Scheduler:
         planned = self._prompt_runs(beside=rows) | replies
         engine_seconds = self.timings.engine
         tasks = {task.slot.index: task for task in planned}
-        with self._pacer.evaluating(decodes=bool(replies)):
+        drafts = any(task.speculation and task.speculation.draft for task in replies)
+        with self._pacer.evaluating(decodes=bool(replies), drafts=drafts):
             for runs in self._engine.passes(list(planned.values())):
                 self._evaluate(runs, tasks)
         if decodes_only and self.timings.engine > engine_seconds:
