@@ -7,6 +7,7 @@ from jsonschema import Draft202012Validator
 from tests.apis.wire import GENERATING, TOOLS
 from tests.server.conftest import CHAT, HELLO, TEXT
 from tests.serving import wait_until
+from trimtab.backends.local.drafts.policy import PassCosts
 from trimtab.knobs import KNOBS
 
 
@@ -27,6 +28,13 @@ def test_metrics_count_tokens_cache_hits_and_time(rig):
     assert counts == [20, 8, 6]
     assert server.metric("time_to_first_token_seconds_count") == server.metric("time_per_token_seconds_count") == 2
     assert server.metric("sampling_seconds_total") > 0 < server.metric("engine_seconds_total")
+
+
+def test_metrics_count_drafts(rig, monkeypatch):
+    monkeypatch.setattr(PassCosts, "seconds", lambda self, rows: 1.0)
+    server = rig("@abcdefghijXlmnopq", batch_invariant=True)
+    server.complete(prompt="abcdefghijklmnopq>", max_tokens=30)
+    assert 5 < server.metric("accepted_draft_tokens_total") < server.metric("drafted_tokens_total")
 
 
 def test_refusals_are_counted_under_the_knobs_own_name(rig):

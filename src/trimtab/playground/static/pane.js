@@ -98,6 +98,8 @@ export class Pane {
     const facts = [];
     const noun = tokenCount === 1 ? "token" : "tokens";
     if (tokenCount !== undefined) facts.push(`${tokenCount} ${noun} in ${seconds.toFixed(1)} s`);
+    const total = (count) => choices.reduce((sum, { drafts }) => sum + drafts[count], 0);
+    if (total("drafted")) facts.push(`${total("accepted")} of ${total("drafted")} drafted tokens accepted`);
     if (finishReason === "length") facts.push("cut at the length limit");
     if (!finishReason && !error) facts.push("stopped");
     return el("span", {}, facts.join(", "));

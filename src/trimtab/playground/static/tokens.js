@@ -49,6 +49,7 @@ export class Choice {
   tokens = []; // Each has `text`, and may have `trace`, `reasoning` and `ending`.
   answer = "";
   finishReason = null;
+  drafts = { drafted: 0, accepted: 0 };
   #unclaimed = ""; // Text that came out ahead of its token.
   #reasoning = false;
 
@@ -70,6 +71,7 @@ export class Choice {
     if (part.end_trace && part.end_trace.moment !== this.tokens.at(-1)?.trace?.moment) {
       this.tokens.push({ text: "", trace: part.end_trace, ending: true });
     }
+    this.drafts = part.drafts ?? this.drafts;
     this.finishReason = part.finish_reason;
   }
 
