@@ -5,13 +5,14 @@ from pathlib import Path
 import pytest
 
 from tests.conftest import SMOL
+from trimtab.engines.llamacpp import native
 
 ROOT = Path(__file__).parent.parent
 
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_install_outside_the_checkout_runs_the_model(tmp_path, source):
+def test_an_install_outside_the_checkout_runs_the_model(tmp_path, monkeypatch, source):
     def run(*command):
         return subprocess.run(command, cwd=tmp_path, check=True, stdout=subprocess.PIPE, text=True).stdout
 
@@ -20,7 +21,10 @@ def test_an_install_outside_the_checkout_runs_the_model(tmp_path, source):
         run(sys.executable, "-m", "build", "--outdir", tmp_path, ROOT)
         location = next(tmp_path.glob("*.whl")).as_uri()
     run(sys.executable, "-m", "venv", "env")
-    run("env/bin/pip", "install", "--constraint", ROOT / "constraints.txt", f"trimtab[llamacpp] @ {location}")
+    monkeypatch.setenv("PIP_CONSTRAINT", str(ROOT / "constraints.txt"))
+    run("env/bin/pip", "install", f"trimtab @ {location}")
+    run("env/bin/trimtab", "build-engine")
+    assert run("env/bin/python", "-m", "trimtab.engines.llamacpp.library").strip() == native.digest()
     assert "torch" not in run("env/bin/pip", "list")
     knobs = ["--temperature", "0", "--threads", "1", "--max-tokens", "12"]
     assert "Paris" in run("env/bin/trimtab", "run", SMOL, "What is the capital of France?", *knobs)

@@ -1,16 +1,10 @@
-"""Seeded random traffic on an engine, whose every row of logits must be the one that a plain prefill gives.
-
-`python -m tests.engines.groupings GGUF...` runs it on each file, as under an emulator.
-"""
+"""Seeded random traffic on an engine, whose every row of logits must be the one that a plain prefill gives."""
 
 import random
-import sys
-from contextlib import closing
 
 import numpy as np
 
-from trimtab.engines import open_engine
-from trimtab.engines.protocol import EngineOptions, Run
+from trimtab.engines.protocol import Run
 
 SIZES = (1, 1, 1, 2, 3, 4, 5, 7, 8, 9, 16, 17, 33, 64, 70)  # Around each count at which ggml changes its kernel.
 
@@ -60,10 +54,3 @@ def assert_batch_invariant(engine, *, seed=0, length=150, passes=60, sizes=SIZES
             assert held[run.slot] == end
     for slot in range(engine.slots):
         engine.truncate(slot, 0)
-
-
-if __name__ == "__main__":
-    for path in sys.argv[1:]:
-        with closing(open_engine(path, EngineOptions(threads=1, context=128, slots=3))) as opened:
-            print(path, opened.runtime.build, flush=True)
-            assert_batch_invariant(opened, length=40, passes=12, sizes=SIZES[:-3])

@@ -1,0 +1,47 @@
+// A llama.cpp context behind a pipe, so that a test can drive a build for another processor.
+// Usage: bridge GGUF REPACK SLOTS. Commands come as text, and logits go out as float32.
+
+#include <cstdio>
+#include <iostream>
+#include <string>
+
+#include "llama.h"
+
+constexpr int BATCH = 132;
+
+int main(int, char ** arguments) {
+    llama_log_set([](ggml_log_level, const char *, void *) {}, nullptr);
+    llama_backend_init();
+    llama_model_params weights = llama_model_default_params();
+    weights.use_extra_bufts = std::stoi(arguments[2]);
+    llama_model * model = llama_model_load_from_file(arguments[1], weights);
+    llama_context_params params = llama_context_default_params();
+    params.n_seq_max = std::stoi(arguments[3]);
+    params.n_ctx = 256 * params.n_seq_max;
+    params.n_batch = params.n_ubatch = BATCH;
+    params.n_threads = params.n_threads_batch = 1;
+    params.kv_unified = true;
+    llama_context * context = llama_init_from_model(model, params);
+    llama_batch batch = llama_batch_init(BATCH, 0, 1);
+    const int vocab_size = llama_vocab_n_tokens(llama_model_get_vocab(model));
+
+    std::string command;
+    int first, second;
+    while (std::cin >> command >> first >> second) {
+        if (command == "truncate") {
+            llama_memory_seq_rm(llama_get_memory(context), first, second, -1);
+        } else if (command == "copy") {
+            llama_memory_seq_cp(llama_get_memory(context), first, second, -1, -1);
+        } else {  // "evaluate TOKENS OUTPUTS", and then each token's id, position, slot, and whether it is an output.
+            batch.n_tokens = first;
+            for (int row = 0, wanted; row < batch.n_tokens; row++) {
+                std::cin >> batch.token[row] >> batch.pos[row] >> batch.seq_id[row][0] >> wanted;
+                batch.n_seq_id[row] = 1;
+                batch.logits[row] = wanted;
+            }
+            if (llama_decode(context, batch)) return 1;
+            fwrite(llama_get_logits(context), sizeof(float), (size_t) second * vocab_size, stdout);
+            fflush(stdout);
+        }
+    }
+}
