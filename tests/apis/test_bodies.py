@@ -42,8 +42,17 @@ ITEMS = [
 ]
 SCHEMA = {"type": "json_schema", "json_schema": {"name": "s", "schema": WEATHER["parameters"]}}
 CHATS = {"messages": [*ASK, CALLED, {"role": "tool", "content": "a"}], "tools": TOOLS}
+BLOCKS = [
+    {"role": "assistant", "content": [{"type": "thinking", "thinking": "a"}, {"type": "tool_use", "name": "weather"}]},
+    {"role": "user", "content": [{"type": "tool_result", "content": [{"type": "text", "text": "a"}]}]},
+]
+CUSTOM = {"type": "custom", "name": "b", "format": {"type": "grammar", "syntax": "regex", "definition": "a"}}
 # Sound bodies with as many nested fields as each route has.
 RICH = [
+    ("/v1/messages", {"messages": [*ASK, *BLOCKS], "tools": [{"name": "a"}], "tool_choice": {"type": "none"}}),
+    ("/v1/messages", {"messages": ASK, "thinking": {"type": "enabled"}, "output_config": {"format": SCHEMA}}),
+    ("/v1/messages/count_tokens", {"messages": [*ASK, *BLOCKS], "system": [{"type": "text", "text": "a"}]}),
+    ("/v1/responses", {"input": "a", "tools": [{"type": "namespace", "name": "a", "tools": [CUSTOM]}], "store": True}),
     ("/v1/chat/completions", CHATS | {"tool_choice": {"type": "function", "function": {"name": "weather"}}}),
     ("/v1/chat/completions", {"messages": ASK, "response_format": SCHEMA, "chat_template_kwargs": {"a": 1}}),
     ("/v1/chat/completions", {"messages": ASK, "samplers": ["top_k"], "logprobs": True, "top_logprobs": 2}),

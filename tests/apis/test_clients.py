@@ -48,7 +48,7 @@ def test_openai_completes(client):
     assert client.completions.create(**asked).choices[0].text == " Paris"
     assert "".join(chunk.choices[0].text for chunk in client.completions.create(**asked, stream=True)) == " Paris"
     with pytest.raises(openai.BadRequestError) as refusal:
-        client.completions.create(**asked, top_p=0)
+        client.completions.create(**asked, top_p=2)
     assert refusal.value.param == "top_p"
 
 

@@ -13,6 +13,7 @@ TEXT_KEYS = {
     "chat": ("content", "content"),
     "completions": ("text", "text"),
     "responses": ("output", "delta"),
+    "anthropic": ("text", "text"),
     "mistral": ("content", "content"),
     "llamacpp": ("content", "content"),
     "infill": ("content", "content"),

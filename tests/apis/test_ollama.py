@@ -2,6 +2,7 @@ import pytest
 
 from tests.apis.conftest import wired
 from tests.apis.wire import ASK, CALL, TOOLS, values_of
+from trimtab.apis.registry import DIALECTS
 
 GENERATE, CHAT = "/api/generate", "/api/chat"
 
@@ -51,6 +52,26 @@ def test_a_request_without_a_prompt_only_loads(wire, path, fields):
     calls = len(wire.engine.calls)
     assert wire.reply(path, fields, model="scripted")["done_reason"] == "load"
     assert len(wire.engine.calls) == calls
+
+
+def test_a_context_carries_the_conversation_on(wire):
+    asked = {"system": "S", "prompt": "<|im_end|>é"}
+    context = wire.events(GENERATE, asked)[-1]["context"]
+    turns = [("system", "S"), ("user", asked["prompt"]), ("assistant", "Hello there"), ("user", "P")]
+    as_chat = wire.reply(CHAT, messages=[{"role": role, "content": text} for role, text in turns], stream=False)
+    for again in ({}, {"system": "S"}):
+        carried = wire.reply(GENERATE, again, prompt="P", context=context, stream=False)
+        assert carried["prompt_eval_count"] == as_chat["prompt_eval_count"]
+    assert wire.reply(GENERATE, prompt="P", raw=True, stream=False)["context"] == []
+    for broken in (context[:-1], context[1:], [context[0], 2**40]):
+        assert "whole context" in wire.refusal(GENERATE, prompt="P", context=broken)
+
+
+def test_a_context_of_version_1_is_read():
+    turns = b'[{"role":"user","content":"A"},{"role":"assistant","content":"B"}]'
+    context = [2**30 + 1, *(int.from_bytes(turns[at : at + 3]) for at in range(0, len(turns), 3))]
+    messages = DIALECTS["ollama"].read({"prompt": "C", "context": context}).request.prompt.messages
+    assert [message["content"] for message in messages] == ["A", "B", "C"]
 
 
 def test_num_predict(wire):

@@ -44,7 +44,7 @@ def noisy(wire):
         *[("seed", value) for value in ("1", 2**63)],
         *[("logit_bias", value) for value in ({"-1": 1}, {"99999": 1}, {"1": 101}, [1])],
         *{"ignore_eos": 1, "top_p": 1.5, "min_p": 2, "repetition_penalty": 0, "frequency_penalty": 2.5}.items(),
-        *{"n": 0, "max_tokens": 0, "stop": [""], "stream": 1, "store": True, "best_of": 2, "audio": {"a": 1}}.items(),
+        *{"n": 0, "max_tokens": 0, "stop": [""], "stream": 1, "best_of": 2, "audio": {"a": 1}}.items(),
         *{"response_format": {"type": "yaml"}, "structured_outputs": {"whitespace_pattern": " "}}.items(),
         *{"top_logprobs": 2, "logprobs": "yes", "tool_choice": "required", "messages": []}.items(),
     ],

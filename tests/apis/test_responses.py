@@ -3,8 +3,11 @@
 import openai
 import pytest
 
-from tests.apis.wire import CALL, WEATHER, values_of
+from tests.apis.wire import ASK, CALL, WEATHER, Wire, values_of
+from tests.scripted import scripted_model
+from tests.serving import serve
 from trimtab import GenerationError
+from trimtab.server.limits import Limits
 
 PATH = "/v1/responses"
 TOOLS = [{"type": "function", **WEATHER}]
@@ -81,14 +84,15 @@ def test_the_client_raises_on_a_broken_stream(wire, client):
 @pytest.mark.parametrize(
     ("fields", "named"),
     [
-        ({"store": True}, "store"),
         ({"previous_response_id": "resp_1"}, "previous_response_id"),
         ({"background": True}, "background"),
         ({"n": 2}, "n=2"),
-        ({"tools": [{"type": "web_search"}]}, "web_search"),
-        ({"text": {"verbosity": "low"}}, "text.verbosity"),
+        ({"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}}, "web_search"),
+        ({"tools": [{"type": "web_search"}, {"type": "function", "name": "a b"}]}, "tools[1].name='a b'"),
+        ({"tools": [{"type": "namespace", "name": "n", "tools": [{"type": "custom"}]}]}, "tools[0].tools[0].name"),
+        ({"input": []}, "input must hold"),
         ({"text": {"format": {"type": "json_schema"}}}, "text.format"),
-        ({"input": [{"type": "item_reference", "id": "a"}]}, "item_reference"),
+        ({"input": [{"type": "item_reference", "id": "a"}]}, "input[0].id"),
         ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input[0].content[0].type='input_image'"),
     ],
 )
@@ -105,3 +109,93 @@ def test_a_stream_has_the_logprobs_of_tokens_without_text(wire):
     deltas = [event for event in wire.events("/v1/responses", body) if event["type"] == "response.output_text.delta"]
     assert [entry for event in deltas for entry in event["logprobs"]] == whole
     assert len(whole) == 3
+
+
+@pytest.mark.parametrize(
+    ("fields", "named"),
+    [
+        ({"tools": [{"type": "web_search"}, *TOOLS]}, "web_search"),
+        ({"text": {"verbosity": "low"}}, "text.verbosity"),
+        ({"reasoning": {"summary": "detailed"}}, "reasoning.summary"),
+        ({"input": [*ASK, {"type": "web_search_call", "action": {}}]}, "web_search_call"),
+    ],
+)
+def test_an_extra_that_is_not_done_gets_a_warning(wire, fields, named):
+    [warning] = wire.reply(PATH, {"input": "a"} | fields)["warnings"]
+    assert named in warning
+
+
+def test_what_agents_send_by_default_gets_none(wire):
+    defaults = {"store": True, "truncation": "auto", "include": ["reasoning.encrypted_content"], "client_metadata": {}}
+    assert "warnings" not in wire.reply(PATH, defaults, input="a", reasoning={"summary": "auto"})
+
+
+def test_a_custom_tool_in_a_namespace_is_called_with_text(wire, client):
+    call = '{"name": "files__patch", "arguments": {"input": "a\\nb"}}'
+    wire.engine.reply = lambda text: "Done" if "Tool result" in text else call
+    tools = [{"type": "namespace", "name": "files", "description": "", "tools": [{"type": "custom", "name": "patch"}]}]
+    asked = {"model": "scripted", "tools": tools}
+    choice = {"type": "custom", "name": "patch", "namespace": "files"}
+    events = list(client.responses.create(input="Fix it.", stream=True, tool_choice=choice, **asked))
+    [made] = events[-1].response.output
+    assert (made.type, made.namespace, made.name, made.input) == ("custom_tool_call", "files", "patch", "a\nb")
+    assert [event.delta for event in events if event.type.endswith(".delta")] == ["a\nb"]
+    result = {"type": "custom_tool_call_output", "call_id": made.call_id, "output": "ok"}
+    assert client.responses.create(input=[*ASK, made, result], **asked).output_text == "Done"
+    assert any(f"{call}<|im_end|>" in wire.engine.text_in(slot) for slot in range(4))
+
+
+def test_a_custom_tools_regex_is_enforced_and_its_lark_grammar_is_said_not_to_be(wire):
+    def call(syntax, definition):
+        tool = {
+            "type": "custom",
+            "name": "f",
+            "format": {"type": "grammar", "syntax": syntax, "definition": definition},
+        }
+        return wire.reply(PATH, input="a", tools=[tool], tool_choice="required", seed=1, max_output_tokens=60)
+
+    assert call("regex", "yes|no")["output"][0]["input"] in ("yes", "no")
+    assert "tools[0].format" in call("lark", 'start: "a"')["warnings"][0]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_stored_response_is_continued_by_its_id_or_its_items(wire, stream):
+    first = {"input": "One", "instructions": "These are not carried on."}
+    first = wire.events(PATH, first)[-1]["response"] if stream else wire.reply(PATH, first)
+    one, two = ({"role": "user", "content": text} for text in ("One", "Two"))
+    references = [{"type": "item_reference", "id": item["id"]} for item in first["output"]]
+    replies = [
+        wire.reply(PATH, input=[one, *first["output"], two]),
+        wire.reply(PATH, input=[one, *references, two]),
+        wire.reply(PATH, input="Two", previous_response_id=first["id"]),
+    ]
+    assert len({reply["usage"]["input_tokens"] for reply in replies}) == 1
+    assert wire.get(f"{PATH}/{first['id']}").json() == first
+
+    assert wire.delete(f"{PATH}/{first['id']}").json()["deleted"]
+    assert wire.get(f"{PATH}/{first['id']}").status_code == 404
+    assert "Send the whole conversation" in wire.refusal(PATH, input=references)
+    third = wire.reply(PATH, input="Three", previous_response_id=replies[-1]["id"])
+    assert third["usage"]["input_tokens"] > replies[-1]["usage"]["input_tokens"]
+
+
+def test_nothing_is_kept_if_the_request_or_the_server_says_so(wire):
+    unstored = wire.reply(PATH, input="a", store=False)
+    error = wire.send_json(PATH, {"input": "b", "previous_response_id": unstored["id"]}).json()["error"]
+    assert (unstored["store"], error["code"]) == (False, "previous_response_not_found")
+    with scripted_model() as model, serve(model, stores_responses=False) as url, Wire(url) as forgetful:
+        reply = forgetful.reply(PATH, input="a", store=True)
+        assert (reply["store"], "--no-store" in reply["warnings"][0]) == (False, True)
+        assert "--no-store" in forgetful.refusal(PATH, input="b", previous_response_id=reply["id"])
+
+
+def test_the_store_is_bounded_and_drops_the_least_recently_used():
+    with scripted_model() as model, serve(model, Limits(stored_bytes=8000)) as url, Wire(url) as wire:
+        used, unused = (wire.reply(PATH, input="a")["id"] for _ in range(2))
+        for _ in range(8):
+            wire.reply(PATH, input="a")
+            assert wire.get(f"{PATH}/{used}").status_code == 200
+        assert "--limit-stored-bytes" in wire.refusal(PATH, input="b", previous_response_id=unused)
+        too_large = wire.reply(PATH, input="a", metadata={"a": "a" * 8000})
+        assert (too_large["store"], "too large to store" in too_large["warnings"][0]) == (False, True)
+        assert wire.get(f"{PATH}/{used}").status_code == 200

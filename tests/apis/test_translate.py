@@ -96,6 +96,7 @@ def test_the_prompt_comes_back_the_same_or_a_loss_is_listed(body, target):
     there = trimtab.translate(body, "openai", target)
     if any(loss.kind == "impossible" or loss.knob == "parallel_tool_calls" for loss in there.losses):
         assert {loss.knob for loss in there.losses} & {
+            "prompt",
             "suffix",
             "token_ids",
             "echo",

@@ -16,6 +16,7 @@ GENERATING = {
     "chat": ("/v1/chat/completions", {"messages": ASK}, None),
     "completions": ("/v1/completions", {"prompt": "Say:"}, None),
     "responses": ("/v1/responses", {"input": "Say:"}, None),
+    "anthropic": ("/v1/messages", {"messages": ASK}, None),
     "mistral": ("/v1/fim/completions", {"prompt": "a", "suffix": "b"}, None),
     "llamacpp": ("/completion", {"prompt": "Say:"}, None),
     "infill": ("/infill", {"input_prefix": "a", "input_suffix": "b"}, None),

@@ -2,8 +2,8 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.gateway.stand_in import Driver, StandIn
-from trimtab.backends.gateway import DIALECTS, transport
+from tests.gateway.stand_in import TEXT_DIALECTS, Driver, StandIn
+from trimtab.backends.gateway import transport
 from trimtab.backends.gateway.address import KEY_VARIABLE
 
 
@@ -13,9 +13,9 @@ def _no_key_or_backoff(monkeypatch):
     monkeypatch.setattr(transport, "_BACKOFF", 0)
 
 
-@pytest.fixture(params=DIALECTS)
+@pytest.fixture(params=TEXT_DIALECTS)
 def dialect(request):
-    """Every kind of upstream, unless a test names some."""
+    """Every kind of upstream that continues raw text, unless a test names some."""
     return request.param
 
 

@@ -15,10 +15,11 @@ import pytest
 from tests.gateway import wire
 from trimtab import Knobs
 from trimtab.apis.route import Call
-from trimtab.backends.gateway import Gateway
+from trimtab.backends.gateway import DIALECTS, Gateway
 from trimtab.core.events import Result
 from trimtab.core.request import Chat, Request
 
+TEXT_DIALECTS = [name for name in DIALECTS if name != "anthropic"]  # That one only chats: see test_anthropic.py.
 HELLO = Chat([{"role": "user", "content": "Hello"}])
 CUT, HANG = object(), object()  # Among a reply's chunks: drop the connection; or wait for the gateway to drop it.
 

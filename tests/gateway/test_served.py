@@ -9,10 +9,10 @@ import openai
 import pytest
 
 from tests.gateway import wire
-from tests.gateway.stand_in import CUT, HANG, HELLO, Driver, Reply, StandIn, only
+from tests.gateway.stand_in import CUT, HANG, HELLO, TEXT_DIALECTS, Driver, Reply, StandIn, only
 from tests.serving import serve
 from trimtab import Knobs
-from trimtab.backends.gateway import DIALECTS, Gateway
+from trimtab.backends.gateway import Gateway
 from trimtab.core.request import Request
 
 TEXT = "Rain falls 🌧"
@@ -33,7 +33,7 @@ STREAMS = [
 def fronts():
     """For each dialect a stand-in, and a client of the server in front of it."""
     with ExitStack() as stack:
-        upstreams = {dialect: stack.enter_context(StandIn(dialect)) for dialect in DIALECTS}
+        upstreams = {dialect: stack.enter_context(StandIn(dialect)) for dialect in TEXT_DIALECTS}
         yield {
             dialect: (upstream, stack.enter_context(serve(Gateway(upstream.url, dialect))))
             for dialect, upstream in upstreams.items()

@@ -58,7 +58,7 @@ def test_a_body_that_never_arrives_times_out(rig):
 @pytest.mark.parametrize(
     ("method", "path", "status", "hint"),
     [
-        ("POST", "/chat/completions", 404, "did you mean /v1/chat/completions?"),
+        ("POST", "/v1/v1/chat/completions", 404, "did you mean /v1/chat/completions?"),
         ("POST", "/v1/completion", 404, "did you mean /"),
         ("GET", "/playground/../__init__.py", 404, "/openapi.json"),
         ("GET", "/v1/completions", 405, "takes POST"),

@@ -7,6 +7,7 @@ This is the one list of them. It imports nothing, so that the command line's hel
 _APIS = {
     "trimtab": False,
     "openai": True,
+    "anthropic": True,
     "vllm": True,
     "sglang": True,
     "tgi": True,
@@ -17,5 +18,5 @@ _APIS = {
 }
 
 API_NAMES = tuple(_APIS)
-# OpenAI's comes last, since it is the choice for a server that has no entry of its own.
-UPSTREAM_NAMES = tuple(sorted((name for name in _APIS if _APIS[name]), key=lambda name: name == "openai"))
+# The hosted APIs come last, since they are the choice for a server that has no entry of its own.
+UPSTREAM_NAMES = tuple(sorted(filter(_APIS.get, _APIS), key=lambda name: name in ("openai", "anthropic")))

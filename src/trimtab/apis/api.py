@@ -10,7 +10,7 @@ from trimtab.apis.body import Body
 from trimtab.apis.dialect import Dialect
 from trimtab.apis.prompts import kind_of
 from trimtab.apis.route import Call, Route, ServedModel
-from trimtab.apis.upstream import Fetch, Upstream
+from trimtab.apis.upstream import Upstream
 from trimtab.core.request import Prompt, Request
 from trimtab.errors import RequestError, brief
 from trimtab.knobs import Knobs
@@ -78,10 +78,6 @@ class Api:
         key = list(self.readers)[-1]
         call = self.readers[key](Body({**body, key: _STAND_INS.get(key, " ")}), _NO_MODEL)
         return ParsedRequest(call.requests[0], 0, body.get("stream") is True)
-
-    def connect(self, fetch: Fetch) -> Upstream:
-        assert self.upstream is not None
-        return self.upstream(self, fetch)
 
     def target(self, path: str) -> Dialect:
         return {target.path: target for target in self.targets}[path]

@@ -53,6 +53,10 @@ NOT_EMPTY = Requirement("must not be empty", len, {"minItems": 1})
 TokenIds: TypeAlias = Annotated[list[int], NOT_EMPTY]
 
 
+class OpenObject(TypedDict):
+    """The dialect reads its fields, by their dotted paths."""
+
+
 class ModelBody(TypedDict, total=False):
     model: str
 
@@ -63,10 +67,14 @@ class GeneratingBody(ModelBody, total=False):
 
 
 class Body:
-    """Remembers what has not been read, so that the dialect gets all the rest and nothing goes unnoticed."""
+    """Remembers what has not been read, so that the dialect gets all the rest and nothing goes unnoticed.
 
-    def __init__(self, fields: Mapping[str, Any]) -> None:
+    `stages` are those of the model that it is sent to, if there is one.
+    """
+
+    def __init__(self, fields: Mapping[str, Any], stages: tuple[str, ...] | None = None) -> None:
         self.fields = fields
+        self.stages = stages
         self.warnings: list[str] = []
         self.known_names: set[str] = set()
         self._unread = {key: value for key, value in fields.items() if value is not None}
@@ -153,11 +161,6 @@ class _Form:
             return type(value) in (int, float)
         return self.kind is object or (type(value) is self.kind and (not self.choices or value in self.choices))
 
-    def allows_tag(self, tag: str, value: object) -> bool:
-        if value is None:
-            return tag not in self.required
-        return tag not in self.tags or value in self.tags[tag]
-
 
 @cache
 def _forms_of(annotation: Any) -> tuple[_Form, ...]:
@@ -186,11 +189,19 @@ def declared_fields(declaration: type) -> Json:
 
 
 def _form_by_tag(value: Mapping[str, Any], forms: list[_Form], where: str) -> _Form:
+    """A plain `Json` among the forms takes the objects whose tag no other has."""
     for tag in _TAGS:
-        allowing = [form for form in forms if form.allows_tag(tag, value.get(tag))]
+        if not any(tag in form.tags for form in forms):
+            continue
+        given = value.get(tag)
+        if given is None:
+            allowing = [form for form in forms if form.fields is not None and tag not in form.required]
+        else:
+            allowing = [form for form in forms if given in form.tags.get(tag, ())]
+            allowing = allowing or [form for form in forms if tag not in form.tags]
         if not allowing:
             choices = tuple(choice for form in forms for choice in form.tags.get(tag, ()))
-            raise bad_field(f"{where}.{tag}", value.get(tag), f"must be {_in_words((_Form(str, choices),))}")
+            raise bad_field(f"{where}.{tag}", given, f"must be {_in_words((_Form(str, choices),))}")
         forms = allowing
     return forms[0]
 

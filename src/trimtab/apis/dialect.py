@@ -2,95 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any
 
 from trimtab.apis.body import Body, Json
 from trimtab.apis.reading import KnobReader, ParsedKnobs
+from trimtab.apis.rows import Field, Unsupported, as_is
 from trimtab.knobs import Knobs
-from trimtab.knobs.frozen import thaw
-from trimtab.knobs.names import SPELLINGS
 from trimtab.knobs.steps import DEFAULT_ORDER
-
-LossKind: TypeAlias = Literal["approximate", "impossible"]
-NULL = object()  # Written as null, where None leaves the field out.
-
-
-class Caveat(NamedTuple):
-    """`applies` gets all the knobs; or for a part of the prompt, that part. By default, wherever the knob is on."""
-
-    kind: LossKind
-    why: str  # Follows the API's name, as in "TGI takes 4 at most".
-    applies: Callable[[Any], object] | None = None
-
-
-def approximate(why: str, applies: Callable[[Any], object] | None = None) -> Caveat:
-    return Caveat("approximate", why, applies)
-
-
-def impossible(why: str, applies: Callable[[Any], object] | None = None) -> Caveat:
-    return Caveat("impossible", why, applies)
-
-
-def as_is(value: Any) -> Any:
-    return value
-
-
-@dataclass(frozen=True)
-class Field:
-    """One row of a dialect: a field of the API, by its dotted path, and the knob that it carries.
-
-    `read` gets the field's value and then those of `along`. It returns the knob's value, None for unset, or `Several`
-    knobs, and raises ValueError with the API's rule. What it returns still goes through the knob's own check.
-    `write` gets the knob's value. It returns the field's, None to leave it out, or `Several` fields.
-    A row that goes only one way has None for the other.
-    """
-
-    name: str
-    knob: str = ""  # By default, the knob of the same name.
-    _: KW_ONLY
-    read: Callable[..., Any] | None = as_is
-    write: Callable[[Any], Any] | None = thaw
-    along: tuple[str, ...] = ()
-    type: Any = None  # The field's type, where it is not the knob's.
-    caveats: Sequence[Caveat] = ()
-    always: bool = False  # Written even at its default, since the API or its model might assume another.
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "knob", self.knob or self.name)
-
-    @property
-    def is_core_spelling(self) -> bool:
-        """Whether `Knobs` itself knows the knob by this name."""
-        return self.name in SPELLINGS and SPELLINGS[self.name][0] == self.knob
-
-
-def same(*names: str, always: bool = False, caveats: Sequence[Caveat] = ()) -> list[Field]:
-    """Knobs that the API has under their own names."""
-    return [Field(name, always=always, caveats=caveats) for name in names]
-
-
-def alias(name: str, knob: str = "", read: Callable[..., Any] = as_is) -> Field:
-    """A field that is read, and never written."""
-    return Field(name, knob, read=read, write=None)
-
-
-def only_read(rows: Iterable[Field]) -> list[Field]:
-    return [replace(row, write=None) for row in rows]
-
-
-def implied(knob: str, *caveats: Caveat) -> Field:
-    """What the API has no field for, and needs none."""
-    return Field("", knob, read=None, write=lambda _: None, caveats=caveats)
-
-
-class Unsupported(NamedTuple):
-    """A field that Trimtab knows and cannot honour, and the values with which it asks for nothing."""
-
-    why: str
-    off: tuple[object, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,6 +39,7 @@ class Dialect:
     order: Sequence[str] | Callable[[Knobs], Sequence[str]] = DEFAULT_ORDER  # Its steps, as it runs them.
     fixed: Mapping[str, object] = field(default_factory=dict)  # Knobs that it holds at other than their defaults.
     derived: Callable[[Knobs], Json] = lambda knobs: {}  # Fields that depend on several knobs.
+    complete: Callable[[Json], None] = lambda body: None  # Adds what depends on the whole of a written body.
     has_stages: bool = False
     stream_path: str | None = None  # Where the route, and not a field, asks for a stream.
 
@@ -140,7 +62,7 @@ class Dialect:
         return {row.knob: row for row in self.prompt_rows}
 
     def read(self, body: Body | Mapping[str, Any]) -> ParsedKnobs:
-        """The knobs in what a route has left unread, or in a flat mapping. One KnobError lists every fault."""
+        """The knobs in what a route has left unread, or in a file's flat mapping. One KnobError lists every fault."""
         if isinstance(body, Body):
-            return KnobReader(self, body, self.knobs_in).read()
-        return KnobReader(self, Body(body), None).read()
+            return KnobReader(self, body, from_client=True).read()
+        return KnobReader(self, Body(body), from_client=False).read()

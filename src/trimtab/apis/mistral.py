@@ -8,14 +8,14 @@ from typing import Required
 
 from trimtab.apis.api import Api
 from trimtab.apis.body import Body, GeneratingBody, Json
-from trimtab.apis.dialect import Field, only_read, same
 from trimtab.apis.openai import routes as openai
 from trimtab.apis.openai.knobs import CHAT_PATH, OPENAI, response_format, schema_format
 from trimtab.apis.openai.replies import ChatReply, Completion
 from trimtab.apis.openai.replies import error_shape as openai_error
 from trimtab.apis.prompts import CHAT_PARTS, ENVELOPE, SUFFIX
 from trimtab.apis.route import Call, Route, ServedModel
-from trimtab.apis.values import at_most, signed_seed, switched_logprobs, unless_empty
+from trimtab.apis.rows import Field, only_read, same
+from trimtab.apis.values import at_most, meaning, signed_seed, switched_logprobs, unless_empty
 from trimtab.errors import TrimtabError
 from trimtab.text.infill.prompt import Infill
 
@@ -30,7 +30,7 @@ _MISTRAL = replace(
         Field("temperature", caveats=[at_most("temperature", 1.5)], always=True),
         Field("stop", read=unless_empty),
         Field("random_seed", "seed", read=signed_seed, write=lambda seed: seed % 2**63),
-        Field("max_tokens", "max_output_tokens"),
+        Field("max_tokens", "max_output_tokens", read=meaning(-1, None)),
     ),
 )
 _FIM = _MISTRAL.with_rows(

@@ -6,8 +6,7 @@ import json
 from collections.abc import Sequence
 
 from trimtab.apis.body import Json
-from trimtab.apis.dialect import Field, same
-from trimtab.apis.reading import Several
+from trimtab.apis.rows import Field, Several, same
 from trimtab.core.messages import Message
 from trimtab.core.request import Chat, Prompt, Request
 from trimtab.text.infill.prompt import Infill

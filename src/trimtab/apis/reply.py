@@ -7,12 +7,14 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from typing import Annotated, Any, TypeAlias
 
 from typing_extensions import TypedDict
 
 from trimtab.apis.body import Json
 from trimtab.core.events import UNKNOWN_ID, Choice, Delta, Event, Finish, Result, Start, Token, ToolCall
+from trimtab.errors import ContextLengthError, TrimtabError
 
 _IMPOSSIBLE = -9999.0  # OpenAI's stand-in for a log probability of -inf, which JSON cannot hold.
 _ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"))
@@ -34,6 +36,21 @@ def encoded(text: str) -> bytes:
 def server_event(data: object, name: str | None = None) -> str:
     head = f"event: {name}\n" if name else ""
     return f"{head}data: {compact(data)}\n\n"
+
+
+def timestamp(seconds: float | None = None) -> str:
+    moment = datetime.now(UTC) if seconds is None else datetime.fromtimestamp(seconds, UTC)
+    return moment.isoformat().replace("+00:00", "Z")
+
+
+def too_long(error: TrimtabError, with_counts: str, without: str) -> str:
+    """An error's message. For a prompt past the context, it opens with the words by which an API's clients know that.
+
+    `with_counts` has places for `tokens` and `context`. An upstream's error comes without them.
+    """
+    if isinstance(error, ContextLengthError):
+        return f"{with_counts.format(tokens=error.prompt_tokens, context=error.context)}: {error}"
+    return f"{without}: {error}" if error.code == "context_length_exceeded" else str(error)
 
 
 class Reply(ABC):

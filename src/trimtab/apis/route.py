@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 from trimtab.apis.body import Body, Json, ModelBody, declared_fields
 from trimtab.apis.dialect import Dialect
 from trimtab.apis.reply import Reply
+from trimtab.apis.store import Store
 from trimtab.core.embeddings import EmbeddingRequest, Embeddings
 from trimtab.core.events import Token
 from trimtab.core.fingerprint import Setup, fingerprint_of
@@ -38,6 +39,7 @@ class Host:
 
     check_limit: Callable[..., None] = lambda name, size, what, param: None
     models: Callable[[], Sequence[ServedModel]] = tuple
+    store: Store | None = None
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from trimtab.apis.api import Api
-from trimtab.apis.dialect import Dialect, Field, Unsupported, alias, approximate, implied, impossible, same
+from trimtab.apis.dialect import Dialect
 from trimtab.apis.effect import SAMPLING_SWITCHES
 from trimtab.apis.openai.routes import readers_for
-from trimtab.apis.reading import ParsedKnobs, Several
+from trimtab.apis.reading import ParsedKnobs
+from trimtab.apis.rows import Field, Several, Unsupported, alias, approximate, implied, impossible, same
 from trimtab.apis.values import (
     DO_SAMPLE,
     NO_BEAMS,

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from trimtab.apis.api import Api
-from trimtab.apis.dialect import Dialect, same
+from trimtab.apis.dialect import Dialect
 from trimtab.apis.openai.routes import readers_for
 from trimtab.apis.prompts import CHAT_PARTS, SCORING_PARTS, SUFFIX, TEMPLATE_PARTS, TEXT_PARTS
+from trimtab.apis.rows import same
 from trimtab.knobs import KNOBS
 
 TRIMTAB = Dialect(

@@ -78,6 +78,8 @@ class ErrorFrame(Exception):
 
 class Upstream(ABC):
     health_path: ClassVar[str]
+    key_header: ClassVar[str | None] = None  # Where the key goes, if not as a Bearer token.
+    headers: ClassVar[Sequence[tuple[str, str]]] = ()
     scores_prompts: ClassVar[bool] = False
     forces_calls: ClassVar[bool] = True
     continues_unasked: ClassVar[bool] = False

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from trimtab.apis.dialect import Caveat, Field, Unsupported, approximate, impossible
-from trimtab.apis.reading import Several
+from trimtab.apis.rows import Caveat, Field, Several, Unsupported, approximate, as_is, impossible
 from trimtab.constraints.gbnf import is_gbnf
 from trimtab.errors import Fault, KnobError
 from trimtab.knobs import Knobs
@@ -39,6 +38,25 @@ def unsigned(seed: int) -> int:
 def unless_empty(value: Any) -> Any:
     """An empty list of stops leaves the model's own in place, and an empty grammar is none."""
     return None if value in ("", []) else value
+
+
+def whole(read: Callable[[Any], Any] = as_is) -> Callable[[Any], Any]:
+    """For an integer that may be written as 40.0."""
+    return lambda value: read(int(value) if type(value) is float and value.is_integer() else value)
+
+
+def off_below_zero(value: Any) -> Any:
+    return 0 if type(value) in (int, float) and value < 0 else value
+
+
+def read_length(value: Any) -> Any:
+    """-1 is no limit, and -2 is until the context is full."""
+    count = whole()(value)
+    return None if type(count) is int and count in (-1, -2) else count
+
+
+def read_stops(stops: Any) -> Any:
+    return unless_empty([stop for stop in stops if stop != ""] if isinstance(stops, list) else stops)
 
 
 def flag(value: Any) -> bool:
@@ -119,6 +137,9 @@ def default_length(tokens: int) -> Caveat:
     return approximate(f"stops at {tokens} tokens unless given a limit", lambda knobs: not knobs.max_output_tokens)
 
 
+ONLY_THINKING = impossible(
+    "takes only enable_thinking and reasoning_effort", lambda names: {*names} - {"enable_thinking", "reasoning_effort"}
+)
 GBNF_ONLY = impossible("reads GBNF, and not Lark", lambda knobs: knobs.grammar and not is_gbnf(knobs.grammar))
 STOPS_EARLY = approximate("lets a stop string end the text sooner", lambda k: k.stop and k.min_output_tokens)
 ONE_GREEDY_CHOICE = impossible("gives one choice when greedy", lambda knobs: knobs.n > 1 and not knobs.temperature)

@@ -8,13 +8,20 @@ from typing import Required
 
 from trimtab.apis.api import Api
 from trimtab.apis.body import Body, Json, ModelBody
-from trimtab.apis.dialect import NULL, Field, approximate, same
-from trimtab.apis.openai.knobs import CHAT_PATH, COMPLETION_LENGTH, COMPLETION_TOKENS, COMPLETIONS_PATH, OPENAI
+from trimtab.apis.openai.knobs import (
+    CHAT_LENGTH,
+    CHAT_PATH,
+    COMPLETION_LENGTH,
+    COMPLETION_TOKENS,
+    COMPLETIONS_PATH,
+    OPENAI,
+)
 from trimtab.apis.openai.replies import error_shape
 from trimtab.apis.openai.routes import readers_for
 from trimtab.apis.openai.upstream import ListedModel, OpenAI
 from trimtab.apis.prompts import CHAT_PARTS, SCORING_PARTS, SUFFIX, TEMPLATE_PARTS, TEXT_PARTS
 from trimtab.apis.route import Route, ServedModel, with_any_of
+from trimtab.apis.rows import NULL, Field, approximate, same
 from trimtab.apis.upstream import Outgoing, Remote, choose_model
 from trimtab.apis.values import ONE_GREEDY_CHOICE, at_most, meaning, switched_logprobs
 from trimtab.core.request import Request
@@ -44,7 +51,7 @@ _VLLM = OPENAI.with_rows(
     order=_ORDER,
 )
 _CHAT = _VLLM.with_rows(
-    Field("max_completion_tokens", "max_output_tokens"),
+    CHAT_LENGTH,
     switched_logprobs(),
     path=CHAT_PATH,
     prompt_rows=(*CHAT_PARTS, *TEMPLATE_PARTS),

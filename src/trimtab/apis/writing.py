@@ -7,10 +7,10 @@ from functools import cache
 from typing import NamedTuple
 
 from trimtab.apis.body import Json
-from trimtab.apis.dialect import NULL, Dialect, Field, LossKind
+from trimtab.apis.dialect import Dialect
 from trimtab.apis.effect import SAMPLING_SWITCHES, idle_tuning, swapped
 from trimtab.apis.prompts import DISPENSABLE, LACKS, kind_of, parts_of
-from trimtab.apis.reading import Several
+from trimtab.apis.rows import NULL, Field, LossKind, Several
 from trimtab.core.request import Request
 from trimtab.knobs import KNOBS, Knobs
 from trimtab.knobs.steps import SWITCHES
@@ -51,14 +51,14 @@ def write_request(request: Request, target: Dialect, *, with_prompt: bool = True
     for name, part in parts_of(request).items():
         if with_prompt or name != kind_of(request.prompt):
             writer.write_part(name, part)
-    return writer.body, writer.losses
+    return writer.finish()
 
 
 def write_knobs(knobs: Knobs, target: Dialect) -> tuple[Json, list[Loss]]:
     """The fields that mean the same as `knobs`, whose unset ones are at Trimtab's defaults."""
     writer = _BodyWriter(target)
     writer.write_knobs(knobs)
-    return writer.body, writer.losses
+    return writer.finish()
 
 
 def behaviour(target: Dialect, refinement: str) -> str:
@@ -99,6 +99,10 @@ class _BodyWriter:
                 for key in knobs.stage_keys(stage).values():
                     self._lose(key, "impossible", "has no knobs by stage")
             self._compare_order(knobs, steps)
+
+    def finish(self) -> tuple[Json, list[Loss]]:
+        self._target.complete(self.body)
+        return self.body, self.losses
 
     def _write_knob(self, name: str, knobs: Knobs) -> None:
         target = self._target

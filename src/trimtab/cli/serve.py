@@ -71,6 +71,7 @@ def serve(
     log_prompts: Annotated[bool, _option("Server", "Log each request's body.", "--log-prompts")] = False,
     verbose: Annotated[bool, _option("Server", "Log probes and the engine's own messages.", "--verbose")] = False,
     record: Annotated[Path | None, _option("Server", "Keep requests here, for trimtab replay.", metavar="FILE")] = None,
+    store: Annotated[bool, _option("Server", "Keep the Responses API's conversations in memory.")] = True,
     alias: Annotated[str | None, _option("Models", "The one model's name.", "--alias", "--served-model-name")] = None,
     models: Annotated[Path | None, _option("Models", "A file of models with their settings.", metavar="FILE")] = None,
     max_loaded: Annotated[int, _option("Models", "The most models in memory at once.", min=1)] = 3,
@@ -134,7 +135,7 @@ def serve(
                 backend = stack.enter_context(pool_of(specs, opening, max_loaded, idle_seconds, limits))
             else:
                 backend = stack.enter_context(opening(specs[0], None))
-        Server(Service(backend, limits, access, log_prompts, recorder), listener, drain_seconds).run_until_told()
+        Server(Service(backend, limits, access, log_prompts, recorder, store), listener, drain_seconds).run_until_told()
 
 
 def _specs(

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+from itertools import takewhile
+
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from trimtab import playground
 from trimtab.apis import registry
+from trimtab.apis.openai.routes import CHAT_ROUTE
 from trimtab.apis.route import Route
 from trimtab.errors import RequestError, brief
 from trimtab.knobs.names import nearest
 from trimtab.server.exchange import Exchange
-from trimtab.server.pages import Content, pages
+from trimtab.server.pages import pages
 from trimtab.server.service import Service
 
 ROUTES = (*registry.ROUTES, *playground.ROUTES)
@@ -23,27 +27,53 @@ def create_app(service: Service) -> ASGIApp:
         routes.setdefault((route.method, route.path), []).append(route)
     own = pages(service, routes)
     known = [*routes, *(("GET", path) for path in own)]
+    paths = {path for _, path in known}
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
         method = "GET" if scope["method"] == "HEAD" else scope["method"]
-        path = scope["path"].rstrip("/") or "/"
-
-        async def refuse() -> Content:
-            if methods := [other for other, place in known if place == path]:
-                raise RequestError(f"{path} takes {' or '.join(methods)}, not {method}", status=405)
-            places = {place for _, place in known}
-            likely = next(iter({f"/v1{path}", path.removeprefix("/v1")} & places), None) or nearest(path, places)
-            hint = f"; did you mean {likely}?" if likely else "; /openapi.json lists the routes"
-            raise RequestError(f"there is no route {brief(path)}{hint}", code="not_found", status=404)
-
+        path, parameters = _resolve(scope["path"].rstrip("/") or "/", paths)
         if (method, path) in routes:
-            await Exchange(service, scope, receive, send, path).run_routes(routes[method, path])
+            await Exchange(service, scope, receive, send, path).run_routes(routes[method, path], parameters)
         elif method == "GET" and path in own:
             await Exchange(service, scope, receive, send, path).run_page(own[path].make, needs_key=own[path].needs_key)
         else:
-            await Exchange(service, scope, receive, send, "(unknown)").run_page(refuse, needs_key=False)
+            exchange = Exchange(service, scope, receive, send, "(unknown)")
+            await exchange.refuse(_no_route(method, path, known), like=_neighbour(path))
 
     if not service.access.origins:
         return app
     exposed = ("x-request-id", "retry-after")
-    return CORSMiddleware(app, service.access.origins, ("GET", "POST"), ("*",), expose_headers=exposed)
+    return CORSMiddleware(app, service.access.origins, ("GET", "POST", "DELETE"), ("*",), expose_headers=exposed)
+
+
+def _resolve(asked: str, paths: Collection[str]) -> tuple[str, dict[str, str]]:
+    """The route's path, and the value of the `{parameter}` that may end it. A client's base URL may lack `/v1`."""
+    candidates = (asked, f"/v1{asked}")
+    for path in candidates:
+        if path in paths and "{" not in path:
+            return path, {}
+    for template in paths:
+        stem, _, parameter = template.removesuffix("}").partition("{")
+        for path in candidates:
+            if parameter and path.startswith(stem):
+                return template, {parameter: path.removeprefix(stem)}
+    return asked, {}
+
+
+def _no_route(method: str, path: str, known: Collection[tuple[str, str]]) -> RequestError:
+    if methods := [other for other, place in known if place == path]:
+        return RequestError(f"{path} takes {' or '.join(methods)}, not {method}", status=405)
+    paths = {place for _, place in known}
+    likely = path.removeprefix("/v1") if path.removeprefix("/v1") in paths else nearest(path, paths)
+    hint = f"did you mean {likely}?" if likely else "/openapi.json lists the routes"
+    return RequestError(f"there is no route {brief(path)}; {hint}", code="not_found", status=404)
+
+
+def _neighbour(path: str) -> Route:
+    """The route that shares the most leading segments with a path, and whose API the client likely speaks."""
+
+    def shared_segments(route: Route) -> int:
+        pairs = zip(path.split("/"), route.path.split("/"), strict=False)
+        return len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
+
+    return max((CHAT_ROUTE, *ROUTES), key=shared_segments)

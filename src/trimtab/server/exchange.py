@@ -19,7 +19,7 @@ from trimtab.apis.reply import Reply, compact, encoded
 from trimtab.apis.route import Call, EmbeddingCall, Outcome, Route, ServedModel, Unloading, Work
 from trimtab.core.events import Event, Result, stamped
 from trimtab.core.precedence import refuse_warnings
-from trimtab.errors import RequestError, TrimtabError, UnavailableError, brief
+from trimtab.errors import ContextLengthError, RequestError, TrimtabError, UnavailableError, brief
 from trimtab.server.backend import Backend, Batch, weight
 from trimtab.server.bodies import Parsed, parse
 from trimtab.server.metrics import CLIENT_GONE, Record
@@ -30,6 +30,7 @@ T = TypeVar("T")
 # More work than this leaves the event loop for a thread. Each object of a body may be a set of knobs.
 _INLINE_BYTES, _INLINE_OBJECTS, _INLINE_TOKENS = 2**15, 2**5, 2**11
 _PIECE_BYTES = 2**18  # uvicorn buffers a whole write, however long its reader stalls, and waits only before the next.
+_PROMPT_FIELDS = ("messages", "input", "input_prefix", "prompt", "text")
 _log = logging.getLogger(__name__)
 
 
@@ -46,9 +47,18 @@ class Exchange:
         self._reports_knobs = False
         self._transcript: RecordedRequest | None = None  # Of a request that is recorded or replayed.
 
-    async def run_routes(self, routes: Sequence[Route]) -> None:
+    async def run_routes(self, routes: Sequence[Route], path_parameters: Json) -> None:
         self._route = routes[0]
-        await self._guarded(lambda: self._answer(routes), needs_key=True)
+        await self._guarded(lambda: self._answer(routes, path_parameters), needs_key=True)
+
+    async def refuse(self, error: TrimtabError, *, like: Route) -> None:
+        """Answer with an error in the shape of that route's."""
+
+        async def answer() -> None:
+            raise error
+
+        self._route = like
+        await self._guarded(answer, needs_key=False)
 
     async def run_page(
         self, make: Callable[[], Awaitable[tuple[bytes, Mapping[str, str]]]], *, needs_key: bool
@@ -77,13 +87,13 @@ class Exchange:
         finally:
             self._record.end(routine=self._route is None or self._route.path.startswith("/playground/"))
 
-    async def _answer(self, routes: Sequence[Route]) -> None:
+    async def _answer(self, routes: Sequence[Route], path_parameters: Json) -> None:
         service = self._service
         async with service.uploads.receiving(self._request) as data:
             if service.log_prompts and data:
                 self._record.log_body(data)
             large = len(data) > _INLINE_BYTES or data.count(b"{") > _INLINE_OBJECTS
-            parsed = Parsed({}, [])
+            parsed = Parsed(path_parameters, [])
             if self._request.method == "POST":
                 parsed = await _maybe_in_thread(partial(parse, data, service.limits), large)
             self._route = route = next((route for route in routes if route.claims(parsed.fields)), routes[-1])
@@ -102,7 +112,7 @@ class Exchange:
                     await self._reply_with(outcome, backend.served)
 
     def _handle(self, route: Route, parsed: Parsed, served: ServedModel) -> Outcome:
-        body = Body(parsed.fields)
+        body = Body(parsed.fields, served.stages)
         asked = route.model_in(parsed.fields)
         if asked and route.needs_model and not served.answers_to(asked):
             body.warnings.append(f"the model {brief(asked)} is not served; {served.name} answered")
@@ -222,6 +232,8 @@ class Exchange:
 
     async def _fail(self, error: TrimtabError) -> None:
         self._record.fail(error, self._route.dialect if self._route else None)
+        if isinstance(error, ContextLengthError) and self._route:  # The backend knows only that it had a prompt.
+            error.param = next((name for name in _PROMPT_FIELDS if name in self._route.properties), error.param)
         shaped = (self._route.error if self._route else error_shape)(error)
         if self._answered:
             return

@@ -21,6 +21,7 @@ def _limit(default: int, counts: str) -> Any:
 class Limits:
     body_bytes: int = _limit(8 * 2**20, "Bytes in a request's body.")
     held_bytes: int = _limit(128 * 2**20, "Bytes in the bodies of all unfinished requests.")
+    stored_bytes: int = _limit(256 * 2**20, "Bytes of stored responses. Past it, the least recently used go.")
     json_depth: int = _limit(128, "Levels of nesting in a body, and so in a schema.")
     grammar_size: int = _limit(2**19, "Characters in a schema, regex, grammar or choice list, or in all tools.")
     grammar_seconds: int = _limit(2, "Seconds of processor time to compile one constraint.")

@@ -53,7 +53,12 @@ def _operation(method: str, routes: Sequence[Route], schemas: _Schemas) -> Json:
     success: Json = {"description": "The reply, whole or streamed, in this API's own shape."}
     if all(route.reply for route in routes):
         success["content"] = _content([schemas.of(route.reply) for route in routes])
-    operation = {"summary": "; ".join(route.summary for route in routes), "responses": {"200": success, **_FAILURES}}
+    operation: Json = {
+        "summary": "; ".join(route.summary for route in routes),
+        "responses": {"200": success, **_FAILURES},
+    }
+    if parameter := routes[0].path.removesuffix("}").partition("{")[2]:
+        operation["parameters"] = [{"name": parameter, "in": "path", "required": True, "schema": {"type": "string"}}]
     if method == "POST":
         operation["requestBody"] = {"required": True, "content": _content([_body(route, schemas) for route in routes])}
     return operation

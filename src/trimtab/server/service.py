@@ -6,6 +6,7 @@ import asyncio
 from dataclasses import InitVar, dataclass, field
 
 from trimtab.apis.route import Host
+from trimtab.apis.store import Store
 from trimtab.server.access import Access
 from trimtab.server.backend import Backend
 from trimtab.server.bodies import Uploads
@@ -22,12 +23,14 @@ class Service:
     access: Access = field(default_factory=Access)
     log_prompts: bool = False
     recorder: Recorder | None = None
+    stores_responses: bool = True
 
     def __post_init__(self, backend: Backend | ModelPool) -> None:
         self.models: Models = backend if isinstance(backend, ModelPool) else OneModel(backend)
         self.metrics = Metrics(self.models.gauges, by_model=len(self.models.listing()) > 1)
         self.uploads = Uploads(self.limits)
-        self.host = Host(self.limits.hold, self.models.listing)
+        store = Store(self.limits.stored_bytes) if self.stores_responses else None
+        self.host = Host(self.limits.hold, self.models.listing, store)
         self.draining = False
         self.generating: set[asyncio.Task[None]] = set()
 

@@ -9,9 +9,10 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from trimtab.apis.dialect import Dialect, Field, Unsupported, alias
+from trimtab.apis.dialect import Dialect
 from trimtab.apis.effect import swapped
-from trimtab.apis.reading import ParsedKnobs, Several
+from trimtab.apis.reading import ParsedKnobs
+from trimtab.apis.rows import Field, Several, Unsupported, alias
 from trimtab.apis.values import flag, meaning, unless_empty
 from trimtab.errors import brief
 from trimtab.knobs import KNOBS, Knobs

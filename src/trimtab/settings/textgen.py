@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from trimtab.apis.dialect import Dialect, Field, Unsupported, alias
-from trimtab.apis.reading import ParsedKnobs, Several
+from trimtab.apis.dialect import Dialect
+from trimtab.apis.reading import ParsedKnobs
+from trimtab.apis.rows import Field, Several, Unsupported, alias
 from trimtab.apis.transformers import CONFIG
 from trimtab.apis.values import DO_SAMPLE, flag, meaning
 from trimtab.errors import brief

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from trimtab.apis.body import Json
-from trimtab.apis.dialect import Dialect, Field, Unsupported, alias, approximate, as_is, impossible, same
+from trimtab.apis.dialect import Dialect
 from trimtab.apis.llamacpp.samplers import read_samplers, samplers_for, settle, steps_run
 from trimtab.apis.openai.knobs import CHAT_PATH, OPENAI, response_format, schema_format
 from trimtab.apis.prompts import CHAT_PARTS, ENVELOPE, TEMPLATE_PARTS, TEXT_PARTS
-from trimtab.apis.reading import Several
+from trimtab.apis.rows import Field, Several, Unsupported, alias, approximate, impossible, same
 from trimtab.apis.values import (
     ANY_OBJECT,
     GBNF_ONLY,
@@ -21,9 +21,13 @@ from trimtab.apis.values import (
     ONLY_TEXT,
     flag,
     meaning,
+    off_below_zero,
+    read_length,
+    read_stops,
     signed_seed,
     switched_logprobs,
     unless_empty,
+    whole,
 )
 from trimtab.knobs import Knobs
 
@@ -35,25 +39,8 @@ _WHOLE_TEXT = 2**20  # Some builds refuse -1 for the whole text, and all set asi
 _GBNF_ESCAPES = {code: f"\\x{code:02x}" for code in (*range(32), *b'"\\')}
 
 
-def whole(read: Callable[[Any], Any] = as_is) -> Callable[[Any], Any]:
-    """For an integer that may be written as 40.0."""
-    return lambda value: read(int(value) if type(value) is float and value.is_integer() else value)
-
-
-def _off_below_zero(value: Any) -> Any:
-    return 0 if type(value) in (int, float) and value < 0 else value
-
-
 def _seed(value: Any) -> Any:
     return None if type(value) is int and value in (-1, _RANDOM_SEED) else signed_seed(value)
-
-
-def _length(value: Any) -> Any:
-    return None if type(value) is int and value in (-1, -2) else value  # Without limit, and until the context is full.
-
-
-def _stops(stops: Any) -> Any:
-    return unless_empty([stop for stop in stops if stop != ""] if isinstance(stops, list) else stops)
 
 
 def _biases(tokenizer: Tokenizer | None, given: Any) -> Several:
@@ -103,22 +90,21 @@ def _in_chain(row: Field) -> Field:
     return replace(row, caveats=[skipped])
 
 
-read_length = whole(_length)
 # The rows that Ollama has too. Its Modelfile, like this server's flags, can change any default that is always sent.
-TOP_K = Field("top_k", read=whole(_off_below_zero), always=True)
+TOP_K = Field("top_k", read=whole(off_below_zero), always=True)
 REPEAT_PENALTY = Field("repeat_penalty", "repetition_penalty", always=True)
 SHARED_ROWS = (
     Field("temperature", always=True),
     Field("seed", read=whole(_seed), write=lambda seed: seed % _RANDOM_SEED),
     _window("repeat_last_n", "penalty_window"),
-    Field("stop", read=_stops),
+    Field("stop", read=read_stops),
 )
 _CHAIN = (
     TOP_K,
     REPEAT_PENALTY,
     *same("top_p", "min_p", "frequency_penalty", "presence_penalty", "dynatemp_range", always=True),
     *same("dry_multiplier", "typical_p", "xtc_probability", "adaptive_target"),
-    Field("top_n_sigma", read=_off_below_zero),
+    Field("top_n_sigma", read=off_below_zero),
 )
 _LOGIT_BIAS = Field(
     "logit_bias",
@@ -149,8 +135,7 @@ COMPLETION = Dialect(
         _LOGIT_BIAS,
         Field("logit_bias", "banned_tokens", read=None, write=lambda tokens: [[token, False] for token in tokens]),
         Field("n_predict", "max_output_tokens", read=read_length),
-        alias("max_completion_tokens", "max_output_tokens", read_length),
-        alias("max_tokens", "max_output_tokens", read_length),
+        *(alias(name, "max_output_tokens", read_length) for name in ("max_completion_tokens", "max_tokens")),
         _IGNORE_EOS,
         Field("reasoning_budget_tokens", read=whole(meaning(-1, None))),
         Field("n_cmpl", "n", read=whole()),

@@ -26,7 +26,7 @@ from trimtab.apis.route import ServedModel
 from trimtab.apis.upstream import Frame
 from trimtab.apis.writing import write_knobs
 from trimtab.core.events import UNKNOWN_ID, Choice, Delta, Result, Start, Token
-from trimtab.errors import TrimtabError
+from trimtab.errors import ContextLengthError, TrimtabError
 from trimtab.knobs import Knobs
 
 _STOP_TYPES = {"stop_string": "word", "length": "limit", "indent": "limit", "time": "limit"}
@@ -59,6 +59,9 @@ def error_shape(error: TrimtabError) -> Json:
     shaped = openai_error(error)["error"] | {"code": error.status}
     if error.code == "context_length_exceeded":
         shaped["type"] = "exceed_context_size_error"
+        shaped["message"] = f"the request exceeds the available context size: {error}"
+    if isinstance(error, ContextLengthError):
+        shaped |= {"n_prompt_tokens": error.prompt_tokens, "n_ctx": error.context}
     return {"error": shaped}
 
 

@@ -102,7 +102,7 @@ def _call(body: Body, fields: _Options, served: ServedModel, prompts: Sequence[P
 
 
 def chat(body: Body, served: ServedModel) -> Call:
-    return openai.chat(body, served, with_vocabulary(CHAT, served.tokenizer))
+    return openai.chat(body, served, with_vocabulary(CHAT, served.tokenizer), continues_unasked=True)
 
 
 def _tokenize(body: Body, served: ServedModel) -> Json:

@@ -46,7 +46,7 @@ def read_samplers(samplers: Any) -> list[str]:
     for given, name in zip(samplers, names, strict=True):
         if name not in table:
             raise ValueError(f"{brief(given)} is not one of {', '.join(SAMPLERS)}, or their letters")
-    steps = [step for name in names for step in table[name]]
+    steps = dict.fromkeys(step for name in names for step in table[name])
     return ["bias", *sorted(steps, key=lambda step: step == "adaptive_p")]  # It draws, so it is last wherever listed.
 
 

@@ -7,11 +7,11 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from trimtab.apis.body import Json
-from trimtab.apis.dialect import Dialect, Field, Unsupported, alias, approximate, implied, impossible, same
+from trimtab.apis.dialect import Dialect
 from trimtab.apis.llamacpp import knobs as llamacpp
 from trimtab.apis.llamacpp.samplers import settle
-from trimtab.apis.reading import Several
-from trimtab.apis.values import ANY_OBJECT, ONE_CHOICE, ONLY_TEXT, switched_logprobs
+from trimtab.apis.rows import Field, Several, alias, approximate, implied, same
+from trimtab.apis.values import ANY_OBJECT, ONE_CHOICE, ONLY_TEXT, ONLY_THINKING, read_length, switched_logprobs, whole
 from trimtab.core.messages import Message
 
 # Its names for a message's fields, and the chat templates'.
@@ -37,9 +37,6 @@ def _think(variables: Mapping[str, Any]) -> Any:
 
 
 _ENVELOPE = (Field("model"), Field("stream", always=True))  # It streams unless told not to.
-_ONLY_THINKING = impossible(
-    "takes only enable_thinking and reasoning_effort", lambda names: {*names} - {"enable_thinking", "reasoning_effort"}
-)
 GENERATE = Dialect(
     "ollama",
     "Ollama",
@@ -50,8 +47,8 @@ GENERATE = Dialect(
         llamacpp.REPEAT_PENALTY,
         *same("top_p", "min_p", "frequency_penalty", "presence_penalty", always=True),
         Field("typical_p"),
-        alias("mirostat", read=llamacpp.whole()),
-        Field("num_predict", "max_output_tokens", read=llamacpp.read_length),
+        alias("mirostat", read=whole()),
+        Field("num_predict", "max_output_tokens", read=read_length),
         switched_logprobs(),
         Field("format", "json_schema", read=_format, type=Json | Literal["", "json"]),
     ),
@@ -63,7 +60,6 @@ GENERATE = Dialect(
     ),
     unsupported={
         "images": ONLY_TEXT,
-        "context": Unsupported("send the conversation to /api/chat", ([],)),
         "n": ONE_CHOICE,
     },
     knobs_in="options",
@@ -90,6 +86,6 @@ CHAT = replace(
         Field("messages", write=_messages),
         Field("tools"),
         implied("continue_final_message"),  # It always continues a last message of the assistant's.
-        Field("think", "chat_template_kwargs", write=_think, caveats=[_ONLY_THINKING]),
+        Field("think", "chat_template_kwargs", write=_think, caveats=[ONLY_THINKING]),
     ),
 )

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from datetime import UTC, datetime
 from typing import Required
 
 from typing_extensions import TypedDict
 
 from trimtab.apis.body import Json
+from trimtab.apis.ollama.context import write_context
 from trimtab.apis.reply import (
     GatheringReply,
     Notes,
@@ -19,10 +19,13 @@ from trimtab.apis.reply import (
     compact,
     notes,
     scored_token,
+    timestamp,
+    too_long,
     traces,
 )
 from trimtab.apis.upstream import Frame
 from trimtab.core.events import Choice, Delta, Result, Start
+from trimtab.core.messages import Message
 from trimtab.errors import TrimtabError
 
 
@@ -60,6 +63,7 @@ class OllamaLine(OllamaChunk, Notes, Traced, total=False):
     model: str
     created_at: str
     thinking: str
+    context: list[int]
     total_duration: int
     load_duration: int
     prompt_eval_duration: int
@@ -67,22 +71,21 @@ class OllamaLine(OllamaChunk, Notes, Traced, total=False):
 
 
 def error_shape(error: TrimtabError) -> Json:
-    return {"error": str(error)}
-
-
-def timestamp(seconds: float | None = None) -> str:
-    moment = datetime.now(UTC) if seconds is None else datetime.fromtimestamp(seconds, UTC)
-    return moment.isoformat().replace("+00:00", "Z")
+    words = "the input length exceeds the context length"
+    return {"error": too_long(error, words, words)}
 
 
 class OllamaReply(GatheringReply):
+    """`turns` are the conversation that /api/generate's `context` carries on, where there is one."""
+
     stream_type = "application/x-ndjson"
     one_choice = True
 
-    def __init__(self, model: str, *, chat: bool) -> None:
+    def __init__(self, model: str, *, chat: bool, turns: Sequence[Message] = ()) -> None:
         super().__init__()
         self._model = model
         self._chat = chat
+        self._turns = turns
 
     def loaded(self) -> Json:
         """The answer to a request without a prompt, which only asks for the model to be in memory."""
@@ -132,6 +135,7 @@ class OllamaReply(GatheringReply):
         finish = choice.finish
         return {
             **self._line(delta, calls),
+            **self._context(choice),
             **_reports(start, delta),
             "done": True,
             "done_reason": "length" if finish.reason == "length" else "stop",
@@ -143,6 +147,12 @@ class OllamaReply(GatheringReply):
             "eval_duration": _nanoseconds(finish.seconds),
             **noted,
         }
+
+    def _context(self, choice: Choice) -> OllamaLine:
+        if self._chat:
+            return {}
+        answer = {"role": "assistant", "content": choice.text}
+        return {"context": write_context([*self._turns, answer]) if self._turns else []}
 
 
 def _reports(start: Start, delta: Delta) -> OllamaLine:

@@ -9,13 +9,14 @@ from typing import Any, Required
 from typing_extensions import TypedDict
 
 from trimtab.apis.body import Body, GeneratingBody, Json, ModelBody
+from trimtab.apis.ollama.context import read_context
 from trimtab.apis.ollama.knobs import GENERATE, MESSAGE_KEYS
-from trimtab.apis.ollama.replies import OllamaLine, OllamaReply, error_shape, timestamp
-from trimtab.apis.openai.routes import FunctionTool, PastCall, TextPart
-from trimtab.apis.reply import compact
+from trimtab.apis.ollama.replies import OllamaLine, OllamaReply, error_shape
+from trimtab.apis.openai.routes import FunctionTool, PastCall, TextPart, ends_with_assistant_text
+from trimtab.apis.reply import compact, timestamp
 from trimtab.apis.route import Call, Route, ServedModel
 from trimtab.apis.writing import write_knobs
-from trimtab.core.messages import checked_messages
+from trimtab.core.messages import Message, checked_messages
 from trimtab.core.request import Chat, Prompt
 from trimtab.errors import bad_field
 from trimtab.text.infill.prompt import Infill
@@ -42,6 +43,7 @@ class OllamaGenerateBody(_OllamaBody, total=False):
     system: str
     template: str
     raw: bool
+    context: list[int]
 
 
 class OllamaMessage(TypedDict, total=False):
@@ -82,20 +84,34 @@ def generate(body: Body, served: ServedModel) -> Call:
     if fills and raw:
         raise bad_field("suffix", suffix, "cannot be combined with raw or template")
     prompt: Prompt
-    if fills or raw or not _chats(served):
+    turns: list[Message] = []
+    if fills or raw:
         prompt = Infill(text, suffix or "") if fills else text
-        unused = [name for name in ("system", "think") if fields.get(name)]
-        body.warnings += [f"{name} does nothing, since no chat template is applied" for name in unused]
+        unused = ["system", "think", "context"]
+    elif _chats(served):
+        turns = _turns(fields)
+        prompt = Chat(turns, None, _thinking(fields, served))
+        unused = []
     else:
-        turns = [{"role": "system", "content": fields["system"]}] if fields.get("system") else []
-        prompt = Chat(checked_messages([*turns, {"role": "user", "content": text}]), None, _thinking(fields, served))
-    return _call(body, fields, served, prompt, OllamaReply(served.name, chat=False))
+        turns = [turn for turn in _turns(fields) if turn["role"] != "system"]
+        prompt = "".join(turn["content"] for turn in turns)
+        unused = ["system", "think"]
+    body.warnings += [f"{name} does nothing, since no chat template is applied" for name in unused if fields.get(name)]
+    return _call(body, fields, served, prompt, OllamaReply(served.name, chat=False, turns=turns))
+
+
+def _turns(fields: OllamaGenerateBody) -> list[Message]:
+    """The context's, and then the prompt. Clients repeat `system` at every turn, so it replaces the context's."""
+    turns = read_context(fields.get("context", ()))
+    if system := fields.get("system"):
+        turns = [{"role": "system", "content": system}, *(turn for turn in turns if turn["role"] != "system")]
+    return checked_messages([*turns, {"role": "user", "content": fields.get("prompt", "")}])
 
 
 def chat(body: Body, served: ServedModel) -> Call:
     fields = body.read(OllamaChatBody)
     messages = checked_messages(list(map(_message, fields.get("messages", []))))
-    continuing = messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
+    continuing = ends_with_assistant_text(messages)
     prompt = Chat(messages, Toolset.checked(fields.get("tools")), _thinking(fields, served), continuing)
     return _call(body, fields, served, prompt, OllamaReply(served.name, chat=True))
 

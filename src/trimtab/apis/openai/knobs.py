@@ -8,9 +8,9 @@ from typing import Any, Literal, Required
 from typing_extensions import TypedDict
 
 from trimtab.apis.body import Json
-from trimtab.apis.dialect import Dialect, Field, Unsupported, alias, approximate, impossible, same
+from trimtab.apis.dialect import Dialect
 from trimtab.apis.prompts import CHAT_PARTS, SCORING_PARTS, SUFFIX, TEXT_PARTS
-from trimtab.apis.reading import Several
+from trimtab.apis.rows import Field, Several, Unsupported, alias, approximate, impossible, same
 from trimtab.apis.values import (
     ANY_OBJECT,
     BEST_OF,
@@ -147,6 +147,7 @@ OPENAI = Dialect(
         *same("frequency_penalty", "presence_penalty"),
         Field("n", caveats=[at_most("n", 128)]),
         response_format(write=None),
+        *(alias(name, "max_output_tokens", meaning(-1, None)) for name in ("max_completion_tokens", "max_tokens")),
         # vLLM's extensions, which clients send to any server of this API.
         alias("top_k", read=meaning(-1, 0)),
         alias("structured_outputs", "json_schema", _structured_outputs),
@@ -164,6 +165,7 @@ OPENAI = Dialect(
         "safety_identifier",
         "prompt_cache_key",
         "prompt_cache_retention",
+        "prompt_cache_options",
         "prediction",
         "request_id",
         "priority",
@@ -172,13 +174,13 @@ OPENAI = Dialect(
         "stream_options.include_obfuscation",
     ),
     unsupported={
-        "store": Unsupported("replies are never stored", (False,)),
+        "store": Unsupported("only /v1/responses stores replies", (False,), optional=True),
         "audio": ONLY_TEXT,
         "modalities": ONLY_TEXT._replace(off=(["text"],)),
-        "web_search_options": Unsupported("there are no hosted tools"),
+        "web_search_options": Unsupported("there are no hosted tools", optional=True),
         "functions": Unsupported("send tools instead", ([],)),
         "function_call": Unsupported("send tool_choice instead", ("none",)),
-        "verbosity": Unsupported("ask for it in the prompt", ("medium",)),
+        "verbosity": Unsupported("ask for it in the prompt", ("medium",), optional=True),
         "best_of": BEST_OF,
         "use_beam_search": Unsupported(NO_BEAMS, (False,)),
         "length_penalty": Unsupported(NO_BEAMS, (1,)),
@@ -194,8 +196,9 @@ OPENAI = Dialect(
         "logits_processors": Unsupported("add a step in Python instead", ([],)),
     },
 )
+CHAT_LENGTH = Field("max_completion_tokens", "max_output_tokens", read=meaning(-1, None))
 CHAT = OPENAI.with_rows(
-    Field("max_completion_tokens", "max_output_tokens"),
+    CHAT_LENGTH,
     switched_logprobs(),
     response_format(write=lambda schema: schema_format(schema, strict=_is_enforced(schema)), caveats=[_NOT_ENFORCED]),
     path=CHAT_PATH,
@@ -209,7 +212,9 @@ CHAT = OPENAI.with_rows(
         ),
     ),
 )
-COMPLETION_LENGTH = Field("max_tokens", "max_output_tokens", caveats=[default_length(COMPLETION_TOKENS)])
+COMPLETION_LENGTH = Field(
+    "max_tokens", "max_output_tokens", read=meaning(-1, None), caveats=[default_length(COMPLETION_TOKENS)]
+)
 COMPLETIONS = OPENAI.with_rows(
     COMPLETION_LENGTH,
     Field("logprobs", caveats=[at_most("logprobs", 5)]),

@@ -22,6 +22,7 @@ from trimtab.apis.reply import (
     numbered,
     scored_token,
     server_event,
+    too_long,
     trace_entry,
     traces,
 )
@@ -117,7 +118,12 @@ class Completion(CompletionChunk, Notes, total=False):
 
 def error_shape(error: TrimtabError) -> Json:
     kind = _ERROR_TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "server_error")
-    return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}
+    message = too_long(
+        error,
+        "This model's maximum context length is {context} tokens",
+        "This model's maximum context length is exceeded",
+    )
+    return {"error": {"message": message, "type": kind, "param": error.param, "code": error.code}}
 
 
 def usage(starts: Collection[Start], finishes: Sequence[Finish]) -> Usage:

@@ -2,25 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Annotated, Any, Literal, Required, TypeAlias
 
 from typing_extensions import TypedDict
 
-from trimtab.apis.body import NOT_EMPTY, Body, GeneratingBody, Json, TokenIds
+from trimtab.apis.body import NOT_EMPTY, Body, GeneratingBody, Json, ModelBody, Requirement, TokenIds
 from trimtab.apis.dialect import Dialect
 from trimtab.apis.openai.knobs import CHAT, CHAT_PATH, COMPLETIONS, COMPLETIONS_PATH
 from trimtab.apis.openai.replies import ChatReply, Completion, CompletionReply, error_shape
+from trimtab.apis.reply import timestamp
 from trimtab.apis.route import Call, Route, ServedModel
-from trimtab.core.messages import checked_messages
+from trimtab.apis.tools import OfferedTools
+from trimtab.core.messages import Message, checked_messages
 from trimtab.core.request import Chat, Prompt
-from trimtab.errors import bad_field
+from trimtab.errors import RequestError, bad_field, brief
 from trimtab.text.infill.prompt import Infill
 from trimtab.text.tools import Toolset
 
 MODELS_PATH = "/v1/models"
+_NEW_REPLY = "the last message is the assistant's, and got a new reply; to continue it, set continue_final_message"
+_THINKING_PARTS = ("thinking", "reasoning", "redacted_thinking")
 Prompts: TypeAlias = str | TokenIds | Annotated[list[str | TokenIds], NOT_EMPTY]
 ToolMode: TypeAlias = Literal["auto", "none", "required"]
 
@@ -29,6 +33,22 @@ class TextPart(TypedDict, total=False):
     type: Required[Literal["text", "input_text", "output_text"]]
     text: Required[str]
     cache_control: Any
+
+
+class ThinkingPart(TypedDict, total=False):
+    """As Anthropic's and Mistral's models write one, and as clients send it back to any other."""
+
+    type: Required[Literal["thinking", "reasoning", "redacted_thinking"]]
+    thinking: str | list[TextPart]
+    text: str
+    signature: Any
+    data: Any
+    closed: Any
+
+
+class RefusalPart(TypedDict, total=False):
+    type: Required[Literal["refusal"]]
+    refusal: Required[str]
 
 
 class CalledFunction(TypedDict, total=False):
@@ -43,6 +63,8 @@ class PastCall(TypedDict, total=False):
     type: Any
     index: Any
     function: Required[CalledFunction]
+    provider_specific_fields: Any
+    extra_content: Any
 
 
 class _AnyMessage(TypedDict, total=False):
@@ -50,29 +72,48 @@ class _AnyMessage(TypedDict, total=False):
     tool_call_id: str
     tool_calls: list[PastCall]
     reasoning_content: str
+    reasoning: str
+    thinking: str
+    refusal: str
     # These three are refused unless they are empty.
     images: Any
     audio: Any
     function_call: Any
     # A client sends these back when it appends a reply to the conversation as it came.
-    refusal: Any
     annotations: Any
     parsed: Any
+    reasoning_details: Any
+    thinking_blocks: Any
+    provider_specific_fields: Any
+    cache_control: Any
 
 
 class InputMessage(_AnyMessage, total=False):
-    role: Required[Literal["system", "developer", "user", "tool"]]
+    role: Required[Literal["system", "developer", "user"]]
     content: Required[str | list[TextPart]]
+
+
+class ToolMessage(_AnyMessage, total=False):
+    role: Required[Literal["tool"]]
+    content: str | list[TextPart] | None
 
 
 class AssistantMessage(_AnyMessage, total=False):
     role: Required[Literal["assistant"]]
-    content: str | list[TextPart] | None
+    content: str | list[TextPart | ThinkingPart | RefusalPart] | None
 
 
 class FunctionTool(TypedDict, total=False):
     type: Literal["function"]
     function: Required[Json]  # All of it is shown to the model.
+    cache_control: Any
+
+
+OtherTool: TypeAlias = Annotated[
+    Json,
+    ModelBody,
+    Requirement("must have a type", lambda tool: isinstance(tool.get("type"), str), {"required": ["type"]}),
+]
 
 
 class FunctionName(TypedDict, total=False):
@@ -84,14 +125,24 @@ class NamedTool(FunctionName, total=False):
     function: FunctionName
 
 
+class AllowedTools(TypedDict, total=False):
+    mode: Literal["auto", "required"]
+    tools: Required[list[NamedTool]]
+
+
+class AllowedChoice(TypedDict):
+    type: Required[Literal["allowed_tools"]]
+    allowed_tools: Required[AllowedTools]
+
+
 class StreamOptions(TypedDict, total=False):
     include_usage: bool
 
 
 class ChatBody(GeneratingBody, total=False):
-    messages: Required[Annotated[list[InputMessage | AssistantMessage], NOT_EMPTY]]
-    tools: list[FunctionTool]
-    tool_choice: ToolMode | NamedTool
+    messages: Required[Annotated[list[InputMessage | AssistantMessage | ToolMessage], NOT_EMPTY]]
+    tools: list[FunctionTool | OtherTool]
+    tool_choice: ToolMode | NamedTool | AllowedChoice
     parallel_tool_calls: bool
     reasoning_effort: str
     chat_template_kwargs: Json
@@ -107,18 +158,60 @@ class CompletionsBody(GeneratingBody, total=False):
     stream_options: StreamOptions
 
 
-def chat(body: Body, served: ServedModel, dialect: Dialect = CHAT) -> Call:
+def chat(body: Body, served: ServedModel, dialect: Dialect = CHAT, *, continues_unasked: bool = False) -> Call:
+    """With `continues_unasked`, a last message of the assistant's is continued unless the body says otherwise."""
     fields = body.read(ChatBody)
+    messages = checked_messages(list(map(_plain_message, fields["messages"])))
     variables = dict(fields.get("chat_template_kwargs", {}))
     if effort := fields.get("reasoning_effort"):
         variables["reasoning_effort"] = effort
     continuing = fields.get("continue_final_message", False)
+    if ends_with_assistant_text(messages) and not {"continue_final_message", "add_generation_prompt"} & fields.keys():
+        continuing = continues_unasked
+        if not continuing:
+            body.warnings.append(_NEW_REPLY)
     if fields.get("add_generation_prompt") == continuing:
         raise bad_field("add_generation_prompt", continuing, "must be the opposite of continue_final_message")
-    tools = Toolset.checked(fields.get("tools"), fields.get("tool_choice"), fields.get("parallel_tool_calls"))
-    prompt = Chat(checked_messages(fields["messages"]), tools, variables, continuing)
+    prompt = Chat(messages, _toolset(body, fields), variables, continuing)
     reply = ChatReply(served.name, include_usage=_includes_usage(fields))
     return Call(dialect.read(body).requests([prompt]), reply, fields.get("stream", False))
+
+
+def ends_with_assistant_text(messages: Sequence[Message]) -> bool:
+    return messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
+
+
+def _plain_message(message: Any) -> Json:
+    """A thinking part becomes the message's reasoning, and a refusal its text."""
+    content = message.get("content") or message.get("refusal", "")
+    if isinstance(content, str):
+        return {**message, "content": content}
+    thoughts = [part for part in content if part["type"] in _THINKING_PARTS]
+    reasoning = "".join(text_of(part.get("thinking") or part.get("text", "")) for part in thoughts)
+    texts = [part for part in content if part["type"] not in _THINKING_PARTS]
+    return {"reasoning_content": reasoning or None, **message, "content": text_of(texts)}
+
+
+def text_of(content: str | Sequence[Any]) -> str:
+    """Of a string, or of text and refusal parts."""
+    if isinstance(content, str):
+        return content
+    return "\n".join(part["refusal"] if part["type"] == "refusal" else part["text"] for part in content)
+
+
+def _toolset(body: Body, fields: ChatBody) -> Toolset | None:
+    offered = OfferedTools(body)
+    tool: Any
+    for index, tool in enumerate(fields.get("tools", ())):
+        if tool.get("type", "function") == "function":
+            offered.add(f"tools[{index}].function", tool["function"])
+        else:
+            offered.skip(tool["type"])
+    choice: Any = fields.get("tool_choice")
+    if isinstance(choice, dict) and (allowed := choice.get("allowed_tools")):
+        offered.keep_only([tool.get("function", tool).get("name") for tool in allowed["tools"]])
+        choice = allowed.get("mode")
+    return offered.toolset(choice, fields.get("parallel_tool_calls"))
 
 
 def completions(body: Body, served: ServedModel, dialect: Dialect = COMPLETIONS) -> Call:
@@ -157,7 +250,19 @@ def listed_prompts(value: Any, served: ServedModel, where: str = "prompt") -> li
 
 
 def _models(body: Body, served: ServedModel) -> Json:
-    return {"object": "list", "data": list(map(_model_entry, served.all_models()))}
+    """Anthropic's clients ask the same route, and page through it."""
+    models = served.all_models()
+    paging = {"has_more": False, "first_id": models[0].name, "last_id": models[-1].name}
+    return {"object": "list", "data": list(map(_model_entry, models)), **paging}
+
+
+def _model(body: Body, served: ServedModel) -> Json:
+    name = body.read(ModelBody).get("model", served.name)
+    for model in served.all_models():
+        if model.answers_to(name):
+            return _model_entry(model)
+    message = f"the model {brief(name)} is not served; {MODELS_PATH} lists those that are"
+    raise RequestError(message, param="model", code="model_not_found", status=404)
 
 
 def _model_entry(served: ServedModel) -> Json:
@@ -167,6 +272,11 @@ def _model_entry(served: ServedModel) -> Json:
         "created": served.created,
         "owned_by": "trimtab",
         "max_model_len": served.context,
+        # Anthropic's names for the same.
+        "type": "model",
+        "display_name": served.name,
+        "created_at": timestamp(served.created),
+        "max_input_tokens": served.context,
     }
 
 
@@ -186,4 +296,5 @@ ROUTES = (
         reply=Completion,
     ),
     Route("GET", MODELS_PATH, _models, error_shape, "The models that are served", needs_model=False),
+    Route("GET", MODELS_PATH + "/{model}", _model, error_shape, "One of the models", needs_model=False),
 )

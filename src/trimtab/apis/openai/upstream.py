@@ -38,6 +38,7 @@ class _Vocabulary(TypedDict, total=False):
 class ListedModel(TypedDict, total=False):
     id: Required[str]
     max_model_len: int | None
+    max_input_tokens: int | None  # Anthropic's name for that.
     parent: str | None  # Set for an adapter.
     meta: _Vocabulary | None
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from trimtab.apis.dialect import NULL, Dialect, Field, Unsupported, alias, approximate, implied, same
+from trimtab.apis.dialect import Dialect
 from trimtab.apis.openai.knobs import (
+    CHAT_LENGTH,
     CHAT_PATH,
     COMPLETION_LENGTH,
     COMPLETION_TOKENS,
@@ -17,6 +18,7 @@ from trimtab.apis.openai.knobs import (
 )
 from trimtab.apis.prompts import CHAT_PARTS, SUFFIX, TEMPLATE_PARTS, TEXT_PARTS
 from trimtab.apis.reply import compact
+from trimtab.apis.rows import NULL, Field, Unsupported, alias, approximate, implied, same
 from trimtab.apis.values import (
     GBNF_ONLY,
     NO_ADAPTERS,
@@ -158,7 +160,7 @@ _FLAT = GENERATE.with_rows(
     knobs_in=None,
 )
 CHAT = _FLAT.with_rows(
-    Field("max_completion_tokens", "max_output_tokens"),
+    CHAT_LENGTH,
     switched_logprobs(_LOGPROBS),
     response_format(write=schema_format),
     path=CHAT_PATH,

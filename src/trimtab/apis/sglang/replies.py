@@ -8,11 +8,32 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from trimtab.apis.body import Json
-from trimtab.apis.reply import GatheringReply, Progress, all_tokens, finite, notes, numbered, server_event, traces
+from trimtab.apis.openai.replies import error_shape as openai_error
+from trimtab.apis.reply import (
+    GatheringReply,
+    Progress,
+    all_tokens,
+    finite,
+    notes,
+    numbered,
+    server_event,
+    too_long,
+    traces,
+)
 from trimtab.core.events import UNKNOWN_ID, Choice, Delta, Finish, Result, Start, Token
+from trimtab.errors import TrimtabError
 
 # Messages come less often as they grow, which keeps a stream's cost linear in its length.
 _ENTRIES_PER_DELTA = 256
+
+
+def error_shape(error: TrimtabError) -> Json:
+    message = too_long(
+        error,
+        "The input ({tokens} tokens) is longer than the model's context length ({context} tokens)",
+        "The input is longer than the model's context length",
+    )
+    return {"error": openai_error(error)["error"] | {"message": message}}
 
 
 class SGLangReply(GatheringReply):

@@ -8,10 +8,9 @@ from typing import Annotated, Any
 
 from trimtab.apis.body import NOT_EMPTY, Body, GeneratingBody, TokenIds, at_least
 from trimtab.apis.openai import routes as openai
-from trimtab.apis.openai.replies import error_shape
 from trimtab.apis.route import Call, Route, ServedModel
 from trimtab.apis.sglang.knobs import COMPLETIONS, GENERATE
-from trimtab.apis.sglang.replies import SGLangReply
+from trimtab.apis.sglang.replies import SGLangReply, error_shape
 from trimtab.core.request import Prompt, Request
 from trimtab.errors import RequestError, bad_field
 
@@ -51,7 +50,7 @@ def _each_with_its_knobs(body: Body, prompts: Sequence[Prompt], *, echo: bool) -
         raise bad_field("sampling_params", each, f"must be one object, or one for each of the {len(prompts)} prompts")
     requests = []
     for prompt, params in zip(prompts, each, strict=True):
-        own = Body(shared | {"sampling_params": params})
+        own = Body(shared | {"sampling_params": params}, body.stages)
         own.warnings = list(body.warnings)
         requests += GENERATE.read(own).requests([prompt], echo=echo)
     if len({request.knobs.n for request in requests}) > 1:

@@ -10,7 +10,7 @@ from trimtab.apis.tgi.upstream import TGI
 
 API = Api(
     targets=(GENERATE, CHAT),
-    readers={"messages": partial(openai.chat, dialect=CHAT), "inputs": routes.generate},
+    readers={"messages": partial(openai.chat, dialect=CHAT, continues_unasked=True), "inputs": routes.generate},
     routes=routes.ROUTES,
     upstream=TGI,
     recognises=routes.is_tgi_body,

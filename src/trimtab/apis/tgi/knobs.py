@@ -7,9 +7,10 @@ from dataclasses import replace
 from typing import Any
 
 from trimtab.apis.body import Json
-from trimtab.apis.dialect import Dialect, Field, approximate, implied, impossible, only_read, same
+from trimtab.apis.dialect import Dialect
 from trimtab.apis.openai import knobs as openai
-from trimtab.apis.reading import ParsedKnobs, Several
+from trimtab.apis.reading import ParsedKnobs
+from trimtab.apis.rows import Field, Several, approximate, implied, impossible, only_read, same
 from trimtab.apis.values import (
     BEST_OF,
     DO_SAMPLE,

@@ -19,6 +19,7 @@ from trimtab.apis.reply import (
     finite,
     notes,
     server_event,
+    too_long,
     traces,
 )
 from trimtab.apis.upstream import Frame
@@ -62,7 +63,10 @@ class TgiMessage(TgiChunk, Notes, Traced, total=False):
 
 def error_shape(error: TrimtabError) -> Json:
     kind = "overloaded" if error.status in (429, 503) else "validation" if error.status < 500 else "generation"
-    return {"error": str(error), "error_type": kind}
+    message = too_long(
+        error, "`inputs` must have less than {context} tokens. Given: {tokens}", "`inputs` must have less tokens"
+    )
+    return {"error": message, "error_type": kind}
 
 
 @dataclass

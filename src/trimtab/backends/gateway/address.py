@@ -16,7 +16,7 @@ _SHORTEST_IN_QUERY = 8  # A shorter value there is a setting, such as a version.
 class Address:
     """No message here quotes the URL or the key, since either may be a secret."""
 
-    def __init__(self, url: str, key: str) -> None:
+    def __init__(self, url: str, key: str, key_header: str | None = None) -> None:
         try:
             parts = urlsplit(url.strip())
             _ = parts.port, (parts.hostname or "").encode("idna")
@@ -40,6 +40,8 @@ class Address:
         user, password = unquote(parts.username or ""), unquote(parts.password or "")
         basic = b64encode(f"{user}:{password}".encode()).decode() if login else ""
         self.headers = {"Authorization": f"Bearer {key}" if key else f"Basic {basic}"} if key or login else {}
+        if key and key_header:
+            self.headers = {key_header: key}
         self.origin = f"{parts.scheme}://{host}"
         path = parts.path.rstrip("/")
         self._root = path.removesuffix("/v1")

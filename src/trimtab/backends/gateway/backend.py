@@ -52,9 +52,12 @@ class Gateway:
             if not 0 < value < float("inf"):
                 raise bad_field(option, value, "must be a number > 0")
         preset = preset or Knobs()
-        self._address = Address(url, os.environ.get(KEY_VARIABLE, ""))
+        api = DIALECTS[dialect]
+        assert api.upstream is not None
+        self._address = Address(url, os.environ.get(KEY_VARIABLE, ""), api.upstream.key_header)
+        self._address.headers.update(api.upstream.headers)
         self._transport = Transport(self._address, timeout)
-        self._upstream = DIALECTS[dialect].connect(self._transport.fetch)
+        self._upstream = api.upstream(api, self._transport.fetch)
         self._planner = Planner(self._upstream, preset, infill_template, strict)
         self._model, self._most_running = model, most_running
         self._name = name or model  # As the gateway's own clients know it.

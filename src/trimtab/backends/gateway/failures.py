@@ -19,6 +19,7 @@ TOO_LONG = "context_length_exceeded"
 _LONGEST_QUOTE = 600
 _PAST_CONTEXT = re.compile(
     r"context[ _](length|size|window)|maximum (model|allowed) length|max_model_len|tokens is too large"
+    r"|prompt is too long"
     r"|`inputs` (tokens|must have)"
 )
 _TGI_STATUS = {"validation": 400, "template_error": 400, "tool_error": 400, "overloaded": 429}
@@ -37,6 +38,8 @@ def refusal(status: int | None, body: bytes, redact: Callable[[str], str], wait:
     if status in (400, 413, 422, 501):
         code = TOO_LONG if _PAST_CONTEXT.search(said) else "upstream_refused"
         return UpstreamError(f"the upstream refused the request: {said}", code, 400)
+    if status == 529:  # Anthropic's 503.
+        status = 503
     if status in (429, 503):
         code = "overloaded" if status == 429 else "unavailable"
         return UpstreamError(f"the upstream is {code}: {said}", code, status, 1 if wait is None else wait)

@@ -168,6 +168,8 @@ class Planner:
         for loss in losses:
             if loss.knob == "parallel_tool_calls":  # The relay drops a call too many.
                 continue
+            if loss.knob == "seed" and request.knobs.seed is None and self.preset.seed is None:  # It was only drawn.
+                continue
             spelt = loss._replace(knob=plan.knobs.spelling(loss.knob))
             if loss.kind == "impossible" and loss.knob not in unasked:
                 refused.append(spelt)

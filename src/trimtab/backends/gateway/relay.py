@@ -37,6 +37,7 @@ class Relay:
         self._last_token: Token | None = None
         self._calls: dict[int, tuple[int, str | None]] = {}  # By the upstream's index: ours, and the id.
         self._call_count = 0
+        self._calls_without_arguments: set[int] = set()
 
     @property
     def done(self) -> bool:
@@ -73,6 +74,8 @@ class Relay:
             return
         if self._ending is None:
             raise broken("was cut off")
+        if self._calls_without_arguments and self._ending != "length":  # Anthropic sends no text for {}.
+            self._output.add_parsed("", [CallDelta(index, "{}") for index in sorted(self._calls_without_arguments)], ())
         self._output.close(self._upstream_cause())
 
     def finish(self) -> None:
@@ -163,7 +166,10 @@ class Relay:
                 self._calls[piece.index] = self._call_count, piece.id
                 numbered.append(replace(piece, index=self._call_count, id=piece.id or secrets.token_hex(8)))
                 self._call_count += 1
-        return [piece for piece in numbered if piece.index == 0 or tools is None or tools.parallel]
+        kept = [piece for piece in numbered if piece.index == 0 or tools is None or tools.parallel]
+        self._calls_without_arguments |= {piece.index for piece in kept if piece.name}
+        self._calls_without_arguments -= {piece.index for piece in kept if piece.arguments}
+        return kept
 
     def _upstream_cause(self) -> Cause:
         if self._plan.request.evaluate_only or self._ending == "length":

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import secrets
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
 
 from trimtab.apis.body import Json
+from trimtab.apis.openai.responses.tools import Origin, custom_input
 from trimtab.apis.reply import GatheringReply, Progress, ScoredToken, notes, scored_token, server_event, traces
 from trimtab.core.events import Choice, Delta, Result, Start, Token
 
 # The request's fields that a response repeats, and what it says where one is absent.
 _REPEATED: Json = {
     "instructions": None,
+    "previous_response_id": None,
     "metadata": {},
     "tools": [],
     "tool_choice": "auto",
@@ -27,6 +29,7 @@ _KINDS = {
     "reasoning": ("rs", "reasoning_text"),
     "message": ("msg", "output_text"),
     "function_call": ("fc", "function_call_arguments"),
+    "custom_tool_call": ("ctc", "custom_tool_call_input"),
 }
 
 
@@ -41,35 +44,56 @@ class _Item:
     def __post_init__(self) -> None:
         prefix, self.streams_as = _KINDS[self.kind]
         self.id = f"{prefix}_{secrets.token_hex(12)}"
-        self.place = {"item_id": self.id, "output_index": self.index} | ({} if self.call else {"content_index": 0})
+        self.place: Json = {"item_id": self.id, "output_index": self.index}
+        if not self.call:
+            self.place["content_index"] = 0
+
+    @property
+    def is_custom(self) -> bool:
+        return self.kind == "custom_tool_call"
 
     def part(self) -> Json:
         part: Json = {"type": self.streams_as, "text": "".join(self.pieces)}
-        return part | ({"annotations": [], "logprobs": self.logprobs} if self.kind == "message" else {})
+        if self.kind == "message":
+            part |= {"annotations": [], "logprobs": self.logprobs}
+        return part
+
+    def payload(self) -> Json:
+        """A call's: its arguments, or for a custom tool the text that they hold."""
+        arguments = "".join(self.pieces)
+        return {"input": custom_input(arguments)} if self.is_custom else {"arguments": arguments}
 
     def json(self, status: str) -> Json:
         head = {"id": self.id, "type": self.kind, "status": status}
         if self.call:
-            return head | self.call | {"arguments": "".join(self.pieces)}
+            return head | self.call | self.payload()
         content = [] if status == "in_progress" else [self.part()]
         own: Json = {"role": "assistant"} if self.kind == "message" else {"summary": []}
         return head | own | {"content": content}
 
 
 class ResponseReply(GatheringReply):
+    """`origins` are the tools, by the names that the model calls. `keep` stores a response, and says if it could."""
+
     one_choice = True
 
-    def __init__(self, model: str, asked: Mapping[str, Any]) -> None:
+    def __init__(
+        self, model: str, asked: Mapping[str, Any], origins: Mapping[str, Origin], keep: Callable[[Json], bool] | None
+    ) -> None:
         super().__init__()
+        self.id = f"resp_{secrets.token_hex(12)}"
+        self._origins = origins
+        self._keep = keep
         repeated = {key: absent if asked.get(key) is None else asked[key] for key, absent in _REPEATED.items()}
-        identity = {"id": f"resp_{secrets.token_hex(12)}", "object": "response", "created_at": int(time.time())}
-        self._head = identity | {"model": model, "store": False, "error": None, **repeated}
+        identity = {"id": self.id, "object": "response", "created_at": int(time.time())}
+        self._head = identity | {"model": model, "store": keep is not None, "error": None, **repeated}
         self._items: dict[str | int, _Item] = {}  # Calls go by their index, and the others by their kind.
         self._sequence = count()
         self._unreported: list[Token] = []  # Tokens without text of the message's go out with its next piece.
 
     def whole(self, results: Sequence[Result]) -> Json:
-        start, choice = results[0].start, results[0].choices[0]
+        start = results[0].start
+        choice = results[0].choices[0]
         if choice.reasoning:
             self._add("reasoning").pieces.append(choice.reasoning)
         if choice.text or not choice.tool_calls:
@@ -105,10 +129,10 @@ class ResponseReply(GatheringReply):
             self._items["message"].logprobs += _logprobs(start, choice.tokens)
         response = self._finished(start, choice)
         for item, done in zip(self._items.values(), response["output"], strict=True):
+            if item.is_custom:  # Its text is known only once its arguments are whole.
+                yield self._event(f"{item.streams_as}.delta", **item.place, delta=done["input"])
             if item.call:
-                yield self._event(
-                    f"{item.streams_as}.done", **item.place, name=done["name"], arguments=done["arguments"]
-                )
+                yield self._event(f"{item.streams_as}.done", **item.place, name=done["name"], **item.payload())
             else:
                 [part] = done["content"]
                 yield self._event(f"{item.streams_as}.done", **item.place, text=part["text"], logprobs=item.logprobs)
@@ -123,12 +147,20 @@ class ResponseReply(GatheringReply):
         )
 
     def _reports(self, start: Start) -> Json:
-        tokens, self._unreported = self._unreported, []
+        tokens = self._unreported
+        self._unreported = []
         return {"logprobs": _logprobs(start, tokens), **traces(tokens)}
 
-    def _add(self, key: str | int, **call: object) -> _Item:
-        item = self._items[key] = _Item(key if isinstance(key, str) else "function_call", len(self._items), call)
-        return item
+    def _add(self, key: str | int, **call: Any) -> _Item:
+        kind = str(key)
+        if call:
+            origin = self._origins.get(call["name"], Origin(call["name"]))
+            kind = "custom_tool_call" if origin.is_custom else "function_call"
+            call["name"] = origin.name
+            if origin.namespace:
+                call["namespace"] = origin.namespace
+        self._items[key] = _Item(kind, len(self._items), call)
+        return self._items[key]
 
     def _open(self, key: str | int, **call: object) -> Iterator[str]:
         item = self._add(key, **call)
@@ -141,7 +173,8 @@ class ResponseReply(GatheringReply):
             yield from self._open(key)
         item = self._items[key]
         item.pieces.append(text)
-        yield self._event(f"{item.streams_as}.delta", **item.place, delta=text, **more)
+        if not item.is_custom:
+            yield self._event(f"{item.streams_as}.delta", **item.place, delta=text, **more)
 
     def _event(self, name: str, /, **fields: object) -> str:
         kind = f"response.{name}"
@@ -164,7 +197,11 @@ class ResponseReply(GatheringReply):
             "total_tokens": start.prompt_tokens + finish.tokens,
         }
         output = [*(item.json("completed") for item in earlier), last.json(status)]
-        return self._response(start, status, output) | {"usage": usage, **traces(choice.tokens)}
+        response = self._response(start, status, output) | {"usage": usage}
+        if self._keep and not self._keep(response):
+            response["store"] = False
+            response.setdefault("warnings", []).append("the conversation is too large to store (--limit-stored-bytes)")
+        return response | traces(choice.tokens)
 
 
 def _logprobs(start: Start, tokens: Sequence[Token]) -> list[ScoredToken]:
