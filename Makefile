@@ -23,7 +23,8 @@ test-oldest: .venv/tested  ## The quick suite on the oldest Numba and llguidance
 	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/oldest numba==0.65.0 llvmlite==0.47.0 llguidance==1.7.6
 	PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/pytest $(ARGS)
 
-test-peers: .venv/tested  ## Against real llama-server, Ollama and Chromium.
+test-peers: .venv/tested  ## Against real llama-server, Ollama, Chromium and agent frameworks.
+	$(INSTALL) --editable '.[peers]'
 	$(BIN)/pytest -m peers $(ARGS)
 
 test-processors: .venv/tested  ## The edited kernels on Arm, under QEMU, and on older x86.

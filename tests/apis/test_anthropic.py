@@ -95,8 +95,10 @@ def test_thinking_comes_in_a_block_of_its_own_if_it_is_asked_for(thinker, create
     with client_of(thinker) as client:
         thought, answer = create(client, thinking={"type": "adaptive"}).content
         assert (thought.thinking, bool(thought.signature), answer.text) == ("Hm", True, "Yes")
-        budgeted = create(client, thinking={"type": "enabled", "budget_tokens": 1}, max_tokens=8)
-        assert budgeted.content[0].thinking == "H"
+        budgeted = create(
+            client, thinking={"type": "enabled", "budget_tokens": 1}, extra_body={"return_knobs": True}, max_tokens=2
+        )
+        assert (budgeted.content[0].thinking, budgeted.knobs["reasoning_budget_tokens"]) == ("H", 1)
         for off in ({}, {"thinking": {"type": "disabled"}}):
             assert create(client, **off, max_tokens=8).content[0].type == "text"
 

@@ -8,8 +8,9 @@ from functools import partial
 from typing import Any
 
 from trimtab.apis.body import Body, Json
-from trimtab.apis.ollama.replies import OllamaReply, error_shape, timestamp
+from trimtab.apis.ollama.replies import OllamaReply, error_shape
 from trimtab.apis.ollama.routes import listed
+from trimtab.apis.reply import timestamp
 from trimtab.apis.route import Route, ServedModel, Unloading
 from trimtab.core.durations import FOREVER, LONGEST, seconds_in
 from trimtab.errors import RequestError

@@ -111,7 +111,6 @@ class FunctionTool(TypedDict, total=False):
 
 OtherTool: TypeAlias = Annotated[
     Json,
-    ModelBody,
     Requirement("must have a type", lambda tool: isinstance(tool.get("type"), str), {"required": ["type"]}),
 ]
 
@@ -192,11 +191,11 @@ def _plain_message(message: Any) -> Json:
     return {"reasoning_content": reasoning or None, **message, "content": text_of(texts)}
 
 
-def text_of(content: str | Sequence[Any]) -> str:
+def text_of(content: str | list[Json]) -> str:
     """Of a string, or of text and refusal parts."""
     if isinstance(content, str):
         return content
-    return "\n".join(part["refusal"] if part["type"] == "refusal" else part["text"] for part in content)
+    return "\n".join(part["text"] if "text" in part else part["refusal"] for part in content)
 
 
 def _toolset(body: Body, fields: ChatBody) -> Toolset | None:

@@ -197,7 +197,7 @@ class ResponseReply(GatheringReply):
             "total_tokens": start.prompt_tokens + finish.tokens,
         }
         output = [*(item.json("completed") for item in earlier), last.json(status)]
-        response = self._response(start, status, output) | {"usage": usage}
+        response: Json = self._response(start, status, output) | {"usage": usage}
         if self._keep and not self._keep(response):
             response["store"] = False
             response.setdefault("warnings", []).append("the conversation is too large to store (--limit-stored-bytes)")
