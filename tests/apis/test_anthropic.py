@@ -4,7 +4,9 @@ import anthropic
 import pytest
 
 import trimtab
+from tests.apis.conftest import wired
 from tests.apis.wire import ASK, CALL, TOOLS, WEATHER, values_of
+from tests.scripted import THINKING_CHATML
 from trimtab import GenerationError
 from trimtab.apis.registry import DIALECTS
 from trimtab.settings import settings_of
@@ -99,8 +101,15 @@ def test_thinking_comes_in_a_block_of_its_own_if_it_is_asked_for(thinker, create
             client, thinking={"type": "enabled", "budget_tokens": 1}, extra_body={"return_knobs": True}, max_tokens=2
         )
         assert (budgeted.content[0].thinking, budgeted.knobs["reasoning_budget_tokens"]) == ("H", 1)
-        for off in ({}, {"thinking": {"type": "disabled"}}):
-            assert create(client, **off, max_tokens=8).content[0].type == "text"
+
+
+@pytest.mark.parametrize("fields", [{}, {"thinking": {"type": "disabled"}}])
+def test_otherwise_the_first_block_is_the_text(fields):
+    def reply(text):
+        return "Yes" if "</think>" in text else ["<think>", "Hm", "</think>"]
+
+    with wired(reply=reply, chat_template=THINKING_CHATML) as wire:
+        assert wire.reply(PATH, ASKED | fields)["content"] == [{"type": "text", "text": "Yes"}]
 
 
 def test_a_model_that_does_not_reason_answers_all_the_same(wire):

@@ -100,7 +100,7 @@ def test_a_check_gives_each_fault_under_its_key(client):
         ("json_schema", "{not json"),
         ("json_schema", {"type": "nonsense"}),
         ("banned_tokens", [10**6]),
-        ("reasoning_temperature", 1),
+        ("reasoning_top_p", 1),
         ("n", 10**4),
         ("suffix", "no template"),
         ("prompt", "x" * 2000),

@@ -33,7 +33,9 @@ def test_a_request_may_reach_a_limit_and_not_pass_it(rig, limit, most, body):
 
 
 def test_a_stage_cannot_pass_a_limit(rig):
-    assert message(rig(limits={"stop_length": 2}).complete(answer_stop="abc")).startswith("answer_stop has an entry")
+    assert message(rig(limits={"stop_length": 2}).complete(answer_banned_phrases=["abc"])).startswith(
+        "answer_banned_phrases has an entry"
+    )
 
 
 def test_messages_and_tools_have_limits(rig):

@@ -62,13 +62,13 @@ class Api:
     def title(self) -> str:
         return self.dialect.title
 
-    def read(self, body: Mapping[str, Any]) -> ParsedRequest:
+    def read(self, body: Mapping[str, Any], stages: tuple[str, ...] | None = None) -> ParsedRequest:
         """Read a request as its route would. Without a prompt, knobs that the API nests may also come bare."""
         if not isinstance(body, Mapping) or not all(isinstance(key, str) for key in body):
             raise RequestError(f"a request must be an object, not {brief(body)}")
         for key, handle in self.readers.items():
             if body.get(key) is not None:
-                call = handle(Body(body), _NO_MODEL)
+                call = handle(Body(body, stages), _NO_MODEL)
                 return ParsedRequest(call.requests[0], len(call.requests), call.stream)
         holder = self.dialect.knobs_in
         if holder and holder not in body:
@@ -76,7 +76,7 @@ class Api:
             inner = {name: value for name, value in body.items() if name not in outer}
             body = {name: value for name, value in body.items() if name in outer} | {holder: inner}
         key = list(self.readers)[-1]
-        call = self.readers[key](Body({**body, key: _STAND_INS.get(key, " ")}), _NO_MODEL)
+        call = self.readers[key](Body({**body, key: _STAND_INS.get(key, " ")}, stages), _NO_MODEL)
         return ParsedRequest(call.requests[0], 0, body.get("stream") is True)
 
     def target(self, path: str) -> Dialect:

@@ -37,13 +37,13 @@ class CodeBody(CheckBody, total=False):
     keyed: bool
 
 
-def _request_in(fields: CheckBody) -> Request:
-    return api_named(_DIALECT).read(fields["request"]).request
+def _request_in(fields: CheckBody, served: ServedModel) -> Request:
+    return api_named(_DIALECT).read(fields["request"], served.stages).request
 
 
 def _check(body: Body, served: ServedModel) -> Work:
     """Refuse what generating would refuse; and else give the steps of each stage, and advice."""
-    request = _request_in(body.read(CheckBody))
+    request = _request_in(body.read(CheckBody), served)
 
     def run() -> Json:
         if served.local:
@@ -71,7 +71,7 @@ def _steps(knobs: Knobs) -> Json:
 def _redraw(body: Body, served: ServedModel) -> Work:
     """The trace that the request's knobs give at a position that an earlier trace named. The engine does nothing."""
     asked = body.read(RedrawBody)
-    request = _request_in(asked)
+    request = _request_in(asked, served)
     model = served.local
     if model is None:
         raise RequestError("a gateway leaves sampling to its upstream, and so has nothing to redraw")
@@ -83,7 +83,7 @@ def _redraw(body: Body, served: ServedModel) -> Work:
 def _code(body: Body, served: ServedModel) -> Work:
     """The request as code: for `url`, or without one for another engine's own server."""
     asked = body.read(CodeBody)
-    request = _request_in(asked)
+    request = _request_in(asked, served)
     dialect = asked["dialect"]
     url = asked.get("url")
     destination = Destination.this_server(url, keyed=asked.get("keyed", False)) if url else ANOTHER_ENGINE
