@@ -13,7 +13,12 @@ from trimtab import RequestError
 from trimtab.apis.registry import DIALECTS, ROUTES
 from trimtab.knobs.names import SPELLINGS
 
-POSTS = {f"{route.path}-{index}": route for index, route in enumerate(ROUTES) if route.method == "POST"}
+# But for the routes that embed, which need another kind of model.
+POSTS = {
+    f"{route.path}-{index}": route
+    for index, route in enumerate(ROUTES)
+    if route.method == "POST" and "embed" not in route.path
+}
 PLAUSIBLE = [True, False, 0, 1, 2, 3, -1, 0.5, 1.0, "a", "", ["a"], [1], [], {}, {"1": 2}, None]
 ODD = [
     *(
@@ -70,6 +75,8 @@ RICH = [
     ("/detokenize", {"tokens": [1, 2]}),
     ("/api/chat", CHATS | {"think": "low", "format": "json", "options": {"num_ctx": 9, "stop": ["a"]}}),
     ("/api/generate", {"prompt": "a", "suffix": "b", "system": "c", "logprobs": True, "options": {}}),
+    ("/api/generate", {"keep_alive": 0}),
+    ("/api/chat", {"keep_alive": 0, "messages": []}),
     ("/api/show", {"model": "a"}),
     ("/generate", {"inputs": "a", "parameters": {"truncate": 1, "decoder_input_details": True, "top_n_tokens": 1}}),
     ("/generate_stream", {"inputs": "a", "parameters": {"grammar": {"type": "json", "value": {"const": 1}}}}),

@@ -33,7 +33,7 @@ def test_llama_vim_gets_compact_json_with_flat_timings(wire):
     fields = ["content", "timings/prompt_n", "timings/predicted_ms", "truncated", "tokens_cached", "no/such"]
     response = wire.send_json("/infill", EDITOR | {"stop": [], "model": "", "response_fields": fields})
     assert response.text.startswith('{"content":" = 1\\n    y = 2\\n"')
-    assert list(response.json()) == [*fields[:-1], "seed"]
+    assert list(response.json()) == [*fields[:-1], "seed", "system_fingerprint"]
     prompt = "other.py\nimport os\n\n<|file_sep|>file\n<|fim_prefix|>def f():\n    x<|fim_suffix|>\nf()<|fim_middle|>"
     assert any(prompt in wire.engine.text_in(slot) for slot in range(4))
 
@@ -49,7 +49,7 @@ def test_warming_generates_nothing_and_fills_the_cache(wire):
     empty = dict.fromkeys(("input_prefix", "input_suffix", "prompt"), "")
     warming = {"n_predict": 0, "temperature": 0.0, "samplers": [], "t_max_predict_ms": 1, "response_fields": [""]}
     decoded = wire.engine.evaluated("decode")
-    assert list(wire.reply("/infill", empty | extra | warming)) == ["seed"]
+    assert list(wire.reply("/infill", empty | extra | warming)) == ["seed", "system_fingerprint"]
     assert wire.engine.evaluated("decode") == decoded
     assert wire.reply("/infill", EDITOR | extra)["timings"]["cache_n"] > 150
     assert wire.reply("/infill", EDITOR | extra, cache_prompt=False)["timings"]["cache_n"] == 0

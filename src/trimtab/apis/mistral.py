@@ -12,7 +12,7 @@ from trimtab.apis.openai import routes as openai
 from trimtab.apis.openai.knobs import CHAT_PATH, OPENAI, response_format, schema_format
 from trimtab.apis.openai.replies import ChatReply, Completion
 from trimtab.apis.openai.replies import error_shape as openai_error
-from trimtab.apis.prompts import CHAT_PARTS, ENVELOPE, SUFFIX
+from trimtab.apis.prompts import CHAT_PARTS, ENVELOPE, PREDICTION, SUFFIX
 from trimtab.apis.route import Call, Route, ServedModel
 from trimtab.apis.rows import Field, only_read, same
 from trimtab.apis.values import at_most, meaning, signed_seed, switched_logprobs, unless_empty
@@ -41,7 +41,7 @@ _CHAT = _MISTRAL.with_rows(
     *only_read([switched_logprobs()]),
     response_format(write=partial(schema_format, strict=True)),
     path=CHAT_PATH,
-    prompt_rows=CHAT_PARTS,
+    prompt_rows=(*CHAT_PARTS, PREDICTION),
 )
 
 

@@ -18,6 +18,7 @@ DISPENSABLE = {
     "files": "takes no other files as context",
     "n_indent": "does not stop at a line that is indented less",
     "t_max_predict_ms": "has no time limit",
+    "prediction": "takes no prediction, which would change only the speed",
 }
 LACKS = {
     "prompt": "takes no raw text on this route",
@@ -46,6 +47,7 @@ def parts_of(request: Request) -> Json:
     options: Json = {
         "echo": request.echo,
         "evaluate_only": request.evaluate_only,
+        "prediction": request.prediction,
         "n_indent": request.min_indent,
         "t_max_predict_ms": request.time_limit and max(round(request.time_limit * 1000), 1),
     }
@@ -96,4 +98,5 @@ TEMPLATE_PARTS = (
 )
 TEXT_PARTS = (*ENVELOPE, Field("prompt"), Field("prompt", "token_ids"))
 SCORING_PARTS = (Field("echo"), Field("max_tokens", "evaluate_only", write=lambda _: Several(max_tokens=0, echo=True)))
+PREDICTION = Field("prediction", write=lambda text: {"type": "content", "content": text})
 SUFFIX = Field("suffix", write=lambda infill: Several(prompt=infill.prefix, suffix=infill.suffix))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import hashlib
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping, Sequence
 from contextlib import aclosing, suppress
@@ -120,12 +121,23 @@ class Exchange:
         parsed.check_finite()
         if isinstance(outcome, Call | Work):
             self._service.limits.check(outcome.requests)
+        if isinstance(outcome, Call):
+            caller = self._caller(parsed.fields)
+            outcome = replace(outcome, requests=[replace(request, caller=caller) for request in outcome.requests])
         # A call's requests carry its warnings, to which the backend may add.
         if not isinstance(outcome, Call) and (warnings := body.all_warnings()):
             if served.strict:
                 refuse_warnings(warnings)
             self._added["warnings"] = warnings
         return outcome
+
+    def _caller(self, fields: Json) -> str:
+        """The client's address, and the end user whom its body names in any API's way."""
+        client = self._request.client
+        metadata = fields.get("metadata")
+        in_metadata = metadata.get("user_id") if isinstance(metadata, dict) else None
+        names = (fields.get("user"), fields.get("safety_identifier"), in_metadata)
+        return hashlib.sha256(ascii((client and client.host, *names)).encode()).hexdigest()
 
     async def _reply_with(self, outcome: Outcome, served: ServedModel) -> None:
         assert not isinstance(outcome, Call | EmbeddingCall)

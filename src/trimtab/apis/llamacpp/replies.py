@@ -107,6 +107,8 @@ class LlamaCppReply(GatheringReply):
             **_timings("prompt", start.prompt_tokens - start.cached_tokens, start.seconds),
             **_timings("predicted", finish.tokens, finish.seconds),
         }
+        if finish.drafts.drafted:
+            timings |= {"draft_n": finish.drafts.drafted, "draft_n_accepted": finish.drafts.accepted}
         reply: LlamaCppMessage = {
             "index": number,
             **piece,

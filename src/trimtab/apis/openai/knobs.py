@@ -9,7 +9,7 @@ from typing_extensions import TypedDict
 
 from trimtab.apis.body import Json
 from trimtab.apis.dialect import Dialect
-from trimtab.apis.prompts import CHAT_PARTS, SCORING_PARTS, SUFFIX, TEXT_PARTS
+from trimtab.apis.prompts import CHAT_PARTS, PREDICTION, SCORING_PARTS, SUFFIX, TEXT_PARTS
 from trimtab.apis.rows import Field, Several, Unsupported, alias, approximate, impossible, same
 from trimtab.apis.values import (
     ANY_OBJECT,
@@ -166,7 +166,6 @@ OPENAI = Dialect(
         "prompt_cache_key",
         "prompt_cache_retention",
         "prompt_cache_options",
-        "prediction",
         "request_id",
         "priority",
         "keep_alive",
@@ -204,6 +203,7 @@ CHAT = OPENAI.with_rows(
     path=CHAT_PATH,
     prompt_rows=(
         *CHAT_PARTS,
+        PREDICTION,
         Field(
             "reasoning_effort",
             "chat_template_kwargs",

@@ -81,6 +81,8 @@ class ReplyChoice(Traced, total=False):
 class TokenDetails(TypedDict, total=False):
     cached_tokens: int | None
     reasoning_tokens: int | None
+    accepted_prediction_tokens: int | None
+    rejected_prediction_tokens: int | None
 
 
 class Usage(TokenDetails, total=False):
@@ -134,7 +136,11 @@ def usage(starts: Collection[Start], finishes: Sequence[Finish]) -> Usage:
         "completion_tokens": output,
         "total_tokens": prompt + output,
         "prompt_tokens_details": {"cached_tokens": sum(start.cached_tokens for start in starts)},
-        "completion_tokens_details": {"reasoning_tokens": sum(finish.reasoning_tokens for finish in finishes)},
+        "completion_tokens_details": {
+            "reasoning_tokens": sum(finish.reasoning_tokens for finish in finishes),
+            "accepted_prediction_tokens": sum(finish.drafts.prediction_accepted for finish in finishes),
+            "rejected_prediction_tokens": sum(finish.drafts.prediction_rejected for finish in finishes),
+        },
     }
 
 

@@ -138,7 +138,19 @@ class StreamOptions(TypedDict, total=False):
     include_usage: bool
 
 
-class ChatBody(GeneratingBody, total=False):
+class Prediction(TypedDict, total=False):
+    """Text that the reply is expected to repeat in large part."""
+
+    type: Literal["content"]
+    content: Required[str | list[TextPart]]
+
+
+class _OpenAIBody(GeneratingBody, total=False):
+    stream_options: StreamOptions
+    prediction: Prediction
+
+
+class ChatBody(_OpenAIBody, total=False):
     messages: Required[Annotated[list[InputMessage | AssistantMessage | ToolMessage], NOT_EMPTY]]
     tools: list[FunctionTool | OtherTool]
     tool_choice: ToolMode | NamedTool | AllowedChoice
@@ -147,14 +159,12 @@ class ChatBody(GeneratingBody, total=False):
     chat_template_kwargs: Json
     continue_final_message: bool
     add_generation_prompt: bool
-    stream_options: StreamOptions
 
 
-class CompletionsBody(GeneratingBody, total=False):
+class CompletionsBody(_OpenAIBody, total=False):
     prompt: Required[Prompts]
     suffix: str
     echo: bool
-    stream_options: StreamOptions
 
 
 def chat(body: Body, served: ServedModel, dialect: Dialect = CHAT, *, continues_unasked: bool = False) -> Call:
@@ -173,7 +183,8 @@ def chat(body: Body, served: ServedModel, dialect: Dialect = CHAT, *, continues_
         raise bad_field("add_generation_prompt", continuing, "must be the opposite of continue_final_message")
     prompt = Chat(messages, _toolset(body, fields), variables, continuing)
     reply = ChatReply(served.name, include_usage=_includes_usage(fields))
-    return Call(dialect.read(body).requests([prompt]), reply, fields.get("stream", False))
+    requests = dialect.read(body).requests([prompt], prediction=_prediction(fields))
+    return Call(requests, reply, fields.get("stream", False))
 
 
 def ends_with_assistant_text(messages: Sequence[Message]) -> bool:
@@ -224,7 +235,8 @@ def completions(body: Body, served: ServedModel, dialect: Dialect = COMPLETIONS)
     if echo:
         dialect = replace(dialect, zero_evaluates=("max_tokens",))
     reply = CompletionReply(served.name, include_usage=_includes_usage(fields))
-    return Call(dialect.read(body).requests(prompts, echo=echo), reply, fields.get("stream", False))
+    requests = dialect.read(body).requests(prompts, echo=echo, prediction=_prediction(fields))
+    return Call(requests, reply, fields.get("stream", False))
 
 
 def readers_for(for_chat: Dialect, for_text: Dialect) -> dict[str, Callable[[Body, ServedModel], Call]]:
@@ -232,7 +244,12 @@ def readers_for(for_chat: Dialect, for_text: Dialect) -> dict[str, Callable[[Bod
     return {"prompt": partial(completions, dialect=for_text), "messages": partial(chat, dialect=for_chat)}
 
 
-def _includes_usage(fields: ChatBody | CompletionsBody) -> bool:
+def _prediction(fields: _OpenAIBody) -> str:
+    content = fields["prediction"]["content"] if "prediction" in fields else ""
+    return content if isinstance(content, str) else "".join(part["text"] for part in content)
+
+
+def _includes_usage(fields: _OpenAIBody) -> bool:
     return fields.get("stream_options", {}).get("include_usage", False)
 
 

@@ -79,7 +79,7 @@ class Planner:
     def _translate(self, request: Request, remote: Remote) -> Plan:
         knobs = effective_knobs(request, self.preset)
         check_fit(knobs, (), remote.vocab_size)
-        sent = Request(request.prompt, knobs, reuse_cache=request.reuse_cache)
+        sent = Request(request.prompt, knobs, reuse_cache=request.reuse_cache, prediction=request.prediction)
         plan = Plan(request, knobs, sent, list(request.all_warnings))
 
         if isinstance(request.prompt, Chat):
