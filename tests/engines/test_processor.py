@@ -120,3 +120,8 @@ def test_the_real_model_follows_a_schema():
     rows = generate(pair, Knobs(seed=1, json_schema=schema, max_tokens=16), ["Ann is thirty. As JSON:", "JSON:"])
     for text in pair[1].batch_decode(rows, skip_special_tokens=True):
         assert json.loads(text)["age"] in (3, 30)
+
+
+def test_an_unknown_format_is_a_warning(pair):
+    with pytest.warns(trimtab.TrimtabWarning, match="shoe-size"):
+        KnobsProcessor(Knobs(json_schema={"type": "string", "format": "shoe-size"}), *pair)

@@ -77,7 +77,8 @@ class SlotCaches:
 
     def _part(self) -> None:
         self._caches |= {slot: _row(self._joined, row, self._padding[slot]) for row, slot in enumerate(self._padding)}
-        self._padding, self._joined = {}, None
+        self._padding = {}
+        self._joined = None
 
 
 def _row(cache: Any, row: int, padding: int) -> Any:

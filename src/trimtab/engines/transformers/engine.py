@@ -23,7 +23,8 @@ from trimtab.engines.transformers.caches import SlotCaches
 from trimtab.errors import GenerationError, ModelError
 from trimtab.text.tokenizer import Tokenizer
 
-_SMALL_CHUNK, _LARGE_CHUNK = 128, 1024  # The small one keeps a long prompt on a CPU from stalling the other slots.
+_SMALL_CHUNK = 128  # Keeps a long prompt on a CPU from stalling the other slots.
+_LARGE_CHUNK = 1024
 _log = logging.getLogger(__name__)
 
 
@@ -53,7 +54,9 @@ class TransformersEngine(CheckedEngine):
     def __init__(
         self, network: Any, tokenizer: Tokenizer, info: ModelInfo, slots: int, context: int, abilities: Abilities
     ) -> None:
-        self.abilities, self._network, self._device = abilities, network, network.device
+        self.abilities = abilities
+        self._network = network
+        self._device = network.device
         chunk = _SMALL_CHUNK if self._device.type == "cpu" and abilities.extends else _LARGE_CHUNK
         super().__init__(tokenizer, info, slots, context, chunk)
         self._takes = set(inspect.signature(network.forward).parameters)
@@ -109,7 +112,8 @@ class TransformersEngine(CheckedEngine):
 
     def _layout(self, lengths: list[int], count: int) -> dict[str, torch.Tensor]:
         """Where `count` new tokens go in rows that are padded on the left to one length."""
-        held, longest = torch.tensor(lengths)[:, None], max(lengths)
+        held = torch.tensor(lengths)[:, None]
+        longest = max(lengths)
         layout = {"cache_position": longest + torch.arange(count), "position_ids": held + torch.arange(count)}
         if min(lengths) < longest:
             layout["attention_mask"] = (torch.arange(longest + count) >= longest - held).long()
