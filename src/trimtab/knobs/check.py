@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from trimtab.errors import Fault, KnobError, brief
 from trimtab.knobs.declaration import CONSTRAINTS, KNOBS
 from trimtab.knobs.names import join_key, likely_knob, parse_key
+from trimtab.knobs.sharing import SharedWork
 
 Values = dict[str, Any]
 _BANS = "banned_tokens"
 _MOST_STAGES = 64  # Each is checked with the shared knobs, so their number bounds the work.
 _MOST_GUESSES = 32  # Looking for a near miss is slow.
+_ALL_BANNED = SharedWork[bool]()
+_JOINED_BANS = SharedWork[tuple[int, ...]]()
 
 
 @dataclass
@@ -24,14 +27,18 @@ class Checked:
     spelling: dict[str, str] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
 
+    def in_stage(self, stage: str) -> Values:
+        return overlay(self.stages.get(stage, {}), self.stages.get("", {}))
+
     def spelt(self, stage: str, knob: str) -> str:
         return self.spelling[join_key(stage if knob in self.stages.get(stage, ()) else "", knob)]
 
 
-def check(given: Mapping[str, object], spelling: Mapping[str, str]) -> Checked:
+def check(given: Mapping[str, object], spelling: Mapping[str, str], trusted: Collection[str] = ()) -> Checked:
     """Check each key, then the keys together. Raises one KnobError that lists every fault.
 
-    `spelling` holds the caller's own name for any key that stands in for it.
+    `spelling` holds the caller's own name for any key that stands in for it. The `trusted` keys hold values that
+    have passed before.
     """
     faults: list[Fault] = []
     candidates: dict[tuple[str, str], list[tuple[int, str, Any]]] = {}
@@ -47,7 +54,7 @@ def check(given: Mapping[str, object], spelling: Mapping[str, str]) -> Checked:
         if len(stages) - 1 > _MOST_STAGES:
             raise KnobError([*faults, Fault(spelt, value, f"makes more than {_MOST_STAGES} stages")])
         try:
-            entry = (key.rank, spelt, KNOBS[key.knob].check(value))
+            entry = (key.rank, spelt, value if name in trusted else KNOBS[key.knob].check(value))
         except ValueError as error:
             faults.append(Fault(spelt, value, str(error)))
         else:
@@ -63,8 +70,8 @@ def check(given: Mapping[str, object], spelling: Mapping[str, str]) -> Checked:
             for _, alias, lost in others
             if lost != value
         ]
-    for stage, values in checked.stages.items():
-        effective = overlay(values, checked.stages.get("", {}))
+    for stage in checked.stages:
+        effective = checked.in_stage(stage)
         for knob, rule, other in _conflicts(effective):
             fault = Fault(checked.spelt(stage, knob), effective[knob], rule.format(checked.spelt(stage, other)))
             if fault not in faults:
@@ -97,12 +104,17 @@ def yielding(lower: Values, upper: Values) -> Values:
 def add_implied_bans(merged: Checked, upper: Checked, lower: Checked) -> None:
     """Bans that were spelt as another knob, such as a bias of −100, do not lift those of `lower`."""
     for stage in merged.stages:
-        above, below = (overlay(each.stages.get(stage, {}), each.stages.get("", {})) for each in (upper, lower))
+        above = upper.in_stage(stage)
+        below = lower.in_stage(stage)
         if _BANS in above and _BANS in below:
             key = parse_key(upper.spelt(stage, _BANS))
             if key and key.knob != _BANS:
-                merged.stages[stage][_BANS] = tuple(dict.fromkeys((*below[_BANS], *above[_BANS])))
+                merged.stages[stage][_BANS] = _joined(below[_BANS], above[_BANS])
                 merged.spelling[join_key(stage, _BANS)] = lower.spelt(stage, _BANS)
+
+
+def _joined(first: tuple[int, ...], second: tuple[int, ...]) -> tuple[int, ...]:
+    return _JOINED_BANS.result((first, second), lambda: tuple(dict.fromkeys(first + second)))
 
 
 def _conflicts(values: Values) -> Iterator[tuple[str, str, str]]:
@@ -113,5 +125,7 @@ def _conflicts(values: Values) -> Iterator[tuple[str, str, str]]:
     constraints = [name for name in CONSTRAINTS if name in values]
     for name in constraints[1:]:
         yield name, "cannot be combined with {}; give at most one constraint", constraints[0]
-    if (allowed := values.get("allowed_tokens")) and set(allowed) <= set(values.get("banned_tokens", ())):
+    allowed = values.get("allowed_tokens")
+    banned = values.get("banned_tokens")
+    if allowed and banned and _ALL_BANNED.result((allowed, banned), lambda: set(allowed) <= set(banned)):
         yield "allowed_tokens", "are all in {}, which leaves nothing to draw", "banned_tokens"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Mapping
+from functools import cached_property
 from typing import Any, NoReturn
 
 from trimtab.errors import Fault, KnobError, brief
@@ -87,7 +88,8 @@ class Knobs(Declaration):
         """A copy with some knobs changed. `None` unsets one."""
         replaced = {join_key(key.stage, key.knob) for key in map(parse_key, changes) if key}
         kept = {key: value for key, value in self._flat().items() if key not in replaced}
-        return self._of(check(kept | changes, {key: self.spelling(key) for key in kept}), self.stage)
+        spelling = {key: self.spelling(key) for key in kept}
+        return self._of(check(kept | changes, spelling, trusted=kept.keys() - changes.keys()), self.stage)
 
     def over(self, defaults: Knobs) -> Knobs:
         """These knobs, with `defaults` filling in what they leave unset and do not contradict."""
@@ -111,7 +113,7 @@ class Knobs(Declaration):
         if not isinstance(stage, str) or not STAGE_NAME.fullmatch(stage):
             raise KnobError([Fault("stage", stage, "must be lower-case words joined by underscores")])
         checked = self._checked
-        values = overlay(checked.stages.get(stage, {}), checked.stages.get("", {}))
+        values = checked.in_stage(stage)
         spelling = {name: checked.spelt(stage, name) for name in values}
         return self._of(Checked({"": values}, spelling, checked.warnings), stage)
 
@@ -129,17 +131,23 @@ class Knobs(Declaration):
 
     def check_ids(self, vocab_size: int) -> None:
         """Raise KnobError unless every token id, in every stage, is in the vocabulary."""
-        faults = []
+        faults = [
+            self.fault(key, f"token {brief(largest)} does not exist; ids go from 0 to {vocab_size - 1}")
+            for key, largest in self._largest_ids.items()
+            if largest >= vocab_size
+        ]
+        if faults:
+            raise KnobError(faults)
+
+    @cached_property
+    def _largest_ids(self) -> dict[str, int]:
+        largest = {}
         for stage, values in self._checked.stages.items():
             breakers = (run for run in values.get("dry_sequence_breakers", ()) if not isinstance(run, str))
             lists: dict[str, Iterable[int]] = {name: values.get(name, ()) for name in ID_KNOBS}
             lists["dry_sequence_breakers"] = (token for run in breakers for token in run)
-            for name, ids in lists.items():
-                if (largest := max(ids, default=0)) >= vocab_size:
-                    rule = f"token {brief(largest)} does not exist; ids go from 0 to {vocab_size - 1}"
-                    faults.append(self.fault(join_key(stage, name), rule))
-        if faults:
-            raise KnobError(faults)
+            largest |= {join_key(stage, name): max(ids, default=0) for name, ids in lists.items()}
+        return largest
 
     def _flat(self) -> dict[str, Any]:
         stages = self._checked.stages

@@ -24,6 +24,17 @@ _OPTIONS = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible"
 _NO_UNICODE_ESCAPES = {"json_allowed_escapes": 'nrbtf\\"'}
 _MOST_WARNINGS = 5
 
+# By the words of llguidance's refusal.
+_CIRCULAR = "circular references"
+_NOT_DISJOINT = "not disjoint"
+_REMEDIES = {
+    "oneOf constraints are not supported": Concession.OVERLAPPING_BRANCHES,
+    "min/maxProperties": Concession.PROPERTY_COUNTS,
+    "lookarounds not supported": Concession.INNER_ANCHORS,
+    _NOT_DISJOINT: Concession.OVERLAPPING_PATTERNS,
+    _CIRCULAR: Concession.RECURSIVE_INTERSECTIONS,
+}
+
 
 class Compiled(NamedTuple):
     matcher: LLMatcher
@@ -53,16 +64,15 @@ def compile_with_schemas(parts: list[Part], attempt: Callable[[list[Part]], LLMa
 def _concede(schemas: list[_Schema], refusal: GrammarError, attempt: Callable[[list[Part]], LLMatcher]) -> None:
     """Change some schema so that the next attempt may succeed, or else raise an error that names the one at fault."""
     reason = str(refusal)
-    for concession in Concession:
-        if concession is not Concession.REWRITES and concession.value in reason and _give_up(concession, schemas):
+    for words, concession in _REMEDIES.items():
+        if words in reason and _give_up(concession, schemas):
             return
     if len(schemas) > 1 and not isinstance(refusal, TooComplexError):
         schemas = _refused_alone(schemas, attempt)
-    if "Unsatisfiable" in reason:
-        schemas_to_widen = [schema for schema in schemas if schema.rewriter.narrowed]
-    else:
-        schemas_to_widen = schemas
-    if _give_up(Concession.REWRITES, schemas_to_widen):
+    may_be_our_doing = [schema for schema in schemas if schema.rewriter.narrowed or "Unsatisfiable" not in reason]
+    if _give_up(Concession.REWRITES, may_be_our_doing):
+        return
+    if (_CIRCULAR in reason or _NOT_DISJOINT in reason) and _give_up(Concession.INTERSECTIONS, schemas):
         return
     if len(schemas) != 1:
         raise refusal

@@ -7,7 +7,7 @@ Each keyword is passed on, or is replaced by some that allow the same values or 
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
-from enum import Enum
+from enum import Enum, auto
 from typing import Any, TypeAlias
 
 from trimtab.constraints.schemas.conditions import Conditions
@@ -23,14 +23,15 @@ Rewritten: TypeAlias = dict[str, Any] | bool
 
 
 class Concession(Enum):
-    """What to leave to the checks after all, once llguidance has refused a schema with these words."""
+    """What to leave to the checks after all, once llguidance has refused a schema."""
 
-    OVERLAPPING_BRANCHES = "oneOf constraints are not supported"
-    PROPERTY_COUNTS = "min/maxProperties"
-    OVERLAPPING_PATTERNS = "not disjoint"
-    INNER_ANCHORS = "lookarounds not supported"
-    RECURSIVE_INTERSECTIONS = "circular references"
-    REWRITES = "any other"  # A rewrite can be too large, or narrow the schema down to nothing.
+    OVERLAPPING_BRANCHES = auto()
+    PROPERTY_COUNTS = auto()
+    OVERLAPPING_PATTERNS = auto()
+    INNER_ANCHORS = auto()
+    RECURSIVE_INTERSECTIONS = auto()
+    REWRITES = auto()  # One can be too large, or narrow the schema down to nothing.
+    INTERSECTIONS = auto()
 
 
 _PASSED_ON = {"type", "required", "minLength", "maxLength", "minItems", "maxItems", "multipleOf"}
@@ -124,15 +125,17 @@ class Rewriter:
                 result[keyword] = _exact_values(node)
         if "$ref" in node and self.document.definitions[node["$ref"]] is False:
             return {"enum": []}  # llguidance refuses a reference to nothing, even where it is optional.
-        if Concession.RECURSIVE_INTERSECTIONS in self._concessions and (alone := self._recursive_part(node, result)):
-            return alone
         self._pattern_properties(node, result)
+        if self._is_too_hard_to_intersect(node):
+            return self._one_part(node, result)
         self._property_counts(node, result)
+        conditions = list(self._conditions.unions(node, self._leave))
+        self.narrowed |= bool(conditions)  # They take the value for an object.
         further = [
             *self._strings(node, result),
             *self._one_of(node, result),
             *self._not(node),
-            *self._conditions.unions(node, self._leave),
+            *conditions,
             *self._arrays(node),
             *self._property_names(node),
             *self._unevaluated(node, result),
@@ -309,14 +312,17 @@ class Rewriter:
                     found.append(child)
         return found
 
-    def _recursive_part(self, node: Node, result: dict[str, Any]) -> dict[str, Any] | None:
-        """llguidance cannot intersect a definition with anything while it is inside it. So enforce one part only."""
-        combiners = [keyword for keyword in _COMBINERS if keyword in node]
-        if not combiners or (len(node) == 1 and len(node.get("allOf", ())) <= 1):
-            return None
-        if not any("$ref" in each for each in self._applied_in_place(node)):
-            return None
-        keyword = combiners[0]
+    def _is_too_hard_to_intersect(self, node: Node) -> bool:
+        """llguidance cannot intersect a definition with anything while inside it, nor patterns that overlap."""
+        if node.keys().isdisjoint(_COMBINERS) or (len(node) == 1 and len(node.get("allOf", ())) <= 1):
+            return False
+        if Concession.INTERSECTIONS in self._concessions:
+            return True
+        is_conceded = Concession.RECURSIVE_INTERSECTIONS in self._concessions
+        return is_conceded and any("$ref" in each for each in self._applied_in_place(node))
+
+    def _one_part(self, node: Node, result: dict[str, Any]) -> dict[str, Any]:
+        keyword = next(keyword for keyword in _COMBINERS if keyword in node)
         self._leave(node, keyword)
         if "properties" in node:
             return {name: value for name, value in result.items() if name not in _COMBINERS}
