@@ -8,6 +8,7 @@ import pytest
 
 from tests.sampling.cases import random_knobs, random_prompt, random_row
 from trimtab import KnobError, Knobs, Sampler, TrimtabWarning
+from trimtab.sampling.breakers import Breakers, BreakerTracker
 
 DRY = {"dry_multiplier": 1, "dry_base": 2}
 
@@ -131,3 +132,25 @@ def test_a_copy_goes_its_own_way(clone):
     tokens = [sampler.sample(row) for _ in range(200)]
     assert twin.tokens == [first]
     assert [twin.sample(row) for _ in range(200)] == tokens
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_last_breaker_is_found_through_draws_and_rewinds(seed, tokenizer):
+    rng = np.random.default_rng(seed)
+    alphabet = [*b"abcx", *map(tokenizer.pieces.index, [b"ab", b"abc"])]
+    given = ("bc", "cab", "xx", (97, 120, 97))[seed % 3 :]
+    tracker = BreakerTracker(Breakers(tokenizer.pieces, given))
+
+    def ends_with_breaker(tokens):
+        text = tokenizer.decode(tokens)
+        last_start = len(tokenizer.decode(tokens[:-1]))
+        texts = [each for each in given if isinstance(each, str)]
+        return tokens[-3:] == [97, 120, 97] or any(each in text[max(last_start - len(each) + 1, 0) :] for each in texts)
+
+    history = []
+    for _ in range(40):
+        del history[max(len(history) - rng.integers(3), 0) :]
+        tracker.rewind(len(history))
+        history += rng.choice(alphabet, rng.integers(4)).tolist()
+        end = max((end for end in range(1, len(history) + 1) if ends_with_breaker(history[:end])), default=0)
+        assert tracker.distance(np.array(history, np.int32)) == len(history) - end

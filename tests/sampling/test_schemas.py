@@ -99,6 +99,13 @@ def test_what_a_sampler_cannot_enforce_is_refused_by_its_place(keyword, value, w
     assert f"properties.a.items.{keyword} " in caught.value.faults[0].rule and words in caught.value.faults[0].rule
 
 
+def test_branches_do_not_count_as_disjoint_for_having_been_narrowed(tokenizer):
+    # The first becomes a schema for objects or for nothing, though it allows any array.
+    schema = {"type": "array", "oneOf": [{"dependentSchemas": {"b": {"const": 1}}}, {"items": {"multipleOf": 2}}]}
+    with pytest.raises(KnobError, match="oneOf is checked"):
+        Sampler(Knobs(json_schema=schema), tokenizer=tokenizer)
+
+
 def test_an_unknown_format_is_an_annotation_with_a_warning(tokenizer):
     with pytest.warns(TrimtabWarning, match="properties.a.format 'colour' is not known"):
         assert accepts(Knobs(json_schema={"properties": {"a": {"format": "colour"}}}), tokenizer, '{"a": "?"}')

@@ -141,7 +141,7 @@ class Knobs(Declaration):
 
     @cached_property
     def _largest_ids(self) -> dict[str, int]:
-        largest = {}
+        largest: dict[str, int] = {}
         for stage, values in self._checked.stages.items():
             breakers = (run for run in values.get("dry_sequence_breakers", ()) if not isinstance(run, str))
             lists: dict[str, Iterable[int]] = {name: values.get(name, ()) for name in ID_KNOBS}

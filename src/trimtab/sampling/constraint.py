@@ -3,35 +3,43 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from llguidance import LLMatcher
 
 from trimtab.constraints.grammar import Grammar, describe
 from trimtab.constraints.trial import LONGEST_FORCED, TOO_LONG
 from trimtab.errors import SamplingError
-from trimtab.knobs import Knobs
 from trimtab.sampling.native import bits_for
+from trimtab.sampling.tables import TokenTables
 
 
 class Constraint:
     """The mask for the next token. End tokens and stop ids are in it only while the grammar accepts."""
 
-    def __init__(self, grammar: Grammar, knobs: Knobs, ends: Sequence[int], vocab_size: int) -> None:
-        if len(grammar.tokenizer) != vocab_size:
-            raise ValueError(f"the grammar was compiled for {len(grammar.tokenizer)} tokens, not {vocab_size}")
-        self.bits = bits_for((), vocab_size)
-        self._grammar, self._matcher = grammar, grammar.matcher.deep_copy()
-        self._ends = frozenset((*ends, *grammar.tokenizer.end_tokens, *knobs.stop_token_ids))
-        self._may_end = frozenset((*(() if knobs.ignore_eos else ends), *knobs.stop_token_ids))
+    def __init__(self, grammar: Grammar, tables: TokenTables, end_tokens: Sequence[int], *, ignore_eos: bool) -> None:
+        size = tables.vocab_size
+        if len(grammar.tokenizer) != size:
+            raise ValueError(f"the grammar was compiled for {len(grammar.tokenizer)} tokens, not {size}")
+        self.bits = bits_for((), size)
+        self._grammar = grammar
+        self._matcher = grammar.matcher.deep_copy()
+        self._matcher_bytes = 4 * math.ceil(size / 32)  # llguidance's mask is in 32-bit words.
+        self._end_tokens = frozenset((*end_tokens, *grammar.tokenizer.end_tokens))
+        self._stop_tokens = tables.stop_tokens
+        self._not_ending = ~(bits_for(self._end_tokens, size) | tables.stop_bits)
+        self._ending_early = bits_for(() if ignore_eos else end_tokens, size) | tables.stop_bits
         self._offsets = [0]  # The output's length in bytes, before each token and after the last.
         self._matched = 0  # How many tokens the matcher has been given; it never sees those after an end or a lapse.
         self._fresh = False
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Constraint:
         twin = copy.copy(self)
-        twin.bits, twin._offsets = copy.deepcopy(self.bits, memo), list(self._offsets)
+        twin.bits = copy.deepcopy(self.bits, memo)
+        twin._offsets = list(self._offsets)
         twin._matcher = self._matcher.deep_copy()
         return twin
 
@@ -59,16 +67,14 @@ class Constraint:
             return
         matcher = self._matcher
         if not (self._ended or matcher.is_stopped()):
-            matcher.unsafe_compute_mask_ptr(self.bits.ctypes.data, -(-len(self._grammar.tokenizer) // 32) * 4)
+            matcher.unsafe_compute_mask_ptr(self.bits.ctypes.data, self._matcher_bytes)
         _check(matcher)
         if self._ended or matcher.is_stopped():
-            self.bits.fill(0)
-            allowed = self._ends
-        else:
-            allowed = self._may_end if matcher.is_accepting() else frozenset()
-        octets = self.bits.data  # Far quicker than NumPy for single items.
-        for token in self._ends:
-            octets[token // 8] = octets[token // 8] & ~(1 << token % 8) | (token in allowed) << token % 8
+            np.invert(self._not_ending, out=self.bits)
+            return
+        self.bits &= self._not_ending
+        if matcher.is_accepting():
+            self.bits |= self._ending_early
 
     def forced(self) -> list[int]:
         if self._grammar.lapses_after is not None or self._ended:
@@ -81,7 +87,8 @@ class Constraint:
 
     def consume(self, token: int) -> None:
         matcher = self._matcher
-        if not (self._lapsed or (token in self._ends and matcher.is_accepting())):
+        is_ending = token in self._end_tokens or token in self._stop_tokens
+        if not (self._lapsed or (is_ending and matcher.is_accepting())):
             if self._ended or matcher.try_consume_tokens([token]) != 1:
                 _check(matcher)
                 raise SamplingError(f"the constraint does not allow token {token} here")

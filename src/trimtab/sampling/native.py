@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import threading
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,8 +15,12 @@ from trimtab.knobs import Knobs
 from trimtab.sampling.kernels import entries, layout
 from trimtab.sampling.kernels.intrinsics import LANES
 
+if TYPE_CHECKING:
+    from trimtab.sampling.tables import TokenTables
+
 Logits = NDArray[np.float32]
 _FLOAT32 = np.dtype(np.float32)
+UNLIMITED = 2**40  # As a count in a kernel: more than any history, and safe to add to.
 
 
 def failure(code: int) -> SamplingError:
@@ -69,7 +74,7 @@ def as_ids(tokens: Any, vocab_size: int, name: str) -> NDArray[np.int32]:
 
 def bits_for(tokens: Iterable[int], vocab_size: int) -> NDArray[np.uint8]:
     """A mask in the kernels' form: a bit for each token, in whole words."""
-    flags = np.zeros(-(-vocab_size // LANES) * LANES, bool)
+    flags = np.zeros(math.ceil(vocab_size / LANES) * LANES, bool)
     flags[list(tokens)] = True
     return np.packbits(flags, bitorder="little")
 
@@ -77,7 +82,8 @@ def bits_for(tokens: Iterable[int], vocab_size: int) -> NDArray[np.uint8]:
 def _aligned_zeros(count: int) -> NDArray[np.float32]:
     """On a cache line, so that no vector straddles two."""
     padded = np.zeros(count + 16, np.float32)
-    return padded[-padded.ctypes.data % 64 // 4 :][:count]
+    bytes_to_next_line = -padded.ctypes.data % 64
+    return padded[bytes_to_next_line // padded.itemsize :][:count]
 
 
 class _Record:
@@ -142,25 +148,17 @@ def workspace(vocab_size: int) -> Workspace:
 class State(_Record):
     """One sampler's knobs, tables and history."""
 
-    def __init__(self, knobs: Knobs, vocab_size: int, key: int, prompt: NDArray[np.int32], ends: Sequence[int]) -> None:
+    def __init__(self, knobs: Knobs, vocab_size: int, key: int, prompt: NDArray[np.int32]) -> None:
         super().__init__(layout.STATE)
-        knobs.check_ids(vocab_size)
         fields = self.fields
         steps = knobs.steps
         for name, kind in layout.NUMERIC_KNOBS.items():
             value = getattr(knobs, name)
-            fields[name] = min(value, 2**40) if kind is int else value
-        fields["since_breaker"] = 2**40
+            fields[name] = min(value, UNLIMITED) if kind is int else value
+        fields["since_breaker"] = UNLIMITED
         fields["vocab_size"] = vocab_size
         fields["key"] = key
         fields["prompt_length"] = len(prompt)
-        self._attach_ids("banned", "banned_count", as_ids(knobs.banned_tokens, vocab_size, "banned_tokens"))
-        self._attach_ids("ends", "end_count", as_ids(ends, vocab_size, "end_tokens"))
-        self._attach_ids("bias_tokens", "bias_count", as_ids(knobs.logit_bias, vocab_size, "logit_bias"))
-        self.attach("bias_values", np.array(list(knobs.logit_bias.values()), np.float64))
-        self.attach("exempt", np.zeros(vocab_size, np.uint8))
-        if knobs.allowed_tokens:
-            self.attach("allowed_bits", bits_for(knobs.allowed_tokens, vocab_size))
         if "repetition" in steps or "frequency" in steps:
             self.attach("tally_place", np.zeros(vocab_size, np.int32))
         if "dry" in steps or knobs.no_repeat_ngram_size:
@@ -193,8 +191,17 @@ class State(_Record):
         self._attach_ids("ops", "op_count", np.array(ops, np.int32))
         self.fields["deferred_op"] = deferred
 
-    def exempt(self, tokens: Iterable[int], flag: int) -> None:
-        self.arrays["exempt"][list(tokens)] |= flag
+    def set_tables(self, tables: TokenTables, end_tokens: Sequence[int]) -> None:
+        """`end_tokens` are those that the minimum length holds back, beside the stop ids."""
+        if tables.vocab_size != self.vocab_size:
+            raise ValueError(f"the tables were made for {tables.vocab_size} tokens, not {self.vocab_size}")
+        ends = np.concatenate([as_ids(end_tokens, self.vocab_size, "end_tokens"), tables.stop_ids])
+        self._attach_ids("ends", "end_count", ends)
+        self._attach_ids("banned", "banned_count", tables.banned)
+        self._attach_ids("bias_tokens", "bias_count", tables.bias_tokens)
+        self.attach("bias_values", tables.bias_values)
+        self.attach("exempt", tables.exempt)
+        self.attach("allowed_bits", tables.allowed_bits)
 
     def reserve(self, extra: int) -> None:
         """Make room for more tokens, doubling so that each costs O(1)."""

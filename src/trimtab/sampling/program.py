@@ -25,15 +25,15 @@ class Program:
         return [0 if index in self.in_python else OPS.index(name) for index, name in enumerate(self.names)]
 
 
-def plan(knobs: Knobs, tokenizer: Tokenizer | None, *, constrained: bool) -> Program:
-    masked = (
-        knobs.allowed_tokens,
-        constrained,
-        knobs.banned_tokens,
-        knobs.min_output_tokens,
-        knobs.no_repeat_ngram_size,
-    )
-    names = [*(name for name, on in zip(MASKS, masked, strict=True) if on), *knobs.steps]
+def program_for(knobs: Knobs, tokenizer: Tokenizer | None, *, constrained: bool) -> Program:
+    is_on = {
+        "allowed_tokens": knobs.allowed_tokens,
+        "grammar": constrained,
+        "banned_tokens": knobs.banned_tokens,
+        "min_output_tokens": knobs.min_output_tokens,
+        "no_repeat_ngram": knobs.no_repeat_ngram_size,
+    }
+    names = [*(name for name in MASKS if is_on[name]), *knobs.steps]
     if knobs.temperature == 0:
         names.append("greedy")
 

@@ -18,14 +18,15 @@ from trimtab.knobs import History, Knobs
 from trimtab.knobs.seeds import fresh_seed
 from trimtab.knobs.steps import CUSTOM_STEPS
 from trimtab.sampling import native, noise
-from trimtab.sampling.breakers import Breakers
+from trimtab.sampling.breakers import BreakerTracker
 from trimtab.sampling.constraint import Constraint
 from trimtab.sampling.kernels import entries
-from trimtab.sampling.kernels.layout import BREAKER, DRAW, FILTERED, LOAD, NOT_RUN, PROTECTED
+from trimtab.sampling.kernels.layout import DRAW, FILTERED, LOAD, NOT_RUN
 from trimtab.sampling.logprobs import Logprobs, logprobs_in, raw_logprobs
 from trimtab.sampling.moment import Moment
 from trimtab.sampling.native import Logits, Workspace
-from trimtab.sampling.program import plan
+from trimtab.sampling.program import program_for
+from trimtab.sampling.tables import TokenTables
 from trimtab.sampling.trace import Survivors, Trace, build_trace
 from trimtab.text.tokenizer import Tokenizer
 
@@ -44,8 +45,8 @@ class Sampler:
     `tokenizer` is needed by the knobs that speak of text: constraints, `penalize_newline` and DRY's breakers.
     `end_tokens`, by default the tokenizer's, are what `min_output_tokens` holds back. `choice` selects
     independent noise under one seed. `output` is what an earlier stage has generated, which a constraint does
-    not see. `grammar` is an already compiled constraint, in place of the knobs' own. `remember` is given the
-    `Moment` of each trace, and returns a name for it.
+    not see. `grammar` is an already compiled constraint, in place of the knobs' own, and `tables` are those of these
+    knobs, made beforehand. `remember` is given the `Moment` of each trace, and returns a name for it.
 
     Stop strings, banned phrases, the length limit and `n` belong to the loop that calls `sample`.
     """
@@ -61,11 +62,13 @@ class Sampler:
         choice: int = 0,
         output: Iterable[int] = (),
         grammar: Grammar | None = None,
+        tables: TokenTables | None = None,
         remember: Callable[[Moment], str] | None = None,
     ) -> None:
         if not isinstance(knobs, Knobs):
             raise TypeError(f"knobs must be a Knobs, not {type(knobs).__name__}")
-        self.knobs, self.vocab_size = knobs, _checked_size(vocab_size, tokenizer)
+        self.knobs = knobs
+        self.vocab_size = _checked_size(vocab_size, tokenizer)
         self.seed = fresh_seed() if knobs.seed is None else knobs.seed
         if end_tokens is None:
             end_tokens = tokenizer.end_tokens if tokenizer else ()
@@ -76,23 +79,22 @@ class Sampler:
             for warning in grammar.warnings if grammar else ():
                 warnings.warn(warning, TrimtabWarning, stacklevel=2)
 
-        key = noise.stream_key(self.seed, operator.index(choice), knobs.stage)
-        held_back = [*(() if knobs.ignore_eos else ends), *knobs.stop_token_ids]
-        prompt_ids = native.as_ids(prompt, self.vocab_size, "prompt")
-        self._state = state = native.State(knobs, self.vocab_size, key, prompt_ids, held_back)
-        state.extend(native.as_ids(output, self.vocab_size, "output"))
-        self._inherited, self._choice, self._remember = state.length, choice, remember
-        self._program = plan(knobs, tokenizer, constrained=grammar is not None)
-        state.set_program(self._program.ops, self._program.deferred)
-        state.exempt(knobs.protected_tokens, PROTECTED)
-        if tokenizer and not knobs.penalize_newline:
-            state.exempt(tokenizer.newlines, PROTECTED)
+        self._tables = tables = tables or TokenTables(knobs, self.vocab_size, tokenizer)
+        self._choice = choice
+        self._remember = remember
+        self._program = program_for(knobs, tokenizer, constrained=grammar is not None)
 
-        has_breakers = "dry" in self._program.names and knobs.dry_sequence_breakers
-        self._breakers = Breakers(knobs, tokenizer) if has_breakers else None
-        if self._breakers:
-            state.exempt(self._breakers.tokens, BREAKER)
-        self._constraint = Constraint(grammar, knobs, ends, self.vocab_size) if grammar else None
+        key = noise.stream_key(self.seed, operator.index(choice), knobs.stage)
+        self._state = state = native.State(
+            knobs, self.vocab_size, key, native.as_ids(prompt, self.vocab_size, "prompt")
+        )
+        state.extend(native.as_ids(output, self.vocab_size, "output"))
+        state.set_program(self._program.ops, self._program.deferred)
+        state.set_tables(tables, () if knobs.ignore_eos else ends)
+        self._inherited = state.length
+
+        self._breakers = BreakerTracker(tables.breakers) if tables.breakers else None
+        self._constraint = Constraint(grammar, tables, ends, ignore_eos=knobs.ignore_eos) if grammar else None
         if self._constraint:
             state.attach("grammar_bits", self._constraint.bits)
         self._step_count = len(self._program.names)
@@ -103,7 +105,7 @@ class Sampler:
 
     def fork(self) -> Sampler:
         """A cheaper copy, for drawing ahead. It shares what never changes, and remembers no moments."""
-        shared = {id(part): part for part in (self.knobs, self._program)}
+        shared = {id(part): part for part in (self.knobs, self._program, *self._tables.arrays)}
         return copy.deepcopy(self, shared | {id(self._remember): None})
 
     def sample(self, logits: Any) -> int:
@@ -128,7 +130,8 @@ class Sampler:
             if penalties:
                 row[native.as_ids(penalties, self.vocab_size, "penalties")] -= list(penalties.values())
             row[native.as_ids(banned, self.vocab_size, "banned")] = -np.inf
-        stages, moment = (self._stages(row), self._moment(row)) if knobs.trace else (None, "")
+        stages = self._stages(row) if knobs.trace else None
+        moment = self._moment(row) if knobs.trace else ""
         if knobs.logprobs is not None and knobs.logprobs_mode == "processed":
             _, space, row = self._run(row, self._step_count, 0)
             token = self._record(entries.run(self._state.address, space.address, row, 0, 0, DRAW))
@@ -183,7 +186,7 @@ class Sampler:
         if self._constraint is None or knobs.allowed_tokens or knobs.no_repeat_ngram_size or self._program.in_python:
             return []  # Other masks have a say, which only a draw asks for.
         forced = self._constraint.forced()
-        return forced if {*knobs.banned_tokens, *knobs.stop_token_ids}.isdisjoint(forced) else []
+        return forced if self._tables.never_forced.isdisjoint(forced) else []
 
     @property
     def finished(self) -> bool:
@@ -226,7 +229,9 @@ class Sampler:
             state.fields["since_breaker"] = self._breakers.distance(state.history())
         if self._constraint:
             self._constraint.refresh()
-            state.fields["min_output_tokens"] = 0 if self.finished else min(self.knobs.min_output_tokens, 2**40)
+            state.fields["min_output_tokens"] = (
+                0 if self.finished else min(self.knobs.min_output_tokens, native.UNLIMITED)
+            )
         return state.address
 
     def _record(self, result: int) -> int:
@@ -239,11 +244,13 @@ class Sampler:
 
     def _run(self, row: Logits, until: int, actions: int) -> tuple[int, Workspace, Logits]:
         """Run the steps before `until`. Returns the kernel's result, its workspace, and the logits last loaded."""
-        address, first = self._prepare(), 0
+        address = self._prepare()
+        first = 0
         for index in self._program.in_python:
             if index < until:
                 space = self._run_compiled(address, row, first, index, 0)[1]
-                row, first = self._run_in_python(index, *space.survivors(row)), index + 1
+                row = self._run_in_python(index, *space.survivors(row))
+                first = index + 1
         return *self._run_compiled(address, row, first, until, actions), row
 
     def _run_compiled(self, address: int, row: Logits, first: int, last: int, actions: int) -> tuple[int, Workspace]:
@@ -256,7 +263,8 @@ class Sampler:
     def _run_in_python(self, index: int, ids: NDArray[np.int64], gaps: NDArray[np.float64], top: float) -> Logits:
         logits = np.full(self.vocab_size, -np.inf, np.float32)
         logits[ids] = np.maximum(gaps + min(max(top, -1e6), 1e6), -1e38)  # A tiny temperature would overflow.
-        history, split = self._state.history().copy(), self._state.prompt_length
+        history = self._state.history().copy()
+        split = self._state.prompt_length
         history.flags.writeable = False
         try:
             returned = self._program.in_python[index](logits, History(history[:split], history[split:]))

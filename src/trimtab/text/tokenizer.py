@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Callable, Collection, Iterable, Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any
 
 from trimtab.errors import RequestError, brief
@@ -34,7 +34,6 @@ class Tokenizer:
         self.pieces, self.bos = pieces, bos
         self.end_tokens, self.special = tuple(end_tokens), frozenset(special)
         self._encode = encode
-        self.containing = lru_cache(maxsize=64)(self._containing)
 
     @classmethod
     def from_huggingface(
@@ -149,9 +148,6 @@ class Tokenizer:
     def _by_piece(self) -> dict[bytes, int]:
         by_piece = {piece: token for token, piece in enumerate(self.pieces)}
         return by_piece | {self.pieces[token]: token for token in self.special}
-
-    def _containing(self, text: bytes) -> tuple[int, ...]:
-        return tuple(token for token, piece in enumerate(self.pieces) if text in piece)
 
     def _spell(self, data: bytes, avoid: Collection[int] = ()) -> list[int]:
         """Longest match first. Bytes that the vocabulary lacks are dropped, as `encode` drops them."""

@@ -14,7 +14,9 @@ from trimtab.core.precedence import check_fit, effective_knobs, refuse_warnings
 from trimtab.core.request import Chat, Request
 from trimtab.core.stages import ANSWER_ONLY, reasoning_budget, total_limit
 from trimtab.errors import ContextLengthError, KnobError, RequestError, bad_field
-from trimtab.knobs import Knobs
+from trimtab.knobs import CONSTRAINTS, Knobs
+from trimtab.knobs.sharing import SharedWork
+from trimtab.sampling.tables import TokenTables
 from trimtab.text.chat import ChatTemplate
 from trimtab.text.chat_builder import UNKNOWN_CALLS, ChatBuilder
 from trimtab.text.formats.description import ChatFormat, ReasoningFormat
@@ -34,6 +36,7 @@ _LONGEST_MARKER = 32  # Tokens. A marker is evaluated in one piece.
 @dataclass(frozen=True)
 class ReasoningPlan:
     knobs: Knobs
+    tables: TokenTables
     open: bytes
     close: bytes
     opened: bool  # By the prompt. Else the model decides whether to reason.
@@ -50,6 +53,7 @@ class Plan:
     tokenizer: Tokenizer
     effective: Knobs
     knobs: Knobs
+    tables: TokenTables
     seed: int
     end_tokens: tuple[int, ...]
     warnings: list[str]
@@ -104,6 +108,8 @@ class Planner:
         index = cache(partial(PieceIndex, self.tokenizer))
         # The prompts of one call, and the turns of one chat, bring the same long list again.
         self._phrases = lru_cache(maxsize=4)(lambda phrases: Phrases(phrases, index()) if phrases else None)
+        self._tables = SharedWork[TokenTables]()
+        self._grammars = SharedWork[Grammar | None](size=4)
         self._format = self.chat.format if self.chat else ChatFormat()
         self._calls = CallCompiler(self._format, self.tokenizer)
         self._markup = self._control_tokens_in(self._format.markers)
@@ -135,7 +141,8 @@ class Planner:
         assert knobs.seed is not None
         answer = knobs.for_stage(ANSWER) if self.stages else knobs
         warnings = list(request.all_warnings)
-        plan = Plan(request, self.tokenizer, knobs, answer, knobs.seed, self.tokenizer.end_tokens, warnings)
+        tables = self._tables_for(answer)
+        plan = Plan(request, self.tokenizer, knobs, answer, tables, knobs.seed, self.tokenizer.end_tokens, warnings)
 
         if isinstance(request.prompt, Chat):
             self._plan_chat(plan, request.prompt)
@@ -168,6 +175,14 @@ class Planner:
             plan.prediction = self.tokenizer.encode(text[: self.context * self.tokenizer.longest_piece])[: self.context]
             if self.why_no_drafts:
                 plan.warnings.append(f"prediction does nothing, since {self.why_no_drafts}")
+
+    def _tables_for(self, knobs: Knobs) -> TokenTables:
+        make = partial(TokenTables, knobs, len(self.tokenizer), self.tokenizer)
+        return self._tables.result(TokenTables.sources(knobs), make)
+
+    def _grammar_for(self, knobs: Knobs) -> Grammar | None:
+        make = partial(compile_grammar, knobs, self.tokenizer, seconds=self.grammar_seconds, takes_back=True)
+        return self._grammars.result([getattr(knobs, name) for name in CONSTRAINTS], make)
 
     def _control_tokens_in(self, texts: Iterable[str]) -> frozenset[int]:
         names = self.tokenizer.special_pattern.findall(" ".join(texts))
@@ -227,6 +242,7 @@ class Planner:
             knobs = knobs.replace(min_output_tokens=self.context, max_output_tokens=None)
         plan.reasoning = ReasoningPlan(
             knobs=knobs,
+            tables=self._tables_for(knobs),
             open=markers.open.strip().encode(),
             close=markers.close.encode(),
             opened=opened or markers.always,
@@ -249,7 +265,7 @@ class Planner:
     def _plan_grammar(self, plan: Plan) -> None:
         knobs, tools, seconds = plan.knobs, plan.tools, self.grammar_seconds
         # Alone first, so that its faults bear its name.
-        plan.grammar = plan.answer_grammar = compile_grammar(knobs, self.tokenizer, seconds=seconds, takes_back=True)
+        plan.grammar = plan.answer_grammar = self._grammar_for(knobs)
         header = plan.reply_format.answer if plan.reply_format else ""
         if tools and tools.choice == REQUIRED:
             if knobs.constraint:

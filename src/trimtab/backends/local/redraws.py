@@ -149,7 +149,7 @@ class SchemaGuard:
             return None
         self._held.append(_Held(place, draw, self._length))
         self._place = place.following.setdefault(draw.token, _Place())
-        is_end = self._writer.is_end(draw.token) or draw.token in self._plan.knobs.stop_token_ids
+        is_end = self._writer.is_end(draw.token) or draw.token in self._plan.tables.stop_tokens
         text = b"" if is_end else self._writer.visible([held.draw.token for held in self._held])[-1]
         self._texts.append(text)
         self._length += len(text)

@@ -19,6 +19,7 @@ from trimtab.sampling.logprobs import Logprobs, raw_logprobs
 from trimtab.sampling.moment import Moment
 from trimtab.sampling.native import Logits
 from trimtab.sampling.sampler import Draw, Sampler
+from trimtab.sampling.tables import TokenTables
 from trimtab.sampling.trace import Trace
 from trimtab.text.tools import REQUIRED
 
@@ -138,7 +139,7 @@ class Sequence:
         if self.plan.reasoning is None:
             self._begin_answer(self.plan.grammar)
         else:
-            self._begin_sampler(self._reasoning.knobs, None, None)
+            self._begin_sampler(self._reasoning.knobs, self._reasoning.tables, None, None)
             self._notice_reasoning()
 
     def _begin_answer(self, grammar: Grammar | None, phase: _Phase = _Phase.ANSWER) -> None:
@@ -148,9 +149,11 @@ class Sequence:
             knobs = knobs.replace(min_output_tokens=least, max_output_tokens=None)
         self._phase = phase
         self.writer.begin_answer()
-        self._begin_sampler(knobs, grammar, self.plan.phrases)
+        self._begin_sampler(knobs, self.plan.tables, grammar, self.plan.phrases)
 
-    def _begin_sampler(self, knobs: Knobs, grammar: Grammar | None, phrases: Phrases | None) -> None:
+    def _begin_sampler(
+        self, knobs: Knobs, tables: TokenTables, grammar: Grammar | None, phrases: Phrases | None
+    ) -> None:
         plan = self.plan
         self._sampler = Sampler(
             knobs,
@@ -160,6 +163,7 @@ class Sequence:
             choice=self._index,
             output=self.tokens,
             grammar=grammar,
+            tables=tables,
             remember=plan.moments.keep if plan.moments else None,
         )
         if grammar and grammar.watchlist:
@@ -267,7 +271,7 @@ class Sequence:
         knobs = self.plan.knobs
         if self.writer.count + (self._guard.held if self._guard else 0) >= knobs.min_output_tokens:
             return []
-        return [*filter(self.writer.is_end, self.plan.end_tokens), *knobs.stop_token_ids]
+        return [*filter(self.writer.is_end, self.plan.end_tokens), *self.plan.tables.stop_tokens]
 
     def _budget_is_spent(self) -> bool:
         budget = self._reasoning.budget
@@ -341,7 +345,7 @@ class Sequence:
             return True
         if self._phase is _Phase.REASONING:
             return self._reasoning.close in self._recent_text(len(self._reasoning.close))
-        return token in self.plan.knobs.stop_token_ids
+        return token in self.plan.tables.stop_tokens
 
     def _release(self, *, everything: bool) -> None:
         for draw in self._guard.release(everything=everything) if self._guard else ():

@@ -107,7 +107,7 @@ class Writer:
         if only_heals:
             return
         self._output.count()
-        if token.id in plan.knobs.stop_token_ids and not self.in_reasoning:
+        if token.id in plan.tables.stop_tokens and not self.in_reasoning:
             if plan.knobs.include_stop and not plan.constrained:
                 self._add(token, token.bytes)
             self.finish("stop_token", last_token=token)

@@ -129,7 +129,13 @@ class _Schema:
 
     def _rewrite(self) -> None:
         self.rewriter = Rewriter(self._document, self._concessions)
-        self.part: Part = {"json_schema": self.rewriter.rewritten() | {"x-guidance": self._options()}}
+        rewritten = self.rewriter.rewritten()
+        if self.rewriter.narrowed and Concession.OVERLAPPING_BRANCHES not in self._concessions:
+            # llguidance might find two branches disjoint only because they were narrowed.
+            self._concessions.add(Concession.OVERLAPPING_BRANCHES)
+            self.rewriter = Rewriter(self._document, self._concessions)
+            rewritten = self.rewriter.rewritten()
+        self.part: Part = {"json_schema": rewritten | {"x-guidance": self._options()}}
         if self._by_argument:
             self.rewriter.leave_combinations()
         if self.name:
