@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections import Counter
 from typing import Any
 
@@ -10,7 +11,7 @@ from transformers import LogitsProcessor, LogitsProcessorList
 
 from trimtab.constraints.grammar import compile_grammar
 from trimtab.engines.transformers.loading import tokenizer_of
-from trimtab.errors import KnobError, RequestError
+from trimtab.errors import KnobError, RequestError, TrimtabWarning
 from trimtab.knobs import Knobs
 from trimtab.sampling.batch import sample_batch
 from trimtab.sampling.sampler import Sampler
@@ -26,7 +27,7 @@ _REFUSED = {
 }
 _NEED_OPTIONS = ("max_output_tokens", "n", "stop_token_ids", "ignore_eos")
 # What a model's generation config can do before a processor sees the logits, and the value that does nothing.
-_UPSTREAM = {
+_CONFIG_STEPS = {
     **dict.fromkeys(("repetition_penalty", "encoder_repetition_penalty", "guidance_scale", "num_beams"), 1),
     **dict.fromkeys(("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "min_length", "min_new_tokens"), 0),
     **dict.fromkeys(("sequence_bias", "bad_words_ids", "suppress_tokens", "begin_suppress_tokens"), None),
@@ -49,16 +50,20 @@ class KnobsProcessor(LogitsProcessor):
         faults += [knobs.fault(key, "generate has no stages; pass knobs.for_stage(...)") for key in staged]
         if faults:
             raise KnobError(faults)
-        self.knobs, self._tokenizer = knobs, tokenizer_of(model, tokenizer)
+        self.knobs = knobs
+        self._tokenizer = tokenizer_of(model, tokenizer)
         knobs.check_ids(len(self._tokenizer))
         self._grammar = compile_grammar(knobs, self._tokenizer)
-        self._mask, self._ends = attention_mask, [*(() if knobs.ignore_eos else self._tokenizer.end_tokens)]
-        self._ends += knobs.stop_token_ids
+        for warning in self._grammar.warnings if self._grammar else ():
+            warnings.warn(warning, TrimtabWarning, stacklevel=2)
+        self._mask = attention_mask
+        self._ends = [*(() if knobs.ignore_eos else self._tokenizer.end_tokens), *knobs.stop_token_ids]
         config = model.generation_config
         pads = (config.pad_token_id, tokenizer.pad_token_id, *self._tokenizer.end_tokens, 0)
-        self._pad, self._input_pad = next(pad for pad in pads if pad is not None), tokenizer.pad_token_id
-        self._upstream = {
-            name: off for name, off in _UPSTREAM.items() if getattr(config, name, None) not in (None, off)
+        self._pad = next(pad for pad in pads if pad is not None)
+        self._input_pad = tokenizer.pad_token_id
+        self._config_steps = {
+            name: off for name, off in _CONFIG_STEPS.items() if getattr(config, name, None) not in (None, off)
         }
         self._gave_options = False
         self._running: dict[int, Sampler] = {}
@@ -68,7 +73,7 @@ class KnobsProcessor(LogitsProcessor):
         """Arguments for `generate`: this processor, the knobs that only the loop can honour, and no other sampling."""
         self._gave_options = True
         options = {
-            **self._upstream,
+            **self._config_steps,
             **dict.fromkeys(("temperature", "top_k", "top_p")),
             "logits_processor": LogitsProcessorList([self]),
             "do_sample": self.knobs.n > 1,  # Only since generate refuses several greedy sequences.
@@ -107,8 +112,8 @@ class KnobsProcessor(LogitsProcessor):
         advice = "call generate(**inputs, **processor.options())"
         if names := [name for name in _NEED_OPTIONS if not self.knobs.is_off(name)]:
             raise KnobError(self.knobs.fault(name, f"is up to generate; {advice}") for name in names)
-        if self._upstream:
-            raise RequestError(f"the model's generation config would add {', '.join(self._upstream)}; {advice}")
+        if self._config_steps:
+            raise RequestError(f"the model's generation config would add {', '.join(self._config_steps)}; {advice}")
 
     def _prompts(self, ids: torch.Tensor) -> list[tuple[int, ...]]:
         """Without padding, which the penalties must not see."""

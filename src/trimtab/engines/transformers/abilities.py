@@ -16,7 +16,8 @@ from trimtab.engines.protocol import Engine, Run
 
 PROBE_LENGTH = 12
 _PROBE = "The ship left the harbour at dawn, and by noon the wind had turned against it."
-_SHORT, _LONG = 2, 9
+_SHORT = 2  # The lengths of the two slots' prompts.
+_LONG = 9
 
 
 @dataclass(frozen=True)
