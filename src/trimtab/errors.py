@@ -123,6 +123,9 @@ class UnsupportedModelError(ModelError):
 class EmbeddingModelError(ModelError):
     """The model was loaded to generate text, and only embeds."""
 
+    def __init__(self, model: object) -> None:
+        super().__init__(f"{model} is not a causal language model: it embeds, so use load_embedder or trimtab serve")
+
 
 class MissingExtraError(ModelError):
     """An optional dependency is not installed."""

@@ -8,7 +8,7 @@ from gguf import PoolingType
 from tests.conftest import SMOL
 from tests.embedding.reference import MINILM, TEXTS, VECTORS
 from tests.engines import tiny
-from trimtab import ModelError, RequestError, UnavailableError, load_embedder
+from trimtab import ModelError, RequestError, UnavailableError, load, load_embedder
 from trimtab.engines.embedding.recipe import checkpoint_folder
 from trimtab.engines.llamacpp.sources import gguf_for
 from trimtab.server.limits import Limits
@@ -98,7 +98,10 @@ def test_a_closed_embedder_says_so():
         embedder.embed("a")
 
 
-def test_a_language_model_is_refused():
+def test_each_kind_of_model_is_refused_as_the_other(minilm):
+    for source in (MINILM, minilm.engine.info.files[0]):
+        with pytest.raises(ModelError, match="use load_embedder"):
+            load(source, threads=1)
     with pytest.raises(ModelError, match="not an embedding model"):
         load_embedder(SMOL, threads=1)
 

@@ -25,7 +25,7 @@ from trimtab.cli.loading import (
     refuse_model_flags,
     with_model_flags,
 )
-from trimtab.core.durations import seconds_in
+from trimtab.core.durations import FOREVER, seconds_in
 from trimtab.errors import RequestError
 from trimtab.knobs import Knobs
 from trimtab.knobs.names import nearest
@@ -123,7 +123,8 @@ def serve(
                 opening = partial(
                     gateway_backend, url=upstream, dialect=upstream_dialect, timeout=upstream_timeout, limits=limits
                 )
-                max_loaded = len(specs)
+                max_loaded = len(specs)  # An upstream's model takes no memory here.
+                idle_seconds = FOREVER
 
             listener = stack.enter_context(listen(host, port))
             recorder = None
@@ -132,7 +133,9 @@ def serve(
                 recorder = stack.enter_context(closing(Recorder(record, loadings)))
             backend: Backend | ModelPool
             if on_demand:
-                backend = stack.enter_context(pool_of(specs, opening, max_loaded, idle_seconds, limits))
+                backend = stack.enter_context(
+                    pool_of(specs, opening, max_loaded, idle_seconds, limits, at_start=bool(upstream))
+                )
             else:
                 backend = stack.enter_context(opening(specs[0], None))
         Server(Service(backend, limits, access, log_prompts, recorder, store), listener, drain_seconds).run_until_told()

@@ -58,7 +58,13 @@ def gateway_backend(
 
 @contextmanager
 def pool_of(
-    specs: Sequence[ModelSpec], opening: Opening, most_loaded: int, keep_alive: float, limits: Limits
+    specs: Sequence[ModelSpec],
+    opening: Opening,
+    most_loaded: int,
+    keep_alive: float,
+    limits: Limits,
+    *,
+    at_start: bool = False,
 ) -> Iterator[ModelPool]:
     """`keep_alive` is for the models that have none of their own."""
     with new_engine_thread() as engine_thread:
@@ -67,6 +73,7 @@ def pool_of(
                 ServedModel(spec.name, loaded=False, created=int(time.time()), strict=spec.strict),
                 partial(_started, partial(opening, spec, engine_thread)),
                 keep_alive if spec.keep_alive is None else spec.keep_alive,
+                at_start,
             )
             for spec in specs
         ]

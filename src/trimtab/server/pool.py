@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import ctypes
+import gc
 import logging
+import sys
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
@@ -81,12 +84,13 @@ class Loadable:
     served: ServedModel  # What is known before that.
     opened: Callable[[], AbstractAsyncContextManager[Backend]]
     keep_alive: float
+    at_start: bool = False  # Whether to load it before any request.
 
 
 class _Stay:
     """One model's time in memory: from the first request that needs it, through its load, to its unloading."""
 
-    def __init__(self, model: Loadable, load: Callable[[_Stay], Awaitable[Backend]]) -> None:
+    def __init__(self, model: Loadable, load: Callable[[_Stay], Awaitable[None]]) -> None:
         self.model = model
         self.name = model.served.name
         self.keep_alive = model.keep_alive
@@ -146,7 +150,9 @@ class ModelPool:
             stay.keep_alive = seconds
         self._enter(stay)
         try:
-            yield await asyncio.shield(stay.loading)
+            await asyncio.shield(stay.loading)
+            assert stay.backend
+            yield stay.backend
         finally:
             self._leave(stay)
 
@@ -168,7 +174,13 @@ class ModelPool:
         return gauges
 
     async def start(self) -> None:
-        pass
+        try:
+            for name in [name for name, model in self._models.items() if model.at_start]:
+                async with self.using(name, None):
+                    pass
+        except ModelError:
+            await self.close()
+            raise
 
     async def ready(self) -> bool:
         return all([await stay.backend.ready() for stay in list(self._current.values()) if stay.backend])
@@ -195,7 +207,7 @@ class ModelPool:
         if stay.keep_alive != FOREVER and not stay.leaving:
             stay.timer = asyncio.get_running_loop().call_later(stay.keep_alive, self._retire, stay)
 
-    async def _load(self, stay: _Stay) -> Backend:
+    async def _load(self, stay: _Stay) -> None:
         try:
             async with self._one_load:
                 await self._make_room_for(stay)
@@ -210,7 +222,6 @@ class ModelPool:
             raise ModelError(f"the model {stay.name} failed to load; the server's log says why") from None
         self._described[stay.name] = replace(backend.served, loaded=False, tokenizer=None, local=None)
         _log.info("Loaded %s in %.1f s", stay.name, time.monotonic() - began)
-        return backend
 
     async def _make_room_for(self, newcomer: _Stay) -> None:
         """A model that is chosen to go takes no new request, or steady traffic would keep the newcomer out for ever."""
@@ -234,6 +245,15 @@ class ModelPool:
         if stay.backend:
             try:
                 await stay.resources.aclose()
+                stay.backend = None
+                await asyncio.to_thread(_return_memory)
             finally:
                 self._in_memory.remove(stay)
             _log.info("Unloaded %s", stay.name)
+
+
+def _return_memory() -> None:
+    """Reference cycles hold a closed model's vocabulary and caches, and glibc keeps freed pages until it is asked."""
+    gc.collect()
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)

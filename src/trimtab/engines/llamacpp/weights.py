@@ -112,7 +112,7 @@ class Weights:
     def check_causal(self) -> None:
         """llama.cpp also loads embedding, translation and diffusion models, and would abort on decoding them."""
         if self.pools:
-            raise EmbeddingModelError(f"{self._name} is an embedding model, and not a causal language model")
+            raise EmbeddingModelError(self._name)
         causal = self.metadata(f"{self.metadata('general.architecture')}.attention.causal") != "false"
         if not causal or llama.llama_model_has_encoder(self.handle) or llama.llama_model_is_diffusion(self.handle):
             raise ModelError(f"{self._name} is not a causal language model")

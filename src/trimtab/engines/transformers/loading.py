@@ -14,7 +14,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from trimtab.engines import checkpoint, hub
 from trimtab.engines.protocol import EngineOptions, ModelInfo
-from trimtab.errors import ModelError, RequestError, TrimtabError
+from trimtab.errors import EmbeddingModelError, ModelError, RequestError, TrimtabError
 from trimtab.text.tokenizer import Tokenizer
 
 _CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "seq_length")
@@ -57,6 +57,8 @@ def load_network(folder: Path, device: torch.device, options: EngineOptions) -> 
             folder, dtype=dtype, trust_remote_code=options.trust_remote_code, output_loading_info=True
         )
         if missing := sorted(report["missing_keys"]):  # transformers would fill them with random numbers.
+            if (folder / "modules.json").is_file():
+                raise EmbeddingModelError(folder)
             raise ModelError(f"{folder} lacks {len(missing)} of its model's tensors, such as {missing[0]}")
         return network.to(device).eval()
 
