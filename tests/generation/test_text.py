@@ -86,7 +86,7 @@ def test_a_limit_past_the_context_is_cut_and_a_prompt_past_it_is_refused(scripte
     assert run(model, Request("x" * 16, evaluate_only=True)).prompt_tokens == 16
 
 
-@pytest.mark.parametrize("prompt", [[], [-1], [10**5000], [True], [1.0], b"bytes", None, ["a"], "\ud800"], ids=type)
+@pytest.mark.parametrize("prompt", [[], [-1], [10**5000], [True], [1.0], b"bytes", None, ["a", 1], "\ud800"], ids=type)
 def test_bad_prompts_are_refused(scripted, prompt):
     with pytest.raises(RequestError):
         scripted().complete(prompt)

@@ -8,7 +8,6 @@ import os
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import fields, replace
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -25,19 +24,16 @@ from trimtab.cli.loading import (
     refuse_model_flags,
     with_model_flags,
 )
-from trimtab.core.durations import FOREVER, seconds_in
+from trimtab.core.durations import seconds_in
 from trimtab.errors import RequestError
 from trimtab.knobs import Knobs
 from trimtab.knobs.names import nearest
 from trimtab.server.limits import Limits
 
 if TYPE_CHECKING:
-    from trimtab.server.backend import Backend
-    from trimtab.server.opening import Opening
     from trimtab.server.specs import ModelSpec
 
-_KEEP_ALIVE = "5m"
-_KEEP_ALIVE_HELP = f"How long an idle model stays loaded; -1 is for ever. With several, {_KEEP_ALIVE} by default."
+_KEEP_ALIVE_HELP = "How long an idle model stays loaded; -1 is for ever. With several, 5m by default."
 _MODEL_HELP = f"{MODEL_HELP} NAME=MODEL names it. For a gateway, its name upstream. Or else a file of models."
 _UPSTREAM_HELP = f"Its API: {', '.join(UPSTREAM_NAMES)}."
 _with_limit_flags = flag_group(
@@ -91,54 +87,37 @@ def serve(
     Knob flags set defaults, which a request can override. Each flag is also a variable: --port is TRIMTAB_PORT,
     and the model is TRIMTAB_MODEL.
     """
+    log_to_stderr("%(asctime)s %(levelname)s %(message)s", logging.DEBUG if verbose else logging.INFO)
+    _check_variables(command)
+    if (upstream is None) != (upstream_dialect is None):
+        raise RequestError("a gateway needs both --upstream and --upstream-dialect")
     with ExitStack() as stack:
         with _long_lived():
             from trimtab.server.access import Access
-            from trimtab.server.opening import gateway_backend, local_backend, pool_of
-            from trimtab.server.pool import ModelPool
+            from trimtab.server.opening import gateway_models, local_models
             from trimtab.server.recording import Recorder
             from trimtab.server.run import Server, listen
             from trimtab.server.service import Service
 
-            log_to_stderr("%(asctime)s %(levelname)s %(message)s", logging.DEBUG if verbose else logging.INFO)
-            _check_variables(command)
             access = Access(api_key, cors or (), allow_host or ())
             knobs = over_preset(knobs, preset, strict=strict)
-            idle_seconds = seconds_in(keep_alive or _KEEP_ALIVE, "--keep-alive")
             specs = _specs(model, models, alias, strict=strict, local=upstream is None)
-            several = len(specs) > 1
-            specs = [spec.over(loading, knobs, strict=strict, several=several) for spec in specs]
-            on_demand = several or keep_alive is not None or specs[0].keep_alive is not None
-
-            opening: Opening
-            if upstream is None and upstream_dialect is None:
-                opening = partial(local_backend, limits=limits)
-                for spec in specs if on_demand else ():
-                    spec.check()
-            elif upstream is None or upstream_dialect is None:
-                raise RequestError("a gateway needs both --upstream and --upstream-dialect")
+            specs = [spec.over(loading, knobs, strict=strict, several=len(specs) > 1) for spec in specs]
+            if upstream is None or upstream_dialect is None:
+                idle_seconds = None if keep_alive is None else seconds_in(keep_alive, "--keep-alive")
+                opening = local_models(specs, max_loaded, idle_seconds, limits)
             else:
                 for spec in specs:
                     refuse_model_flags({**spec.options, "infill_template": None}, "a gateway has none")
-                opening = partial(
-                    gateway_backend, url=upstream, dialect=upstream_dialect, timeout=upstream_timeout, limits=limits
-                )
-                max_loaded = len(specs)  # An upstream's model takes no memory here.
-                idle_seconds = FOREVER
+                opening = gateway_models(specs, upstream, upstream_dialect, upstream_timeout, limits)
 
             listener = stack.enter_context(listen(host, port))
             recorder = None
             if record:
                 loadings = {} if upstream else {spec.name: spec.to_data() for spec in specs}
                 recorder = stack.enter_context(closing(Recorder(record, loadings)))
-            backend: Backend | ModelPool
-            if on_demand:
-                backend = stack.enter_context(
-                    pool_of(specs, opening, max_loaded, idle_seconds, limits, at_start=bool(upstream))
-                )
-            else:
-                backend = stack.enter_context(opening(specs[0], None))
-        Server(Service(backend, limits, access, log_prompts, recorder, store), listener, drain_seconds).run_until_told()
+            service = Service(stack.enter_context(opening), limits, access, log_prompts, recorder, store)
+        Server(service, listener, drain_seconds).run_until_told()
 
 
 def _specs(

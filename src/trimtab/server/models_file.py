@@ -10,7 +10,7 @@ from trimtab.core.durations import seconds_in
 from trimtab.errors import RequestError, bad_field, brief
 from trimtab.knobs import Knobs
 from trimtab.knobs.names import nearest, parse_key
-from trimtab.server.specs import NAME, OPTIONS, PATH_OPTIONS, ModelSpec, counted_from
+from trimtab.server.specs import NAME, OPTIONS, PATH_OPTIONS, ModelSpec, counted_from, with_paths_from
 from trimtab.settings import syntax
 from trimtab.settings.detection import OWN
 from trimtab.settings.reading import FORMATS, load_preset
@@ -86,9 +86,7 @@ def _spec(name: object, entry: object, folder: Path, *, strict: bool) -> ModelSp
 
 
 def _load_options(given: Mapping[str, Any], folder: Path) -> dict[str, Any]:
-    options = dict(given)
-    for key in given.keys() & PATH_OPTIONS:
-        options[key] = counted_from(folder, given[key])
+    options = with_paths_from(folder, given)
     if "chat_template" in given:
         options["chat_template"] = read_text(counted_from(folder, given["chat_template"]))
     return options

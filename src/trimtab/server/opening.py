@@ -3,27 +3,49 @@
 from __future__ import annotations
 
 import asyncio
+import inspect
 import threading
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, contextmanager, suppress
-from dataclasses import fields
 from functools import partial
 from typing import TypeAlias, TypeVar
 
 from trimtab import loading
 from trimtab.apis.route import ServedModel
-from trimtab.engines.protocol import EngineOptions
+from trimtab.core.durations import FOREVER
 from trimtab.errors import EmbeddingModelError, ModelError
 from trimtab.server.backend import Backend
 from trimtab.server.limits import Limits
 from trimtab.server.pool import Loadable, ModelPool
 from trimtab.server.specs import ModelSpec
 
+_KEEP_ALIVE = 300  # Seconds, as in Ollama.
 T = TypeVar("T")
 Opening: TypeAlias = Callable[[ModelSpec, Executor | None], AbstractContextManager[Backend]]
-_EMBEDDER_OPTIONS = {option.name for option in fields(EngineOptions)} - {"slots", "draft"}
+
+
+def local_models(
+    specs: Sequence[ModelSpec], most_loaded: int, keep_alive: float | None, limits: Limits
+) -> AbstractContextManager[Backend | ModelPool]:
+    """A server's only model is loaded on entering, and stays, unless it is told how long to."""
+    if len(specs) == 1 and keep_alive is None and specs[0].keep_alive is None:
+        return local_backend(specs[0], None, limits=limits)
+    for spec in specs:
+        spec.check()
+    keep_alive = _KEEP_ALIVE if keep_alive is None else keep_alive
+    return pool_of(specs, partial(local_backend, limits=limits), most_loaded, keep_alive, limits)
+
+
+def gateway_models(
+    specs: Sequence[ModelSpec], url: str, dialect: str, timeout: float, limits: Limits
+) -> AbstractContextManager[Backend | ModelPool]:
+    """An upstream's models take no memory here, so all of them are always open."""
+    opening = partial(_gateway_backend, url=url, dialect=dialect, timeout=timeout, limits=limits)
+    if len(specs) == 1:
+        return opening(specs[0], None)
+    return pool_of(specs, opening, len(specs), FOREVER, limits, at_start=True)
 
 
 @contextmanager
@@ -38,7 +60,7 @@ def local_backend(spec: ModelSpec, engine_thread: Executor | None, *, limits: Li
 
 
 @contextmanager
-def gateway_backend(
+def _gateway_backend(
     spec: ModelSpec, engine_thread: Executor | None, *, url: str, dialect: str, timeout: float, limits: Limits
 ) -> Iterator[Backend]:
     from trimtab.backends.gateway import Gateway
@@ -102,7 +124,7 @@ def _embedding(spec: ModelSpec, limits: Limits, engine_thread: Executor | None, 
     from trimtab.embedder import load_embedder
     from trimtab.server.embedding import EmbeddingBackend
 
-    options = {key: value for key, value in spec.options.items() if key in _EMBEDDER_OPTIONS}
+    options = {key: value for key, value in spec.options.items() if key in inspect.signature(load_embedder).parameters}
     if spec.shares_context:
         options.pop("context", None)  # It was meant for the language models beside it.
     embedder = stack.enter_context(load_embedder(spec.source, **options))

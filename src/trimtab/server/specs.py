@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -9,15 +10,15 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
-from trimtab.engines.protocol import EngineOptions
+from trimtab.engines.protocol import LOOKUP_DRAFTS, NO_DRAFTS, EngineOptions
 from trimtab.errors import RequestError, bad_field, brief
 from trimtab.knobs import Knobs
-from trimtab.loading import check_text_options, name_of, read_chat_format, read_infill_template
+from trimtab.loading import check_text_options, load, name_of, read_chat_format, read_infill_template
 
 NAME = re.compile(r"\w[\w.:@+/-]*")
 ENGINE_KEYS = tuple(option.name for option in fields(EngineOptions))
 PATH_OPTIONS = {"infill_template", "chat_format", "draft"}
-OPTIONS = (*ENGINE_KEYS, "chat_template", "chat_format", "infill_template", "reasoning_markers", "draft")
+OPTIONS = tuple(key for key in inspect.signature(load).parameters if key not in ("model", "preset", "strict"))
 
 
 @dataclass(frozen=True)
@@ -57,8 +58,7 @@ class ModelSpec:
         options = {key: value for key, value in self.options.items() if value is not None}
         if self.shares_context:
             options["shares_context"] = True
-        for key in options.keys() & PATH_OPTIONS:
-            options[key] = counted_from(Path.cwd(), options[key])
+        options = with_paths_from(Path.cwd(), options)
         return {"model": counted_from(Path.cwd(), self.source), "knobs": self.knobs.to_dict(), **options}
 
 
@@ -84,6 +84,13 @@ def specs_of_arguments(arguments: Sequence[str], *, local: bool = True) -> list[
             raise RequestError(f"two models are named {brief(name)}; tell them apart with NAME=MODEL")
         specs[name] = ModelSpec(name, source)
     return list(specs.values())
+
+
+def with_paths_from(folder: Path, options: Mapping[str, Any]) -> dict[str, Any]:
+    paths = {key: counted_from(folder, options[key]) for key in options.keys() & PATH_OPTIONS}
+    if options.get("draft") in (LOOKUP_DRAFTS, NO_DRAFTS):
+        del paths["draft"]
+    return {**options, **paths}
 
 
 def counted_from(folder: Path, name: str) -> str:
