@@ -13,6 +13,7 @@ from tests.scripted import scripted_model
 from tests.server.test_several_models import Fleet
 from tests.serving import serve
 from trimtab import Knobs
+from trimtab.backends.local.drafts.policy import PassCosts
 
 pytestmark = pytest.mark.peers
 SCHEMA = '{"type": "string"}'
@@ -202,3 +203,18 @@ def test_one_of_several_models_is_chosen_and_everything_follows_it(visit):
         tokens(page).nth(2).click()
         set_knobs(page, top_k=2)
         expect(page.locator("#chart-note")).to_contain_text("would still be drawn")
+
+
+def test_the_drafts_acceptance_is_the_servers_own_count(visit, monkeypatch):
+    monkeypatch.setattr(PassCosts, "seconds", lambda self, rows: 1.0)
+    with scripted_model("@abcdefghijXlmnopq", batch_invariant=True) as model, serve(model) as url:
+        page = visit(url)
+        page.get_by_label("Message 1", exact=True).fill("abcdefghijklmnopq")
+        set_knobs(page, n=2)
+        run(page)
+        metrics = dict(
+            re.findall(r"^trimtab_(\w+)_tokens_total (\d+)", page.request.get(f"{url}/metrics").text(), re.M)
+        )
+        assert int(metrics["accepted_draft"]) > 10
+        counts = f"{metrics['accepted_draft']} of {metrics['drafted']} drafted tokens accepted"
+        expect(page.locator(".pane .foot")).to_contain_text(counts)

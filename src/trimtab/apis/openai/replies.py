@@ -74,6 +74,7 @@ class ReplyChoice(Traced, total=False):
     finish_reason: str | None
     seed: int | None
     end_trace: Json
+    drafts: dict[str, int]
     stop_reason: int | str | None  # What ended the text, from vLLM,
     matched_stop: int | str | None  # and from SGLang.
 
@@ -199,7 +200,10 @@ class _ChoicesReply(Reply):
             return
         self._finishes.append(event)
         self._starts[index] = event.start or start
-        chunk: Completion = {"choices": [_choice(number, self._closing(number, start, event), finish=event)]}
+        closing = _choice(number, self._closing(number, start, event), finish=event)
+        if start.knobs.trace and event.drafts.drafted:  # Only then, since the counts depend on the clock.
+            closing["drafts"] = {"drafted": event.drafts.drafted, "accepted": event.drafts.accepted}
+        chunk: Completion = {"choices": [closing]}
         if self._usage_at_finish:
             chunk["usage"] = usage(self._starts.values(), self._finishes)
         yield self._chunk(chunk)
