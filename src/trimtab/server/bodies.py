@@ -34,13 +34,13 @@ class Uploads:
         limits = self._limits
         if (encoding := request.headers.get("content-encoding", "identity")) != "identity":
             raise RequestError(f"a body in the encoding {brief(encoding)} is not supported", status=415)
-        limits.hold("body_bytes", int(request.headers.get("content-length", 0)), "the body has {} bytes", status=413)
+        limits.enforce("body_bytes", int(request.headers.get("content-length", 0)), "the body has {} bytes", status=413)
         try:
             async with asyncio.timeout(limits.stall_seconds):
                 async for chunk in request.stream():
                     data += chunk
                     self._held += len(chunk)
-                    limits.hold("body_bytes", len(data), "the body has {} bytes or more", status=413)
+                    limits.enforce("body_bytes", len(data), "the body has {} bytes or more", status=413)
                     if self._held > max(limits.held_bytes, len(data)):
                         raise OverloadedError(f"too many large requests are unfinished ({flag_for('held_bytes')})")
         except TimeoutError:
@@ -83,7 +83,7 @@ def parse(data: bytearray, limits: Limits) -> Parsed:
     if not isinstance(fields, dict):
         raise RequestError(f"the body must be a JSON object, not {brief(fields)}")
     if text.count("[") + text.count("{") > limits.json_depth:
-        limits.hold("json_depth", nesting(fields), "the body is nested {} levels deep")
+        limits.enforce("json_depth", nesting(fields), "the body is nested {} levels deep")
     return Parsed(fields, not_finite)
 
 

@@ -23,6 +23,7 @@ from trimtab.core.precedence import refuse_warnings
 from trimtab.errors import ContextLengthError, RequestError, TrimtabError, UnavailableError, brief
 from trimtab.server.backend import Backend, Batch, weight
 from trimtab.server.bodies import Parsed, parse
+from trimtab.server.encoding import encode_in_pieces
 from trimtab.server.metrics import CLIENT_GONE, Record
 from trimtab.server.recording import REPLAY_HEADER, RecordedRequest, as_replay
 from trimtab.server.service import Service
@@ -141,12 +142,14 @@ class Exchange:
 
     async def _reply_with(self, outcome: Outcome, served: ServedModel) -> None:
         assert not isinstance(outcome, Call | EmbeddingCall)
+        large = isinstance(outcome, Work)
         if isinstance(outcome, Work):
             outcome = await asyncio.to_thread(outcome.run)
         elif isinstance(outcome, Unloading):
             await self._service.models.unload(served.name)
             outcome = outcome.reply
-        await self._respond_json(200, encoded(compact(outcome | self._added if self._added else outcome)))
+        reply = outcome | self._added if self._added else outcome
+        await self._respond_json(200, await _json_of(lambda: reply, large=large))
 
     async def _run(self, backend: Backend, call: Call | EmbeddingCall, path: str, fields: Json) -> None:
         """A replay is answered with what would have been recorded."""
@@ -190,11 +193,8 @@ class Exchange:
         if self._transcript:
             self._transcript.see_embeddings(embeddings)
         self._added["system_fingerprint"] = backend.served.fingerprint
-
-        def encode() -> bytes:
-            return encoded(compact(call.reply(embeddings) | self._added))
-
-        await self._respond_json(200, await _maybe_in_thread(encode, embeddings.vectors.size > _INLINE_TOKENS))
+        large = embeddings.vectors.size > _INLINE_TOKENS
+        await self._respond_json(200, await _json_of(lambda: call.reply(embeddings) | self._added, large=large))
 
     async def _generate(self, backend: Backend, call: Call) -> None:
         async with aclosing(backend.generate(call)) as batches:
@@ -217,18 +217,18 @@ class Exchange:
             for index, event in seen(batch):
                 events[index].append(event)
                 held += weight(event)
-            self._service.limits.hold("reply_tokens", held, "the reply has grown to {} tokens, so stream it")
+            self._service.limits.enforce("reply_tokens", held, "the reply has grown to {} tokens, so stream it")
 
-        def encode() -> bytes:
-            return encoded(compact(call.reply.whole([Result.of(each) for each in events])))
+        def whole() -> object:
+            return call.reply.whole([Result.of(each) for each in events])
 
-        await self._respond_json(200, await _maybe_in_thread(encode, held > _INLINE_TOKENS))
+        await self._respond_json(200, await _json_of(whole, large=held > _INLINE_TOKENS))
 
     async def _stream(self, call: Call, batches: AsyncIterator[Batch], seen: Callable[[Batch], Batch]) -> None:
         reply = call.reply
 
         def encode(batch: Batch) -> bytes:
-            return encoded("".join(chunk for index, event in batch for chunk in reply.chunks(index, event)))
+            return b"".join(encoded(chunk) for index, event in batch for chunk in reply.chunks(index, event))
 
         async for batch in batches:
             batch = seen(batch)
@@ -283,6 +283,12 @@ def _advice(error: TrimtabError) -> dict[str, str]:
     if error.retry_after is not None:
         return {"retry-after": str(error.retry_after)}
     return {"www-authenticate": "Bearer"} if error.status == 401 else {}
+
+
+async def _json_of(make: Callable[[], object], *, large: bool) -> bytes:
+    if large:
+        return await asyncio.to_thread(lambda: encode_in_pieces(make()))
+    return encoded(compact(make()))
 
 
 async def _maybe_in_thread(work: Callable[[], T], large: bool) -> T:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -11,6 +11,8 @@ from trimtab.core.request import Chat, Request
 from trimtab.errors import OverloadedError, RequestError, bad_field
 from trimtab.knobs import CONSTRAINTS, Knobs
 from trimtab.knobs.knobs import ID_KNOBS
+
+_LIMITS_OF_TEXT_LISTS = {"stop": "stops", "dry_sequence_breakers": "stops", "banned_phrases": "phrases"}
 
 
 def _limit(default: int, counts: str) -> Any:
@@ -44,12 +46,14 @@ class Limits:
 
     def __post_init__(self) -> None:
         for limit in fields(self):
-            if type(value := getattr(self, limit.name)) is not int or value < 1:
+            value = getattr(self, limit.name)
+            if type(value) is not int or value < 1:
                 raise bad_field(flag_for(limit.name), value, "must be an integer ≥ 1")
 
-    def hold(self, name: str, size: int, what: str, *, param: str | None = None, status: int = 400) -> None:
+    def enforce(self, name: str, size: int, what: str, *, param: str | None = None, status: int = 400) -> None:
         """Raise if `size` is past the named limit. `what` says the size, as in "stop has {} entries"."""
-        if size > (most := getattr(self, name)):
+        most = getattr(self, name)
+        if size > most:
             message = f"{what.format(size)}; this server's limit is {most} ({flag_for(name)})"
             raise RequestError(message, param=param, code="limit_exceeded", status=status)
 
@@ -60,40 +64,52 @@ class Limits:
             raise OverloadedError(f"the queue is full, at {self.queue} prompts ({flag_for('queue')})")
 
     def check(self, requests: Sequence[Request]) -> None:
-        for knobs in {id(request.knobs): request.knobs for request in requests}.values():
-            for each in (knobs, *map(knobs.for_stage, knobs.stages)):
-                for knob, name, size, what in _sizes(each):
-                    spelt = each.spelling(knob)
-                    self.hold(name, size, f"{spelt} {what}", param=spelt)
-        self.hold("choices", sum(request.knobs.n for request in requests), "the request has {} choices", param="n")
-        for chat in (request.prompt for request in requests if isinstance(request.prompt, Chat)):
-            self.hold("messages", len(chat.messages), "the chat has {} messages", param="messages")
-            if chat.tools:
-                self.hold("grammar_size", len(json.dumps(chat.tools.tools)), "tools have {} characters", param="tools")
+        distinct_knobs = {id(request.knobs): request.knobs for request in requests}  # Prompts often share theirs.
+        for knobs in distinct_knobs.values():
+            self._check_knobs(knobs)
+            for stage in knobs.stages:
+                self._check_knobs(knobs.for_stage(stage))
+        choices = sum(request.knobs.n for request in requests)
+        self.enforce("choices", choices, "the request has {} choices", param="n")
+        for request in requests:
+            if isinstance(request.prompt, Chat):
+                self._check_chat(request.prompt)
+
+    def _check_knobs(self, knobs: Knobs) -> None:
+        def enforce(limit: str, knob: str, size: int, what: str) -> None:
+            spelt = knobs.spelling(knob)
+            self.enforce(limit, size, f"{spelt} {what}", param=spelt)
+
+        enforce("n", "n", knobs.n, "asks for {} choices")
+        for knob, limit in _LIMITS_OF_TEXT_LISTS.items():
+            texts = getattr(knobs, knob)
+            enforce(limit, knob, len(texts), "has {} entries")
+            enforce("stop_length", knob, max(map(len, texts), default=0), "has an entry of length {}")
+        for knob in ID_KNOBS:
+            enforce("token_ids", knob, len(getattr(knobs, knob) or ()), "has {} entries")
+        for knob in CONSTRAINTS:
+            value = getattr(knobs, knob)
+            if value is not None:
+                text = value if isinstance(value, str) else json.dumps(value)
+                enforce("grammar_size", knob, len(text), "has {} characters")
+
+    def _check_chat(self, chat: Chat) -> None:
+        self.enforce("messages", len(chat.messages), "the chat has {} messages", param="messages")
+        if chat.tools:
+            self.enforce("grammar_size", len(json.dumps(chat.tools.tools)), "tools have {} characters", param="tools")
 
 
 def flag_for(limit: str) -> str:
     return f"--limit-{limit.replace('_', '-')}"
 
 
-def _sizes(knobs: Knobs) -> Iterator[tuple[str, str, int, str]]:
-    """Each knob that can be large: its name, its limit's name, its size, and words for that."""
-    yield "n", "n", knobs.n, "asks for {} choices"
-    for knob, name in (("stop", "stops"), ("dry_sequence_breakers", "stops"), ("banned_phrases", "phrases")):
-        texts = getattr(knobs, knob)
-        yield knob, name, len(texts), "has {} entries"
-        yield knob, "stop_length", max(map(len, texts), default=0), "has an entry of length {}"
-    for knob in ID_KNOBS:
-        yield knob, "token_ids", len(getattr(knobs, knob) or ()), "has {} entries"
-    for knob in CONSTRAINTS:
-        if (value := getattr(knobs, knob)) is not None:
-            yield knob, "grammar_size", len(value if isinstance(value, str) else json.dumps(value)), "has {} characters"
-
-
 def nesting(value: object) -> int:
     """How many containers deep JSON goes."""
-    depth, level = 0, [value]
-    while containers := [each for each in level if type(each) in (list, dict)]:
+    depth = 0
+    level = [value]
+    while containers := [item for item in level if isinstance(item, (list, dict))]:
         depth += 1
-        level = [item for each in containers for item in (each.values() if isinstance(each, dict) else each)]  # type: ignore[attr-defined]
+        level = []
+        for container in containers:
+            level += container.values() if isinstance(container, dict) else container
     return depth

@@ -103,7 +103,9 @@ class LocalBackend:
                 )
                 if request.echo:
                     echoed += len(plan.prompt) * plan.knobs.n * (1 + (plan.knobs.logprobs or 0))
-                    self._limits.hold("reply_tokens", echoed, "the echo would hold {} tokens and alternatives, or more")
+                    self._limits.enforce(
+                        "reply_tokens", echoed, "the echo would hold {} tokens and alternatives, or more"
+                    )
         finally:
             self._planning.remove(len(requests))
         return plans
@@ -162,7 +164,7 @@ class _Inbox:
             self._ended += 1
             return self._ended == len(self.jobs)
         if self._streaming:
-            self._limits.hold("unread_tokens", self._weight, "the stream's reader is {} tokens behind", status=408)
+            self._limits.enforce("unread_tokens", self._weight, "the stream's reader is {} tokens behind", status=408)
         self._batch.append((index, item))
         if isinstance(item, Start):
             return True  # An echo comes all at once, however quick the reader is, and has a limit of its own.

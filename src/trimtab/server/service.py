@@ -30,7 +30,7 @@ class Service:
         self.metrics = Metrics(self.models.gauges, by_model=len(self.models.listing()) > 1)
         self.uploads = Uploads(self.limits)
         store = Store(self.limits.stored_bytes) if self.stores_responses else None
-        self.host = Host(self.limits.hold, self.models.listing, store)
+        self.host = Host(self.limits.enforce, self.models.listing, store)
         self.draining = False
         self.generating: set[asyncio.Task[None]] = set()
 
