@@ -59,6 +59,7 @@ class Embedder:
         self.context = engine.context
         self.dimensions = engine.dimensions
         self.setup = engine_setup(engine.info, engine.runtime, engine.context)
+        self.setup["repeatability"] = "batch-invariant" if engine.batch_size == 1 else "none"
         self._lock = threading.Lock()
         self._closed = False
         self._has_end_marker = engine.tokenize("a")[-1:] == engine.tokenize("")[-1:]

@@ -24,6 +24,7 @@ TRAFFIC = [
     ("/v1/chat/completions", {"messages": HI, "stream": True}),
     ("/v1/chat/completions", {"messages": HI, "tools": TOOLS, "tool_choice": "required", "max_tokens": 30}),
     ("/v1/completions", {"prompt": ["Rain", "Snow falls"], "n": 2, "min_p": 0.05}),
+    ("/v1/messages", {"messages": HI, "max_tokens": 6, "stream": True}),
     ("/v1/responses", {"input": "Hi", "temperature": 1.2}),
     ("/api/generate", {"prompt": "Why?", "options": {"seed": 5, "temperature": 1.2}}),
     ("/completion", {"prompt": "One, two", "dry_multiplier": 0.8, "seed": -1}),
@@ -73,7 +74,7 @@ def test_mixed_traffic_on_real_models_replays_after_a_restart_and_a_new_preset_i
         process.terminate()
         assert process.wait() == 0
     status, out, _ = replay("--slots", 1)
-    assert (status, out.splitlines()[-1]) == (0, "10 of 10 requests are identical.")
+    assert (status, out.splitlines()[-1]) == (0, "11 of 11 requests are identical.")
 
     (tmp_path / "hot.yaml").write_text("temperature: 3\nmax_tokens: 6")
     status, out, _ = replay(last["id"], "--preset", tmp_path / "hot.yaml")
@@ -140,6 +141,14 @@ def test_a_reply_whose_client_left_is_compared_as_far_as_it_went(server, replay,
         client.engine.delay = 0
         assert replay("--server", client.base_url).status == 0
     assert len((tmp_path / "traffic.jsonl").read_text().splitlines()) == 3  # The replay is not recorded.
+
+
+def test_a_turn_that_continues_a_stored_response_replays_without_the_store(server, replay):
+    with server(record=True) as client:
+        first = client.post("/v1/responses", json={"input": "a"}).json()
+        second = client.post("/v1/responses", json={"input": "b", "previous_response_id": first["id"]}).json()
+    with server() as client:
+        assert replay(second["id"], "--server", client.base_url).out.endswith("1 of 1 requests are identical.\n")
 
 
 def test_no_key_is_recorded(server, replay, tmp_path, monkeypatch):

@@ -94,6 +94,8 @@ class Call:
     requests: Sequence[Request]
     reply: Reply
     stream: bool = False
+    # If the body refers to what the server has stored: fields that replace its own, so that any server can replay it.
+    recalled: Json = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

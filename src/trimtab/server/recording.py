@@ -66,7 +66,9 @@ class RecordedRequest:
     @classmethod
     def of(cls, request_id: str, path: str, body: Json, call: Call | EmbeddingCall, served: ServedModel) -> Self:
         now = datetime.now(UTC).isoformat(timespec="milliseconds")
-        return cls(request_id, now, path, body, served.name, call.reply.id if isinstance(call, Call) else None)
+        if isinstance(call, Call):
+            return cls(request_id, now, path, body | call.recalled, served.name, call.reply.id)
+        return cls(request_id, now, path, body, served.name)
 
     def see(self, index: int, event: Event) -> None:
         if isinstance(event, Start):

@@ -81,9 +81,9 @@ def respond(body: Body, served: ServedModel) -> Call:
     effort = fields.get("reasoning", {}).get("effort")
     chat = Chat(messages, toolset, {"reasoning_effort": effort} if effort else {})
     keeper = partial(keep, store, conversation=conversation) if store and fields.get("store", True) else None
-    return Call(
-        parsed.requests([chat]), ResponseReply(served.name, body.fields, origins, keeper), fields.get("stream", False)
-    )
+    reply = ResponseReply(served.name, body.fields, origins, keeper)
+    recalled = {"input": conversation, "previous_response_id": None}
+    return Call(parsed.requests([chat]), reply, fields.get("stream", False), recalled)
 
 
 def _conversation(fields: ResponsesBody, served: ServedModel) -> list[Json]:
