@@ -111,7 +111,7 @@ class Exchange:
                 if isinstance(outcome, Call | EmbeddingCall):
                     await self._run(backend, outcome, route.path, parsed.fields)
                 else:
-                    await self._reply_with(outcome, backend.served)
+                    await self._reply_with(outcome, backend.served, large=large)
 
     def _handle(self, route: Route, parsed: Parsed, served: ServedModel) -> Outcome:
         body = Body(parsed.fields, served.stages)
@@ -140,11 +140,11 @@ class Exchange:
         names = (fields.get("user"), fields.get("safety_identifier"), in_metadata)
         return hashlib.sha256(ascii((client and client.host, *names)).encode()).hexdigest()
 
-    async def _reply_with(self, outcome: Outcome, served: ServedModel) -> None:
+    async def _reply_with(self, outcome: Outcome, served: ServedModel, *, large: bool = False) -> None:
         assert not isinstance(outcome, Call | EmbeddingCall)
-        large = isinstance(outcome, Work)
         if isinstance(outcome, Work):
             outcome = await asyncio.to_thread(outcome.run)
+            large = True
         elif isinstance(outcome, Unloading):
             await self._service.models.unload(served.name)
             outcome = outcome.reply
