@@ -5,7 +5,7 @@ INSTALL := $(BIN)/pip install --disable-pip-version-check --quiet --constraint c
 LLAMA ?= $(if $(wildcard .venv/llama-stock),stock,edited)
 NATIVE := $(wildcard $(addprefix src/trimtab/engines/llamacpp/native/,*.cmake *.h))
 
-.PHONY: serve test lint test-oldest test-peers test-processors test-vllm test-gpu sweep bench docs constraints
+.PHONY: serve test lint test-oldest test-peers test-processors test-trained test-vllm test-gpu sweep bench docs constraints
 
 serve: .venv/llama-$(LLAMA)  ## Serve MODEL (by default a small one) with the flags in ARGS.
 	$(BIN)/trimtab serve $(MODEL) $(ARGS)
@@ -29,6 +29,9 @@ test-peers: .venv/tested  ## Against real llama-server, Ollama, Chromium and age
 
 test-processors: .venv/tested  ## The edited kernels on Arm, under QEMU, and on older x86.
 	$(BIN)/pytest -m processors -o faulthandler_timeout=0 $(ARGS)
+
+test-trained: .venv/tested  ## Tools, infill and reasoning on trained models, which it fetches (7 GB) and converts.
+	$(BIN)/pytest -m trained -o faulthandler_timeout=0 $(ARGS)
 
 test-vllm: .peers/vllm-installed  ## The plug-in and the gateway against real vLLM, on the CPU.
 	$(BIN)/pytest -m vllm -o faulthandler_timeout=0 $(ARGS)

@@ -13,7 +13,7 @@ from typing import Any, Self, TypeAlias, overload
 import numpy as np
 
 from trimtab.aio import AsyncStream, async_results_of
-from trimtab.apis.transformers import model_defaults
+from trimtab.apis.model_defaults import model_defaults
 from trimtab.backends.local.drafts.drafter import Drafter
 from trimtab.backends.local.job import Job
 from trimtab.backends.local.plan import Planner
@@ -81,7 +81,7 @@ class Model:
         self.planner = Planner(
             tokenizer,
             engine.context,
-            preset.over(model_defaults(info.generation_config)),
+            preset.over(model_defaults(info.generation_config, info.sampling)),
             chat,
             InfillBuilder(self.infill_template, tokenizer) if self.infill_template else None,
             strict,

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 import trimtab
 from tests.apis.wire import ASK, TOOLS
 from trimtab import KnobError, Knobs, RequestError
+from trimtab.apis.model_defaults import model_defaults
 from trimtab.apis.registry import DIALECTS
-from trimtab.apis.transformers import model_defaults
 from trimtab.apis.writing import write_request
 from trimtab.core.request import Request
 from trimtab.knobs.steps import DEFAULT_ORDER

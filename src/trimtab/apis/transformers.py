@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -21,11 +20,8 @@ from trimtab.apis.values import (
     TEMPERATURE_IF_SAMPLING,
     default_length,
 )
-from trimtab.errors import KnobError
 from trimtab.knobs import Knobs
-from trimtab.knobs.names import parse_key
 
-_log = logging.getLogger(__name__)
 _DEFAULT_LENGTH = 20
 
 
@@ -129,17 +125,3 @@ TRANSFORMERS = CONFIG.with_rows(
     fixed={"include_stop": True},
 )
 API = Api(targets=(TRANSFORMERS,), readers=readers_for(TRANSFORMERS, TRANSFORMERS))
-
-
-def model_defaults(config: Mapping[str, Any]) -> Knobs:
-    """Only what a model's file really sets. A value that cannot be honoured is left out, with a warning."""
-    # How many choices is the caller's to say, and a key such as `talker_top_k` is for a part that is not served.
-    left_out = {"num_return_sequences", *(key for key in config if (parsed := parse_key(key)) and parsed.stage)}
-    values = {key: value for key, value in config.items() if key not in left_out}
-    while True:
-        try:
-            return CONFIG.read(values).knobs
-        except KnobError as error:
-            _log.warning("Ignoring some of the model's own settings: %s", error)
-            kept = {key: value for key, value in values.items() if all(key != fault.key for fault in error.faults)}
-            values = kept if len(kept) < len(values) else {}

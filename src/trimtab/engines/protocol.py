@@ -80,6 +80,7 @@ class ModelInfo:
     chat_template: str | None = None
     template_tokens: Mapping[str, str] = field(default_factory=dict)  # Such as "bos_token", for the template.
     generation_config: Mapping[str, Any] = field(default_factory=dict)  # Under transformers' names.
+    sampling: Mapping[str, Any] = field(default_factory=dict)  # A GGUF file's own, under llama-server's names.
     files: tuple[Path, ...] = field(default=(), compare=False)  # Those of the weights.
 
     @property

@@ -16,25 +16,13 @@ from typing import Any
 
 import llama_cpp
 
+from trimtab.engines.llamacpp.sampling_keys import sampling_fields
 from trimtab.engines.protocol import ModelInfo
 from trimtab.errors import EmbeddingModelError, ModelError, UnavailableError, UnsupportedModelError
 from trimtab.text.tokenizer import Tokenizer
 
 llama: Any = llama_cpp  # Its annotations describe Python values, where ctypes takes and gives pointers.
 GENERATION_CONFIG_KEY = "trimtab.generation_config"  # An import's generation_config.json.
-_SAMPLING_KEYS = {
-    "temp": "temperature",
-    "top_k": "top_k",
-    "top_p": "top_p",
-    "min_p": "min_p",
-    "xtc_probability": "xtc_probability",
-    "xtc_threshold": "xtc_threshold",
-    "penalty_last_n": "penalty_window",
-    "penalty_repeat": "repetition_penalty",
-    "mirostat": "mirostat",
-    "mirostat_tau": "mirostat_tau",
-    "mirostat_eta": "mirostat_eta",
-}
 _ERROR_LEVEL = 4
 _FOLDERS = re.compile(r"(?<![\w.])(?:[A-Za-z]:)?[/\\](?:[^\s/\\]+[/\\])+")
 _log = logging.getLogger(__name__)
@@ -89,13 +77,16 @@ class Weights:
     """Freed by `close`, after which the tokenizer can no longer encode."""
 
     def __init__(self, files: Sequence[Path], device: str = "cpu", *, repack: bool = True, vocab_only: bool = False):
-        self._name, self.on_gpu = files[0].name, wants_gpu(device)
+        self.on_gpu = wants_gpu(device)
+        self._name = files[0].name
         self._files = tuple(files)
         params = llama.llama_model_default_params()
-        params.vocab_only, params.use_extra_bufts = vocab_only, repack
+        params.vocab_only = vocab_only
+        params.use_extra_bufts = repack
         params.n_gpu_layers = -1 if self.on_gpu else 0
         if index := device.partition(":")[2]:
-            params.split_mode, params.main_gpu = llama.LLAMA_SPLIT_MODE_NONE, int(index)
+            params.split_mode = llama.LLAMA_SPLIT_MODE_NONE
+            params.main_gpu = int(index)
         paths = (ctypes.c_char_p * len(files))(*map(os.fsencode, files))
         forget_errors()
         self.handle = llama.llama_model_load_from_splits(paths, len(files), params)
@@ -133,7 +124,8 @@ class Weights:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        vocab, count = self._vocab, self.vocab_size
+        vocab = self._vocab
+        count = self.vocab_size
         control = llama.LLAMA_TOKEN_ATTR_CONTROL | llama.LLAMA_TOKEN_ATTR_UNKNOWN
         special = [token for token in range(count) if llama.llama_vocab_get_attr(vocab, token) & control]
         # llama.cpp guesses further end tokens from their names. An import knows the real ones.
@@ -152,8 +144,6 @@ class Weights:
 
     @cached_property
     def info(self) -> ModelInfo:
-        sampling = {knob: self.metadata(f"general.sampling.{key}") for key, knob in _SAMPLING_KEYS.items()}
-        config = {knob: json.loads(value) for knob, value in sampling.items() if value}
         ids = {"bos_token": llama.llama_vocab_bos(self._vocab), "eos_token": llama.llama_vocab_eos(self._vocab)}
         description = _read_text(lambda *into: llama.llama_model_desc(self.handle, *into)) or ""
         return ModelInfo(
@@ -167,15 +157,22 @@ class Weights:
                 for name, token in ids.items()
                 if token >= 0
             },
-            generation_config=config | json.loads(self.metadata(GENERATION_CONFIG_KEY) or "{}"),
+            generation_config=json.loads(self.metadata(GENERATION_CONFIG_KEY) or "{}"),
+            sampling=sampling_fields(self.metadata, self._suppressed_tokens()),
             files=self._files,
         )
 
     def metadata(self, key: str) -> str | None:
         return _read_text(lambda *into: llama.llama_model_meta_val_str(self.handle, key.encode(), *into))
 
+    def _suppressed_tokens(self) -> list[int]:
+        count = ctypes.c_int32()
+        tokens = llama.llama_vocab_get_suppress_tokens(self._vocab, ctypes.byref(count))
+        return list(tokens[: count.value]) if count.value else []
+
     def _pieces(self, count: int) -> list[bytes]:
-        pieces, buffer = [], ctypes.create_string_buffer(128)
+        pieces = []
+        buffer = ctypes.create_string_buffer(128)
         for token in range(count):
             while (size := llama.llama_token_to_piece(self._vocab, token, buffer, len(buffer), 0, True)) < 0:
                 buffer = ctypes.create_string_buffer(-size)
