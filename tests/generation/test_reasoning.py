@@ -75,8 +75,9 @@ def test_each_stage_has_its_own_knobs(scripted):
 
 
 def test_a_constraint_is_for_the_answer_only(thinker):
-    result = thinker.chat(HI, Knobs(choice=["No, thanks"]))
+    result = thinker.chat(HI, Knobs(choice=["No, thanks"], logprobs=0))
     assert (result.reasoning, result.text) == ("Let me see", "No, thanks")
+    assert "</think>\n\nNo" in thinker.engine.text_in()  # The model has had its blank line.
 
 
 def test_a_constrained_reply_answers_where_it_would_have_ended(thinker):

@@ -23,14 +23,15 @@ from trimtab.sampling.tables import TokenTables
 from trimtab.sampling.trace import Trace
 from trimtab.text.tools import REQUIRED
 
-_MOST_LEADING_BLANKS = 2  # Tokens that may come before the marker that opens reasoning.
+_MOST_BLANKS = 2  # Tokens that may come before reasoning, or between it and a constrained answer.
 
 
 class _Phase(Enum):
-    """Each has a sampler of its own, but for the first two, which share one."""
+    """Each has a sampler of its own, but for the first three, which share one."""
 
     UNDECIDED = auto()  # The model may yet write the marker that opens its reasoning.
     REASONING = auto()
+    GAP = auto()  # Between reasoning and a constrained answer.
     ANSWER = auto()
     CALLS = auto()  # The model has opened a call, and a grammar holds it to the end of the reply.
     ARGUMENTS = auto()  # The same for one call's arguments, in a form that is not the model's own.
@@ -194,7 +195,11 @@ class Sequence:
         """Change the phase, if the text that is written calls for it."""
         self._notice_reasoning()
         if self._phase is _Phase.REASONING and not self.writer.in_reasoning:
-            self._begin_answer(self.plan.grammar)
+            if self.plan.knobs.constraint:
+                self._phase = _Phase.GAP
+                self._guard = None
+            else:
+                self._begin_answer(self.plan.grammar)
         calls = self.plan.optional_calls
         if calls is None or (opening := self.writer.take_call_opening()) is None or self._phase is not _Phase.ANSWER:
             return
@@ -215,6 +220,8 @@ class Sequence:
             self._draw_undecided(logits)
         elif self._phase is _Phase.REASONING and self._must_close(logits):
             self._close_reasoning(logits)
+        elif self._phase is _Phase.GAP:
+            self._draw_in_gap(logits)
         else:
             self._draw_next(logits, self._held_back() if self.plan.taken_back else ())
 
@@ -226,7 +233,7 @@ class Sequence:
         draw = self._sampler.draw(logits)
         piece = self._text_of([draw.token])
         text = (written + piece).lstrip()
-        may_lead = bool(text) or len(self.tokens) < _MOST_LEADING_BLANKS
+        may_lead = bool(text) or len(self.tokens) < _MOST_BLANKS
         if piece and may_lead and (marker.startswith(text) or text.startswith(marker)):
             self._append(draw.token, draw, silent=not text and self.plan.constrained)
             self._force(())
@@ -242,6 +249,16 @@ class Sequence:
         # The answer must not take up the marker after all. A mere "<" may begin anything, though.
         is_telling = bool(written) or len(rest) == 1 or rest[0] in self.plan.tokenizer.special
         self._draw_next(logits, rest[:1] if is_telling and not grammar else ())
+
+    def _draw_in_gap(self, logits: Logits) -> None:
+        """A model is trained to leave a blank line after its reasoning, and answers worse if a grammar forbids that."""
+        best = int(logits.argmax())
+        text = self._text_of([best])
+        if text and not text.strip(b"\n") and self.writer.answer_count < _MOST_BLANKS and self._room() > 1:
+            self._accept(best, logits, silent=True)
+        else:
+            self._begin_answer(self.plan.grammar)
+            self._draw_next(logits, ())
 
     def _grammar_after(self, tokens: list[int]) -> Grammar | None:
         """Blank tokens were kept out of the text, so they count only where a call begins with them."""
@@ -315,7 +332,7 @@ class Sequence:
                 self._accept(token, rows[index] if rows is not None else None)
         self._check_ends()
 
-    def _accept(self, token: int, logits: Logits | None) -> None:
+    def _accept(self, token: int, logits: Logits | None, *, silent: bool = False) -> None:
         assert self._sampler is not None
         knobs = self.plan.knobs
         scores: Logprobs | None = None
@@ -326,7 +343,7 @@ class Sequence:
         if logits is not None and knobs.trace:
             trace = self._sampler.trace(logits, knobs.trace)
         self._sampler.accept(token)
-        self._append(token, Draw(token, scores, trace))
+        self._append(token, Draw(token, scores, trace), silent=silent)
 
     # Writing, and ending.
 
