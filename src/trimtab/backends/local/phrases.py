@@ -24,7 +24,7 @@ class Phrases:
     """One stage's phrases, which its choices share."""
 
     def __init__(self, phrases: Sequence[str], index: PieceIndex) -> None:
-        encoded = [phrase.encode() for phrase in phrases]
+        encoded = {phrase.encode() for phrase in phrases}  # A short one is in much of the vocabulary.
         self.patterns, self._index = Patterns(encoded), index
         self._holding = {token for phrase in encoded for token in index.holding(phrase)}
 
