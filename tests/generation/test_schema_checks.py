@@ -80,6 +80,22 @@ def test_a_value_that_fails_is_drawn_again(scripted, schema, wanted):
     assert "".join(delta.text for delta in model.stream_chat(HI, knobs)) == result.text
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_drafts_change_nothing(scripted, seed):
+    knobs = Knobs(json_schema=record("a", "b", a=SET, b=SET), seed=seed, temperature=3, max_tokens=150)
+    wanted = '{"a": ["oak", "elm", "oak", "elm"], "b": ["oak", "elm", "oak", "elm"]}'
+    messages = [{"role": "user", "content": wanted}]
+    drafted, plain = (wanting(scripted(batch_invariant=True, draft=draft), wanted) for draft in ("lookup", "off"))
+    assert drafted.chat(messages, knobs).text == plain.chat(messages, knobs).text
+
+
+def test_a_failure_deep_in_a_recursive_union_is_found_at_once(scripted):
+    branches = [record(k={"$ref": "#"}, **{name: INTEGER}) for name in "abc"]
+    wanted = '{"k": ' * 30 + '["a", "a"]' + "}" * 30
+    text = wanting(scripted(), wanted).chat(HI, json_schema={"anyOf": [*branches, SET]}, temperature=0).text
+    assert text.startswith('{"k": ' * 30 + '["a", "') and text != wanted
+
+
 def test_a_valid_value_costs_no_redraw(scripted):
     model = wanting(scripted(), '["oak", "elm"]')
     assert model.chat(HI, json_schema=SET, temperature=0).text == '["oak", "elm"]'

@@ -10,7 +10,7 @@ import torch
 from tests.sampling.cases import random_knobs, random_row
 from trimtab import BatchSamplingError, Knobs, Sampler, SamplingError, sample_batch
 from trimtab.errors import BadLogitsError
-from trimtab.sampling.helpers import on_threads
+from trimtab.sampling.threads import on_threads
 
 AFTER_A_FORK = """
 import os, numpy, trimtab

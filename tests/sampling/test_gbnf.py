@@ -7,7 +7,7 @@ import pytest
 
 from tests.sampling.cases import accepts
 from trimtab import KnobError, Knobs
-from trimtab.constraints import lexemes, trial
+from trimtab.constraints import lexemes, preflight
 from trimtab.constraints.gbnf import to_lark
 from trimtab.constraints.grammar import compile_grammar
 
@@ -51,7 +51,7 @@ def random_expression(rng, names, depth):
 
 @pytest.mark.parametrize("count", [150, pytest.param(3000, marks=pytest.mark.sweep)])
 def test_random_grammars_take_exactly_their_texts(count, tokenizer, monkeypatch):
-    monkeypatch.setattr(trial, "is_affordable", lambda *_: True)
+    monkeypatch.setattr(preflight, "is_affordable", lambda *_: True)
     compared = 0
     for seed in range(count):
         rng = random.Random(seed)

@@ -1,13 +1,14 @@
 """The notations, what is refused, and the bounds on compiling."""
 
 import gc
+import sys
 import weakref
 
 import pytest
 
 from tests.sampling.cases import accepts
-from trimtab import KnobError, Knobs, Sampler, SamplingError, Tokenizer
-from trimtab.constraints import grammar, trial
+from trimtab import KnobError, Knobs, Sampler, SamplingError, Tokenizer, TrimtabError
+from trimtab.constraints import grammar, preflight
 from trimtab.constraints.grammar import compile_grammar
 
 NESTED = """
@@ -108,22 +109,29 @@ def test_a_runaway_forced_text_fails_its_own_sampler(tokenizer, rule):
                 sampler.accept(token)
 
 
+@pytest.mark.parametrize("executable", ["missing", "false"])
+def test_a_preflight_that_cannot_start_is_one_of_our_errors(tokenizer, monkeypatch, executable):
+    monkeypatch.setattr(sys, "executable", executable)
+    with pytest.raises(TrimtabError, match="no process could be started"):
+        compile_grammar(Knobs(regex=executable), tokenizer)
+
+
 @pytest.fixture
-def trials(monkeypatch):
+def preflights(monkeypatch):
     tried = []
-    monkeypatch.setattr(trial, "is_affordable", lambda source, *_: tried.append(source) is None)
+    monkeypatch.setattr(preflight, "is_affordable", lambda source, *_: tried.append(source) is None)
     return tried
 
 
 @pytest.mark.parametrize(("bound", "most", "count"), [("CACHED_GRAMMARS", 2, 4), ("CACHED_SECONDS", 0, 6)])
-def test_the_cache_drops_the_least_recently_used(tokenizer, monkeypatch, trials, bound, most, count):
+def test_the_cache_drops_the_least_recently_used(tokenizer, monkeypatch, preflights, bound, most, count):
     monkeypatch.setattr(grammar, bound, most)
     for letter in "aabacab":
         compile_grammar(Knobs(regex=bound + letter), tokenizer)
-    assert len(trials) == count
+    assert len(preflights) == count
 
 
-def test_the_cache_goes_with_its_tokenizer(trials):
+def test_the_cache_goes_with_its_tokenizer(preflights):
     tokenizer = Tokenizer([b"a", b"<end>"], lambda text, _: [0] * len(text), end_tokens=[1])
     compile_grammar(Knobs(regex="a+"), tokenizer)
     held = weakref.ref(tokenizer)

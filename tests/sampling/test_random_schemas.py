@@ -7,7 +7,7 @@ import jsonschema
 import pytest
 
 from trimtab import KnobError, Knobs
-from trimtab.constraints import trial
+from trimtab.constraints import preflight
 from trimtab.constraints.grammar import compile_grammar
 
 KEYS = ["a", "b", "c"]
@@ -83,7 +83,7 @@ def meets_a_dead_end(grammar, rng):
 
 @pytest.mark.parametrize("count", [100, pytest.param(3000, marks=pytest.mark.sweep)])
 def test_nothing_invalid_gets_through_and_little_that_is_valid_is_lost(count, tokenizer, monkeypatch):
-    monkeypatch.setattr(trial, "is_affordable", lambda *_: True)
+    monkeypatch.setattr(preflight, "is_affordable", lambda *_: True)
     valid = lost = 0
     for seed in range(count):
         rng = random.Random(seed)

@@ -15,7 +15,7 @@ from weakref import WeakKeyDictionary, WeakMethod
 
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
-from trimtab.constraints import trial
+from trimtab.constraints import preflight
 from trimtab.constraints.gbnf import literal as literal
 from trimtab.constraints.parts import GrammarError as GrammarError
 from trimtab.constraints.parts import Part as Part
@@ -97,7 +97,7 @@ def compile_parts(
             "such as that of trimtab.load or trimtab serve"
         )
     matcher = compiled.matcher
-    if prefix:  # It changes with every keystroke and can do no harm, so it gets no trial and no place in the cache.
+    if prefix:  # It changes with every keystroke and can do no harm, so it gets no preflight and no place in the cache.
         root, *others = compiled.parts
         after_prefix = {"lark_grammar": f"start: {literal(prefix)} @healed"}
         matcher = compiler.compile([after_prefix, root | {"name": "healed"}, *others])
@@ -134,16 +134,16 @@ class _Compiler:
 
     def compile(self, parts: list[Part]) -> LLMatcher:
         try:
-            matcher = LLMatcher(self.vocabulary, _source(parts), log_level=0, limits=trial.LIMITS)
+            matcher = LLMatcher(self.vocabulary, _source(parts), log_level=0, limits=preflight.LIMITS)
         except ValueError as error:
             raise GrammarError(describe(str(error))) from None
-        if fault := trial.fault_of(matcher):
+        if fault := preflight.fault_of(matcher):
             raise GrammarError(describe(fault))
         return matcher
 
     def _compile_if_affordable(self, parts: list[Part], seconds: int) -> LLMatcher:
-        if not trial.is_affordable(_source(parts), seconds, self._controls, self.vocabulary.vocab_size):
-            bounds = f"{seconds} s or {trial.MEMORY >> 20} MiB"
+        if not preflight.is_affordable(_source(parts), seconds, self._controls, self.vocabulary.vocab_size):
+            bounds = f"{seconds} s or {preflight.MEMORY >> 20} MiB"
             raise TooComplexError(f"it is too complex: it nests too deeply, or compiling it takes more than {bounds}")
         return self.compile(parts)
 

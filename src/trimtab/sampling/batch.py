@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 
 from trimtab.errors import BatchSamplingError, SamplingError
 from trimtab.sampling import gpu, native
-from trimtab.sampling.helpers import on_threads
 from trimtab.sampling.kernels import entries
 from trimtab.sampling.kernels.layout import JOB_LOGITS, JOB_RESULT, JOB_STATE, NOT_RUN
 from trimtab.sampling.sampler import Sampler
+from trimtab.sampling.threads import on_threads
 
 _MOST_THREADS = 32  # Each keeps a workspace of eight rows for good.
 _Outcome = tuple[list[Any], dict[int, SamplingError]]  # Each row's token or None, and the errors by row.

@@ -11,7 +11,7 @@ import numpy as np
 from llguidance import LLMatcher
 
 from trimtab.constraints.grammar import Grammar, describe
-from trimtab.constraints.trial import LONGEST_FORCED, TOO_LONG
+from trimtab.constraints.preflight import LONGEST_FORCED, TOO_LONG
 from trimtab.errors import SamplingError
 from trimtab.sampling.native import bits_for
 from trimtab.sampling.tables import TokenTables
@@ -122,8 +122,8 @@ class Acceptor:
         tokenize = self._grammar.vocabulary.greedy_tokenize
         self._matcher.consume_tokens(tokenize("".join(self._texts[self._read :])))
         self._read = len(self._texts)
-        trial = self._matcher.deep_copy()
-        return trial.consume_tokens(tokenize(ending)) and trial.is_accepting() and self._passes_checks(ending)
+        ahead = self._matcher.deep_copy()
+        return ahead.consume_tokens(tokenize(ending)) and ahead.is_accepting() and self._passes_checks(ending)
 
     def _passes_checks(self, ending: str) -> bool:
         """A stop can cut a number short, and so make another value of it."""

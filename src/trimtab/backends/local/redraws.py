@@ -82,20 +82,19 @@ class SchemaGuard:
     def draw(self, logits: Logits, banned: Sequence[int]) -> tuple[int, int | None]:
         """Returns how many earlier tokens were taken back, and the token that follows those that are left.
 
-        A long value's logits would take too much memory to keep. So the token is None when the caller has to
-        evaluate the last token that is left again, and come back with its logits.
+        After a failure the token is None: the caller evaluates the last token that is left again, and comes back.
+        So a long value's logits need not be kept, and other requests get their turn between tries.
         """
         before = len(self._held)
         if self._first_logits is None:
             self._first_logits = logits.copy()  # No token of ours comes before it.
-        while True:
-            position = len(self._held)
-            if (token := self._try(logits, banned)) is not None:
-                return before - position, token
-            if not self._texts:
-                logits = self._first_logits
-            elif len(self._held) < position:
-                return before - len(self._held), None
+        if (token := self._try(logits, banned)) is not None:
+            return 0, token
+        if self._texts:
+            return before - len(self._held), None
+        while (token := self._try(self._first_logits, banned)) is None:
+            pass
+        return before, token
 
     def release(self, *, everything: bool = False) -> list[Draw]:
         """The tokens that no check can reach back to."""

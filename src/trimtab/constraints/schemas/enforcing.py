@@ -91,10 +91,9 @@ def _refused_alone(schemas: list[_Schema], attempt: Callable[[list[Part]], LLMat
     """The first schema that llguidance refuses, if it refuses any. Each attempt starts a process, so go by halves."""
 
     def is_refused(some: list[_Schema]) -> bool:
+        root = {"lark_grammar": "start: " + " | ".join(f"@{schema.name}" for schema in some)}
         try:
-            attempt(
-                [{"lark_grammar": "start: " + " | ".join(f"@{each.name}" for each in some)}, *(s.part for s in some)]
-            )
+            attempt([root, *(schema.part for schema in some)])
         except GrammarError:
             return True
         return False

@@ -8,6 +8,7 @@ from typing import Any
 _YEAR = "(?:[1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
 _FOURTH = "(?:0[48]|[2468][048]|[13579][26])"
 _REAL_DATE = f"^(?:{_YEAR}-(?:0[013-9]|1|02-[01]|02-2[0-8])|(?:[0-9]{{2}}{_FOURTH}|{_FOURTH}00)-02-29)"
+_NO_LEAP_SECOND = "[0-9]{2}:[0-9]{2}:[0-5]"  # Few parsers take one.
 
 _HEX = "[0-9a-fA-F]"
 _OCTET = "(?:25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"
@@ -29,13 +30,15 @@ def _base64(letter: str) -> dict[str, Any]:
     return _whole(f"(?:{letter}{{4}})*(?:{letter}{{2}}==|{letter}{{3}}=)?")
 
 
-_BUILT_IN = ("time", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
+_BUILT_IN = ("duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
 _URI_REFERENCE = {"anyOf": [{"format": "uri"}, _whole(_RELATIVE_URI)]}
 
 # Each as a schema for llguidance.
 FORMATS: dict[str, dict[str, Any]] = {
     **{name: {"format": name} for name in _BUILT_IN},
-    **{name: {"format": name, "pattern": _REAL_DATE} for name in ("date", "date-time")},
+    "date": {"format": "date", "pattern": _REAL_DATE},
+    "time": {"format": "time", "pattern": f"^{_NO_LEAP_SECOND}"},
+    "date-time": {"format": "date-time", "pattern": f"{_REAL_DATE}[^:]*{_NO_LEAP_SECOND}"},
     "idn-email": {"format": "email"},
     "idn-hostname": {"format": "hostname"},
     "iri": {"format": "uri"},

@@ -15,6 +15,8 @@ from trimtab.constraints.schemas.patterns import Pattern
 from trimtab.constraints.schemas.reading import REFERENCE_PREFIX, Document, Node, Schema
 from trimtab.constraints.schemas.shapes import UNWRITTEN, identity, schema_of_item, schemas_of_property
 
+_MOST_STEPS = 200_000  # For one check, which runs on the engine's thread.
+
 # Each raises ValueError for a text of another format.
 _PARSERS: dict[str, Callable[[str], object]] = {
     "regex": lambda text: Pattern(text).compiled,
@@ -46,11 +48,26 @@ class Validator:
         self._pattern = pattern
         # By schema and by the value's identity. It holds the value too, so that no other can take that identity.
         self._faults: dict[tuple[Node, int], tuple[str | None, Any]] = {}
+        self._faults_in_unfinished: dict[tuple[Node, int], str | None] = {}  # By schema and depth, for one check.
+        self._steps = 0
         self._identities: dict[int, tuple[Any, Any]] = {}
         table = {name.removeprefix(REFERENCE_PREFIX): schema for name, schema in document.definitions.items()}
         self._validator = self._validator_class()({"$defs": table})
 
-    def fault(self, schema: Schema, value: Any) -> str | None:
+    def first_fault(self, nodes: list[Node], value: Any, unfinished: list[Any]) -> str | None:
+        """Of a value that has closed; or one that nothing can mend, if there are `unfinished` arrays and objects.
+
+        The first of those is the value, and each is the last item of the one before. Raises TimeoutError.
+        """
+        self._steps = 0
+        self._faults_in_unfinished.clear()
+        faults = (self._fault_so_far(node, unfinished) if unfinished else self._fault(node, value) for node in nodes)
+        return next(filter(None, faults), None)
+
+    def _fault(self, schema: Schema, value: Any) -> str | None:
+        self._steps += 1
+        if self._steps > _MOST_STEPS:
+            raise TimeoutError("it takes too long")
         if isinstance(schema, bool):
             return None if schema else "false"
         key = (schema, id(value))
@@ -59,13 +76,15 @@ class Validator:
             self._faults[key] = (None if error is None else str(error.validator or "false"), value)
         return self._faults[key][0]
 
-    def fault_so_far(self, schema: Schema, unfinished: list[Any]) -> str | None:
-        """A fault that nothing can mend. `unfinished` are arrays and objects, each the last item of the one before."""
+    def _fault_so_far(self, schema: Schema, unfinished: list[Any]) -> str | None:
         if isinstance(schema, bool):
             return None if schema else "false"
-        return next(filter(None, self._faults_so_far(schema, unfinished)), None)
+        key = (schema, len(unfinished))
+        if key not in self._faults_in_unfinished:
+            self._faults_in_unfinished[key] = next(filter(None, self._each_fault_so_far(schema, unfinished)), None)
+        return self._faults_in_unfinished[key]
 
-    def _faults_so_far(self, node: Node, unfinished: list[Any]) -> Iterator[str | None]:
+    def _each_fault_so_far(self, node: Node, unfinished: list[Any]) -> Iterator[str | None]:
         value = unfinished[0]
         kind = "array" if isinstance(value, list) else "object"
         if kind not in node.get("type", [kind]):
@@ -76,9 +95,9 @@ class Validator:
         if kind == "object":
             others += [schema for name, schema in node.get("dependentSchemas", {}).items() if name in value]
         for schema in others:
-            yield self.fault_so_far(schema, unfinished)
+            yield self._fault_so_far(schema, unfinished)
         for keyword in ("anyOf", "oneOf"):
-            if keyword in node and all(self.fault_so_far(schema, unfinished) for schema in node[keyword]):
+            if keyword in node and all(self._fault_so_far(schema, unfinished) for schema in node[keyword]):
                 yield keyword
         if kind == "object" and sum(_is_met_for_good(schema, value) for schema in node.get("oneOf", ())) > 1:
             yield "oneOf"
@@ -91,7 +110,7 @@ class Validator:
         """Of the last item only, since the others were looked at in their turn."""
         items, *inner = unfinished
         schema = schema_of_item(node, len(items) - 1)
-        yield self.fault_so_far(schema, inner) if inner else self.fault(schema, items[-1])
+        yield self._fault_so_far(schema, inner) if inner else self._fault(schema, items[-1])
         if node.get("uniqueItems") is True and not inner and self._has_repeats(items):
             yield "uniqueItems"
 
@@ -100,15 +119,15 @@ class Validator:
         if len(members) > node.get("maxProperties", len(members)):
             yield "maxProperties"
         for name, value in members.items():
-            if self.fault(node.get("propertyNames", True), name):
+            if self._fault(node.get("propertyNames", True), name):
                 yield "propertyNames"
             for schema in schemas_of_property(node, name, self._pattern):
                 if value is UNWRITTEN:
                     yield "additionalProperties" if schema is False else None
                 elif inner and value is inner[0]:
-                    yield self.fault_so_far(schema, inner)
+                    yield self._fault_so_far(schema, inner)
                 else:
-                    yield self.fault(schema, value)
+                    yield self._fault(schema, value)
 
     def _has_repeats(self, items: list[Any]) -> bool:
         for item in items:
@@ -138,26 +157,26 @@ class Validator:
         if "$ref" in node:
             others.append(self._definitions[node["$ref"]])
         if "if" in node:
-            others += [node["if"], node.get("else" if self.fault(node["if"], value) else "then", True)]
-        holding = (other for other in others if isinstance(other, Node) and not self.fault(other, value))
+            others += [node["if"], node.get("else" if self._fault(node["if"], value) else "then", True)]
+        holding = (other for other in others if isinstance(other, Node) and not self._fault(other, value))
         return any("unevaluatedProperties" in other or self._evaluates(other, value, name) for other in holding)
 
     def _validator_class(self) -> Any:
         """The package's, but for keywords on which it can take unbounded time, or is not exact."""
 
         def reference(_: Any, uri: str, value: Any, node: Node) -> Iterator[ValidationError]:
-            if fault := self.fault(self._definitions[uri], value):
+            if fault := self._fault(self._definitions[uri], value):
                 yield ValidationError("", validator=fault)
 
         def members(_: Any, __: Any, value: Any, node: Node) -> Iterator[ValidationError]:
             for name, member in value.items() if isinstance(value, dict) else ():
                 for schema in schemas_of_property(node, name, self._pattern):
-                    if fault := self.fault(schema, member):
+                    if fault := self._fault(schema, member):
                         yield ValidationError("", validator=fault)
 
         def unevaluated(_: Any, schema: Schema, value: Any, node: Node) -> Iterator[ValidationError]:
             for name, member in value.items() if isinstance(value, dict) else ():
-                if not self._evaluates(node, value, name) and self.fault(schema, member):
+                if not self._evaluates(node, value, name) and self._fault(schema, member):
                     yield ValidationError("")
 
         keywords = {

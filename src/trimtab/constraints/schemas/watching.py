@@ -167,7 +167,7 @@ class JsonWatcher:
         container.value[name] = UNWRITTEN
         if self.held_from is None or self._trusted:
             return None
-        fault = "that keys differ" if repeated else self._fault_so_far()
+        fault = "that keys differ" if repeated else self._fault()
         return self._violation(fault, start, [start + 1]) if fault else None
 
     def _close_scalar(self, value: Any, start: int) -> Violation | None:
@@ -178,7 +178,7 @@ class JsonWatcher:
     def _close(self, value: Any, start: int, content_start: int) -> Violation | None:
         closes_held = self.held_from is not None and len(self._open) == self._held_depth
         if self.held_from is not None and not self._trusted:
-            fault = self._fault_of(value) if closes_held else self._fault_so_far()
+            fault = self._fault(value)
             if fault in _MENDED_BY_MORE:
                 return self._violation(fault, start, [self._position - 1, content_start])
             if fault:
@@ -192,13 +192,10 @@ class JsonWatcher:
             self.finished = True
         return None
 
-    def _fault_of(self, value: Any) -> str | None:
-        return next(filter(None, (self._validator.fault(node, value) for node in self._held_nodes)), None)
-
-    def _fault_so_far(self) -> str | None:
+    def _fault(self, closed: Any = None) -> str | None:
+        """Of the held value, which is `closed` unless it is still open."""
         unfinished = [container.value for container in self._open[self._held_depth :]]
-        faults = (self._validator.fault_so_far(node, unfinished) for node in self._held_nodes)
-        return next(filter(None, faults), None)
+        return self._validator.first_fault(self._held_nodes, closed, unfinished)
 
     def _violation(self, fault: str, start: int, nearest: list[int]) -> Violation:
         """Further back are the comma before the value, the start of its container, and so on outwards."""

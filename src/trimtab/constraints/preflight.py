@@ -29,18 +29,18 @@ def fault_of(matcher: llguidance.LLMatcher) -> str:
     """What is wrong with a new matcher, if anything. Some grammars compile, and then fail at the first token."""
     if warnings := matcher.get_grammar_warnings():
         return warnings[0]
-    trial = matcher.deep_copy()
-    if len(trial.compute_ff_bytes()) > LONGEST_FORCED:
+    ahead = matcher.deep_copy()
+    if len(ahead.compute_ff_bytes()) > LONGEST_FORCED:
         return TOO_LONG
-    trial.compute_ff_tokens()
-    trial.compute_bitmask()
-    return trial.get_error()
+    ahead.compute_ff_tokens()
+    ahead.compute_bitmask()
+    return ahead.get_error()
 
 
 def is_affordable(source: str, seconds: int, controls: list[bytes], vocab_size: int) -> bool:
     """Whether compiling ends, in a grammar or an error, within so much processor time and `MEMORY`.
 
-    The trial knows the control tokens and the ids that a grammar may name, so that it fails no sooner than we would.
+    The process knows the control tokens and the ids that a grammar may name, so it fails no sooner than we would.
     """
     import subprocess  # The script has no use for these, and starts sooner without.
 
