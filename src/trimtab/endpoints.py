@@ -85,7 +85,13 @@ class _InProcess:
 
         pairs = [(name.encode(), value.encode()) for name, value in headers.items()]
         scope = {"type": "http", "method": "POST", "path": path, "query_string": b"", "headers": pairs}
-        await self._app(scope, incoming.get, send)
+        answering = asyncio.ensure_future(self._app(scope, incoming.get, send))
+        try:
+            await asyncio.shield(answering)
+        except asyncio.CancelledError:  # The application would take this for a shutdown, and log a failure.
+            incoming.put_nowait({"type": "http.disconnect"})
+            await answering
+            raise
         head, *pieces = sent
         request_id = dict(head["headers"])[b"x-request-id"].decode()
         response = Response(head["status"], request_id, json.loads(b"".join(piece["body"] for piece in pieces)))

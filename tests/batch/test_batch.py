@@ -1,4 +1,5 @@
 import json
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -105,6 +106,23 @@ def test_an_embedding_model_takes_a_batch(batch, minilm):
     line = {"url": "/v1/embeddings", "body": {"model": MINILM, "input": "a"}}
     assert batch([line], "--threads", 1).status == 0
     assert entries()[0]["response"]["body"]["data"][0]["embedding"] == minilm.embed("a").tolist()
+
+
+def test_ctrl_c_stops_quietly_and_keeps_what_is_done(batch, scripted, caplog):
+    def interrupt_once(text):
+        if " 9" in text and not interrupts:
+            interrupts.append(signal.raise_signal(signal.SIGINT))
+        return "Hello there"
+
+    interrupts = []
+    scripted["options"] = {"reply": interrupt_once, "slots": 1}
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # A job in the background ignores it.
+    try:
+        status, _, err = batch(PROMPTS * 20, "--concurrency", 2)
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    assert (status, f"Stopped after {len(entries())} of 240" in err, "503" in caplog.text) == (130, True, False)
+    assert {entry["error"] for entry in entries()} == {None}
 
 
 def test_a_file_that_is_not_an_output_is_left_alone(batch):

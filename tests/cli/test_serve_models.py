@@ -47,7 +47,9 @@ def served(trimtab_command, monkeypatch, tmp_path):
     return run
 
 
-@pytest.mark.parametrize("arguments", [["x", "--alias", "chat"], ["x", "--served-model-name", "chat"], ["chat=x"]])
+@pytest.mark.parametrize(
+    "arguments", [["x", "--alias", "chat"], ["-m", "x", "--served-model-name", "chat"], ["chat=x"]]
+)
 def test_one_model_takes_a_name_and_answers_to_any(served, arguments):
     (named, other), _ = served(*arguments, ask=["chat", "gpt-4"])
     assert named == ("chat", "I am x", None)

@@ -69,6 +69,7 @@ def serve(
     record: Annotated[Path | None, _option("Server", "Keep requests here, for trimtab replay.", metavar="FILE")] = None,
     store: Annotated[bool, _option("Server", "Keep the Responses API's conversations in memory.")] = True,
     alias: Annotated[str | None, _option("Models", "The one model's name.", "--alias", "--served-model-name")] = None,
+    model_flag: Annotated[str | None, option("--model", "-m", hidden=True, allow_from_autoenv=False)] = None,
     models: Annotated[Path | None, _option("Models", "A file of models with their settings.", metavar="FILE")] = None,
     max_loaded: Annotated[int, _option("Models", "The most models in memory at once.", min=1)] = 3,
     keep_alive: Annotated[str | None, _option("Models", _KEEP_ALIVE_HELP, metavar="TIME")] = None,
@@ -101,7 +102,8 @@ def serve(
 
             access = Access(api_key, cors or (), allow_host or ())
             knobs = over_preset(knobs, preset, strict=strict)
-            specs = _specs(model, models, alias, strict=strict, local=upstream is None)
+            arguments = [*filter(None, [model_flag]), *(model or ())]  # Other servers take the model after --model.
+            specs = _specs(arguments, models, alias, strict=strict, local=upstream is None)
             specs = [spec.over(loading, knobs, strict=strict, several=len(specs) > 1) for spec in specs]
             if upstream is None or upstream_dialect is None:
                 idle_seconds = None if keep_alive is None else seconds_in(keep_alive, "--keep-alive")
@@ -120,9 +122,7 @@ def serve(
         Server(service, listener, drain_seconds).run_until_told()
 
 
-def _specs(
-    arguments: list[str] | None, file: Path | None, alias: str | None, *, strict: bool, local: bool
-) -> list[ModelSpec]:
+def _specs(arguments: list[str], file: Path | None, alias: str | None, *, strict: bool, local: bool) -> list[ModelSpec]:
     from trimtab.server.models_file import SUFFIXES, read_models_file
     from trimtab.server.specs import ModelSpec, specs_of_arguments
 

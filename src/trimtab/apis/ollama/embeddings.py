@@ -49,7 +49,7 @@ def _embed(body: Body, served: ServedModel) -> EmbeddingCall | Json:
     def reply(embeddings: Embeddings) -> Json:
         return {
             "model": served.name,
-            "embeddings": embeddings.vectors.tolist(),
+            "embeddings": [vector.tolist() for vector in embeddings.vectors],
             "prompt_eval_count": embeddings.prompt_tokens,
             "total_duration": time.monotonic_ns() - began,
         }
