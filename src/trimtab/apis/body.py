@@ -164,7 +164,8 @@ class _Form:
 
 @cache
 def _forms_of(annotation: Any) -> tuple[_Form, ...]:
-    origin, arguments = get_origin(annotation), get_args(annotation)
+    origin = get_origin(annotation)
+    arguments = get_args(annotation)
     if origin in (Union, UnionType):
         return tuple(form for option in arguments for form in _forms_of(option))
     if origin is Required:

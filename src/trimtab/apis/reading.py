@@ -68,7 +68,8 @@ class KnobReader:
         self._fields = self._unnested(dialect.knobs_in) if from_client and dialect.knobs_in else body.take_unread()
 
     def read(self) -> ParsedKnobs:
-        dialect, fields = self._dialect, self._fields
+        dialect = self._dialect
+        fields = self._fields
         zeros = [key for key in dialect.zero_evaluates if type(fields.get(key)) in (int, float) and fields[key] == 0]
         for key in dict.fromkeys(self._leaders.get(key, key) for key in fields if key not in zeros):
             self._read_field(key)
@@ -106,7 +107,8 @@ class KnobReader:
         return key not in dialect.harmless and key not in dialect.unsupported and self._parse_key(key) is not None
 
     def _parse_key(self, key: str) -> Key | None:
-        parsed, stages = parse_key(key), self._body.stages
+        parsed = parse_key(key)
+        stages = self._body.stages
         if parsed is None or not parsed.stage or stages is None:
             return parsed
         is_lookalike = key.removeprefix(f"{parsed.stage}_") in _COMMON_WORDS and not nearest(parsed.stage, stages)
@@ -149,9 +151,11 @@ class KnobReader:
         """After the route's own fields, to which it yields."""
         for knob, value in self._meaning(key, foreign.FIELDS[key]).items():
             if knob == "max_output_tokens" and zeros:
-                own, own_value = zeros[0], 0
+                own = zeros[0]
+                own_value = 0
             elif keys := self._keys_for(knob):
-                own, own_value = self._spelling[keys[0]], self._values[keys[0]]
+                own = self._spelling[keys[0]]
+                own_value = self._values[keys[0]]
             else:
                 self._set(knob, value, key)
                 continue
@@ -199,7 +203,8 @@ class KnobReader:
             self._faults.append(Fault(spelt, self._fields[spelt], f"contradicts {self._spelling[key]}; give only one"))
 
     def _judge_unknown(self) -> None:
-        dialect, keys = self._dialect, self._unknown
+        dialect = self._dialect
+        keys = self._unknown
         if len(keys) > MOST_NAMED:
             rule = f"is one of more than {MOST_NAMED} unknown fields"
             self._faults.append(Fault(keys[0], self._fields[keys[0]], rule))

@@ -69,7 +69,8 @@ def typed_constraint(grammar: Any) -> Several:
     """TGI's form, which huggingface_hub sends as a chat's `response_format` too."""
     if not isinstance(grammar, dict) or grammar.keys() != {"type", "value"} or grammar["value"] is None:
         raise ValueError("must be an object with just a type and a value")
-    kind, value = grammar["type"], grammar["value"]
+    kind = grammar["type"]
+    value = grammar["value"]
     if kind == "json_schema":
         if not isinstance(value, dict) or value.get("schema") is None:
             raise ValueError("must hold the schema, in value.schema")

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Iterable, Mapping
 from typing import Protocol, TypeAlias
 
 from trimtab.apis.route import Call, ServedModel
 from trimtab.core.embeddings import EmbeddingRequest, Embeddings
-from trimtab.core.events import Delta, Event, Finish, Start
+from trimtab.core.events import Event, Finish, Start, Token
 
 Batch: TypeAlias = list[tuple[int, Event]]  # Each event with the place of its request in the call.
 
@@ -36,6 +36,10 @@ def weight(event: Event) -> int:
     """How many tokens and alternatives an event holds, as a measure of its memory. Each choice repeats an echo."""
     if isinstance(event, Finish):
         return 1
-    assert isinstance(event, Start | Delta)
-    tokens, copies = (event.prompt, event.knobs.n) if isinstance(event, Start) else (event.tokens, 1)
-    return copies * sum(1 + len(token.top) + len(token.candidates) for token in tokens) or 1
+    if isinstance(event, Start):
+        return max(event.knobs.n * _size(event.prompt), 1)
+    return max(_size(event.tokens), 1)
+
+
+def _size(tokens: Iterable[Token]) -> int:
+    return sum(1 + len(token.top) + len(token.candidates) for token in tokens)

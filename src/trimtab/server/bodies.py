@@ -19,7 +19,8 @@ class Uploads:
     """A body counts against `held_bytes` until its request ends, since what was read from it lives that long."""
 
     def __init__(self, limits: Limits) -> None:
-        self._limits, self._held = limits, 0
+        self._limits = limits
+        self._held = 0
 
     @asynccontextmanager
     async def receiving(self, request: Request) -> AsyncIterator[bytearray]:
@@ -68,8 +69,7 @@ def parse(data: bytearray, limits: Limits) -> Parsed:
         return value
 
     try:
-        text = data.decode(json.detect_encoding(data))
-        fields = json.loads(text, parse_float=number, parse_constant=number, object_pairs_hook=_object)
+        fields = json.loads(data, parse_float=number, parse_constant=number, object_pairs_hook=_object)
     except RecursionError:
         raise RequestError(f"the body is nested too deeply ({flag_for('json_depth')})", code="limit_exceeded") from None
     except UnicodeDecodeError as error:
@@ -82,7 +82,7 @@ def parse(data: bytearray, limits: Limits) -> Parsed:
         raise RequestError("the body holds an integer of thousands of digits") from None
     if not isinstance(fields, dict):
         raise RequestError(f"the body must be a JSON object, not {brief(fields)}")
-    if text.count("[") + text.count("{") > limits.json_depth:
+    if data.count(b"[") + data.count(b"{") > limits.json_depth:  # With fewer, it cannot be too deep.
         limits.enforce("json_depth", nesting(fields), "the body is nested {} levels deep")
     return Parsed(fields, not_finite)
 

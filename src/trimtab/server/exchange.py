@@ -30,7 +30,9 @@ from trimtab.server.service import Service
 
 T = TypeVar("T")
 # More work than this leaves the event loop for a thread. Each object of a body may be a set of knobs.
-_INLINE_BYTES, _INLINE_OBJECTS, _INLINE_TOKENS = 2**15, 2**5, 2**11
+_INLINE_BYTES = 2**15
+_INLINE_OBJECTS = 2**5
+_INLINE_TOKENS = 2**11
 _PIECE_BYTES = 2**18  # uvicorn buffers a whole write, however long its reader stalls, and waits only before the next.
 _PROMPT_FIELDS = ("messages", "input", "input_prefix", "prompt", "text")
 _log = logging.getLogger(__name__)
@@ -73,7 +75,8 @@ class Exchange:
         await self._guarded(answer, needs_key=needs_key)
 
     async def _guarded(self, answer: Callable[[], Awaitable[None]], *, needs_key: bool) -> None:
-        access, headers = self._service.access, self._request.headers
+        access = self._service.access
+        headers = self._request.headers
         try:
             access.check_source(headers)
             if needs_key:
@@ -271,7 +274,8 @@ class Exchange:
         self._answered = last
         try:
             for start in range(0, len(data) or 1, _PIECE_BYTES):
-                piece, more = data[start : start + _PIECE_BYTES], start + _PIECE_BYTES < len(data) or not last
+                piece = data[start : start + _PIECE_BYTES]
+                more = start + _PIECE_BYTES < len(data) or not last
                 async with asyncio.timeout(self._service.limits.stall_seconds):
                     await self._send({"type": "http.response.body", "body": piece, "more_body": more})
         except TimeoutError:

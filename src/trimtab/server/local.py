@@ -37,7 +37,8 @@ class LocalBackend:
         self._limits = limits
         self._planners = ThreadPoolExecutor(_PLANNERS, "trimtab-planner")
         self._planning: list[int] = []  # How many prompts each request has that is being planned.
-        engine, planner = model.engine, model.planner
+        engine = model.engine
+        planner = model.planner
         self.served = ServedModel(
             model.name,
             context=engine.context,
@@ -94,7 +95,8 @@ class LocalBackend:
 
     async def _plan(self, requests: Sequence[Request]) -> list[Plan]:
         """One at a time, so that other calls get their turn, and none is planned for a client that has left."""
-        plans, echoed = [], 0
+        plans = []
+        echoed = 0
         self._planning.append(len(requests))
         try:
             for request in requests:
@@ -138,8 +140,11 @@ class _Inbox:
 
     def __init__(self, limits: Limits, *, streaming: bool) -> None:
         self.jobs: list[Job] = []
-        self._limits, self._streaming = limits, streaming
-        self._loop, self._arrived, self._lock = asyncio.get_running_loop(), asyncio.Event(), threading.Lock()
+        self._limits = limits
+        self._streaming = streaming
+        self._loop = asyncio.get_running_loop()
+        self._arrived = asyncio.Event()
+        self._lock = threading.Lock()
         self._batch: Batch = []
         self._weight = self._ended = 0
         self._woken = self._resting = False
@@ -150,9 +155,12 @@ class _Inbox:
             try:
                 urgent = self._accept(index, item)
             except TrimtabError as error:
-                self._error, urgent = self._error or error, True
+                self._error = self._error or error
+                urgent = True
                 self.cancel()
-            wake, self._woken = urgent and not self._woken, urgent or self._woken
+            wake = urgent and not self._woken
+            if urgent:
+                self._woken = True
         if wake and not self._loop.is_closed():
             self._loop.call_soon_threadsafe(self._arrived.set)
 
@@ -182,7 +190,10 @@ class _Inbox:
         soon = self._loop.time() + _PACE / 2
         while True:
             with self._lock:
-                batch, self._batch, self._weight, self._woken = self._batch, [], 0, False
+                batch = self._batch
+                self._batch = []
+                self._weight = 0
+                self._woken = False
                 self._arrived.clear()
                 fast = self._streaming and self._loop.time() < soon and not (self._error or self._ended)
                 self._resting = fast and any(isinstance(event, Delta) for _, event in batch)
@@ -193,6 +204,7 @@ class _Inbox:
             await self._arrived.wait()
 
     def cancel(self) -> None:
-        jobs, self.jobs = self.jobs, []  # Each job's sink points back here, and a cycle would hold its memory.
+        jobs = self.jobs
+        self.jobs = []  # Each job's sink points back here, and a cycle would hold its memory.
         for job in jobs:
             job.cancel()

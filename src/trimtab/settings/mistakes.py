@@ -18,9 +18,13 @@ _CAUSES = {
 
 def invalid(syntax: str, said: str, text: str, line: int, column: int) -> ValueError:
     """`said` is the parser's own account. The text around the place is quoted, which shows its key."""
-    *above, whole, below = (text + "\n" * line).split("\n", line)  # YAML also ends lines at other characters.
+    padded = text + "\n" * line  # YAML also ends lines at other characters, so it may count more of them.
+    *above, whole, below = padded.split("\n", line)
     at = column - 1
-    marked = "\n".join([*above[-2:], whole[:at]])[-200:] + _HERE + f"{whole[at:]}\n{below[:40]}"[:40]
+    before = "\n".join([*above[-2:], whole[:at]])[-200:]
+    after = f"{whole[at:]}\n{below[:40]}"[:40]
+    marked = before + _HERE + after
     cause = next((cause for pattern, cause in _CAUSES.items() if re.search(pattern, marked)), said[:200])
     around = whole[max(at - 40, 0) : at + 15].strip()
-    return ValueError(f"line {line}: is not valid {syntax}{f' near {around!r}' if around else ''}: {cause}")
+    near = f" near {around!r}" if around else ""
+    return ValueError(f"line {line}: is not valid {syntax}{near}: {cause}")

@@ -22,12 +22,15 @@ def parse_modelfile(text: str) -> tuple[dict[str, Any], list[str]]:
     unused: dict[str, None] = {}
     at = 0
     while (gap := _GAP.match(text, at)) and (word := _WORD.match(text, gap.end())):
-        instruction, name, at = word[1].upper(), word[1], word.end()
+        instruction = word[1].upper()
+        name = word[1]
+        at = word.end()
         try:
             if instruction not in INSTRUCTIONS:
                 raise ValueError(f"is not an instruction; they are {', '.join(INSTRUCTIONS)}")
             if instruction in ("PARAMETER", "MESSAGE") and (second := _WORD.match(text, at)):
-                name, at = second[1], second.end()
+                name = second[1]
+                at = second.end()
             if not (value := _VALUE.match(text, at)):
                 raise ValueError("its quote is never closed" if text.startswith('"', at) else "has no value")
             at = value.end()

@@ -27,7 +27,8 @@ from trimtab.text.files import read_text
 _log = logging.getLogger(__name__)
 _VERSION = 1
 _MOST_FAULTS = 100  # More than there are knobs: past this, it is not a settings file at all.
-_MODELFILE, BUILT_IN = "modelfile", "built_in"
+_MODELFILE = "modelfile"
+BUILT_IN = "built_in"
 
 
 @dataclass(frozen=True)
@@ -100,7 +101,8 @@ def read_settings(source: str | os.PathLike[str], form: str | None = None) -> Se
             return Settings(name, BUILT_IN, "a built-in preset", Knobs.preset(name))
         prefix, _, path = name.partition(":")
         if path and prefix in FORMATS and form in (None, prefix):
-            name, form = path, prefix
+            name = path
+            form = prefix
         elif not name or (name.isidentifier() and not os.path.exists(name)):  # noqa: PTH110 - it never raises.
             raise bad_field("preset", name, f"is neither a file nor one of {', '.join(PRESETS)}")
     return parse_settings(read_text(Path(name)), name, form)
@@ -114,9 +116,11 @@ def parse_settings(text: str, name: str, form: str | None = None) -> Settings:
             if form not in (None, "ollama", _MODELFILE):
                 raise ValueError(f"is a Modelfile, and cannot be read as {form:.40}")
             data, unused = parse_modelfile(text)
-            found, notes = _MODELFILE, [f"{each} is not applied, since it is not a PARAMETER" for each in unused]
+            found = _MODELFILE
+            notes = [f"{each} is not applied, since it is not a PARAMETER" for each in unused]
         else:
-            data, notes = syntax.parse(text, written), []
+            data = syntax.parse(text, written)
+            notes = []
             found = form or detection.format_of(data, name, in_yaml=written == syntax.YAML)
     settings = settings_of(data, found, name)
     if written == syntax.YAML and found == OWN and form is None:

@@ -48,7 +48,8 @@ def _bans(text: Any) -> Several:
     """Each line is [token ids] or a "quoted phrase"."""
     if not isinstance(text, str):
         raise ValueError("must be a string, with a ban on each line")
-    tokens, phrases = [], []
+    tokens = []
+    phrases = []
     for line in filter(None, map(str.strip, text.split("\n"))):
         if len(line) > 1 and line[0] == line[-1] == '"':
             phrases.append(line[1:-1])
@@ -83,7 +84,8 @@ def _order(key: str, fields: Mapping[str, Any]) -> list[str]:
 
 
 def _settle(parsed: ParsedKnobs, fields: Mapping[str, Any]) -> ParsedKnobs:
-    low, high = fields.get("min_temp", 0), fields.get("max_temp", 2)
+    low = fields.get("min_temp", 0)
+    high = fields.get("max_temp", 2)
     parsed = textgen.settle_temperature(parsed, fields, "dynatemp", low, high)
     if "order" in fields:  # The user's own answer to which back end it was.
         return parsed
@@ -94,7 +96,8 @@ def _settle(parsed: ParsedKnobs, fields: Mapping[str, Any]) -> ParsedKnobs:
         parsed = parsed.overriding({"order": _order(used, fields)}, f"{used} sets the order")
     except ValueError as error:
         raise ValueError(f"{used}: {error}") from None
-    knobs, warnings = parsed.knobs, list(parsed.warnings)
+    knobs = parsed.knobs
+    warnings = list(parsed.warnings)
     for key in (key for key in present if key != used):
         with suppress(ValueError):  # A list that is not in use may hold anything.
             if swapped(knobs, knobs.steps, order := _order(key, fields)):

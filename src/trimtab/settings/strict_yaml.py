@@ -1,4 +1,7 @@
-"""YAML as JSON-like data, built from the parser's events so that nothing is guessed and aliases are bounded."""
+"""YAML as JSON-like data, built from the parser's events so that nothing is guessed and aliases are bounded.
+
+No loader does this, YAML 1.2's included: each silently reads `010`, `1_000` or `{top_p: 0,9}` as something.
+"""
 
 from __future__ import annotations
 
@@ -20,10 +23,11 @@ def parse_yaml(text: str) -> Any:
     try:
         return _Builder(text).document()
     except yaml.MarkedYAMLError as error:
-        line, column = (mark.line, mark.column) if (mark := error.problem_mark) else (0, 0)
-        raise invalid(
-            "YAML", " ".join(filter(None, (error.problem, error.context))), text, line + 1, column + 1
-        ) from None
+        said = " ".join(filter(None, (error.problem, error.context)))
+        mark = error.problem_mark
+        if mark is None:
+            raise invalid("YAML", said, text, line=1, column=1) from None
+        raise invalid("YAML", said, text, mark.line + 1, mark.column + 1) from None
     except (yaml.YAMLError, UnicodeError):
         raise ValueError("is not valid YAML: it holds a control character") from None
 
@@ -51,7 +55,9 @@ class _Builder:
             return value
         if event.tag:
             self._refuse(event, f"the tag {brief(event.tag)} is not read (for text, use quotes)")
-        size, deepest, self._deepest = self._size, self._deepest, depth
+        size_before = self._size
+        deepest_before = self._deepest
+        self._deepest = depth
         self._grow(event, 1 + len(getattr(event, "value", "")), depth)
         if isinstance(event, yaml.MappingStartEvent):
             value = self._mapping(event, depth + 1)
@@ -62,8 +68,8 @@ class _Builder:
         else:
             value = self._scalar(event)
         if event.anchor:
-            self._anchors[event.anchor] = (value, self._size - size, self._deepest - depth)
-        self._deepest = max(self._deepest, deepest)
+            self._anchors[event.anchor] = (value, self._size - size_before, self._deepest - depth)
+        self._deepest = max(self._deepest, deepest_before)
         return value
 
     def _mapping(self, start: yaml.MappingStartEvent, depth: int) -> dict[str, Any]:
@@ -94,7 +100,8 @@ class _Builder:
             self._refuse(event, str(error))
 
     def _grow(self, event: yaml.Event, size: int, depth: int) -> None:
-        self._size, self._deepest = self._size + size, max(self._deepest, depth)
+        self._size = self._size + size
+        self._deepest = max(self._deepest, depth)
         if self._size > _LARGEST:
             self._refuse(event, "with its aliases written out, the file is too large")
         if depth > _DEEPEST:

@@ -41,7 +41,8 @@ PRIORITIES = {
     "encoder_repetition_penalty": "",
     "no_repeat_ngram": "",
 }
-CUTOFFS, CUTOFF_UNIT = ("epsilon_cutoff", "eta_cutoff"), 10_000  # A cutoff of 3 means 3e-4.
+CUTOFFS = ("epsilon_cutoff", "eta_cutoff")
+CUTOFF_UNIT = 10_000  # A cutoff of 3 means 3e-4.
 _SLIVER = 1e-9  # A share of the probability that the best token alone always reaches.
 _LAST = ("temperature", "smoothing")
 
@@ -109,9 +110,8 @@ def full_order(listed: Sequence[str], first: Iterable[str], temperature_last: bo
 
 def priority_order(fields: Mapping[str, Any]) -> list[str]:
     listed = listed_steps(fields.get("sampler_priority", []), PRIORITIES) or DEFAULT_STEPS
-    first = [
-        step for step in DEFAULT_ORDER if step != "adaptive_p"
-    ]  # Lists older than that step must not lead with it.
+    # A list that is older than adaptive-p must not lead with it.
+    first = [step for step in DEFAULT_ORDER if step != "adaptive_p"]
     return full_order(listed, first, fields.get("temperature_last", False))
 
 
@@ -119,9 +119,11 @@ def settle_temperature(
     parsed: ParsedKnobs, fields: Mapping[str, Any], switch: str, low: float, high: float
 ) -> ParsedKnobs:
     if fields.get("do_sample") is False:
-        values, why = {"temperature": 0.0}, "do_sample is false"
+        values = {"temperature": 0.0}
+        why = "do_sample is false"
     elif fields.get(switch):
-        values, why = {"temperature": low / 2 + high / 2, "dynatemp_range": high / 2 - low / 2}, f"{switch} is on"
+        values = {"temperature": low / 2 + high / 2, "dynatemp_range": high / 2 - low / 2}
+        why = f"{switch} is on"
     else:
         return parsed
     if low > high and "dynatemp_range" in values:
@@ -134,7 +136,8 @@ def settle_temperature(
 def _settle(parsed: ParsedKnobs, fields: Mapping[str, Any]) -> ParsedKnobs:
     if "sampler_priority" in fields or fields.get("temperature_last"):
         parsed = parsed.overriding({"order": priority_order(fields)}, "the preset's own keys set the order")
-    low, high = fields.get("dynatemp_low", 1), fields.get("dynatemp_high", 1)
+    low = fields.get("dynatemp_low", 1)
+    high = fields.get("dynatemp_high", 1)
     return settle_temperature(parsed, fields, "dynamic_temperature", low, high)
 
 

@@ -33,9 +33,11 @@ def check(model, base):
     assert complete(user("Think."), thought, user("Hi")).choices[0].message.content == "Hello there"
     if not model.startswith("anthropic"):  # There, it makes up a tool for a model that it does not know.
         assert City.model_validate_json(complete(user("Describe."), response_format=City).choices[0].message.content)
+    # Its Ollama provider has no such error, whatever the server says.
+    expected = litellm.BadRequestError if model.startswith("ollama") else litellm.ContextWindowExceededError
     try:
         complete(user("x" * 5000))
-    except litellm.ContextWindowExceededError:
+    except expected:
         print(model)
 
 

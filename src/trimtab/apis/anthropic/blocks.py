@@ -85,7 +85,10 @@ class _TurnReader:
         """Each result of a tool becomes a message of its own, before the rest of its turn."""
         content = turn["content"]
         blocks: Sequence[Any] = [{"type": "text", "text": content}] if isinstance(content, str) else content
-        texts, thoughts, calls, results = [], [], [], []
+        texts = []
+        thoughts = []
+        calls = []
+        results = []
         for index, block in enumerate(blocks):
             match block["type"]:
                 case "text":

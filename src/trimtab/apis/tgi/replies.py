@@ -133,7 +133,8 @@ class TgiReply(GatheringReply):
         yield server_event({**(self._held or self._message(_NO_TOKEN, "")), **summary, **notes(start)})
 
     def _release(self) -> Iterator[str]:
-        held, self._held = self._held, None
+        held = self._held
+        self._held = None
         if held:
             yield server_event(held)
 

@@ -24,7 +24,7 @@ class ItemText(TypedDict, total=False):
     prompt_cache_breakpoint: Any
 
 
-class ReasoningText(TypedDict, total=False):
+class ReasoningPart(TypedDict, total=False):
     type: str
     text: Required[str]
 
@@ -43,8 +43,8 @@ class MessageItem(_AnyItem, total=False):
 
 class ReasoningItem(_AnyItem, total=False):
     type: Required[Literal["reasoning"]]
-    content: list[ReasoningText]
-    summary: list[ReasoningText]
+    content: list[ReasoningPart]
+    summary: list[ReasoningPart]
     encrypted_content: Any
 
 
