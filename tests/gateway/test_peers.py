@@ -22,7 +22,7 @@ from trimtab import Knobs, Sampler
 from trimtab.apis.registry import DIALECTS
 from trimtab.backends.gateway import Gateway
 from trimtab.backends.gateway.address import KEY_VARIABLE
-from trimtab.core.request import Request
+from trimtab.core.request import Chat, Request
 from trimtab.engines.llamacpp.sources import gguf_for
 from trimtab.errors import UpstreamError
 from trimtab.text.infill.prompt import Infill
@@ -105,6 +105,15 @@ def test_a_chat_through_the_openai_client_is_as_here_whole_and_streamed(client, 
     assert whole.choices[0].finish_reason == chunks[-1].choices[0].finish_reason == "stop"
     for usage in (whole.usage, last.usage):
         assert (usage.prompt_tokens, usage.completion_tokens) == (here.prompt_tokens, here.output_tokens)
+
+
+def test_a_chat_through_llama_servers_messages_route_is_as_here(running, smol, monkeypatch):
+    monkeypatch.setenv(KEY_VARIABLE, peers.KEY)
+    knobs = Knobs(temperature=0, max_tokens=30)
+    with Driver(running["llamacpp"].url, "anthropic") as gateway:
+        there = gateway.send(Request(Chat(QUESTION), knobs))
+    here = smol.chat(QUESTION, knobs)
+    assert (there.text, there.prompt_tokens, there.output_tokens) == (here.text, here.prompt_tokens, here.output_tokens)
 
 
 def test_choices_differ_and_a_seed_repeats_them(gateway):

@@ -55,7 +55,7 @@ class ReplyMessage(TypedDict, total=False):
     refusal: str | None
 
 
-class Logprobs(TypedDict, total=False):
+class ChoiceLogprobs(TypedDict, total=False):
     """A chat's are in `content`, and a completion's in the others."""
 
     content: list[ScoredToken] | None
@@ -70,7 +70,7 @@ class ReplyChoice(Traced, total=False):
     text: str | None
     message: ReplyMessage | None
     delta: ReplyMessage | None
-    logprobs: Logprobs | None
+    logprobs: ChoiceLogprobs | None
     finish_reason: str | None
     seed: int | None
     end_trace: Json
@@ -264,7 +264,7 @@ def _call_piece(piece: CallDelta) -> CallPiece:
     return {"index": piece.index, **_call(piece.id, piece.name, piece.arguments)}
 
 
-def _chat_logprobs(start: Start, tokens: Sequence[Token]) -> Logprobs | None:
+def _chat_logprobs(start: Start, tokens: Sequence[Token]) -> ChoiceLogprobs | None:
     return None if start.knobs.logprobs is None else {"content": list(map(scored_token, tokens))}
 
 
@@ -306,7 +306,7 @@ class CompletionReply(_ChoicesReply):
             if not (in_output and token.special and start.knobs.skip_special_tokens):
                 self._offsets[index] += _characters(token)
             self._latest[index] = token
-        logprobs: Logprobs = {
+        logprobs: ChoiceLogprobs = {
             "tokens": [token.text for token in tokens],
             "token_logprobs": [finite(token.logprob) for token in tokens],
             "top_logprobs": list(map(_alternatives, tokens)),

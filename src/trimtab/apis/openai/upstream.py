@@ -11,7 +11,7 @@ from typing import Required
 from typing_extensions import TypedDict
 
 from trimtab.apis.openai.knobs import CHAT_PATH, COMPLETIONS_PATH
-from trimtab.apis.openai.replies import CallPiece, CompletionChunk, Logprobs, ReplyChoice
+from trimtab.apis.openai.replies import CallPiece, ChoiceLogprobs, CompletionChunk, ReplyChoice
 from trimtab.apis.openai.routes import MODELS_PATH
 from trimtab.apis.reply import token_of
 from trimtab.apis.upstream import Ending, Frame, Outgoing, Piece, Remote, Upstream, choose_model, ending_of, parse
@@ -31,7 +31,7 @@ _ENDINGS: dict[str, Ending] = {
 _ADDED_TOKENS = 8  # More than a tokenizer adds to a prompt, with what SGLang keeps in reserve.
 
 
-class _Vocabulary(TypedDict, total=False):
+class _ModelMeta(TypedDict, total=False):
     n_vocab: int | None
 
 
@@ -40,7 +40,7 @@ class ListedModel(TypedDict, total=False):
     max_model_len: int | None
     max_input_tokens: int | None  # Anthropic's name for that.
     parent: str | None  # Set for an adapter.
-    meta: _Vocabulary | None
+    meta: _ModelMeta | None
 
 
 class ModelList(Frame, total=False):
@@ -118,7 +118,7 @@ def _read_call(call: CallPiece) -> CallDelta:
     return CallDelta(call.get("index", 0), function.get("arguments") or "", call.get("id"), function.get("name"))
 
 
-def _read_logprobs(logprobs: Logprobs) -> list[Token]:
+def _read_logprobs(logprobs: ChoiceLogprobs) -> list[Token]:
     def token(text: str, logprob: float | None, others: Mapping[str, float | None] | None = None) -> Token:
         ranked = sorted((-math.inf if score is None else score, other) for other, score in (others or {}).items())
         top = tuple(token(other, score) for score, other in reversed(ranked))
