@@ -55,6 +55,7 @@ class StandIn(ThreadingHTTPServer):
         self.pages, self.texts, self.length = wire.pages(dialect), ["Rain", " falls", " 🌧"], False
         self.replies, self.seen, self.dropped = deque(), [], threading.Semaphore(0)
         self.connections = set()
+        self.plugin = None  # What vLLM's plug-in says of itself.
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=[0.002], daemon=True).start()
@@ -89,6 +90,8 @@ class _Handler(BaseHTTPRequestHandler):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         if path in server.pages:
             return self.do_GET()
+        if refusal := wire.vllms_refusal(body, server.plugin):
+            return self._send(Reply([wire.line({"error": {"message": refusal}})], 400))
         server.seen.append(Seen(self.path, body, dict(self.headers), self.client_address[1]))
         reply = server.replies.popleft() if server.replies else Reply(list)
         chunks = reply.chunks

@@ -154,7 +154,9 @@ def test_a_client_that_leaves_ends_its_streams_and_frees_their_room(upstream, co
             while len(upstream.seen) < n or gateway.gateway.gauges() != held:
                 await asyncio.sleep(0.002)
         with pytest.raises(OverloadedError):
-            await gateway.gather(Request("Hello"))
+            await gateway.gather(Request("Hello", Knobs(n=n)))
+        if n > 1:  # A batch shuts nobody out.
+            assert (await gateway.gather(Request("Hello")))[0].text == "Rain falls 🌧"
         task.cancel()
         await asyncio.wait([task])
 

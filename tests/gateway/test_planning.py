@@ -50,8 +50,9 @@ def test_bodies_for_tgi_name_no_model_and_no_off_value(upstream, gateway):
 
 
 @only("vllm", "sglang")
-@pytest.mark.parametrize(("prompt", "limit"), [("né", 4096 - 3 - 8), ([1, 2], 4096 - 2 - 8), ("a" * 5000, 512)])
-def test_no_limit_is_not_left_to_become_sixteen(upstream, gateway, prompt, limit):
+@pytest.mark.parametrize(("prompt", "limit"), [("né", 4096 - 3 - 8), ("a" * 5000, 512)])
+def test_no_limit_is_not_left_to_become_sixteen_where_the_prompt_cannot_be_counted(upstream, gateway, prompt, limit):
+    upstream.pages["/tokenize"] = Reply([b"Not Found"], 404)
     assert gateway.ask(prompt).warnings == ()
     assert upstream.body["max_tokens"] == limit
 
@@ -98,7 +99,7 @@ def test_what_cannot_be_honoured_is_refused_by_the_callers_name_before_anything_
 @pytest.mark.parametrize(
     ("dialect", "sent", "words"),
     [
-        ("vllm", Request("a", Knobs(talker_temperature=1)), "no stages"),
+        ("vllm", Request("a", Knobs(talker_temperature=1)), "stage talker, which this model lacks"),
         ("vllm", Request(""), "empty prompt"),
         ("vllm", Request([1], echo=True), "echo only text"),
         ("llamacpp", Request("a", Knobs(logprobs=1), echo=True), "score a prompt"),

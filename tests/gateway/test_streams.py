@@ -7,6 +7,8 @@ from tests.gateway.stand_in import HANG, HELLO, Reply, only
 from trimtab import Knobs, RequestError
 from trimtab.core.events import Start
 from trimtab.core.request import Request
+from trimtab.text.formats.description import ChatFormat
+from trimtab.text.infill.prompt import Infill
 
 both_prompts = pytest.mark.parametrize("prompt", ["Hello", HELLO], ids=["text", "chat"])
 
@@ -179,3 +181,18 @@ def test_reasoning_is_kept_apart_and_no_stop_ends_it(upstream, gateway, dialect,
     upstream.replies.append(Reply(lambda events: [thought, *events]))
     result = gateway.ask(HELLO, stop=".")
     assert (result.reasoning, result.text, result.choices[0].finish.reasoning_tokens) == ("Hm.", "Rain falls 🌧", 1)
+
+
+@only("vllm")
+def test_a_given_chat_format_tells_reasoning_from_the_answer(upstream, connect):
+    upstream.texts = ["<think>", "Hm.", "</think>", "Yes."]
+    chat_format = ChatFormat(reasoning={"open": "<think>", "close": "</think>"})
+    [choice] = connect(chat_format=chat_format).ask(HELLO).choices
+    assert (choice.reasoning, choice.text) == ("Hm.", "Yes.")
+
+
+@only("openai")
+def test_the_gateway_itself_stops_at_the_suffix(upstream, gateway):
+    upstream.texts = ["x = 1\n", "return x\n", "more\n"]
+    assert gateway.ask(Infill("def f():\n", "\nreturn x\n"), stop_at_suffix=True, stop="z").text == "x = 1"
+    assert "stop" not in upstream.body

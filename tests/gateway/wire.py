@@ -47,7 +47,15 @@ def pages(dialect):
         return {"/health": {"status": "ok"}, "/props": props, "/v1/models": models}
     if dialect != "openai":
         models["data"][0]["max_model_len"] = CONTEXT
-    return {"/health": {}, "/v1/models": models}
+    return {"/health": {}, "/v1/models": models, "/tokenize": {"count": PROMPT_TOKENS}}
+
+
+def vllms_refusal(body, plugin):
+    if plugin and "trimtab_probe" in body.get("vllm_xargs", {}):
+        return f"Trimtab's plug-in is loaded: {json.dumps(plugin)}"
+    if not plugin and body.get("routed_experts_prompt_start"):
+        return "routed_experts_prompt_start must be between 0 and the prompt length (1), inclusive."
+    return None
 
 
 def stream(path, body, texts, length=False):

@@ -109,7 +109,7 @@ def test_messages_are_brought_to_one_shape():
     parts = [{"type": "text", "text": "a"}, {"type": "input_text", "text": "b"}]
     call = {"id": "1", "function": {"name": "f", "arguments": '{"a": 1}'}}
     assert checked_messages([*said(parts, "developer"), *said(None, "assistant", tool_calls=[call])]) == [
-        *said("a\nb", "system"),
+        *said("a\nb", "developer"),
         *said(
             "", "assistant", tool_calls=[{**call, "type": "function", "function": {"name": "f", "arguments": {"a": 1}}}]
         ),

@@ -41,6 +41,7 @@ class Dialect:
     derived: Callable[[Knobs], Json] = lambda knobs: {}  # Fields that depend on several knobs.
     complete: Callable[[Json], None] = lambda body: None  # Adds what depends on the whole of a written body.
     has_stages: bool = False
+    has_developer_role: bool = False  # If not, such messages are written as the system's.
     stream_path: str | None = None  # Where the route, and not a field, asks for a stream.
 
     def with_rows(self, *rows: Field, **changes: Any) -> Dialect:

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from trimtab.apis.body import Json
 from trimtab.apis.rows import Field, Several, same
 from trimtab.core.messages import Message
 from trimtab.core.request import Chat, Prompt, Request
+from trimtab.knobs.frozen import thaw
 from trimtab.text.infill.prompt import Infill
 from trimtab.text.tools import AUTO
 
+_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 # What an API lacks when it lacks a part. Without these, it still does much the same.
 DISPENSABLE = {
     "parallel_tool_calls": "may make several calls",
@@ -85,6 +88,15 @@ def _openai_messages(messages: Sequence[Message]) -> list[Json]:
     return written
 
 
+def _template_variables(variables: Mapping[str, Any]) -> Several:
+    """Servers read an effort that they know at the top level, and "none" is no word for a template."""
+    effort = variables.get("reasoning_effort")
+    if effort == "none":
+        others = {name: value for name, value in variables.items() if name != "reasoning_effort"}
+        variables = {"enable_thinking": False, **others}
+    return Several(chat_template_kwargs=thaw(variables), reasoning_effort=effort if effort in _EFFORTS else None)
+
+
 ENVELOPE = same("model", "stream")
 CHAT_PARTS = (
     *ENVELOPE,
@@ -93,7 +105,7 @@ CHAT_PARTS = (
     Field("parallel_tool_calls", write=lambda _: False),
 )
 TEMPLATE_PARTS = (
-    Field("chat_template_kwargs"),
+    Field("chat_template_kwargs", write=_template_variables),
     Field("continue_final_message", write=lambda _: Several(continue_final_message=True, add_generation_prompt=False)),
 )
 TEXT_PARTS = (*ENVELOPE, Field("prompt"), Field("prompt", "token_ids"))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeAlias, TypeVar, cast
 
@@ -16,6 +16,7 @@ from trimtab.core.events import Token
 from trimtab.core.request import Chat, Request
 from trimtab.engines.protocol import ModelInfo
 from trimtab.errors import ModelError, UpstreamError, brief
+from trimtab.knobs import Knobs
 from trimtab.text.tool_calls import CallDelta
 
 if TYPE_CHECKING:
@@ -37,6 +38,8 @@ class Remote:
     slots: int | None = None
     vocab_size: int | None = None
     knows_tools: bool = True
+    has_plugin: bool = False  # Trimtab's own sampler runs inside it.
+    stages: tuple[str, ...] = ()  # Those that can have knobs of their own.
     info: ModelInfo = field(default_factory=ModelInfo)
 
 
@@ -85,6 +88,8 @@ class Upstream(ABC):
     continues_unasked: ClassVar[bool] = False
     refuses_long_limits: ClassVar[bool] = False  # Where others cut a length limit to fit the context.
     most_stops: ClassVar[int] = 0  # So many stop strings are passed on; others are only matched here.
+    may_refuse: ClassVar[tuple[str, ...]] = ()  # Knobs, sent under their own names, that only some models take.
+    at_best: ClassVar[Remote] = Remote()  # By which a request is judged while the upstream cannot be asked.
 
     def __init__(self, api: Api, fetch: Fetch) -> None:
         self._api = api
@@ -99,6 +104,14 @@ class Upstream(ABC):
 
     @abstractmethod
     def read(self, outgoing: Outgoing, payload: bytes) -> Piece: ...
+
+    def advice(self, refused: Sequence[str], remote: Remote) -> str | None:
+        """How to make the upstream take some of these knobs, if there is a way."""
+        return None
+
+    async def filling_context(self, request: Request, remote: Remote) -> Request:
+        """The request, with a length limit that is the rest of the context."""
+        return with_limit(request, None)
 
     async def count_prompt(self, outgoing: Outgoing) -> int:
         """For a stream that was left before it gave the count. 0 if there is no way to learn it."""
@@ -135,6 +148,15 @@ class Upstream(ABC):
             if error.code not in (NOT_FOUND, FORBIDDEN):
                 raise
             return None
+
+
+def with_limit(request: Request, tokens: int | None) -> Request:
+    if tokens == request.knobs.max_output_tokens:
+        return request
+    if tokens is None:
+        return replace(request, knobs=request.knobs.replace(max_output_tokens=None))
+    limit = Knobs(max_output_tokens=max(tokens, request.knobs.min_output_tokens))
+    return replace(request, knobs=limit.over(request.knobs))
 
 
 def broken(how: str) -> UpstreamError:

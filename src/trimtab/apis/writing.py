@@ -14,6 +14,7 @@ from trimtab.apis.rows import NULL, Field, LossKind, Several
 from trimtab.core.request import Request
 from trimtab.knobs import KNOBS, Knobs
 from trimtab.knobs.steps import SWITCHES
+from trimtab.text.fitting import developer_as_system
 
 # Knobs that only refine another. An API without one still does that other thing, in the way described.
 REFINEMENTS: dict[str, Mapping[object, str] | str] = {
@@ -49,6 +50,8 @@ def write_request(request: Request, target: Dialect, *, with_prompt: bool = True
     else:
         writer.write_knobs(knobs)
     for name, part in parts_of(request).items():
+        if name == "messages" and not target.has_developer_role:
+            part = developer_as_system(part)
         if with_prompt or name != kind_of(request.prompt):
             writer.write_part(name, part)
     return writer.finish()

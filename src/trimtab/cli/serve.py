@@ -36,6 +36,7 @@ if TYPE_CHECKING:
 _KEEP_ALIVE_HELP = "How long an idle model stays loaded; -1 is for ever. With several, 5m by default."
 _MODEL_HELP = f"{MODEL_HELP} NAME=MODEL names it. For a gateway, its name upstream. Or else a file of models."
 _UPSTREAM_HELP = f"Its API: {', '.join(UPSTREAM_NAMES)}."
+_NO_SEEDS_HELP = "Send the upstream no seed that nobody asked for. It may be faster; such replies do not repeat."
 _with_limit_flags = flag_group(
     "limits",
     [
@@ -79,6 +80,7 @@ def serve(
     upstream: Annotated[str | None, _option("Gateway", "Its key is TRIMTAB_UPSTREAM_KEY.", metavar="URL")] = None,
     upstream_dialect: Annotated[str | None, _option("Gateway", _UPSTREAM_HELP)] = None,
     upstream_timeout: Annotated[float, _option("Gateway", "Seconds that the upstream may be silent.", min=0.1)] = 600,
+    no_fresh_seeds: Annotated[bool, _option("Gateway", _NO_SEEDS_HELP, "--no-fresh-seeds")] = False,
     loading: dict[str, Any],
     limits: Limits,
     knobs: Knobs,
@@ -110,8 +112,10 @@ def serve(
                 opening = local_models(specs, max_loaded, idle_seconds, limits)
             else:
                 for spec in specs:
-                    refuse_model_flags({**spec.options, "infill_template": None}, "a gateway has none")
-                opening = gateway_models(specs, upstream, upstream_dialect, upstream_timeout, limits)
+                    others = {**spec.options, "infill_template": None, "chat_format": None}
+                    refuse_model_flags(others, "a gateway has none")
+                options = {"timeout": upstream_timeout, "fresh_seeds": not no_fresh_seeds}
+                opening = gateway_models(specs, upstream, upstream_dialect, limits, **options)
 
             listener = stack.enter_context(listen(host, port))
             recorder = None

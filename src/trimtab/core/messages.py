@@ -11,7 +11,7 @@ from pydantic_core import from_json
 from trimtab.errors import RequestError, bad_field
 
 Message = dict[str, Any]
-ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
+ROLES = ("system", "developer", "user", "assistant", "tool")
 TEXT_PARTS = ("text", "input_text", "output_text")
 _PASSED_ON = {
     "name": "name",
@@ -43,7 +43,7 @@ def _message(message: object, where: str) -> Message:
     content = message.get("content")
     if content is None and role != "assistant":
         raise bad_field(f"{where}.content", content, "is required")
-    checked: Message = {"role": ROLES[role], "content": _whole_characters(_text(content, f"{where}.content"))}
+    checked: Message = {"role": role, "content": _whole_characters(_text(content, f"{where}.content"))}
     for key, own_key in _PASSED_ON.items():
         if (value := message.get(key)) is not None:
             if not isinstance(value, str):

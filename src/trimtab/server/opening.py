@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, contextmanager, suppress
 from functools import partial
-from typing import TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from trimtab import loading
 from trimtab.apis.route import ServedModel
@@ -39,10 +39,10 @@ def local_models(
 
 
 def gateway_models(
-    specs: Sequence[ModelSpec], url: str, dialect: str, timeout: float, limits: Limits
+    specs: Sequence[ModelSpec], url: str, dialect: str, limits: Limits, **options: Any
 ) -> AbstractContextManager[Backend | ModelPool]:
     """An upstream's models take no memory here, so all of them are always open."""
-    opening = partial(_gateway_backend, url=url, dialect=dialect, timeout=timeout, limits=limits)
+    opening: Opening = partial(_gateway_backend, url=url, dialect=dialect, limits=limits, **options)
     if len(specs) == 1:
         return opening(specs[0], None)
     return pool_of(specs, opening, len(specs), FOREVER, limits, at_start=True)
@@ -61,8 +61,9 @@ def local_backend(spec: ModelSpec, engine_thread: Executor | None, *, limits: Li
 
 @contextmanager
 def _gateway_backend(
-    spec: ModelSpec, engine_thread: Executor | None, *, url: str, dialect: str, timeout: float, limits: Limits
+    spec: ModelSpec, engine_thread: Executor | None, *, url: str, dialect: str, limits: Limits, **options: Any
 ) -> Iterator[Backend]:
+    """`options` are the `Gateway`'s others."""
     from trimtab.backends.gateway import Gateway
 
     yield Gateway(
@@ -72,9 +73,10 @@ def _gateway_backend(
         name=spec.name or None,
         preset=spec.knobs,
         infill_template=loading.read_infill_template(spec.options.get("infill_template")),
+        chat_format=loading.read_chat_format(spec.options.get("chat_format")),
         strict=spec.strict,
-        timeout=timeout,
         most_running=limits.queue,
+        **options,
     )
 
 

@@ -27,7 +27,7 @@ def fit_messages(
     form: CallFormat = PLAIN,
 ) -> list[Message]:
     """`form` is how the model writes calls, for where the template does not."""
-    fitted = _with_call_ids(messages, abilities)
+    fitted = _with_call_ids(developer_as_system(messages), abilities)
     if not abilities.calls:
         fitted = [_with_calls_as_text(message, form) for message in fitted]
     else:
@@ -43,6 +43,10 @@ def fit_messages(
         # In the first message, whatever its role: some templates have no system turn.
         fitted[0] = _with_content(fitted[0], _describe_tools(tools, form), fitted[0]["content"])
     return [spell_message(message, abilities) for message in fitted]
+
+
+def developer_as_system(messages: Sequence[Message]) -> list[Message]:
+    return [message | {"role": "system"} if message["role"] == "developer" else message for message in messages]
 
 
 def spell_message(message: Message, abilities: Abilities) -> Message:

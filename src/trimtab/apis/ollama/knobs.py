@@ -17,6 +17,7 @@ from trimtab.core.messages import Message
 # Its names for a message's fields, and the chat templates'.
 MESSAGE_KEYS = {"thinking": "reasoning_content", "tool_name": "name"}
 _ITS_KEYS = {ours: its for its, ours in MESSAGE_KEYS.items()}
+_NEAREST_EFFORT = {"minimal": "low", "xhigh": "high"}
 _DEFAULTS = llamacpp.COMPLETION.defaults.replace(top_p=0.9, min_p=None)
 
 
@@ -33,7 +34,10 @@ def _messages(messages: Sequence[Message]) -> list[Json]:
 
 
 def _think(variables: Mapping[str, Any]) -> Any:
-    return variables.get("reasoning_effort", variables.get("enable_thinking"))
+    effort = variables.get("reasoning_effort")
+    if effort == "none" or variables.get("enable_thinking") is False:
+        return False
+    return _NEAREST_EFFORT.get(str(effort), effort) or variables.get("enable_thinking")
 
 
 _ENVELOPE = (Field("model"), Field("stream", always=True))  # It streams unless told not to.

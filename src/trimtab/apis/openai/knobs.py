@@ -17,6 +17,7 @@ from trimtab.apis.values import (
     NO_BEAMS,
     NO_WATERMARK,
     ONLY_TEXT,
+    ONLY_THINKING,
     at_most,
     bans_as_biases,
     biases_by_text_id,
@@ -107,6 +108,12 @@ def _structured_outputs(options: Any) -> Several:
     if "json_object" in given:
         return Several(json_schema=flag(given["json_object"]) and ANY_OBJECT)
     return Several({_STRUCTURED[key]: value for key, value in given.items()})
+
+
+def _effort(variables: Mapping[str, Any]) -> Any:
+    if variables.get("enable_thinking") is False:
+        return "none"
+    return variables.get("reasoning_effort", "medium")
 
 
 def _is_strict(schema: Any) -> bool:
@@ -204,12 +211,7 @@ CHAT = OPENAI.with_rows(
     prompt_rows=(
         *CHAT_PARTS,
         PREDICTION,
-        Field(
-            "reasoning_effort",
-            "chat_template_kwargs",
-            write=lambda variables: variables["reasoning_effort"],
-            caveats=[impossible("takes only reasoning_effort", lambda variables: [*variables] != ["reasoning_effort"])],
-        ),
+        Field("reasoning_effort", "chat_template_kwargs", write=_effort, caveats=[ONLY_THINKING]),
     ),
 )
 COMPLETION_LENGTH = Field(

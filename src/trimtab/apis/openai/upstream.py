@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from itertools import zip_longest
-from typing import Required
+from typing import ClassVar, Required
 
 from typing_extensions import TypedDict
 
@@ -14,10 +13,20 @@ from trimtab.apis.openai.knobs import CHAT_PATH, COMPLETIONS_PATH
 from trimtab.apis.openai.replies import CallPiece, ChoiceLogprobs, CompletionChunk, ReplyChoice
 from trimtab.apis.openai.routes import MODELS_PATH
 from trimtab.apis.reply import token_of
-from trimtab.apis.upstream import Ending, Frame, Outgoing, Piece, Remote, Upstream, choose_model, ending_of, parse
+from trimtab.apis.upstream import (
+    Ending,
+    Frame,
+    Outgoing,
+    Piece,
+    Remote,
+    Upstream,
+    choose_model,
+    ending_of,
+    parse,
+    with_limit,
+)
 from trimtab.core.events import UNKNOWN_ID, Token
 from trimtab.core.request import Chat, Request
-from trimtab.knobs import Knobs
 from trimtab.text.infill.prompt import Infill
 from trimtab.text.tool_calls import CallDelta
 
@@ -50,6 +59,7 @@ class ModelList(Frame, total=False):
 class OpenAI(Upstream):
     health_path = MODELS_PATH
     most_stops = 4  # It bills by a count that comes only at the end, so its stream is better not left.
+    may_refuse: ClassVar[tuple[str, ...]] = ("seed", "stop", "temperature", "top_p")
 
     async def describe(self, model: str | None) -> Remote:
         listed = (await self._fetch(ModelList, MODELS_PATH)).get("data") or []
@@ -65,8 +75,7 @@ class OpenAI(Upstream):
         prompt = request.prompt
         if not isinstance(prompt, Chat) and remote.context and not request.knobs.max_output_tokens:
             # This route cannot be told "no limit", and may refuse one past the context.
-            room = max(remote.context - _most_tokens(prompt), remote.context // 8, request.knobs.min_output_tokens, 1)
-            request = replace(request, knobs=Knobs(max_output_tokens=room).over(request.knobs))
+            request = with_limit(request, max(remote.context - _most_tokens(prompt), remote.context // 8, 1))
         outgoing = self._translated(request, remote, CHAT_PATH if isinstance(prompt, Chat) else COMPLETIONS_PATH)
         outgoing.body["stream_options"] = {"include_usage": True}
         return outgoing

@@ -7,11 +7,12 @@ from trimtab.apis.openai import routes as openai
 from trimtab.apis.route import with_any_of
 from trimtab.apis.sglang import routes
 from trimtab.apis.sglang.knobs import CHAT, COMPLETIONS, GENERATE
-from trimtab.apis.vllm import VLLM
+from trimtab.apis.vllm.upstream import SelfHosted
 
 
-class SGLang(VLLM):
+class SGLang(SelfHosted):
     health_path = openai.MODELS_PATH  # Its /health generates a token.
+    reserved_tokens = 8  # With room for its drafts.
 
 
 API = Api(

@@ -33,7 +33,6 @@ from trimtab.apis.values import (
     signed_seed,
     switched_logprobs,
     unless_empty,
-    unsigned,
 )
 from trimtab.knobs import Knobs
 
@@ -100,7 +99,7 @@ GENERATE = Dialect(
             always=True,
         ),
         *same("frequency_penalty", "presence_penalty", "stop_token_ids", "skip_special_tokens"),
-        Field("sampling_seed", "seed", read=_seed, write=unsigned),
+        Field("sampling_seed", "seed", read=_seed, write=lambda seed: seed % 2**63),
         Field("logit_bias", write=biases_by_text_id),
         bans_as_biases(_BAN),
         Field("max_new_tokens", "max_output_tokens", write=lambda limit: limit or NULL, always=True),

@@ -19,7 +19,7 @@ class Address:
     def __init__(self, url: str, key: str, key_header: str | None = None) -> None:
         try:
             parts = urlsplit(url.strip())
-            _ = parts.port, (parts.hostname or "").encode("idna")
+            _ = parts.port, (parts.hostname or "").encode("idna")  # Each raises if it is malformed.
         except ValueError:
             parts = urlsplit("")
         if (
@@ -37,11 +37,14 @@ class Address:
         if key and login:
             raise RequestError(f"give {KEY_VARIABLE} or a login in the upstream's URL, not both", param="upstream")
 
-        user, password = unquote(parts.username or ""), unquote(parts.password or "")
+        user = unquote(parts.username or "")
+        password = unquote(parts.password or "")
         basic = b64encode(f"{user}:{password}".encode()).decode() if login else ""
-        self.headers = {"Authorization": f"Bearer {key}" if key else f"Basic {basic}"} if key or login else {}
+        self.headers = {}
         if key and key_header:
-            self.headers = {key_header: key}
+            self.headers[key_header] = key
+        elif key or login:
+            self.headers["Authorization"] = f"Bearer {key}" if key else f"Basic {basic}"
         self.origin = f"{parts.scheme}://{host}"
         path = parts.path.rstrip("/")
         self._root = path.removesuffix("/v1")

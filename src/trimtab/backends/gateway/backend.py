@@ -14,24 +14,30 @@ from trimtab.apis.registry import DIALECTS
 from trimtab.apis.route import Call, ServedModel
 from trimtab.apis.upstream import NOT_FOUND, ErrorFrame, Outgoing, Remote
 from trimtab.backends.gateway.address import KEY_VARIABLE, Address
-from trimtab.backends.gateway.failures import TOO_LONG, UNREACHABLE, refusal
+from trimtab.backends.gateway.attempts import Attempts
+from trimtab.backends.gateway.failures import LOST_PLUGIN, UNREACHABLE, refusal
 from trimtab.backends.gateway.merging import merged
-from trimtab.backends.gateway.plan import Plan, Planner
+from trimtab.backends.gateway.plan import UNSUPPORTED, UpstreamPlan, UpstreamPlanner
 from trimtab.backends.gateway.relay import Relay
 from trimtab.backends.gateway.transport import Transport
 from trimtab.core.embeddings import EmbeddingRequest, Embeddings
 from trimtab.core.events import Event, Start
-from trimtab.errors import ModelError, OverloadedError, UpstreamError, bad_field
+from trimtab.errors import ModelError, OverloadedError, RequestError, UpstreamError, bad_field
 from trimtab.knobs import Knobs
+from trimtab.text.formats.description import ChatFormat
 from trimtab.text.infill.template import InfillTemplate
 from trimtab.version import VERSION
 
 _UNNAMED = "upstream"
+_STALE_SECONDS = 10  # After so long, a refusal first asks again whether the upstream has the plug-in.
 _log = logging.getLogger(__name__)
 
 
 class Gateway:
-    """`timeout` is the longest silence, in seconds. `most_running` bounds the streams, one for each choice."""
+    """`timeout` is the longest silence, in seconds. `most_running` bounds the streams, one for each choice.
+
+    Without `fresh_seeds`, the upstream gets a seed only if the client or the preset gave one.
+    """
 
     def __init__(
         self,
@@ -42,9 +48,11 @@ class Gateway:
         name: str | None = None,
         preset: Knobs | None = None,
         infill_template: InfillTemplate | None = None,
+        chat_format: ChatFormat | None = None,
         strict: bool = False,
         timeout: float = 600,
         most_running: int = 1024,
+        fresh_seeds: bool = True,
     ) -> None:
         if dialect not in UPSTREAM_NAMES:
             raise bad_field("upstream_dialect", dialect, f"must be one of {', '.join(UPSTREAM_NAMES)}")
@@ -58,11 +66,17 @@ class Gateway:
         self._address.headers.update(api.upstream.headers)
         self._transport = Transport(self._address, timeout)
         self._upstream = api.upstream(api, self._transport.fetch)
-        self._planner = Planner(self._upstream, preset, infill_template, strict)
-        self._model, self._most_running = model, most_running
+        self._planner = UpstreamPlanner(self._upstream, preset, infill_template, strict, chat_format, fresh_seeds)
+        self._planner.check_preset(self._upstream.at_best)
+        self._model = model
+        self._most_running = most_running
         self._name = name or model  # As the gateway's own clients know it.
         self._remote: Remote | None = None  # None until the upstream has answered, and again once it is lost.
-        self._admitted = self._running = 0
+        self._described_at = 0.0
+        self._refused_fields: frozenset[str] = frozenset()
+        self._requests = 0  # In flight,
+        self._admitted = 0  # with so many streams,
+        self._running = 0  # of which so many have begun.
         self._trouble: str | None = None
         self.served = ServedModel(
             self._name or _UNNAMED,
@@ -76,11 +90,16 @@ class Gateway:
         )
 
     async def start(self) -> None:
-        """An upstream that is down may yet come up; one that lacks the model is a mistake, and raises ModelError."""
+        """An upstream that is down may yet come up; one that lacks the model or a preset's knob is a mistake."""
         try:
-            await self._describe()
+            remote = await self._describe()
+            if self._upstream.at_best.has_plugin:
+                self._planner.check_preset(remote)
         except UpstreamError as error:
             self._note(str(error))
+        except RequestError:
+            await self.close()
+            raise
         except ModelError as error:
             await self.close()
             raise ModelError(self._address.redacted(str(error))) from None
@@ -89,7 +108,8 @@ class Gateway:
         try:
             with self._watching():
                 await self._upstream.check_health()
-                self._remote or await self._describe()
+                if self._remote is None:
+                    await self._describe()
         except UpstreamError as error:
             self._note(str(error))
             return False
@@ -105,8 +125,7 @@ class Gateway:
 
     async def generate(self, call: Call) -> AsyncGenerator[list[tuple[int, Event]], None]:
         with self._watching():
-            remote = self._remote or await self._describe_for(call)
-            plans = [self._planner.plan(request, remote) for request in call.requests]
+            remote, plans = await self._plans_for(call)
             jobs = [(index, choice) for index, plan in enumerate(plans) for choice in range(plan.knobs.n)]
             streams = (self._choice(index, plans[index], remote, choice) for index, choice in jobs)
             lanes = min(len(jobs), self._most_running)
@@ -115,7 +134,8 @@ class Gateway:
                 async with aclosing(next(streams) if len(jobs) == 1 else merged(streams, lanes)) as batches:
                     async for index, events in batches:
                         if isinstance(events[0], Start):  # Each choice has one, and the request needs only the first.
-                            events = events[index in started :]
+                            if index in started:
+                                del events[0]
                             started.add(index)
                         if events:
                             yield [(index, event) for event in events]
@@ -127,24 +147,41 @@ class Gateway:
             remote = self._remote or await self._describe()
             return await embed(self._transport, self.served.engine, remote.name, request)
 
+    async def _plans_for(self, call: Call) -> tuple[Remote, list[UpstreamPlan]]:
+        remote = self._remote or await self._describe_for(call)
+        try:
+            return remote, [self._planner.plan(request, remote) for request in call.requests]
+        except RequestError as error:
+            may_have_gained_plugin = self._upstream.at_best.has_plugin and not remote.has_plugin
+            is_stale = time.monotonic() - self._described_at > _STALE_SECONDS
+            if not (error.code == UNSUPPORTED and may_have_gained_plugin and is_stale):
+                raise
+        remote = await self._describe_for(call)
+        return remote, [self._planner.plan(request, remote) for request in call.requests]
+
     async def _choice(
-        self, index: int, plan: Plan, remote: Remote, choice: int
+        self, index: int, plan: UpstreamPlan, remote: Remote, choice: int
     ) -> AsyncGenerator[tuple[int, list[Event]], None]:
-        for outgoing in self._planner.attempts(plan, remote, choice):
-            begun = False
+        attempts = Attempts(self._planner, plan, remote, choice, self._refused_fields)
+        outgoing: Outgoing | None = await attempts.first()
+        begun = False
+        while outgoing:
             try:
                 async with aclosing(self._stream(outgoing, Relay(plan, choice))) as stream:
                     async for events in stream:
-                        self._running, begun = self._running + (not begun), True
+                        if not begun:
+                            begun = True
+                            self._running += 1
+                            self._refused_fields |= attempts.left_out  # Only success shows that they were the cause.
                         yield index, events
                 return
             except UpstreamError as error:
-                if begun or error.code != TOO_LONG:
+                outgoing = None if begun else await attempts.after(error)
+                if outgoing is None:
                     raise
-                too_long = error
             finally:
-                self._running -= begun
-        raise too_long
+                if begun:
+                    self._running -= 1
 
     async def _stream(self, outgoing: Outgoing, relay: Relay) -> AsyncGenerator[list[Event], None]:
         try:
@@ -185,27 +222,38 @@ class Gateway:
             return await self._describe()
         except UpstreamError:
             for request in call.requests:  # A fault in the request comes first, since trying again would not help.
-                self._planner.plan(request, Remote())
+                self._planner.plan(request, self._upstream.at_best)
             raise
 
     async def _describe(self) -> Remote:
         self._remote = remote = await self._upstream.describe(self._model)
-        name, slots = self._address.redacted(remote.name or _UNNAMED), remote.slots or self._most_running
+        self._described_at = time.monotonic()
+        self._refused_fields = frozenset()
+        name = self._address.redacted(remote.name or _UNNAMED)
         described = {"upstream_model": name, "context": remote.context, "quantization": remote.info.quantization}
-        setup = {**self.served.setup, **described}
         self.served = replace(
-            self.served, name=self._name or name, setup=setup, context=remote.context, slots=slots, info=remote.info
+            self.served,
+            name=self._name or name,
+            setup={**self.served.setup, **described, "plugin": remote.has_plugin},
+            context=remote.context,
+            slots=remote.slots or self._most_running,
+            stages=remote.stages,
+            info=remote.info,
         )
         return remote
 
     @contextmanager
     def _admitting(self, streams: int) -> Iterator[None]:
-        if self._admitted + streams > self._most_running:
+        """A full gateway still takes a request for no more than an equal share, so batches shut nobody out."""
+        share = self._most_running // (self._requests + 1)
+        if self._admitted + streams > self._most_running and streams > share:
             raise OverloadedError(f"the gateway holds {self._admitted} of the {self._most_running} streams that it may")
+        self._requests += 1
         self._admitted += streams
         try:
             yield
         finally:
+            self._requests -= 1
             self._admitted -= streams
 
     @contextmanager
@@ -215,7 +263,7 @@ class Gateway:
             yield
         except UpstreamError as error:
             error.args = (self._address.redacted(str(error)),)
-            if error.code in (UNREACHABLE, NOT_FOUND):
+            if error.code in (UNREACHABLE, NOT_FOUND, LOST_PLUGIN):
                 self._remote = None
             raise
         except ModelError as error:

@@ -13,8 +13,11 @@ from email.utils import parsedate_to_datetime
 from trimtab.apis.upstream import FORBIDDEN, NOT_FOUND
 from trimtab.backends.gateway.address import KEY_VARIABLE
 from trimtab.errors import UpstreamError
+from trimtab.vllm import wire
 
 UNREACHABLE = "upstream_unreachable"
+REFUSED = "upstream_refused"
+LOST_PLUGIN = "upstream_lost_plugin"
 TOO_LONG = "context_length_exceeded"
 _LONGEST_QUOTE = 600
 _PAST_CONTEXT = re.compile(
@@ -35,8 +38,10 @@ def refusal(status: int | None, body: bytes, redact: Callable[[str], str], wait:
     if 300 <= status < 400:
         return UpstreamError(f"the upstream answered with a redirect ({status}), which is not followed; check its URL")
     said = " ".join(redact(message)[:_LONGEST_QUOTE].split()) or "it gave no reason"
+    if status == 400 and said.startswith(wire.GUARD_FIELD):
+        return UpstreamError(f"the upstream no longer has Trimtab's plug-in; start it with {wire.FLAG}", LOST_PLUGIN)
     if status in (400, 413, 422, 501):
-        code = TOO_LONG if _PAST_CONTEXT.search(said) else "upstream_refused"
+        code = TOO_LONG if _PAST_CONTEXT.search(said) else REFUSED
         return UpstreamError(f"the upstream refused the request: {said}", code, 400)
     if status == 529:  # Anthropic's 503.
         status = 503

@@ -19,12 +19,14 @@ class Rendered(NamedTuple):
 
 def markers_of(template: InfillTemplate) -> tuple[str, ...]:
     """As they read once decoded: without the sign with which SentencePiece spells a leading space."""
-    return tuple(dict.fromkeys(m.removeprefix("▁") or m for m in (*template.markers.values(), *template.end_tokens)))
+    spelt = (*template.markers.values(), *template.end_tokens)
+    return tuple(dict.fromkeys(marker.removeprefix("▁") or marker for marker in spelt))
 
 
 def render(template: InfillTemplate, infill: Infill) -> Rendered:
     """The upstream reads a marker as a control token wherever it stands, so one in the user's text is broken up."""
-    markers, broken = markers_of(template), dict[str, None]()
+    markers = markers_of(template)
+    broken: dict[str, None] = {}
 
     def as_text(text: str) -> str:
         for marker in markers:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import permutations
 
@@ -14,19 +13,23 @@ from trimtab.core.precedence import check_fit, effective_knobs, refuse_warnings
 from trimtab.core.request import Chat, Request
 from trimtab.errors import KnobError, RequestError
 from trimtab.knobs import Knobs
-from trimtab.sampling.noise import stream_key
 from trimtab.text.fitting import WITHOUT_TOOLS, fit_messages
 from trimtab.text.formats.description import ChatFormat
 from trimtab.text.infill.prompt import Infill
 from trimtab.text.infill.template import InfillTemplate
 from trimtab.text.tools import REQUIRED, Toolset
 
-_ONE_CHOICE, _NO_STOPS, _STOP_LEFT_OUT = Knobs(n=1), Knobs(stop=[]), Knobs(include_stop=False)
-_ONE_TOKEN, _ONE_ALTERNATIVE = Knobs(max_output_tokens=1, min_output_tokens=0), Knobs(logprobs=1)
+_ONE_CHOICE = Knobs(n=1)
+_NO_STOPS = Knobs(stop=[])
+_STOP_LEFT_OUT = Knobs(include_stop=False)
+_NO_SUFFIX_STOP = Knobs(stop_at_suffix=False)
+_ONE_TOKEN = Knobs(max_output_tokens=1, min_output_tokens=0)
+_ONE_ALTERNATIVE = Knobs(logprobs=1)
+UNSUPPORTED = "unsupported"  # The code of a refusal.
 
 
 @dataclass
-class Plan:
+class UpstreamPlan:
     request: Request
     knobs: Knobs  # The effective ones.
     sent: Request  # What is left for the upstream to do.
@@ -41,46 +44,38 @@ class Plan:
 
 
 @dataclass
-class Planner:
+class UpstreamPlanner:
     upstream: Upstream
     preset: Knobs
     infill_template: InfillTemplate | None
     strict: bool
     chat_format: ChatFormat | None = None
+    fresh_seeds: bool = True  # Whether the upstream is sent a seed that nobody asked for.
 
-    def __post_init__(self) -> None:
-        """A preset that no route can honour would fail every request."""
-        chat, refusals = Request(Chat([{"role": "user", "content": " "}])), []
-        for request in (chat, replace(chat, prompt=" ")):
-            try:
-                self._translate(request, Remote())
-            except RequestError as refusal:
-                refusals.append(refusal)
-        if len(refusals) == 2:
-            raise refusals[1]
+    def check_preset(self, remote: Remote) -> None:
+        """Raise if neither a chat nor a completion can honour it, since every request would then fail."""
+        try:
+            self._translate(Request(Chat([{"role": "user", "content": " "}])), remote)
+        except RequestError:
+            self._translate(Request(" "), remote)
 
-    def plan(self, request: Request, remote: Remote) -> Plan:
+    def plan(self, request: Request, remote: Remote) -> UpstreamPlan:
         plan = self._translate(request, remote)
         if self.strict:
             refuse_warnings(plan.warnings)
         return plan
 
-    def attempts(self, plan: Plan, remote: Remote, choice: int) -> Iterator[Outgoing]:
-        """What to send for one choice; and what to send next, if that does not fit the context."""
-        sent = plan.sent
-        if choice:  # Its seed is unrelated to the request's neighbours, which a client may well send next.
-            sent = replace(sent, knobs=Knobs(seed=stream_key(plan.knobs.seed or 0, choice, "") >> 1).over(sent.knobs))
-        yield self.upstream.write(sent, remote, plan.markers) if choice else plan.first
-        if self.upstream.refuses_long_limits and remote.context and sent.knobs.max_output_tokens:
-            # The context ends before the limit would, so leaving the limit out is cutting it to fit.
-            unlimited = replace(sent, knobs=sent.knobs.replace(max_output_tokens=None))
-            yield self.upstream.write(unlimited, remote, plan.markers)
+    def is_asked(self, request: Request, key: str) -> bool:
+        """Whether the client or the operator set a knob, and not the defaults of the client's dialect."""
+        return key in request.knobs.to_dict() or key in self.preset.to_dict()
 
-    def _translate(self, request: Request, remote: Remote) -> Plan:
+    def _translate(self, request: Request, remote: Remote) -> UpstreamPlan:
         knobs = effective_knobs(request, self.preset)
-        check_fit(knobs, (), remote.vocab_size)
+        # Where only the plug-in is missing, a stage's knobs are refused with the others that need it.
+        lacks_plugin = self.upstream.at_best.has_plugin and not remote.has_plugin
+        check_fit(knobs, self.upstream.at_best.stages if lacks_plugin else remote.stages, remote.vocab_size)
         sent = Request(request.prompt, knobs, reuse_cache=request.reuse_cache, prediction=request.prediction)
-        plan = Plan(request, knobs, sent, list(request.all_warnings))
+        plan = UpstreamPlan(request, knobs, sent, list(request.all_warnings))
 
         if isinstance(request.prompt, Chat):
             self._plan_tools(plan, request.prompt, remote)
@@ -88,18 +83,22 @@ class Planner:
             self._plan_infill(plan, request.prompt)
         elif not request.prompt:
             raise RequestError("a gateway cannot continue an empty prompt", param="prompt")
+        if not self.fresh_seeds and not self.is_asked(request, "seed"):
+            plan.sent = replace(plan.sent, knobs=plan.sent.knobs.replace(seed=None))
         if knobs.n > 1:
             _override(plan, _ONE_CHOICE)
         if request.echo:
             self._plan_echo(plan)
         if request.evaluate_only:
             _override(plan, _ONE_TOKEN)  # Few upstreams can generate nothing, so one token is drawn and dropped.
+        if knobs.stop_at_suffix:
+            _override(plan, _NO_SUFFIX_STOP)  # The output pipeline applies it.
         self._plan_stops(plan)
         plan.first = self.upstream.write(plan.sent, remote, plan.markers)
-        self._judge(plan, plan.first.losses)
+        self._judge_losses(plan, remote)
         return plan
 
-    def _plan_tools(self, plan: Plan, chat: Chat, remote: Remote) -> None:
+    def _plan_tools(self, plan: UpstreamPlan, chat: Chat, remote: Remote) -> None:
         plan.tools = tools = chat.tools
         required = tools is not None and tools.choice == REQUIRED
         plan.reply_format = None if plan.knobs.constraint else self.chat_format
@@ -118,16 +117,17 @@ class Planner:
         if tools and required:
             _override(plan, Knobs(json_schema=call_schema(tools)))
 
-    def _plan_infill(self, plan: Plan, infill: Infill) -> None:
+    def _plan_infill(self, plan: UpstreamPlan, infill: Infill) -> None:
         if self.infill_template is None:
             return
         text, broken = render(self.infill_template, infill)
-        plan.sent, plan.markers = replace(plan.sent, prompt=text), markers_of(self.infill_template)
+        plan.sent = replace(plan.sent, prompt=text)
+        plan.markers = markers_of(self.infill_template)
         if broken:
             plan.has_breaks = True
             plan.warnings.append(f"a zero-width space was put inside {', '.join(broken)}, to keep it ordinary text")
 
-    def _plan_echo(self, plan: Plan) -> None:
+    def _plan_echo(self, plan: UpstreamPlan) -> None:
         if plan.knobs.logprobs is None:
             if not isinstance(plan.sent.prompt, str):
                 raise RequestError("a gateway has no tokenizer, so it can echo only text", param="echo")
@@ -138,8 +138,9 @@ class Planner:
             if not plan.knobs.logprobs:  # SGLang scores a prompt only when asked for alternatives.
                 _override(plan, _ONE_ALTERNATIVE)
 
-    def _plan_stops(self, plan: Plan) -> None:
-        knobs, request = plan.knobs, plan.request
+    def _plan_stops(self, plan: UpstreamPlan) -> None:
+        knobs = plan.knobs
+        request = plan.request
         if not plan.sent.knobs.constraint:
             plan.stops = knobs.stop
         elif request.min_indent or request.time_limit is not None:
@@ -151,34 +152,42 @@ class Planner:
         if knobs.include_stop and not knobs.stop_token_ids:
             _override(plan, _STOP_LEFT_OUT)
 
-    def _may_pass_stops(self, plan: Plan) -> bool:
+    def _may_pass_stops(self, plan: UpstreamPlan) -> bool:
         """Only where the upstream cannot end the text anywhere else than the gateway would."""
         return (
             0 < len(plan.stops) <= self.upstream.most_stops
             and not (plan.knobs.include_stop or plan.knobs.min_output_tokens or plan.reply_format)
+            and not plan.knobs.stop_at_suffix
             and not any(inner in outer for inner, outer in permutations(plan.stops, 2))
         )
 
-    def _judge(self, plan: Plan, losses: Sequence[Loss]) -> None:
+    def _judge_losses(self, plan: UpstreamPlan, remote: Remote) -> None:
         """Nobody asked for the defaults of the client's dialect, so losing one of those is only a warning."""
-        if not losses:
-            return
-        request, refused = plan.request, []
-        unasked = request.defaults.to_dict().keys() - request.knobs.to_dict().keys() - self.preset.to_dict().keys()
-        for loss in losses:
+        refused = []
+        for loss in plan.first.losses:
             if loss.knob == "parallel_tool_calls":  # The relay drops a call too many.
                 continue
-            if loss.knob == "seed" and request.knobs.seed is None and self.preset.seed is None:  # It was only drawn.
+            if loss.knob == "seed" and not self.is_asked(plan.request, "seed"):  # It was only drawn.
                 continue
-            spelt = loss._replace(knob=plan.knobs.spelling(loss.knob))
-            if loss.kind == "impossible" and loss.knob not in unasked:
-                refused.append(spelt)
+            is_default = loss.knob in plan.request.defaults.to_dict() and not self.is_asked(plan.request, loss.knob)
+            if loss.kind == "impossible" and not is_default:
+                refused.append(loss)
             else:
-                plan.warnings.append(str(spelt))
-        if refused:
-            hint = "; name a template with --infill-template" * any(loss.knob == "suffix" for loss in refused)
-            raise RequestError("; ".join(map(str, refused)) + hint, param=refused[0].knob, code="unsupported")
+                plan.warnings.append(_described(loss, plan.knobs))
+        if not refused:
+            return
+        names = [loss.knob for loss in refused]
+        reasons = [_described(loss, plan.knobs) for loss in refused]
+        if "suffix" in names:
+            reasons.append("name a template with --infill-template")
+        if advice := self.upstream.advice(names, remote):
+            reasons.append(advice)
+        raise RequestError("; ".join(reasons), param=plan.knobs.spelling(names[0]), code=UNSUPPORTED)
 
 
-def _override(plan: Plan, knobs: Knobs) -> None:
+def _described(loss: Loss, knobs: Knobs) -> str:
+    return str(loss._replace(knob=knobs.spelling(loss.knob)))
+
+
+def _override(plan: UpstreamPlan, knobs: Knobs) -> None:
     plan.sent = replace(plan.sent, knobs=knobs.over(plan.sent.knobs))

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from trimtab.apis.upstream import Ending, Piece, broken
 from trimtab.backends.gateway.infill import BREAK
-from trimtab.backends.gateway.plan import Plan
+from trimtab.backends.gateway.plan import UpstreamPlan
 from trimtab.core.events import Cause, Event, Start, Token
 from trimtab.core.output import OutputPipeline
 from trimtab.text.replies.parser import ReplyParser
@@ -22,7 +22,7 @@ _UNCOUNTED = "the upstream did not count the prompt's tokens, so usage leaves th
 class Relay:
     """`feed` pieces until `done` or the stream's end; then `flush`, and `finish`. `take` has the events so far."""
 
-    def __init__(self, plan: Plan, choice: int) -> None:
+    def __init__(self, plan: UpstreamPlan, choice: int) -> None:
         self.closed = False  # The upstream has sent its last event.
         self.prompt_tokens = 0
         self._plan = plan
@@ -79,7 +79,8 @@ class Relay:
         self._output.close(self._upstream_cause())
 
     def finish(self) -> None:
-        output, tools = self._output, self._plan.tools
+        output = self._output
+        tools = self._plan.tools
         assert self._start is not None
         if tools and tools.choice == REQUIRED and output.reason == "stop" and output.cause == "end_token":
             raise broken("has no tool call, though one was required")

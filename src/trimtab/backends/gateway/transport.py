@@ -26,15 +26,18 @@ ATTEMPTS = 3
 LARGEST_EVENT = 2**25  # Bytes. One event may hold a whole prompt, scored with alternatives.
 _LARGEST_ERROR = 2**16
 _TRANSIENT = (429, 502, 503)  # Not 500 or 504, after which the upstream may still be at work.
-_BACKOFF, _LONGEST_WAIT = 0.1, 5  # Seconds. A longer Retry-After is the client's to wait out.
-_CONNECT_SECONDS, _LAST_BYTES_SECONDS = 10, 0.1
+_BACKOFF = 0.1  # Seconds.
+_LONGEST_WAIT = 5  # Seconds. A longer Retry-After is the client's to wait out.
+_CONNECT_SECONDS = 10
+_LAST_BYTES_SECONDS = 0.1
 
 
 class Transport:
     """`timeout` is the longest that the upstream may be silent."""
 
     def __init__(self, address: Address, timeout: float) -> None:
-        self.address, self._timeout = address, timeout
+        self.address = address
+        self._timeout = timeout
 
     @cached_property
     def _session(self) -> aiohttp.ClientSession:
@@ -73,7 +76,8 @@ class Transport:
                 yield Stream(response.content)
 
     async def _ask(self, path: str, body: Json | None, attempts: int) -> aiohttp.ClientResponse:
-        method, url = "GET" if body is None else "POST", self.address.url(path)
+        method = "GET" if body is None else "POST"
+        url = self.address.url(path)
         data = None if body is None else encoded(compact(body))
         headers = {} if body is None else {"Content-Type": "application/json"}
         for attempt in range(attempts):
@@ -123,7 +127,8 @@ class Stream:
         while data := await self._content.readany():
             whole, newline, rest = data.rpartition(b"\n")
             if newline:
-                lines, pending = (bytes(pending) + whole).splitlines(), bytearray()
+                lines = (bytes(pending) + whole).splitlines()
+                pending.clear()
                 yield [payload for line in lines if (payload := _payload(line))]
             pending += rest
             if len(pending) > LARGEST_EVENT:
@@ -143,7 +148,9 @@ def _payload(line: bytes) -> bytes:
     field, _, value = line.partition(b":")
     if field == b"error":  # As older llama.cpp servers send one.
         return b'{"error":%s}' % value
-    return value.strip() if field == b"data" else line if line.startswith(b"{") else b""
+    if field == b"data":
+        return value.strip()
+    return line if line.startswith(b"{") else b""
 
 
 async def _read(response: aiohttp.ClientResponse, most: int) -> bytes:

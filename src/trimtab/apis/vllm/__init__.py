@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Required
 
@@ -18,13 +17,11 @@ from trimtab.apis.openai.knobs import (
 )
 from trimtab.apis.openai.replies import error_shape
 from trimtab.apis.openai.routes import readers_for
-from trimtab.apis.openai.upstream import ListedModel, OpenAI
 from trimtab.apis.prompts import CHAT_PARTS, SCORING_PARTS, SUFFIX, TEMPLATE_PARTS, TEXT_PARTS
 from trimtab.apis.route import Route, ServedModel, with_any_of
 from trimtab.apis.rows import NULL, Field, approximate, same
-from trimtab.apis.upstream import Outgoing, Remote, choose_model
 from trimtab.apis.values import ONE_GREEDY_CHOICE, at_most, meaning, switched_logprobs
-from trimtab.core.request import Request
+from trimtab.apis.vllm.upstream import VLLM
 from trimtab.knobs import Knobs
 
 _ORDER = ("bias", "repetition", "frequency", "dry", "temperature", "min_p", "top_k", "top_p")
@@ -55,6 +52,7 @@ _CHAT = _VLLM.with_rows(
     switched_logprobs(),
     path=CHAT_PATH,
     prompt_rows=(*CHAT_PARTS, *TEMPLATE_PARTS),
+    has_developer_role=True,
 )
 _COMPLETIONS = _VLLM.with_rows(
     # Null fills the context in some versions, and stands for the default in later ones.
@@ -88,23 +86,6 @@ def _tokenizer_info(body: Body, served: ServedModel) -> Json:
     tokenizer = served.vocabulary("/tokenizer_info")
     ends = {"eos_token": tokenizer.decode(tokenizer.end_tokens[:1]), "bos_token": None, "pad_token": None}
     return ends | dict(served.info.template_tokens) | {"chat_template": served.info.chat_template}
-
-
-class VLLM(OpenAI):
-    health_path = "/health"
-    scores_prompts = True
-    refuses_long_limits = True
-    most_stops = 0
-
-    def _choose(self, model: str | None, listed: Sequence[ListedModel]) -> str | None:
-        return choose_model(model, [entry["id"] for entry in listed if model or not entry.get("parent")])
-
-    def write(self, request: Request, remote: Remote, markers: Sequence[str]) -> Outgoing:
-        outgoing = super().write(request, remote, markers)
-        outgoing.body["stream_options"]["continuous_usage_stats"] = True
-        if markers:
-            outgoing.body["skip_special_tokens"] = False
-        return outgoing
 
 
 API = Api(

@@ -1,0 +1,104 @@
+"""vLLM as an upstream, with or without Trimtab's plug-in; and what SGLang has in common with it."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from trimtab.apis.openai.knobs import COMPLETIONS_PATH
+from trimtab.apis.openai.upstream import ListedModel, OpenAI
+from trimtab.apis.reply import compact
+from trimtab.apis.upstream import Frame, Outgoing, Remote, choose_model, with_limit
+from trimtab.core.request import Chat, Prompt, Request
+from trimtab.errors import UpstreamError
+from trimtab.knobs import Knobs
+from trimtab.knobs.names import parse_key
+from trimtab.text.infill.prompt import Infill
+from trimtab.text.reasoning import ANSWER, REASONING
+from trimtab.vllm import wire
+
+_BUSY = (429, 503)
+
+
+class _Tokenized(Frame, total=False):
+    count: int
+
+
+class SelfHosted(OpenAI):
+    """A server of OpenAI's routes that can score and count a prompt."""
+
+    scores_prompts = True
+    refuses_long_limits = True
+    most_stops = 0
+    may_refuse = ()
+    reserved_tokens = 0  # Of the context, which no request may use.
+
+    def _choose(self, model: str | None, listed: Sequence[ListedModel]) -> str | None:
+        return choose_model(model, [entry["id"] for entry in listed if model or not entry.get("parent")])
+
+    def write(self, request: Request, remote: Remote, markers: Sequence[str]) -> Outgoing:
+        outgoing = super().write(request, remote, markers)
+        outgoing.body["stream_options"]["continuous_usage_stats"] = True
+        if markers:
+            outgoing.body["skip_special_tokens"] = False
+        return outgoing
+
+    async def filling_context(self, request: Request, remote: Remote) -> Request:
+        """A completion cannot be told "no limit", so its prompt is counted."""
+        count = await self._count(request.prompt, remote) if remote.context else None
+        if not (count and remote.context):
+            return await super().filling_context(request, remote)
+        return with_limit(request, max(remote.context - count - self.reserved_tokens, 1))
+
+    async def _count(self, prompt: Prompt, remote: Remote) -> int | None:
+        if isinstance(prompt, Chat | Infill):
+            return None
+        if not isinstance(prompt, str):
+            return len(prompt)
+        with suppress(UpstreamError):  # An estimate will do.
+            return (await self._fetch(_Tokenized, "/tokenize", {"model": remote.name, "prompt": prompt})).get("count")
+        return None
+
+
+class VLLM(SelfHosted):
+    health_path = "/health"
+    at_best = Remote(has_plugin=True, stages=(REASONING, ANSWER))
+
+    async def describe(self, model: str | None) -> Remote:
+        """The plug-in answers the probe with an error that describes it, and vLLM alone refuses its guard."""
+        remote = await super().describe(model)
+        probe = {"model": remote.name, "prompt": " ", "max_tokens": 1, "vllm_xargs": {wire.PROBE: 1}}
+        try:
+            await self._fetch_bytes(COMPLETIONS_PATH, probe | {wire.GUARD_FIELD: wire.GUARD_VALUE})
+        except UpstreamError as error:
+            if error.status in _BUSY:
+                raise
+            with suppress(ValueError, KeyError, TypeError):
+                described, _ = json.JSONDecoder().raw_decode(str(error).partition(wire.GREETING)[2])
+                if described["version"] == wire.VERSION:
+                    stages = tuple(described["stages"])
+                    return replace(remote, has_plugin=True, stages=stages, vocab_size=int(described["vocab_size"]))
+        return remote
+
+    def write(self, request: Request, remote: Remote, markers: Sequence[str]) -> Outgoing:
+        if not remote.has_plugin:
+            return super().write(request, remote, markers)
+        values = request.knobs.to_dict()
+        passed = {key: value for key, value in values.items() if plugin_takes(key)}
+        left = Knobs(**{key: value for key, value in values.items() if key not in passed})
+        outgoing = super().write(replace(request, knobs=left), remote, markers)
+        outgoing.body["vllm_xargs"] = {wire.KNOBS: compact(passed)}
+        outgoing.body[wire.GUARD_FIELD] = wire.GUARD_VALUE
+        return outgoing
+
+    def advice(self, refused: Sequence[str], remote: Remote) -> str | None:
+        if remote.has_plugin or not any(map(plugin_takes, refused)):
+            return None
+        return f"install Trimtab beside vLLM, and start vLLM with {wire.FLAG}"
+
+
+def plugin_takes(key: str) -> bool:
+    parsed = parse_key(key)
+    return parsed is not None and parsed.knob not in wire.VLLM_FIELDS and parsed.knob not in wire.IMPOSSIBLE
