@@ -8,7 +8,16 @@ from __future__ import annotations
 import json
 import re
 
-from trimtab.constraints.lexemes import Characters, Choice, Expression, Reference, Repeat, Sequence, Token, lexemes_of
+from trimtab.constraints.lexemes import (
+    Alternation,
+    Characters,
+    Concatenation,
+    Expression,
+    Repeat,
+    RuleReference,
+    TokenReference,
+    lexemes_of,
+)
 from trimtab.errors import brief
 
 _SPACE = r"(?:\s|\#[^\r\n]*+)*+"
@@ -90,8 +99,8 @@ def _expression(rule: str, items: list[str]) -> Expression:
 
 
 def _group(alternatives: list[list[Expression]]) -> Expression:
-    options = [items[0] if len(items) == 1 else Sequence(items) for items in alternatives]
-    return options[0] if len(options) == 1 else Choice(options)
+    options = [items[0] if len(items) == 1 else Concatenation(items) for items in alternatives]
+    return options[0] if len(options) == 1 else Alternation(options)
 
 
 def _counts(item: str) -> tuple[int, int | None]:
@@ -108,16 +117,16 @@ def _counts(item: str) -> tuple[int, int | None]:
 def _atom(item: str) -> Expression:
     if item[0] == '"':
         codes = map(_code_point, _CHARACTER.findall(item[1:-1]))
-        return Sequence([Characters([(code, code)]) for code in codes])
+        return Concatenation([Characters([(code, code)]) for code in codes])
     if item[0] == "[":
         return _character_class(item[1:-1])
     if item == ".":
         return Characters([], negated=True)
     if item.startswith("!<["):
-        return Token(f"<[^{item[3:]}")
+        return TokenReference(f"<[^{item[3:]}")
     if item[0] == "!":
         raise ValueError(f"{item} needs the token's id, as in !<[7]>")
-    return Token(item) if item[0] == "<" else Reference(item)
+    return TokenReference(item) if item[0] == "<" else RuleReference(item)
 
 
 def _character_class(body: str) -> Characters:
@@ -145,7 +154,7 @@ class _Lark:
 
     def __init__(self, rules: dict[str, Expression]) -> None:
         self._rules = rules
-        self._start = Reference("root")
+        self._start = RuleReference("root")
         self._lexemes = lexemes_of(rules, self._start)
         self._names: dict[tuple[Expression, bool], str] = {}
         self._unwritten: list[tuple[Expression, bool]] = []
@@ -165,11 +174,11 @@ class _Lark:
 
     def _written(self, expression: Expression, in_terminal: bool) -> str:
         match expression:
-            case Token():
+            case TokenReference():
                 return expression.lark
             case Characters():
                 return _written_characters(expression)
-            case Reference():
+            case RuleReference():
                 return self._name(self._rules[expression.name], in_terminal or expression in self._lexemes)
         if not in_terminal and expression in self._lexemes:
             return self._name(expression, is_terminal=True)
@@ -177,7 +186,7 @@ class _Lark:
             if expression.most == 0:
                 return '""'
             return f"({self._written(expression.item, in_terminal)}){_written_counts(expression)}"
-        if isinstance(expression, Choice):
+        if isinstance(expression, Alternation):
             return f"({' | '.join(self._written(option, in_terminal) for option in expression.options)})"
         letters = list(map(_only_letter, expression.items))
         if all(letters) and (in_terminal or not letters):

@@ -104,7 +104,7 @@ def compile_parts(
     return Grammar(matcher, compiler.vocabulary, tokenizer, None, compiled.watchlist, compiled.warnings, healed)
 
 
-class _Vocabulary(SimpleNamespace):
+class _TokenSource(SimpleNamespace):
     """The shape that llguidance's TokenizerWrapper reads."""
 
     def __call__(self, text: str) -> list[int]:
@@ -120,7 +120,7 @@ class _Compiler:
     def __init__(self, tokenizer: Tokenizer) -> None:
         if not tokenizer.end_tokens:
             raise GrammarError("the tokenizer has no end token")
-        source = _Vocabulary(
+        source = _TokenSource(
             tokens=list(tokenizer.pieces),
             special_token_ids=sorted({*tokenizer.special, *tokenizer.end_tokens}),
             eos_token_id=tokenizer.end_tokens[0],

@@ -32,22 +32,22 @@ class Characters:
 
 
 @dataclass(eq=False)
-class Token:
+class TokenReference:
     lark: str
 
 
 @dataclass(eq=False)
-class Reference:
+class RuleReference:
     name: str
 
 
 @dataclass(eq=False)
-class Sequence:
+class Concatenation:
     items: list[Expression]
 
 
 @dataclass(eq=False)
-class Choice:
+class Alternation:
     options: list[Expression]
 
 
@@ -58,14 +58,14 @@ class Repeat:
     most: int | None
 
 
-Expression: TypeAlias = Characters | Token | Reference | Sequence | Choice | Repeat
+Expression: TypeAlias = Characters | TokenReference | RuleReference | Concatenation | Alternation | Repeat
 
 
 class _TooLargeError(Exception):
     pass
 
 
-def lexemes_of(rules: Mapping[str, Expression], start: Reference) -> set[Expression]:
+def lexemes_of(rules: Mapping[str, Expression], start: RuleReference) -> set[Expression]:
     """The expressions that are one lexeme wherever the parser meets them."""
     lexemes = _without_recursion(rules, start)
     if start in lexemes:
@@ -81,28 +81,30 @@ def lexemes_of(rules: Mapping[str, Expression], start: Reference) -> set[Express
 
 def _parts(expression: Expression) -> list[Expression]:
     match expression:
-        case Sequence():
+        case Concatenation():
             return expression.items
-        case Choice():
+        case Alternation():
             return expression.options
         case Repeat():
             return [expression.item]
     return []
 
 
-def _without_recursion(rules: Mapping[str, Expression], start: Reference) -> set[Expression]:
+def _without_recursion(rules: Mapping[str, Expression], start: RuleReference) -> set[Expression]:
     """And without tokens, which the lexer cannot hold."""
     needs: dict[Expression, list[Expression]] = {}
     unread: list[Expression] = [start]
     while unread:
         if (expression := unread.pop()) not in needs:
-            needs[expression] = [rules[expression.name]] if isinstance(expression, Reference) else _parts(expression)
+            needs[expression] = (
+                [rules[expression.name]] if isinstance(expression, RuleReference) else _parts(expression)
+            )
             unread += needs[expression]
     sorter = TopologicalSorter(needs)
     with suppress(CycleError):  # It still yields all that depends on no cycle.
         sorter.prepare()
     found: set[Expression] = set()
-    while ready := [expression for expression in sorter.get_ready() if not isinstance(expression, Token)]:
+    while ready := [expression for expression in sorter.get_ready() if not isinstance(expression, TokenReference)]:
         found.update(ready)
         sorter.done(*ready)
     return found
@@ -129,7 +131,7 @@ Moves = list[tuple[int, _State]]
 
 class _Automaton:
     def __init__(
-        self, rules: Mapping[str, Expression], lexemes: set[Expression], start: Reference, steps: Iterator[int]
+        self, rules: Mapping[str, Expression], lexemes: set[Expression], start: RuleReference, steps: Iterator[int]
     ) -> None:
         self._rules = rules
         self._lexemes = lexemes
@@ -192,29 +194,31 @@ class _Automaton:
     def _add(self, expression: Expression, state: _State) -> _State:
         """Adds the ways through `expression` from `state`, and returns the state after it."""
         self._step()
-        if state.lexeme is None and (expression in self._lexemes or isinstance(expression, Characters | Token)):
+        if state.lexeme is None and (
+            expression in self._lexemes or isinstance(expression, Characters | TokenReference)
+        ):
             inside = self._new_state(expression, after=state)
             return self._new_state(None, after=self._add(expression, inside))
         end = _State(state.lexeme)
         match expression:
             case Characters():
                 state.reading.append((_bits(expression), end))
-            case Token():
+            case TokenReference():
                 state.reading.append((_TOKEN, end))
-            case Reference() if state.lexeme is not None:
+            case RuleReference() if state.lexeme is not None:
                 return self._add(self._rules[expression.name], state)
-            case Reference():
+            case RuleReference():
                 if expression.name not in self._calls:
                     self._calls[expression.name] = (_State(None), _State(None))
                     self._unbuilt.append(expression.name)
                 entry, exit_ = self._calls[expression.name]
                 state.free.append(entry)
                 exit_.free.append(end)
-            case Sequence():
+            case Concatenation():
                 for item in expression.items:
                     state = self._add(item, state)
                 return state
-            case Choice():
+            case Alternation():
                 for option in expression.options:
                     self._add(option, state).free.append(end)
             case Repeat():

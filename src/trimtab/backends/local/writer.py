@@ -6,10 +6,10 @@ import codecs
 from collections.abc import Sequence
 
 from trimtab.backends.local.plan import Plan
+from trimtab.constraints.acceptor import Acceptor
 from trimtab.core.events import Cause, Event, Token
 from trimtab.core.output import OutputPipeline
 from trimtab.core.request import Chat
-from trimtab.sampling.constraint import Acceptor
 from trimtab.sampling.sampler import Draw
 from trimtab.text.replies.calls import CallOpening
 from trimtab.text.tokenizer import Tokenizer
