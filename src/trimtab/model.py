@@ -16,7 +16,7 @@ from trimtab.aio import AsyncStream, async_results_of
 from trimtab.apis.model_defaults import model_defaults
 from trimtab.backends.local.drafts.drafter import Drafter
 from trimtab.backends.local.job import Job
-from trimtab.backends.local.plan import Planner
+from trimtab.backends.local.planner import Planner
 from trimtab.backends.local.scheduler import Scheduler
 from trimtab.backends.local.stream import Stream, results_of
 from trimtab.backends.local.worker import Worker

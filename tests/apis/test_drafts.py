@@ -5,7 +5,7 @@ import pytest
 import trimtab
 from tests.apis.conftest import wired
 from tests.apis.wire import ASK, values_of
-from trimtab.backends.local.plan import Planner
+from trimtab.backends.local.planner import Planner
 
 TEXT = "one two three four five six seven"
 

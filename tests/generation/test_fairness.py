@@ -9,7 +9,7 @@ import pytest
 from tests.scripted import ScriptedEngine
 from trimtab import Knobs
 from trimtab.backends.local.job import Job, one_call
-from trimtab.backends.local.plan import Planner
+from trimtab.backends.local.planner import Planner
 from trimtab.backends.local.scheduler import Scheduler
 from trimtab.core.events import Delta, Finish, Start
 from trimtab.core.request import Request

@@ -10,7 +10,7 @@ from tests.generation.conftest import HI, eventually, together
 from tests.scripted import ScriptedEngine
 from trimtab import GenerationError, Knobs, Result, SamplingError, TrimtabError
 from trimtab.backends.local.job import Job
-from trimtab.backends.local.plan import Planner
+from trimtab.backends.local.planner import Planner
 from trimtab.backends.local.scheduler import Scheduler
 from trimtab.core.request import Request
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from trimtab.constraints.grammar import GrammarError, Part, literal, schema_part
 from trimtab.text.formats.description import PLACEHOLDER, ArgumentLayout, CallFormat
-from trimtab.text.formats.parameters import ANNOTATIONS, Schema, alternatives, is_bare_string, rerooted
+from trimtab.text.formats.parameters import Schema, alternatives, is_bare_string, keywords_of, rerooted
 from trimtab.text.tokenizer import Tokenizer
 
 # The lexer takes the longest match and never goes back, so fixed text is matched a word or a sign at a time.
@@ -17,9 +17,8 @@ _PLACEHOLDERS = {"{id}": "/[A-Za-z0-9]{9}/", "{index}": "/[0-9]{1,3}/"}
 _ANY_TEXT = "/(?s:.*)/"
 _SINGLE_QUOTED = r"""/'([^'\\\x00-\x1f]|\\['"\\nrt])*'/"""
 _ANY_KEY = "/[A-Za-z_][A-Za-z0-9_]{0,63}/"
-_OBJECT_KEYWORDS = ANNOTATIONS | {"type", "properties", "required", "additionalProperties"}
+_OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
 _ADDING_KEYS = {"$ref", "allOf", "anyOf", "oneOf", "enum", "patternProperties"}  # Beside those that are listed.
-_ARRAY_KEYWORDS = ANNOTATIONS | {"type", "items"}
 _MOST_PROPERTIES = 64  # A rule keeps track of them in the bits of one number.
 _DEEPEST = 4  # Values that nest further are written as JSON.
 
@@ -145,7 +144,7 @@ class CallGrammarWriter:
         openings = "[{" if any(option.get("type") in ("array", "object") for option in options) else ""
         branches = []
         for option in options:
-            is_untyped = ANNOTATIONS.issuperset(option)
+            is_untyped = not keywords_of(option)
             if is_bare_string(option) or is_untyped:
                 text = self._bare_string(option, string_layout.after_value, openings)
                 branches.append(f"{heading(string_layout)} {text}")
@@ -163,7 +162,7 @@ class CallGrammarWriter:
         branches = []
         for option in alternatives(schema, self._schemas[tool]):
             kind = option.get("type")
-            if has_marker and (is_bare_string(option) or ANNOTATIONS.issuperset(option)):
+            if has_marker and (is_bare_string(option) or not keywords_of(option)):
                 branches.append(f"{self._fixed(form.quote)} {self._bare_string(option, form.quote)}")
                 if kind is None:
                     branches.append(self._json(option, tool))
@@ -173,7 +172,7 @@ class CallGrammarWriter:
                 branches += [self._json(option, tool), *in_python]
             elif nests and kind == "object" and not _why_not_listed(option):
                 branches.append(f'"{{" {self._members(form, tool, option, depth + 1)} "}}"')
-            elif nests and kind == "array" and _ARRAY_KEYWORDS.issuperset(option):
+            elif nests and kind == "array" and keywords_of(option) <= {"type", "items"}:
                 item = self._quoted_value(form, tool, option.get("items", {}), depth + 1)
                 branches.append(f'"[" ({item} ("," {item})*)? "]"')
             else:
@@ -182,14 +181,15 @@ class CallGrammarWriter:
 
     def _boolean(self, schema: Schema, tool: str) -> str:
         """Many templates print one as Python does, and so taught the model to."""
-        if ANNOTATIONS.issuperset(schema.keys() - {"type"}):
+        if keywords_of(schema) == {"type"}:
             return '("true" | "false" | "True" | "False")'
         return self._json(schema, tool)
 
     def _bare_string(self, schema: Schema, closer: str, openings: str = "") -> str:
         """Text that does not hold its closer, nor begin with one of `openings`; and then the closer."""
-        least, most = schema.get("minLength", 0), schema.get("maxLength")
-        body = f"/(?s:.{{{int(least)},{'' if most is None else int(most)}}})/"
+        least = schema.get("minLength", 0)
+        most = schema.get("maxLength", "")
+        body = f"/(?s:.{{{least},{most}}})/"
         if "enum" in schema:
             values = [value for value in schema["enum"] if isinstance(value, str)]
             if not values:
@@ -249,9 +249,10 @@ class CallGrammarWriter:
 
 def _why_not_listed(schema: Schema, *, checked: bool = False) -> str:
     """What keeps an object from being written key by key, if anything does. One that is `checked` may say more."""
-    properties, required = schema.get("properties", {}), schema.get("required", [])
-    unfollowed = schema.keys() & _ADDING_KEYS if checked else schema.keys() - _OBJECT_KEYWORDS
-    if others := sorted(key for key in unfollowed if not key.startswith("x-")):
+    properties = schema.get("properties", {})
+    required = schema.get("required", [])
+    unfollowed = schema.keys() & _ADDING_KEYS if checked else keywords_of(schema) - _OBJECT_KEYWORDS
+    if others := sorted(unfollowed):
         return f"{', '.join(others)} among its parameters"
     if not isinstance(properties, Mapping) or not isinstance(required, list | tuple):
         return "malformed properties"

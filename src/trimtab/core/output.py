@@ -18,7 +18,7 @@ from trimtab.core.request import Request
 from trimtab.knobs import Knobs
 from trimtab.text.infill.prompt import Infill
 from trimtab.text.infill.repeats import suffix_repeats
-from trimtab.text.replies.parser import AnswerText, ReasoningText, ReplyParser, ReplyPart
+from trimtab.text.replies.parser import AnswerText, ReasoningPart, ReplyParser, ReplyPart
 from trimtab.text.stops import IndentLimit, Patterns, StopMatcher
 from trimtab.text.tool_calls import CallDelta
 
@@ -191,7 +191,7 @@ class OutputPipeline:
                     return
                 continue
             self._flush_stops()  # No stop reaches across a call.
-            if isinstance(part, ReasoningText):
+            if isinstance(part, ReasoningPart):
                 self.add_parsed(part.text, ())
             else:
                 self.add_parsed("", [part])

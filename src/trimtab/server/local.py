@@ -14,7 +14,8 @@ from trimtab.apis.route import Call, ServedModel
 from trimtab.backends.local import sequence
 from trimtab.backends.local.job import Job, one_call
 from trimtab.backends.local.moments import Moments
-from trimtab.backends.local.plan import Plan, Planner
+from trimtab.backends.local.plan import Plan
+from trimtab.backends.local.planner import Planner
 from trimtab.backends.local.writer import describe
 from trimtab.core.embeddings import EmbeddingRequest, Embeddings
 from trimtab.core.events import Delta, Event, Start, Token

@@ -103,7 +103,8 @@ class ChatBuilder:
         )
 
     def _fit(self, context: dict[str, Any]) -> dict[str, Any]:
-        abilities, tools = self._abilities, context["tools"] or []
+        abilities = self._abilities
+        tools = context["tools"] or []
         messages = fit_messages(context["messages"], tools, abilities, (*self.format.calls, PLAIN)[0])
         if not (tools and abilities.tools):
             tools = [] if abilities.needs_tool_list else None

@@ -15,7 +15,8 @@ class PieceIndex:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         pieces = [_GAP if token in tokenizer.special else _GAP + piece for token, piece in enumerate(tokenizer.pieces)]
-        self._joined, self._ends = b"".join(pieces), np.cumsum(list(map(len, pieces)))
+        self._joined = b"".join(pieces)
+        self._ends = np.cumsum(list(map(len, pieces)))
         keys = np.ndarray(len(self._joined), ">u8", self._joined + _GAP * _KEY, strides=(1,)).astype(np.uint64)
         self._positions = keys.argsort()
         self._keys = keys[self._positions]

@@ -11,7 +11,8 @@ from trimtab.text.tools import Message
 # Gives a template's text for these variables, or nothing if it fails.
 Render: TypeAlias = Callable[[Mapping[str, Any]], str]
 
-FIRST_TOOL, SECOND_TOOL = "probe_first", "probe_second"
+FIRST_TOOL = "probe_first"
+SECOND_TOOL = "probe_second"
 ARGUMENTS = {"key_a": "value_a", "key_b": 73914, "key_c": "value_c"}
 CALL_IDS = ("a1b2c3d4e", "f5g6h7i8j")
 ANSWER_TEXT = "probed_answer"

@@ -26,7 +26,9 @@ MOST_CHARACTERS = 100_000_000  # In all the values made. An item of a list count
 
 class _Meter:
     def __init__(self) -> None:
-        self._left, self._deadline, self._charges = MOST_CHARACTERS, time.thread_time() + MOST_SECONDS, 0
+        self._left = MOST_CHARACTERS
+        self._deadline = time.thread_time() + MOST_SECONDS
+        self._charges = 0
 
     def require(self, size: int) -> None:
         if size > self._left:
@@ -46,7 +48,9 @@ _meter: ContextVar[_Meter] = ContextVar("meter")
 def _size(value: object) -> int:
     if isinstance(value, int):
         return value.bit_length() ** 2 // 64  # Arithmetic on long numbers is about quadratic.
-    return len(value) if isinstance(value, str | bytes) else 8 * len(value) if isinstance(value, list | tuple) else 0
+    if isinstance(value, list | tuple):
+        return 8 * len(value)
+    return len(value) if isinstance(value, str | bytes) else 0
 
 
 # These take the context only so that Jinja does not run them while compiling.

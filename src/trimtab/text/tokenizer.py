@@ -31,8 +31,10 @@ class Tokenizer:
         special: Iterable[int] = (),
         bos: int | None = None,
     ) -> None:
-        self.pieces, self.bos = pieces, bos
-        self.end_tokens, self.special = tuple(end_tokens), frozenset(special)
+        self.pieces = pieces
+        self.bos = bos
+        self.end_tokens = tuple(end_tokens)
+        self.special = frozenset(special)
         self._encode = encode
 
     @classmethod
@@ -50,7 +52,8 @@ class Tokenizer:
             copy.no_padding()
             copy.no_truncation()
         literal.encode_special_tokens = True
-        vocabulary, added = raw.get_vocab(), raw.get_added_tokens_decoder()
+        vocabulary = raw.get_vocab()
+        added = raw.get_added_tokens_decoder()
         to_bytes = _piece_reader(json.dumps(json.loads(description)["decoder"], ensure_ascii=False))
         pieces = [b""] * max(max(vocabulary.values()) + 1, vocab_size or 0)
         for text, token in vocabulary.items():
@@ -59,7 +62,8 @@ class Tokenizer:
             if getattr(tokenizer, "eos_token_id", None) is None:
                 raise ValueError("this tokenizer names no end token; pass end_tokens")
             end_tokens = [tokenizer.eos_token_id]
-        framed, bare = raw.encode("a").ids, raw.encode("a", add_special_tokens=False).ids
+        framed = raw.encode("a").ids
+        bare = raw.encode("a", add_special_tokens=False).ids
         return cls(
             pieces[:vocab_size],
             lambda text, parse: list((raw if parse else literal).encode(text, add_special_tokens=False).ids),
@@ -83,14 +87,16 @@ class Tokenizer:
 
     def encode_exactly(self, text: str) -> list[int]:
         """Tokens that spell just `text`, even where the tokenizer would normalise it."""
-        tokens, data = self.encode_unspaced(text), text.encode()
+        tokens = self.encode_unspaced(text)
+        data = text.encode()
         return tokens if b"".join(self.pieces[token] for token in tokens) == data else self._spell(data)
 
     def encode_unspaced(self, text: str) -> list[int]:
         """Without the space that SentencePiece puts first."""
         if not self.adds_space:
             return self.encode(text)
-        shield, shielded = self.encode(_SHIELD), self.encode(_SHIELD + text)
+        shield = self.encode(_SHIELD)
+        shielded = self.encode(_SHIELD + text)
         return shielded[len(shield) :] if shielded[: len(shield)] == shield else self._spell(text.encode())
 
     def encode_markup(self, text: str) -> list[int]:
@@ -151,7 +157,8 @@ class Tokenizer:
 
     def _spell(self, data: bytes, avoid: Collection[int] = ()) -> list[int]:
         """Longest match first. Bytes that the vocabulary lacks are dropped, as `encode` drops them."""
-        tokens, start = [], 0
+        tokens = []
+        start = 0
         while start < len(data):
             for end in range(min(len(data), start + self.longest_piece), start, -1):
                 token = self._by_piece.get(data[start:end])

@@ -11,7 +11,9 @@ from typing import Any
 from trimtab.errors import RequestError, bad_field, brief
 
 Message = dict[str, Any]
-AUTO, NONE, REQUIRED = "auto", "none", "required"
+AUTO = "auto"
+NONE = "none"
+REQUIRED = "required"
 NAME = r"[\w.:-]{1,128}"
 _PLAIN_KEYWORDS = {"type", "properties", "required", "title", "description", "$defs", "definitions", "$schema"}
 

@@ -62,13 +62,16 @@ class Job:
         self.over = True
 
     def start_event(self) -> Start:
-        plan, tokenizer = self.plan, self.plan.tokenizer
-        prompt = plan.prompt + plan.taken_back
+        plan = self.plan
+        tokenizer = self.plan.tokenizer
+        prompt = plan.unhealed_prompt
         echoed: list[Token] = []
+        echoed_text = ""
         if plan.request.echo:
             unscored = prompt[: len(prompt) - len(self.scored)]
             echoed = [describe(tokenizer, Draw(token)) for token in unscored] + self.scored
-        given = plan.request.prompt
+            given = plan.request.prompt
+            echoed_text = given if isinstance(given, str) else tokenizer.decode(prompt)
         return Start(
             seed=plan.seed,
             knobs=plan.effective,
@@ -78,5 +81,5 @@ class Job:
             warnings=tuple(plan.warnings),
             truncated=plan.truncated,
             prompt=tuple(echoed),
-            prompt_text="" if not echoed else given if isinstance(given, str) else tokenizer.decode(prompt),
+            prompt_text=echoed_text,
         )

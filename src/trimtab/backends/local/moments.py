@@ -1,7 +1,6 @@
 """The latest traced positions, kept so that the playground can draw one again under other knobs.
 
-Evaluating the text again would not do: as a prompt it takes another path through the engine, which moves
-probabilities by several points.
+Evaluating the text again would be slow, and on an engine that is not batch-invariant would give other probabilities.
 """
 
 from __future__ import annotations
@@ -22,14 +21,16 @@ _MOST_BYTES = 2**28  # About 400 positions of a vocabulary of 150,000. None are 
 class Moments:
     def __init__(self, most_bytes: int = _MOST_BYTES) -> None:
         self._kept: OrderedDict[str, Moment] = OrderedDict()
-        self._room, self._lock = most_bytes, threading.Lock()
+        self._room = most_bytes
+        self._lock = threading.Lock()
 
     def keep(self, moment: Moment) -> str:
         """The name follows from the content, so a request that is repeated gets the same reply."""
         parts = [part.tobytes() if isinstance(part, np.ndarray) else part for part in moment[1:]]
         name = hashlib.blake2b(repr((zlib.crc32(moment.logits.data), parts)).encode(), digest_size=12).hexdigest()
         with self._lock:
-            self._room -= 0 if name in self._kept else _size(moment)
+            if name not in self._kept:
+                self._room -= _size(moment)
             self._kept[name] = moment
             self._kept.move_to_end(name)
             while self._room < 0:

@@ -25,7 +25,8 @@ class Phrases:
 
     def __init__(self, phrases: Sequence[str], index: PieceIndex) -> None:
         encoded = {phrase.encode() for phrase in phrases}  # A short one is in much of the vocabulary.
-        self.patterns, self._index = Patterns(encoded), index
+        self.patterns = Patterns(encoded)
+        self._index = index
         self._holding = {token for phrase in encoded for token in index.holding(phrase)}
 
     def completing(self, text: bytes) -> set[int]:
@@ -50,7 +51,9 @@ class PhraseGuard:
     """
 
     def __init__(self, phrases: Phrases, sampler: Sampler, visible: Callable[[list[int]], list[bytes]]) -> None:
-        self._phrases, self._sampler, self._visible = phrases, sampler, visible
+        self._phrases = phrases
+        self._sampler = sampler
+        self._visible = visible
         self._held: list[_Position] = []
         self._before = b""  # The end of the released text. After a redraw, it may begin a phrase after all.
         self._allowance = _ALLOWANCE
@@ -74,10 +77,12 @@ class PhraseGuard:
 
     def release(self, *, everything: bool = False) -> list[Draw]:
         """The tokens that no phrase can reach back to."""
-        patterns, (text, ends) = self._phrases.patterns, self._text()
+        patterns = self._phrases.patterns
+        text, ends = self._text()
         safe = len(text) if everything else patterns.safe_length(text)
         count = max(bisect_right(ends, safe) - 1, len(self._held) - _MOST_HELD, 0)
-        released, self._held = self._held[:count], self._held[count:]
+        released = self._held[:count]
+        self._held = self._held[count:]
         self._before = text[: ends[count]][-patterns.longest :]
         self._allowance += 2 * count
         return [position.draw for position in released]
@@ -104,7 +109,9 @@ class PhraseGuard:
         if len(banned) >= _ONE_BY_ONE:
             banned = list(self._phrases.completing(text_before).union(banned))
         try:
-            position.draw, position.banned = self._sampler.draw(position.logits, banned=banned), banned
+            position.draw = self._sampler.draw(position.logits, banned=banned)
+            position.banned = banned
         except SamplingError:  # Go back to an earlier token, so that a later one has to give way.
             banned = position.banned if position.first_viable is None else position.first_viable
-            position.draw, position.pinned = self._sampler.draw(position.logits, banned=banned), True
+            position.draw = self._sampler.draw(position.logits, banned=banned)
+            position.pinned = True

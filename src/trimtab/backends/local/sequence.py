@@ -262,7 +262,8 @@ class Sequence:
 
     def _grammar_after(self, tokens: list[int]) -> Grammar | None:
         """Blank tokens were kept out of the text, so they count only where a call begins with them."""
-        grammar, tools = self.plan.grammar, self.plan.tools
+        grammar = self.plan.grammar
+        tools = self.plan.tools
         if grammar is None or not tokens:
             return grammar
         with_blanks = after_tokens(grammar, tokens) if tools and tools.choice == REQUIRED else None

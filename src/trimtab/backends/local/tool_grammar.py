@@ -38,7 +38,8 @@ class OptionalCalls:
 
         `pending` is the start of a character that the last token left open.
         """
-        form, name = opening.form, opening.name
+        form = opening.form
+        name = opening.name
         ends_reply = form in self.forms and (name is None or not form.opener)
         if not ends_reply and form.argument is not None:
             return None
@@ -113,7 +114,8 @@ class CallCompiler:
             if len(schemas) == 1:
                 return dict.fromkeys(schemas, error)
             items = list(schemas.items())
-            first, second = dict(items[: len(items) // 2]), dict(items[len(items) // 2 :])
+            first = dict(items[: len(items) // 2])
+            second = dict(items[len(items) // 2 :])
             return self._faults_among(toolset, first, seconds) | self._faults_among(toolset, second, seconds)
         return {}
 

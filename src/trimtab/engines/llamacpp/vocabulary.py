@@ -87,7 +87,8 @@ def _candidates(folder: Path, config: Mapping[str, Any], source: Any) -> Iterato
     if model.get("type", "BPE") != "BPE":
         raise unsupported(f"this one has a {model['type']} tokenizer")
     settings = read_json(folder / "tokenizer_config.json", optional=True)
-    added, byte_fallback = source.get_added_tokens_decoder(), bool(model.get("byte_fallback"))
+    added = source.get_added_tokens_decoder()
+    byte_fallback = bool(model.get("byte_fallback"))
     texts = [source.id_to_token(token) for token in range(config["vocab_size"])]
 
     def type_of(token: int, text: str | None) -> gguf.TokenType:

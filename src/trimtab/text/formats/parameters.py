@@ -6,8 +6,16 @@ from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 Schema: TypeAlias = Mapping[str, Any]
-ANNOTATIONS = frozenset(
-    ("title", "description", "default", "examples", "deprecated", "$comment", "$schema", "$defs", "definitions")
+# Those that limit a value. Any other key, such as a title or a vendor's own, is an annotation.
+_KEYWORDS = frozenset(
+    (
+        *("type", "enum", "const", "$ref", "$dynamicRef", "allOf", "anyOf", "oneOf", "not", "if"),
+        *("minLength", "maxLength", "pattern", "format"),
+        *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
+        *("items", "prefixItems", "minItems", "maxItems", "uniqueItems", "contains", "unevaluatedItems"),
+        *("properties", "required", "additionalProperties", "patternProperties", "unevaluatedProperties"),
+        *("propertyNames", "minProperties", "maxProperties", "dependencies", "dependentRequired", "dependentSchemas"),
+    )
 )
 JSON_TYPES: dict[type, str] = {
     str: "string",
@@ -18,7 +26,6 @@ JSON_TYPES: dict[type, str] = {
     dict: "object",
     type(None): "null",
 }
-_BARE_KEYWORDS = ANNOTATIONS | {"type", "enum", "minLength", "maxLength"}
 _MOST_ALTERNATIVES_VISITED = 200  # References may form a loop.
 
 
@@ -39,9 +46,19 @@ def alternatives(schema: object, root: Schema) -> list[Schema]:
     return found
 
 
+def keywords_of(schema: Schema) -> frozenset[str]:
+    return _KEYWORDS.intersection(schema)
+
+
 def is_bare_string(schema: Schema) -> bool:
     """Whether a grammar can write it without quotes. A string with a pattern or a format is written as JSON."""
-    return schema.get("type") == "string" and _BARE_KEYWORDS.issuperset(schema)
+    lengths = [schema.get(key, 0) for key in ("minLength", "maxLength")]
+    return (
+        schema.get("type") == "string"
+        and keywords_of(schema) <= {"type", "enum", "minLength", "maxLength"}
+        and isinstance(schema.get("enum", []), list)
+        and all(type(length) is int and length >= 0 for length in lengths)
+    )
 
 
 def _split(schema: Schema, root: Schema) -> list[object] | None:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from trimtab.text.formats.description import ArgumentLayout, CallFormat
 from trimtab.text.formats.parameters import JSON_TYPES, Schema, alternatives, is_bare_string
-from trimtab.text.replies.cursor import Cursor, Parsing, atoms_of
+from trimtab.text.replies.cursor import Parsing, TextCursor, atoms_of
 from trimtab.text.replies.literals import parse_literal, read_literal, to_json
 from trimtab.text.stops import Patterns
 
@@ -16,7 +16,7 @@ from trimtab.text.stops import Patterns
 class ArgumentReader:
     """Reads one call's arguments. `emit` is given each piece of their JSON."""
 
-    def __init__(self, cursor: Cursor, form: CallFormat, schema: Schema, emit: Callable[[str], None]) -> None:
+    def __init__(self, cursor: TextCursor, form: CallFormat, schema: Schema, emit: Callable[[str], None]) -> None:
         self._cursor = cursor
         self._form = form
         self._schema = schema
@@ -24,7 +24,8 @@ class ArgumentReader:
 
     def read(self) -> Parsing[bool]:
         """Returns whether they were complete."""
-        cursor, form = self._cursor, self._form
+        cursor = self._cursor
+        form = self._form
         self._emit("{")
         comma = ""
         while not (yield from self._at_end()):
@@ -60,7 +61,8 @@ class ArgumentReader:
         return None
 
     def _read_value(self, key: str, layout: ArgumentLayout, *, marked_as_string: bool) -> Parsing[bool]:
-        cursor, quote = self._cursor, self._form.quote
+        cursor = self._cursor
+        quote = self._form.quote
         if quote:
             return (yield from self._read_quoted(quote)) and (yield from cursor.take(layout.after_value))
 

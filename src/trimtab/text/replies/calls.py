@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from trimtab.text.formats.description import MARKER, PLACEHOLDER, CallFormat, ChatFormat
 from trimtab.text.formats.known import forms_read
 from trimtab.text.replies.arguments import ArgumentReader
-from trimtab.text.replies.cursor import BLANKS, Cursor, Parsing
+from trimtab.text.replies.cursor import BLANKS, Parsing, TextCursor
 from trimtab.text.replies.literals import read_object, to_json
 from trimtab.text.tool_calls import CallDelta
 from trimtab.text.tools import Toolset
@@ -34,7 +34,7 @@ class CallOpening:
 
 class CallReader:
     def __init__(
-        self, cursor: Cursor, chat_format: ChatFormat, toolset: Toolset, emit: Callable[[CallDelta], None]
+        self, cursor: TextCursor, chat_format: ChatFormat, toolset: Toolset, emit: Callable[[CallDelta], None]
     ) -> None:
         self.count = 0
         self.cut_short = False  # A call has begun and is not complete.

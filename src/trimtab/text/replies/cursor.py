@@ -25,7 +25,7 @@ def atoms_of(text: str) -> tuple[str, ...]:
     return tuple(atom for atom in ATOM.findall(text) if not atom.isspace())
 
 
-class Cursor:
+class TextCursor:
     """A `take` that fails leaves `position` where it was. A saved position is good until the next `commit`."""
 
     def __init__(self) -> None:

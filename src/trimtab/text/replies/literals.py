@@ -7,7 +7,7 @@ import json
 import re
 from collections.abc import Callable
 
-from trimtab.text.replies.cursor import BLANKS, Cursor, Parsing
+from trimtab.text.replies.cursor import BLANKS, Parsing, TextCursor
 
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 _WORD = re.compile(r"""[^\s,:()\[\]{}"'<]*""")
@@ -20,7 +20,7 @@ def to_json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False, allow_nan=False).encode().decode()
 
 
-def read_object(cursor: Cursor, emit: Callable[[], None] = lambda: None, *, depth: int = 0) -> Parsing[bool]:
+def read_object(cursor: TextCursor, emit: Callable[[], None] = lambda: None, *, depth: int = 0) -> Parsing[bool]:
     """Go to the end of a JSON object, calling `emit` before each wait. Returns False if the text ends first."""
     in_string = escaped = False
     while True:
@@ -46,7 +46,7 @@ def read_object(cursor: Cursor, emit: Callable[[], None] = lambda: None, *, dept
                 return True
 
 
-def read_literal(cursor: Cursor, quote: str) -> Parsing[str | None]:
+def read_literal(cursor: TextCursor, quote: str) -> Parsing[str | None]:
     """One value, as JSON text; or None if it is malformed or cut short."""
     pieces: list[str] = []
     depth = 0
@@ -68,7 +68,7 @@ def read_literal(cursor: Cursor, quote: str) -> Parsing[str | None]:
 
 def parse_literal(text: str) -> str | None:
     """`read_literal`, for text that is all there and holds nothing else."""
-    cursor = Cursor()
+    cursor = TextCursor()
     cursor.text = text
     cursor.ended = True
     try:
@@ -78,7 +78,7 @@ def parse_literal(text: str) -> str | None:
     raise AssertionError("a parser waited for text after the end")
 
 
-def _read_piece(cursor: Cursor, quote: str) -> Parsing[str | None]:
+def _read_piece(cursor: TextCursor, quote: str) -> Parsing[str | None]:
     """The next string, word or sign, as JSON spells it."""
     if len(quote) > 1 and (yield from cursor.take_exactly(quote)):
         start = cursor.position
@@ -99,7 +99,7 @@ def _read_piece(cursor: Cursor, quote: str) -> Parsing[str | None]:
     return _PYTHON_WORDS.get(word, word) or None
 
 
-def _read_string(cursor: Cursor, quote: str) -> Parsing[str | None]:
+def _read_string(cursor: TextCursor, quote: str) -> Parsing[str | None]:
     start = cursor.position
     cursor.position += 1
     while (character := (yield from cursor.peek())) != quote:

@@ -7,13 +7,13 @@ from typing import NamedTuple, TypeAlias
 
 from trimtab.text.formats.description import MARKER, ChatFormat
 from trimtab.text.replies.calls import CallOpening, CallReader
-from trimtab.text.replies.cursor import BLANKS, Cursor, Parsing
+from trimtab.text.replies.cursor import BLANKS, Parsing, TextCursor
 from trimtab.text.stops import Patterns
 from trimtab.text.tool_calls import CallDelta
 from trimtab.text.tools import Toolset
 
 
-class ReasoningText(NamedTuple):
+class ReasoningPart(NamedTuple):
     text: str
 
 
@@ -22,7 +22,7 @@ class AnswerText(NamedTuple):
     end: int  # How many characters of the reply come up to its end.
 
 
-ReplyPart: TypeAlias = ReasoningText | AnswerText | CallDelta
+ReplyPart: TypeAlias = ReasoningPart | AnswerText | CallDelta
 
 
 class ReplyParser:
@@ -43,7 +43,7 @@ class ReplyParser:
         self.may_reason = chat_format.reasoning is not None
         self._format = chat_format
         self._constrained = constrained
-        self._cursor = Cursor()
+        self._cursor = TextCursor()
         self._parts: list[ReplyPart] = []
         self._calls = CallReader(self._cursor, chat_format, toolset, self._parts.append) if toolset else None
         self._cut_off = False
@@ -108,7 +108,8 @@ class ReplyParser:
                 yield from self._read_ordinary_text()
 
     def _take_reasoning_marker(self) -> Parsing[bool]:
-        cursor, reasoning = self._cursor, self._format.reasoning
+        cursor = self._cursor
+        reasoning = self._format.reasoning
         if reasoning is None or not self.may_reason:
             return False
         opens = yield from self._take_header(reasoning.open)
@@ -160,7 +161,7 @@ class ReplyParser:
 
     def _add_reasoning(self, text: str) -> None:
         if text:
-            self._parts.append(ReasoningText(text))
+            self._parts.append(ReasoningPart(text))
 
     def _read_ordinary_text(self) -> Parsing[None]:
         """The next character, and those after it that can begin nothing."""
