@@ -22,6 +22,7 @@ from trimtab.core.events import Event, Result, stamped
 from trimtab.core.precedence import refuse_warnings
 from trimtab.errors import ContextLengthError, RequestError, TrimtabError, UnavailableError, brief
 from trimtab.server.backend import Backend, Batch, weight
+from trimtab.server.background import in_background
 from trimtab.server.bodies import Parsed, parse
 from trimtab.server.encoding import encode_in_pieces
 from trimtab.server.metrics import CLIENT_GONE, Record
@@ -146,7 +147,7 @@ class Exchange:
     async def _reply_with(self, outcome: Outcome, served: ServedModel, *, large: bool = False) -> None:
         assert not isinstance(outcome, Call | EmbeddingCall)
         if isinstance(outcome, Work):
-            outcome = await asyncio.to_thread(outcome.run)
+            outcome = await in_background(outcome.run)
             large = True
         elif isinstance(outcome, Unloading):
             await self._service.models.unload(served.name)
@@ -291,9 +292,9 @@ def _advice(error: TrimtabError) -> dict[str, str]:
 
 async def _json_of(make: Callable[[], object], *, large: bool) -> bytes:
     if large:
-        return await asyncio.to_thread(lambda: encode_in_pieces(make()))
+        return await in_background(lambda: encode_in_pieces(make()))
     return encoded(compact(make()))
 
 
 async def _maybe_in_thread(work: Callable[[], T], large: bool) -> T:
-    return await asyncio.to_thread(work) if large else work()
+    return await in_background(work) if large else work()

@@ -6,7 +6,6 @@ import asyncio
 import threading
 import time
 from collections.abc import AsyncGenerator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 
@@ -17,17 +16,21 @@ from trimtab.backends.local.moments import Moments
 from trimtab.backends.local.plan import Plan
 from trimtab.backends.local.planner import Planner
 from trimtab.backends.local.writer import describe
+from trimtab.constraints.grammar import compile_grammar
 from trimtab.core.embeddings import EmbeddingRequest, Embeddings
 from trimtab.core.events import Delta, Event, Start, Token
 from trimtab.core.request import Request
 from trimtab.errors import RequestError, TrimtabError
+from trimtab.knobs import Knobs
 from trimtab.model import Model
 from trimtab.server.backend import Batch, weight
+from trimtab.server.background import background_pool
 from trimtab.server.limits import Limits
 
 _PLANNERS = 4  # Threads that tokenize and compile grammars; so many can be slow at once and hold up nobody.
 _PLAIN_BATCH = 4096  # A plain reply wakes the event loop only this often, since each wake slows the engine.
 _PACE = 0.04  # Seconds. For the same reason, a stream of more than two tokens in this time sends them together.
+_LULL = 1.0  # Seconds between looks for a moment without requests.
 
 
 class LocalBackend:
@@ -36,8 +39,9 @@ class LocalBackend:
     def __init__(self, model: Model, limits: Limits) -> None:
         self._model = model
         self._limits = limits
-        self._planners = ThreadPoolExecutor(_PLANNERS, "trimtab-planner")
+        self._planners = background_pool("trimtab-planner", _PLANNERS)
         self._planning: list[int] = []  # How many prompts each request has that is being planned.
+        self._warming: asyncio.Task[None] | None = None
         engine = model.engine
         planner = model.planner
         self.served = ServedModel(
@@ -61,6 +65,14 @@ class LocalBackend:
         self._model.worker.works_when_idle = True
         self._model.planner.moments = Moments()
         self._model.planner.grammar_seconds = self._limits.grammar_seconds
+        self._warming = asyncio.create_task(self._warm_up_constraints())
+
+    async def _warm_up_constraints(self) -> None:
+        """The first constraint indexes the vocabulary, holding the GIL. Better in a lull than beside a stream."""
+        await asyncio.sleep(_LULL)
+        while self._waiting() or self._model.worker.scheduler.busy_slots:
+            await asyncio.sleep(_LULL)
+        self._planners.submit(compile_grammar, Knobs(regex="a"), self._model.tokenizer)
 
     async def ready(self) -> bool:
         return self._model.worker.alive
@@ -92,6 +104,8 @@ class LocalBackend:
         }
 
     async def close(self) -> None:
+        if self._warming:
+            self._warming.cancel()
         await asyncio.to_thread(self._planners.shutdown, cancel_futures=True)
 
     async def _plan(self, requests: Sequence[Request]) -> list[Plan]:
