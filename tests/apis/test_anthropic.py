@@ -1,6 +1,7 @@
 """Anthropic's Messages API, through the official client where it can be."""
 
 import anthropic
+import pydantic
 import pytest
 
 import trimtab
@@ -59,6 +60,12 @@ def test_a_reply_says_why_it_stopped(client, create, fields, expected):
     reply = create(client, **fields)
     [block] = reply.content
     assert (block.text, reply.stop_reason, reply.stop_sequence, reply.usage.output_tokens) == expected
+
+
+def test_every_event_is_of_the_clients_own_types(thinker):
+    body = ASKED | {"thinking": {"type": "adaptive"}}
+    assert anthropic.types.Message.model_validate(thinker.reply(PATH, body))
+    assert pydantic.TypeAdapter(list[anthropic.types.RawMessageStreamEvent]).validate_python(thinker.events(PATH, body))
 
 
 def test_a_full_context_is_told_from_the_limit(wire, client):

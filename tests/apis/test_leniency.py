@@ -1,10 +1,14 @@
 """Only what would make the result wrong is refused: what real clients send beside that is served."""
 
+import anthropic.types.beta
+import openai.types.chat
+import openai.types.responses
 import pytest
 
 from tests.apis.conftest import wired
 from tests.apis.test_every_route import text_of
 from tests.apis.wire import ASK, GENERATING, TOOLS, values_of, with_knobs
+from trimtab import RequestError
 from trimtab.apis.registry import DIALECTS
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
@@ -85,6 +89,25 @@ def test_a_key_that_only_ends_in_a_common_word_is_unknown(wire, thinker):
     assert thinker.reply(CHAT, messages=ASK, answer_stop="s")["choices"][0]["message"]["content"] == "Ye"
     assert "answr_stop" in thinker.refusal(CHAT, messages=ASK, answr_stop="s")
     assert "sort_top_p" in wire.refusal(CHAT, messages=ASK, sort_top_p=0.5)
+
+
+@pytest.mark.parametrize(
+    ("dialect", "prompt", "declared"),
+    [
+        ("openai", {"messages": ASK}, openai.types.chat.completion_create_params.CompletionCreateParamsBase),
+        ("openai", {"input": "a"}, openai.types.responses.response_create_params.ResponseCreateParamsBase),
+        ("anthropic", {"messages": ASK}, anthropic.types.beta.message_create_params.MessageCreateParamsBase),
+    ],
+)
+def test_no_field_of_an_official_client_is_taken_for_a_misspelling(dialect, prompt, declared):
+    refusals = []
+    for name in declared.__annotations__.keys() - prompt.keys():
+        try:
+            DIALECTS[dialect].read(prompt | {name: "a"})
+        except RequestError as error:
+            refusals.append(str(error))
+    assert refusals
+    assert [refusal for refusal in refusals if "did you mean" in refusal] == []
 
 
 def test_a_length_of_minus_one_lifts_the_apis_default(wire):

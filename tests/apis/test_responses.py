@@ -199,3 +199,14 @@ def test_the_store_is_bounded_and_drops_the_least_recently_used():
         too_large = wire.reply(PATH, input="a", metadata={"a": "a" * 8000})
         assert (too_large["store"], "too large to store" in too_large["warnings"][0]) == (False, True)
         assert wire.get(f"{PATH}/{used}").status_code == 200
+
+
+def test_functions_may_come_as_a_chat_has_them(wire):
+    wire.engine.reply = CALL
+    tool = {"type": "function", "function": WEATHER}
+    reply = wire.reply(PATH, input="a", tools=[tool], tool_choice={"type": "function", "function": {"name": "weather"}})
+    assert (reply["output"][0]["name"], reply.get("warnings")) == ("weather", None)
+
+
+def test_a_response_is_of_the_clients_own_type(thinker):
+    assert openai.types.responses.Response.model_validate(thinker.reply(PATH, input="a", tools=TOOLS))

@@ -96,13 +96,15 @@ class Body:
 
     def check(self, value: Any, annotation: object, where: str) -> Any:
         """`value` without its null and undeclared fields. `where` is its place in the body."""
-        if hasattr(value, "model_dump"):  # A reply from a client library, passed to `translate` as it came.
-            value = value.model_dump()
-        forms = _forms_of(annotation)
+        return self._check(value, _forms_of(annotation), where)
+
+    def _check(self, value: Any, forms: tuple[_Form, ...], where: str) -> Any:
         fitting = [form for form in forms if form.fits(value)]
         if not fitting:
+            if hasattr(value, "model_dump"):  # A reply from a client library, passed to `translate` as it came.
+                return self._check(value.model_dump(), forms, where)
             raise bad_field(where, value, f"must be {_in_words(forms)}")
-        if len(fitting) > 1 and isinstance(value, Mapping):
+        if len(fitting) > 1 and fitting[0].kind is dict:
             fitting = [_form_by_tag(value, fitting, where)]
         for form in fitting[:-1]:
             with suppress(RequestError):
@@ -117,27 +119,43 @@ class Body:
             return self._check_object(value, form.fields, form.required, where)
         if form.kind is not list:
             return value
-        if form.items is Any or {*map(type, value)} == {form.items}:  # A million token ids take no longer than this.
+        if {*map(type, value)} <= form.items.plain_types:  # A million token ids take no longer than this.
             return list(value)
-        return [self.check(item, form.items, f"{where}[{index}]") for index, item in enumerate(value)]
+        return [self._check(item, form.items.forms, f"{where}[{index}]") for index, item in enumerate(value)]
 
-    def _check_object(self, value: Json, fields: Json, required: tuple[str, ...], where: str) -> Json:
+    def _check_object(self, value: Json, fields: Mapping[str, _Type], required: tuple[str, ...], where: str) -> Json:
         prefix = f"{where}." if where else ""
         if "[" not in where:
             self.known_names.update(fields)
+        for key in required:
+            if value.get(key) is None:
+                raise bad_field(prefix + key, None, f"must be {_in_words(fields[key].forms)}")
         checked = {}
-        for key in (*required, *value):
-            if key in checked or (value.get(key) is None and key not in required):
+        for key, given in value.items():
+            if given is None:
                 continue
-            if key in fields:
-                checked[key] = self.check(value.get(key), fields[key], prefix + key)
-            else:  # The items of a list share one path, so a key that every message holds is named once.
-                self._unread[re.sub(r"\[\d+\]", "[]", prefix) + str(key)] = value[key]
+            if (
+                key not in fields
+            ):  # The items of a list share one path, so a key that every message holds is named once.
+                self._unread[re.sub(r"\[\d+\]", "[]", prefix) + str(key)] = given
+            elif type(given) in fields[key].plain_types:
+                checked[key] = given
+            else:
+                checked[key] = self._check(given, fields[key].forms, prefix + key)
         return checked
 
 
 def ignored(key: str) -> str:
     return f"the unknown field {brief(key)} was ignored"
+
+
+class _Type:
+    """An annotation, taken apart once. Any value of its `plain_types` passes, with no further look."""
+
+    def __init__(self, annotation: object) -> None:
+        self.forms = _forms_of(annotation)
+        plain = (form for form in self.forms if not form.choices and not form.requirements)
+        self.plain_types = {form.kind for form in plain if form.kind not in (list, dict)}
 
 
 @dataclass(frozen=True)
@@ -146,17 +164,17 @@ class _Form:
 
     kind: type
     choices: tuple[object, ...] = ()
-    items: object = Any
-    fields: Json | None = None
+    items: Any = None  # A list's `_Type`.
+    fields: Mapping[str, _Type] | None = None
     required: tuple[str, ...] = ()
     requirements: tuple[Requirement, ...] = ()
     tags: Mapping[str, tuple[object, ...]] = field(default_factory=dict)
 
     def fits(self, value: object) -> bool:
         if self.kind is list:
-            return isinstance(value, list | tuple)
+            return isinstance(value, (list, tuple))
         if self.kind is dict:
-            return isinstance(value, Mapping)
+            return isinstance(value, (dict, Mapping))
         if self.kind is float:
             return type(value) in (int, float)
         return self.kind is object or (type(value) is self.kind and (not self.choices or value in self.choices))
@@ -175,11 +193,12 @@ def _forms_of(annotation: Any) -> tuple[_Form, ...]:
     if origin is Literal:
         return (_Form(str, choices=arguments),)
     if origin is list:
-        return (_Form(list, items=arguments[0]),)
+        return (_Form(list, items=_Type(arguments[0])),)
     if is_typeddict(annotation):
-        fields = declared_fields(annotation)
-        required = tuple(name for name, hint in fields.items() if getattr(hint, "__origin__", None) is Required)
-        choices = {tag: _forms_of(fields[tag])[0].choices for tag in _TAGS if tag in fields}
+        hints = declared_fields(annotation)
+        required = tuple(name for name, hint in hints.items() if getattr(hint, "__origin__", None) is Required)
+        fields = {name: _Type(hint) for name, hint in hints.items()}
+        choices = {tag: fields[tag].forms[0].choices for tag in _TAGS if tag in fields}
         tags = {tag: values for tag, values in choices.items() if values}
         return (_Form(dict, fields=fields, required=required, tags=tags),)
     return (_Form(object if annotation is Any else origin or annotation),)
@@ -192,7 +211,7 @@ def declared_fields(declaration: type) -> Json:
 def _form_by_tag(value: Mapping[str, Any], forms: list[_Form], where: str) -> _Form:
     """A plain `Json` among the forms takes the objects whose tag no other has."""
     for tag in _TAGS:
-        if not any(tag in form.tags for form in forms):
+        if len(forms) == 1 or not any(tag in form.tags for form in forms):
             continue
         given = value.get(tag)
         if given is None:

@@ -33,6 +33,7 @@ class TextPart(TypedDict, total=False):
     type: Required[Literal["text", "input_text", "output_text"]]
     text: Required[str]
     cache_control: Any
+    prompt_cache_breakpoint: Any
 
 
 class ThinkingPart(TypedDict, total=False):

@@ -36,7 +36,7 @@ class _AnyItem(TypedDict, total=False):
 
 class MessageItem(_AnyItem, total=False):
     type: Literal["message"]
-    role: Required[Literal["system", "developer", "user", "assistant"]]
+    role: Required[Literal["system", "developer", "user", "assistant", "tool"]]
     content: Required[str | list[ItemText | RefusalPart]]
     phase: Any
 
@@ -56,6 +56,7 @@ class CallItem(_AnyItem, total=False):
     arguments: str | Json  # A function's,
     input: str  # and a custom tool's.
     parsed_arguments: Any
+    caller: Any
 
 
 class OutputItem(_AnyItem, total=False):

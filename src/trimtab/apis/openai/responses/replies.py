@@ -191,7 +191,7 @@ class ResponseReply(GatheringReply):
         *earlier, last = self._items.values()
         usage = {
             "input_tokens": start.prompt_tokens,
-            "input_tokens_details": {"cached_tokens": start.cached_tokens},
+            "input_tokens_details": {"cached_tokens": start.cached_tokens, "cache_write_tokens": 0},
             "output_tokens": finish.tokens,
             "output_tokens_details": {"reasoning_tokens": finish.reasoning_tokens},
             "total_tokens": start.prompt_tokens + finish.tokens,

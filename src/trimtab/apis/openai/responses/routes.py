@@ -13,7 +13,7 @@ from trimtab.apis.openai.knobs import OPENAI, response_format
 from trimtab.apis.openai.replies import error_shape
 from trimtab.apis.openai.responses.items import Item, keep, messages_of, recall, resolved
 from trimtab.apis.openai.responses.replies import ResponseReply
-from trimtab.apis.openai.responses.tools import ResponsesChoice, ResponsesTool, read_tools
+from trimtab.apis.openai.responses.tools import ResponsesChoice, ResponsesTool, flattened, read_tools
 from trimtab.apis.route import Call, Route, ServedModel
 from trimtab.apis.rows import Unsupported, alias
 from trimtab.apis.values import ONE_CHOICE
@@ -40,7 +40,14 @@ RESPONSES = OPENAI.with_rows(
         "n": ONE_CHOICE,
     },
     # `max_tool_calls` counts only hosted tools. Input that does not fit is refused, whatever `truncation` says.
-    harmless=(*OPENAI.harmless, "max_tool_calls", "truncation", "client_metadata"),
+    harmless=(
+        *OPENAI.harmless,
+        "max_tool_calls",
+        "truncation",
+        "client_metadata",
+        "access_programs",
+        "storage_routing",
+    ),
 )
 
 
@@ -63,6 +70,7 @@ class ResponsesBody(GeneratingBody, total=False):
 
 
 def respond(body: Body, served: ServedModel) -> Call:
+    body.fields = {**body.fields, "tools": flattened(body.fields.get("tools"))}
     fields = body.read(ResponsesBody)
     store = served.host.store
     conversation = _conversation(fields, served)

@@ -9,7 +9,7 @@ from pydantic_core import from_json
 from typing_extensions import TypedDict
 
 from trimtab.apis.body import Body, Json
-from trimtab.apis.openai.routes import OtherTool, ToolMode
+from trimtab.apis.openai.routes import FunctionName, OtherTool, ToolMode
 from trimtab.apis.tools import OfferedTools
 from trimtab.errors import bad_field
 from trimtab.text.tools import Toolset
@@ -53,6 +53,7 @@ class ChosenTool(TypedDict, total=False):
     type: str
     name: str
     namespace: str
+    function: FunctionName  # As a chat has it.
 
 
 class AllowedSet(TypedDict, total=False):
@@ -83,6 +84,16 @@ def custom_input(arguments: str) -> str:
         return str(from_json(arguments, allow_partial="trailing-strings").get(CUSTOM_ARGUMENT, ""))
     except (ValueError, AttributeError):
         return arguments
+
+
+def flattened(tools: object) -> object:
+    """Some clients send functions as a chat has them."""
+
+    def flat(tool: object) -> object:
+        function = tool.get("function") if isinstance(tool, dict) else None
+        return {"type": "function", **function} if isinstance(function, dict) else tool
+
+    return list(map(flat, tools)) if isinstance(tools, list) else tools
 
 
 def read_tools(
@@ -120,7 +131,7 @@ def read_tools(
 
 
 def _name_in(chosen: Json) -> str:
-    return flat_name(chosen.get("name", ""), chosen.get("namespace"))
+    return flat_name(chosen.get("function", chosen).get("name", ""), chosen.get("namespace"))
 
 
 def _as_function(tool: Json, place: str, body: Body) -> Json:
