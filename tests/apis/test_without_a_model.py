@@ -63,4 +63,4 @@ def test_the_model_is_described_from_its_name_alone(path):
 def test_translating_loads_nothing_heavy():
     code = "import sys, trimtab.apis.translate, trimtab.apis.registry; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
-    assert {"numpy", "numba", "pydantic", "jinja2", "httpx"}.isdisjoint(loaded)
+    assert {"numpy", "numba", "pydantic", "pydantic_core", "jinja2", "httpx"}.isdisjoint(loaded)

@@ -104,7 +104,7 @@ class Body:
             if hasattr(value, "model_dump"):  # A reply from a client library, passed to `translate` as it came.
                 return self._check(value.model_dump(), forms, where)
             raise bad_field(where, value, f"must be {_in_words(forms)}")
-        if len(fitting) > 1 and fitting[0].kind is dict:
+        if fitting[0].kind is dict and (len(fitting) > 1 or fitting[0].tags):
             fitting = [_form_by_tag(value, fitting, where)]
         for form in fitting[:-1]:
             with suppress(RequestError):
@@ -211,7 +211,7 @@ def declared_fields(declaration: type) -> Json:
 def _form_by_tag(value: Mapping[str, Any], forms: list[_Form], where: str) -> _Form:
     """A plain `Json` among the forms takes the objects whose tag no other has."""
     for tag in _TAGS:
-        if len(forms) == 1 or not any(tag in form.tags for form in forms):
+        if not any(tag in form.tags for form in forms):
             continue
         given = value.get(tag)
         if given is None:

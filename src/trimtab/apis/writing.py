@@ -14,7 +14,7 @@ from trimtab.apis.rows import NULL, Field, LossKind, Several
 from trimtab.core.request import Request
 from trimtab.knobs import KNOBS, Knobs
 from trimtab.knobs.steps import SWITCHES
-from trimtab.text.fitting import developer_as_system
+from trimtab.text.tools import developer_as_system
 
 # Knobs that only refine another. An API without one still does that other thing, in the way described.
 REFINEMENTS: dict[str, Mapping[object, str] | str] = {

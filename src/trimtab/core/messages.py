@@ -6,8 +6,6 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from pydantic_core import from_json
-
 from trimtab.errors import RequestError, bad_field
 
 Message = dict[str, Any]
@@ -95,6 +93,8 @@ def _arguments(text: str) -> dict[str, Any]:
         # By way of text again, since an escape may spell half a character.
         value = json.loads(_whole_characters(json.dumps(json.loads(text), ensure_ascii=False)))
     except (ValueError, RecursionError):
+        from pydantic_core import from_json  # Here, so that commands start without it.
+
         try:
             value = from_json(_whole_characters(text), allow_partial="trailing-strings")
         except ValueError:

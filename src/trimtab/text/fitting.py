@@ -12,7 +12,7 @@ from typing import Any
 from trimtab.text.formats.description import CallFormat
 from trimtab.text.formats.known import PLAIN
 from trimtab.text.probes import Abilities
-from trimtab.text.tools import Message
+from trimtab.text.tools import Message, developer_as_system
 
 # Of a template that knows no tools, or of an upstream whose template is out of reach.
 WITHOUT_TOOLS = Abilities(tools=False, calls=False, results=False)
@@ -43,10 +43,6 @@ def fit_messages(
         # In the first message, whatever its role: some templates have no system turn.
         fitted[0] = _with_content(fitted[0], _describe_tools(tools, form), fitted[0]["content"])
     return [spell_message(message, abilities) for message in fitted]
-
-
-def developer_as_system(messages: Sequence[Message]) -> list[Message]:
-    return [message | {"role": "system"} if message["role"] == "developer" else message for message in messages]
 
 
 def spell_message(message: Message, abilities: Abilities) -> Message:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, Required, TypeAlias
 
-from pydantic_core import from_json
 from typing_extensions import TypedDict
 
 from trimtab.apis.body import Body, Json
@@ -80,6 +79,8 @@ def flat_name(name: str, namespace: str | None) -> str:
 
 def custom_input(arguments: str) -> str:
     """The text of a call to a custom tool: as much as there is, if the call was cut short."""
+    from pydantic_core import from_json  # Here, so that commands start without it.
+
     try:
         return str(from_json(arguments, allow_partial="trailing-strings").get(CUSTOM_ARGUMENT, ""))
     except (ValueError, AttributeError):
