@@ -9,7 +9,7 @@ import torch
 from trimtab import Tokenizer
 from trimtab.vllm import admission
 from trimtab.vllm.model import HostedModel
-from trimtab.vllm.slots import Slots
+from trimtab.vllm.router import SlotRouter
 
 PIECES = [b"<end>", b"<think>", b"</think>", b"\n", *(bytes([letter]) for letter in b"abcdefghijkl")]
 END, OPEN, CLOSE = range(3)
@@ -55,7 +55,7 @@ class Engine:
             prompt_len=SimpleNamespace(np=np.zeros(slots, np.int32)),
             prefill_len=SimpleNamespace(np=np.zeros(slots, np.int32)),
         )
-        self.plugin = Slots(model, self.states, name)
+        self.plugin = SlotRouter(model, self.states, name)
         self.running = {}
         self.rng = np.random.default_rng(0)
         self.preemptions = self.accepted_drafts = 0

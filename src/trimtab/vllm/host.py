@@ -21,7 +21,7 @@ _THREADS = 4  # Every tensor-parallel rank has as many.
 _log = logging.getLogger("vllm.trimtab")  # vLLM shows only the loggers below its own.
 
 
-class Row(NamedTuple):
+class LogitsRow(NamedTuple):
     """One row of a step's logits. A request has one more for each token that was drafted."""
 
     number: int
@@ -63,15 +63,15 @@ class HostSlots:
         logits[list(drawn)] = -torch.inf
         logits[list(drawn), list(drawn.values())] = 0
 
-    def _rows(self, ctx: Any) -> list[Row]:
+    def _rows(self, ctx: Any) -> list[LogitsRow]:
         """Ours, but for the chunks of a prompt, whose tokens vLLM throws away."""
         columns = [ctx.expanded_idx_mapping, ctx.pos + 1, ctx.expanded_local_pos, ctx.input_ids]
         table = torch.stack([column.long() for column in columns], dim=1).tolist()
-        rows = (Row(number, *values) for number, values in enumerate(table))
+        rows = (LogitsRow(number, *values) for number, values in enumerate(table))
         prefill_lengths = self._states.prefill_len.np
         return [row for row in rows if row.slot in self.requests and row.length >= prefill_lengths[row.slot]]
 
-    def _catch_up(self, rows: Sequence[Row]) -> None:
+    def _catch_up(self, rows: Sequence[LogitsRow]) -> None:
         spans = []
         for row in rows:
             sequence = self.sequences.get(row.slot)

@@ -14,7 +14,7 @@ from trimtab.text.formats.derivation import reasoning_format
 from trimtab.text.tokenizer import Tokenizer
 from trimtab.vllm import admission
 from trimtab.vllm.model import HostedModel
-from trimtab.vllm.slots import Slots
+from trimtab.vllm.router import SlotRouter
 
 _MODELS: dict[str, HostedModel] = {}  # By vLLM's instance, of which a process may make several.
 
@@ -24,7 +24,7 @@ class KnobsProcessor(LogitsProcessor):  # type: ignore[misc]
 
     def __init__(self, vllm_config: Any, req_states: Any) -> None:
         engine_name = f"{vllm_config.instance_id}/{vllm_config.parallel_config.data_parallel_index}"
-        self._slots = Slots(_model_of(vllm_config), req_states, engine_name)
+        self._router = SlotRouter(_model_of(vllm_config), req_states, engine_name)
 
     @classmethod
     def validate_params(cls, sampling_params: Any) -> None:
@@ -35,10 +35,10 @@ class KnobsProcessor(LogitsProcessor):  # type: ignore[misc]
                 raise ValueError(str(error)) from None
 
     def add_request(self, req_idx: int, sampling_params: Any) -> bool:
-        return self._slots.add(req_idx, sampling_params)
+        return self._router.add(req_idx, sampling_params)
 
     def apply(self, logits: torch.Tensor, ctx: Any) -> torch.Tensor:
-        self._slots.apply(logits, ctx)
+        self._router.apply(logits, ctx)
         return logits
 
 

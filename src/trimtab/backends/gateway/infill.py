@@ -12,7 +12,7 @@ from trimtab.text.infill.template import PART, InfillTemplate
 BREAK = "\N{ZERO WIDTH SPACE}"
 
 
-class Rendered(NamedTuple):
+class RenderedInfill(NamedTuple):
     text: str
     broken: tuple[str, ...]  # The markers that the user's own text held, which now have a BREAK inside.
 
@@ -23,7 +23,7 @@ def markers_of(template: InfillTemplate) -> tuple[str, ...]:
     return tuple(dict.fromkeys(marker.removeprefix("▁") or marker for marker in spelt))
 
 
-def render(template: InfillTemplate, infill: Infill) -> Rendered:
+def render(template: InfillTemplate, infill: Infill) -> RenderedInfill:
     """The upstream reads a marker as a control token wherever it stands, so one in the user's text is broken up."""
     markers = markers_of(template)
     broken: dict[str, None] = {}
@@ -44,4 +44,4 @@ def render(template: InfillTemplate, infill: Infill) -> Rendered:
     files = (fill(template.file_layout, {"path": as_text(path), "text": as_text(text)}) for path, text in infill.files)
     given = {"prefix": infill.prefix, "suffix": infill.suffix, **infill.names}
     texts = {name: as_text(text) for name, text in given.items()} | {"files": "".join(files)}
-    return Rendered(fill(template.layout_for(infill), texts), tuple(broken))
+    return RenderedInfill(fill(template.layout_for(infill), texts), tuple(broken))

@@ -69,11 +69,11 @@ class Transport:
                 return await _read(response, LARGEST_EVENT)
 
     @asynccontextmanager
-    async def stream(self, path: str, body: Json) -> AsyncIterator[Stream]:
+    async def stream(self, path: str, body: Json) -> AsyncIterator[EventReader]:
         """Leaving before the stream's end closes its connection, which tells the upstream to stop."""
         with self._own_errors():
             async with await self._ask(path, body, ATTEMPTS) as response:
-                yield Stream(response.content)
+                yield EventReader(response.content)
 
     async def _ask(self, path: str, body: Json | None, attempts: int) -> aiohttp.ClientResponse:
         method = "GET" if body is None else "POST"
@@ -115,7 +115,7 @@ class Transport:
             raise broken("was cut off") from None
 
 
-class Stream:
+class EventReader:
     """Server-sent events, or lines of JSON. Only what is asked for is read, so a slow reader slows the upstream."""
 
     def __init__(self, content: aiohttp.StreamReader) -> None:

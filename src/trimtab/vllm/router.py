@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 _log = logging.getLogger("vllm.trimtab")
 
 
-class Slots:
+class SlotRouter:
     """`states` is vLLM's `LogitsProcRequestState`. Every rank of one engine must be given the same `engine_name`."""
 
     def __init__(self, model: HostedModel, states: Any, engine_name: str) -> None:
