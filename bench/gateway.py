@@ -87,6 +87,7 @@ async def _many(session, urls):
     header = ["", "held at once", "tokens/s", "a token's delay, median ms", "p99"]
     table(f"Gateway: {STREAMS} streams of {LONG} tokens, {1e3 * GAP:.0f} ms apart", header, rows)
     target("streams held at once, each complete", held, at_least=STREAMS)
+    target("ms by which a token is delayed, at the median", rows[-1][3], at_most=10)
 
 
 async def _measure(*urls):

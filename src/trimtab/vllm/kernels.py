@@ -46,11 +46,11 @@ def write_jobs(
     tl.store(job + layout.GRAMMAR, 0)
     tl.debug_barrier()
 
-    # Another row of the request may clear this word meanwhile. This row then finds the same marker either way.
-    reasoning_program = tl.load(words + REASONING_PROGRAM)
     index = tl.maximum(prompt_length, length - RECENT) + tl.arange(0, RECENT)
-    recent = history_at(job, tl.where(reasoning_program != 0, index, length))
-    closed_at = tl.min(tl.where(recent == closing, index, length))
+    recent = history_at(job, tl.where((program != 0) & (closing >= 0), index, length))
+    closed_at = tl.min(tl.where((recent == closing) & (index < length), index, length))
+    # Another row of the request may clear this word meanwhile, but only for a marker that this row has found too.
+    reasoning_program = tl.load(words + REASONING_PROGRAM)
     program = tl.where((reasoning_program != 0) & (closed_at >= length), reasoning_program, program)
     if closed_at < length - draft_count:
         tl.store(words + REASONING_PROGRAM, 0)

@@ -146,6 +146,8 @@ class Relay:
 
     def _with_lengths(self, tokens: Sequence[Token], text: str) -> list[tuple[Token, int]]:
         """How much of the text each token made. An upstream may hold text back, so the last waits for more."""
+        if not tokens:
+            return []
         lengths = []
         left = len(text)
         for token in tokens[:-1]:
