@@ -41,7 +41,7 @@ def built(processor):
     source, folder = root / "llama.cpp", root / family
     edited = root / f"edited-{native.digest()}"
     if not edited.exists():
-        shutil.copytree(llama_cpp_source(), source, dirs_exist_ok=True)
+        shutil.copytree(llama_cpp_source(), source, dirs_exist_ok=True)  # It keeps the times, and so the objects.
         script = Path(native.__file__).with_name("edits.cmake")
         subprocess.run(["cmake", f"-DPROJECT_SOURCE_DIR={source}", "-P", script], check=True)
         for stale in root.glob("edited-*"):

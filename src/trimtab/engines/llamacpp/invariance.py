@@ -11,24 +11,26 @@ from trimtab.engines.llamacpp.context import Context
 from trimtab.engines.protocol import Run
 
 _PROMPT = 10  # Tokens: past the eight rows at which kernels tend to change.
+_CUTS = (0, 4, 6, 7, 8)
+_SHARED_PASSES = 2
 _REPLY = 3  # Tokens: rounding the activations can hide a difference in one.
 
 
 def ignores_grouping(context: Context, vocab_size: int) -> bool:
     """Whether tokens give a prompt's logits when they come alone, in short runs, and among another slot's."""
     tokens = _spread(vocab_size)
-    prefilled = context.evaluate([Run(0, 0, tokens, _REPLY)])[0].copy()
+    # Every row is an output, so that the last layers take the kernels for many tokens too.
+    prefilled = context.evaluate([Run(0, 0, tokens, _PROMPT)])[0].copy()
     context.truncate(0, 0)
-    first_lone = _PROMPT - _REPLY
-    for start, end in pairwise((0, 5, first_lone)):
-        runs = [Run(0, start, tokens[start:end])]
-        if context.sequences > 1:  # Its cells come between the first slot's.
-            runs.append(Run(1, min(start, 1), tokens[-1:]))
-        context.evaluate(runs)
-    decoded = [context.evaluate([Run(0, at, [tokens[at]])])[0].copy() for at in range(first_lone, _PROMPT)]
+    rows = []
+    for step, (start, end) in enumerate(pairwise(_CUTS)):
+        runs = [Run(0, start, tokens[start:end], end - start)]
+        if context.sequences > 1 and step < _SHARED_PASSES:  # Its cells come between the first slot's.
+            runs.append(Run(1, step, tokens[-1:]))
+        rows.append(context.evaluate(runs)[0].copy())
     for sequence in range(min(context.sequences, 2)):
         context.truncate(sequence, 0)
-    return np.array_equal(prefilled, np.concatenate(decoded))
+    return np.array_equal(prefilled[: _CUTS[-1]], np.concatenate(rows))
 
 
 def ignores_chunks(context: Context, vocab_size: int) -> bool:

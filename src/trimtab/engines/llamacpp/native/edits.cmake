@@ -139,8 +139,9 @@ edit(${cpu}/ggml-cpu.c "void ggml_compute_forward_mul_mat(" "type_traits_cpu[src
 
 # 8. Arm with i8mm, repacked Q4_K and Q5_K: the kernel for four tokens rounds once for each block, with the mins first,
 #    and the kernel for one does so for each part of a block. Now both do the former.
+set(arm ${cpu}/arch/arm/repack.cpp)
 function(edit_arm_gemv type old new)
-  edit(${cpu}/arch/arm/repack.cpp "void ggml_gemv_${type}_8x8_q8_K(" "${old}" "${new}")
+  edit(${arm} "void ggml_gemv_${type}_8x8_q8_K(" "${old}" "${new}")
 endfunction()
 set(subtract_mins "acc_f32[0] = vmlsq_f32(acc_f32[0], vcvtq_f32_s32(bias_acc[0]), sb_min_0);
   acc_f32[1] = vmlsq_f32(acc_f32[1], vcvtq_f32_s32(bias_acc[1]), sb_min_1);")
@@ -158,7 +159,21 @@ edit_arm_gemv(q5_K "float32x4_t q8_d " "int32x4_t bias_acc[2] = {}; float32x4_t 
 edit_arm_gemv(q5_K "acc_f32[i]           = vmlsq_f32(acc_f32[i], sb_min, bias_f32);" "bias_acc[i] = vaddq_s32(bias_acc[i], bias);")
 edit_arm_gemv(q5_K "}  // for b" "${subtract_mins} ${add_sums} }")
 
-# 9. With one cache for all sequences, a cell that has slid from its window is overwritten even while others are free,
-#    and its sequence can then no longer be cut back to it. Free cells now go first.
+# 9. Arm, repacked weights: some kernels fuse a multiplication and an addition, and others leave that to the compiler.
+#    Now all fuse. Two kernels for SVE round in orders of their own, and give way to those for NEON.
+edit(${arm} "#include" "#define UNUSED GGML_UNUSED"
+  "#define UNUSED GGML_UNUSED\n#define vmlaq_f32 vfmaq_f32\n#define vmlsq_f32 vfmsq_f32")
+edit(${arm} "void ggml_gemv_q6_K_8x4_q8_K(" "vaddq_f32(acc_f32[0], w_0123)" "vfmaq_f32(acc_f32[0], vcvtq_f32_s32(acc[0]), sb_scale_0)")
+edit(${arm} "void ggml_gemv_q6_K_8x4_q8_K(" "vaddq_f32(acc_f32[1], w_4567)" "vfmaq_f32(acc_f32[1], vcvtq_f32_s32(acc[1]), sb_scale_1)")
+edit_arm_gemv(q6_K "vaddq_f32(acc_f32[0], vcombine_f32(w_01, w_23))"
+  "vfmaq_f32(acc_f32[0], vcvtq_f32_s32(vcombine_s32(acc[0], acc[1])), sb_scale_0)")
+edit_arm_gemv(q6_K "vaddq_f32(acc_f32[1], vcombine_f32(w_45, w_67))"
+  "vfmaq_f32(acc_f32[1], vcvtq_f32_s32(vcombine_s32(acc[2], acc[3])), sb_scale_1)")
+foreach(kernel gemv_q8_0_4x8_q8_0 gemm_q4_K_8x8_q8_K)
+  edit(${arm} "void ggml_${kernel}(" "defined(__ARM_FEATURE_SVE)" "0")
+endforeach()
+
+# 10. With one cache for all sequences, a cell that has slid from its window is overwritten even while others are free,
+#     and its sequence can then no longer be cut back to it. Free cells now go first.
 edit(src/llama-kv-cache.cpp "llama_kv_cache::find_slot(" "!can_use && cells.seq_count(idx) == 1"
   "!can_use && cells.seq_count(idx) == 1 && cells.get_used() + n_tokens > cells.size()")
