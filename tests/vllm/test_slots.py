@@ -122,6 +122,7 @@ def test_vllms_own_fields_count_once_and_below_the_knobs():
         ('{"token_healing": true}', "token_healing=True: cannot be done"),
         ('{"talker_top_k": 1}', "which this model lacks"),
         ('{"answer_max_tokens": 1}', "answer_max_tokens=1: cannot differ by stage"),
+        ({"answer_dry_sequence_breakers": ["a" * 1025]}, "answer_dry_sequence_breakers.*at most 1024"),
         ("[1]", "must be a JSON object"),
         ("{", "must be a JSON object"),
         (7, "must be a JSON object"),

@@ -19,6 +19,9 @@ _SAMPLING_FIELDS = {
     **dict.fromkeys(("seed", "logit_bias", "allowed_token_ids"), None),
     "top_k": 0,
 }
+# The whole batch waits while a worker looks for a request's breakers.
+_MOST_BREAKERS = 256
+_LONGEST_BREAKER = 1024
 
 
 def is_addressed(params: Any) -> bool:
@@ -83,6 +86,11 @@ def _check(knobs: Knobs, choice: int, model: HostedModel) -> None:
     if faults := stage_faults(knobs, model.stages) or _loop_faults(knobs):
         raise KnobError(faults)
     knobs.check_ids(model.vocab_size)
+    for staged in (knobs, *map(knobs.for_stage, knobs.stages)):
+        breakers = staged.dry_sequence_breakers
+        if len(breakers) > _MOST_BREAKERS or any(len(breaker) > _LONGEST_BREAKER for breaker in breakers):
+            rule = f"may hold {_MOST_BREAKERS} breakers, each of at most {_LONGEST_BREAKER} characters or tokens"
+            raise KnobError([staged.fault("dry_sequence_breakers", rule)])
     if model.tokenizer is None:
         model.sampler(knobs, ANSWER, choice)  # It names the knobs that need one.
 
