@@ -15,6 +15,7 @@ from trimtab.backends.gateway import Gateway
 from trimtab.backends.gateway.address import KEY_VARIABLE
 from trimtab.errors import UpstreamError
 
+AS_CLAUDE_CODE = {"thinking": {"type": "adaptive"}, "output_config": {"effort": "high"}}
 CHAT = "/v1/chat/completions"
 
 
@@ -86,8 +87,9 @@ def test_its_headers_its_bare_calls_and_its_errors(monkeypatch, dialect):
 
 def test_its_client_is_served_in_front_of_any_upstream(upstream, dialect):
     with serve(Gateway(upstream.url, dialect)) as url, Wire(url) as front, client_of(front) as client:
-        with client.messages.stream(**ASKED, thinking={"type": "adaptive"}, tools=ITS_TOOLS) as stream:
+        with client.messages.stream(**ASKED, **AS_CLAUDE_CODE, tools=ITS_TOOLS) as stream:
             reply = stream.get_final_message()
+        assert "think" not in upstream.body  # The stand-in for Ollama has a model that does not reason.
         assert reply.content[0].text == "Rain falls 🌧"
         assert reply.usage.input_tokens + reply.usage.cache_read_input_tokens == wire.PROMPT_TOKENS
         assert front.reply(f"{PATH}/count_tokens", messages=ASK)["input_tokens"] == wire.PROMPT_TOKENS

@@ -134,9 +134,8 @@ class Body:
         for key, given in value.items():
             if given is None:
                 continue
-            if (
-                key not in fields
-            ):  # The items of a list share one path, so a key that every message holds is named once.
+            if key not in fields:
+                # The items of a list share one path, so a key that every message holds is named once.
                 self._unread[re.sub(r"\[\d+\]", "[]", prefix) + str(key)] = given
             elif type(given) in fields[key].plain_types:
                 checked[key] = given

@@ -38,6 +38,7 @@ class Remote:
     slots: int | None = None
     vocab_size: int | None = None
     knows_tools: bool = True
+    may_reason: bool = True
     has_plugin: bool = False  # Trimtab's own sampler runs inside it.
     stages: tuple[str, ...] = ()  # Those that can have knobs of their own.
     info: ModelInfo = field(default_factory=ModelInfo)

@@ -85,7 +85,8 @@ class _BodyWriter:
     def write_part(self, name: str, part: object) -> None:
         row = self._target.parts.get(name)
         if row is None:
-            self._lose(name, "approximate" if name in DISPENSABLE else "impossible", LACKS[name])
+            is_only_effort = isinstance(part, Mapping) and [*part] == ["reasoning_effort"]  # That is a hint.
+            self._lose(name, "approximate" if name in DISPENSABLE or is_only_effort else "impossible", LACKS[name])
         elif row.write and self._can_send(row, part, is_on=True):
             self._put(row.name, row.write(part), holder=None)
 

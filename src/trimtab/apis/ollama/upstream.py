@@ -75,6 +75,7 @@ class Ollama(Upstream):
             model or tagged,
             context=int(own[1]) if own else contexts.get(tagged or ""),
             knows_tools=capabilities is None or "tools" in capabilities,
+            may_reason=capabilities is None or "thinking" in capabilities,
             info=ModelInfo(details.get("family", ""), quantization=details.get("quantization_level", "")),
         )
 
@@ -82,6 +83,9 @@ class Ollama(Upstream):
         outgoing = self._translated(request, remote)
         if outgoing.body.get("prompt") == "":
             outgoing.losses.append(Loss("suffix", "impossible", "Ollama cannot fill in after an empty prefix"))
+        if outgoing.body.get("think") and not remote.may_reason:  # It would refuse the request.
+            del outgoing.body["think"]
+            outgoing.losses.append(Loss("thinking", "approximate", "Ollama's model does not reason"))
         # Otherwise it drops the start of a long prompt, and does not say so.
         outgoing.body |= {"truncate": False, "shift": False}
         return outgoing
