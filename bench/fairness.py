@@ -16,26 +16,31 @@ from statistics import median
 
 import aiohttp
 
+from bench.models import SMOL_1_7B, trained_model
 from bench.report import table, target
 from bench.soak import gauges
+from tests.conftest import SMOL
 from tests.serving import serve_process
 from trimtab.server.limits import Limits
 
 TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
-LIMITS, CONTEXT, VOCABULARY = Limits(), 4096, 49_152
+LIMITS = Limits()
+VOCABULARY = 49_152
 LENGTH = 8  # Tokens in each choice of a large request, and so the most steps until a slot is free.
 OWN_STEPS = 6  # To prefill the choice that holds a slot, and then the newcomer, and to send its reply.
 WATCHED_SECONDS = 3  # For which a large request is watched, unless it ends sooner.
 ROUNDS = 3  # The median round counts, since the machine has pauses of its own.
+WATCHED_TO_THE_END = ("the context", "the context, scored")  # Their tokens grow dearer as they go.
+ENGINE_BOUND = ("n", "prompts", "choices", *WATCHED_TO_THE_END)
 # Common words at random, so that each step gives one token: no draft is accepted, and no character is split.
-ENDLESS = {"prompt": "Hi", "allowed_tokens": list(range(1000, 2000)), "temperature": 5, "max_tokens": CONTEXT - 8}
+ENDLESS = {"prompt": "Hi", "allowed_tokens": list(range(1000, 2000)), "temperature": 5, "max_tokens": 100_000}
 
 
 def words(chance, count, length):
     return ["".join(chance.choices(string.ascii_lowercase, k=length)) for _ in range(count)]
 
 
-def large_requests(chance):
+def large_requests(chance, context):
     """By the limit's name, what makes a route and a body that no cache has seen."""
 
     def ids(count):
@@ -62,8 +67,8 @@ def large_requests(chance):
         "n, one token each": lambda: text(n=LIMITS.n, max_tokens=1),
         "prompts": lambda: text(prompt=prompts()),
         "choices": lambda: text(prompt=prompts(), n=LIMITS.choices // LIMITS.prompts),
-        "a prompt that fills the context": lambda: text(prompt=ids(CONTEXT - LENGTH)),
-        "the same, scored": lambda: text(prompt=ids(CONTEXT - LENGTH), echo=True, logprobs=5),
+        "the context": lambda: text(prompt=ids(context - LENGTH)),
+        "the context, scored": lambda: text(prompt=ids(context - LENGTH), echo=True, logprobs=5),
         "a reply": lambda: text(prompt=ids(echoed), echo=True, logprobs=20, n=LIMITS.n, max_tokens=0),
         "stops": lambda: text(stop=words(chance, LIMITS.stops, LIMITS.stop_length), n=LIMITS.n),
         "DRY breakers": lambda: text(**breakers(), n=LIMITS.n),
@@ -110,7 +115,7 @@ async def post(session, path, data):
     assert reply.status == 200 or "context" in text, text  # 16,384 messages do not fit a small model.
 
 
-async def beside(session, path, body):
+async def beside(session, path, body, to_the_end):
     """The stream's usual gap, its longest pause in those, and the tokens that it got while a newcomer waited."""
     data = io.BytesIO(json.dumps(body).encode())
     stream = Watched()
@@ -122,7 +127,7 @@ async def beside(session, path, body):
         before = stream.tokens
         await post(session, TEXT, json.dumps({"prompt": "Hi", "max_tokens": 1}))
         waited.append(stream.tokens - before)
-        await asyncio.wait([large], timeout=WATCHED_SECONDS / 2)
+        await asyncio.wait([large], timeout=None if to_the_end else WATCHED_SECONDS / 2)
         if not large.cancel():
             large.result()
 
@@ -140,16 +145,23 @@ async def measure(url, requests):
     rows = []
     async with aiohttp.ClientSession(url) as session:
         for name, make in requests.items():
-            results = [await beside(session, *make()) for _ in range(ROUNDS)]
+            results = [await beside(session, *make(), name in WATCHED_TO_THE_END) for _ in range(ROUNDS)]
             rows.append([name, *map(median, zip(*results, strict=True))])
     return rows
 
 
-def main():
-    with serve_process(context=CONTEXT) as (_, url):
+def show(title, model, context, names=None):
+    requests = large_requests(random.Random(0), context)
+    with serve_process(model=model, context=context) as (_, url):
         time.sleep(2)  # In its first lull, a server indexes the vocabulary for constraints.
-        rows = asyncio.run(measure(url, large_requests(random.Random(0))))
+        rows = asyncio.run(measure(url, {name: requests[name] for name in names or requests}))
     header = ["at the limit of", "usual gap, ms", "longest pause, in usual gaps", "newcomer's wait, in steps"]
-    table("Beside a large request", header, rows)
-    target("the longest pause, in usual gaps", max(row[2] for row in rows), at_most=5)
-    target("a newcomer's longest wait, in steps", max(row[3] for row in rows), at_most=LENGTH + OWN_STEPS)
+    table(f"Beside a large request: {title}", header, rows)
+    target(f"{title}: the longest pause, in usual gaps", max(row[2] for row in rows), at_most=5)
+    target(f"{title}: a newcomer's longest wait, in steps", max(row[3] for row in rows), at_most=LENGTH + OWN_STEPS)
+
+
+def main():
+    show("SmolLM2-135M", SMOL, 4096)
+    # The small model's tokens go out several at a time, which would hide a slow step.
+    show("SmolLM2-1.7B, Q4_K_M", trained_model(SMOL_1_7B), 1024, ENGINE_BOUND)
