@@ -21,20 +21,27 @@ class CheckedEngine(ABC):
     repeatable = False
 
     def __init__(self, tokenizer: Tokenizer, info: ModelInfo, slots: int, context: int, chunk: int) -> None:
-        self.tokenizer, self.info, self.slots, self.context, self.chunk = tokenizer, info, slots, context, chunk
+        self.tokenizer = tokenizer
+        self.info = info
+        self.slots = slots
+        self.context = context
+        self.chunk = chunk
         self._held: list[list[int]] = [[] for _ in range(slots)]
         self._closed = False
 
     def passes(self, runs: Sequence[Run]) -> list[list[Run]]:
         """Lone tokens go together, by slot. Longer runs join them, or each other, where the engine gains by it."""
-        groups: list[list[Run]] = []
-        lone = sorted([run for run in runs if len(run.tokens) == 1])
-        for group in [*([run] for run in runs if len(run.tokens) != 1), *([lone] if lone else ())]:
-            if groups and self._fits(joined := groups[-1] + group) and self._mixes(joined):
-                groups[-1] = joined
+        groups = [[run] for run in runs if len(run.tokens) != 1]
+        if lone := sorted([run for run in runs if len(run.tokens) == 1]):
+            groups.append(lone)
+        passes = groups[:1]
+        for group in groups[1:]:
+            joined = passes[-1] + group
+            if self._fits(joined) and self._mixes(joined):
+                passes[-1] = joined
             else:
-                groups.append(group)
-        return groups
+                passes.append(group)
+        return passes
 
     def evaluate(self, runs: Sequence[Run]) -> Sequence[NDArray[np.float32]]:
         self._check_runs(runs)
@@ -123,5 +130,6 @@ class CheckedEngine(ABC):
 
 
 def _check(what: str, value: int, least: int, most: int) -> None:
-    if not ((type(value) is int or isinstance(value, Integral)) and least <= value <= most):
+    is_integer = type(value) is int or isinstance(value, Integral)  # The first test is far quicker.
+    if not (is_integer and least <= value <= most):
         raise GenerationError(f"{what} must be an integer from {least} to {most}, not {brief(value)}")
