@@ -116,10 +116,11 @@ HARD = {
         "digits": {"type": "string", "pattern": "^[0-9]{2}$"},
         "either": {"oneOf": [{"type": "string", "maxLength": 4}, {"type": "null"}]},
         "on": {"type": "boolean"},
+        "keys": {"type": "object", "properties": {"a b:": {"const": 1}}, "additionalProperties": False},
         "places": {"type": "array", "items": {"$ref": "#/$defs/place"}, "maxItems": 2},
         "place": {"$ref": "#/$defs/place"},
     },
-    "required": ["code", "year", "digits", "place"],
+    "required": ["code", "year", "digits", "place", "keys"],
 }
 
 

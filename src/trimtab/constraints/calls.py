@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 
 from trimtab.constraints.grammar import GrammarError, Part, literal, schema_part
+from trimtab.errors import brief
 from trimtab.text.formats.description import PLACEHOLDER, ArgumentLayout, CallFormat
 from trimtab.text.formats.parameters import Schema, alternatives, is_bare_string, keywords_of, rerooted
 from trimtab.text.tokenizer import Tokenizer
@@ -16,6 +17,7 @@ _LEXEME = re.compile(r"\w+|.", re.DOTALL)
 _PLACEHOLDERS = {"{id}": "/[A-Za-z0-9]{9}/", "{index}": "/[0-9]{1,3}/"}
 _ANY_TEXT = "/(?s:.*)/"
 _SINGLE_QUOTED = r"""/'([^'\\\x00-\x1f]|\\['"\\nrt])*'/"""
+_BARE_KEY = re.compile(r"[\w.$@/-]+")  # One that can stand without quotes or tags around it.
 _ANY_KEY = "/[A-Za-z_][A-Za-z0-9_]{0,63}/"
 _OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
 _ADDING_KEYS = {"$ref", "allOf", "anyOf", "oneOf", "enum", "patternProperties"}  # Beside those that are listed.
@@ -100,7 +102,7 @@ class CallGrammarWriter:
 
     def _members(self, form: CallFormat, tool: str, schema: Schema, depth: int) -> str:
         """An object's keys and values, one by one and in any order."""
-        if obstacle := _why_not_listed(schema, checked=depth == 0):
+        if obstacle := _why_not_listed(form, schema, checked=depth == 0):
             raise GrammarError(f"this model writes the arguments of {tool} one by one, which rules out {obstacle}")
         separator = self._fixed(form.argument_separator)
         properties = {key: value for key, value in schema.get("properties", {}).items() if value is not False}
@@ -170,7 +172,7 @@ class CallGrammarWriter:
                 strings = [value for value in option.get("enum", ()) if isinstance(value, str)]
                 in_python = [literal(repr(value)) for value in strings] if "enum" in option else [_SINGLE_QUOTED]
                 branches += [self._json(option, tool), *in_python]
-            elif nests and kind == "object" and not _why_not_listed(option):
+            elif nests and kind == "object" and not _why_not_listed(form, option):
                 branches.append(f'"{{" {self._members(form, tool, option, depth + 1)} "}}"')
             elif nests and kind == "array" and keywords_of(option) <= {"type", "items"}:
                 item = self._quoted_value(form, tool, option.get("items", {}), depth + 1)
@@ -247,7 +249,7 @@ class CallGrammarWriter:
         return self._names[expression]
 
 
-def _why_not_listed(schema: Schema, *, checked: bool = False) -> str:
+def _why_not_listed(form: CallFormat, schema: Schema, *, checked: bool = False) -> str:
     """What keeps an object from being written key by key, if anything does. One that is `checked` may say more."""
     properties = schema.get("properties", {})
     required = schema.get("required", [])
@@ -258,4 +260,8 @@ def _why_not_listed(schema: Schema, *, checked: bool = False) -> str:
         return "malformed properties"
     if any(not isinstance(key, str) or properties.get(key, False) is False for key in required):
         return "a required property that is not listed"
+    delimiter = ArgumentLayout.of(form.argument or "").before_value.lstrip()[0]
+    for key in properties:
+        if not _BARE_KEY.fullmatch(key) and (form.quote or delimiter in key or key != key.strip()):
+            return f"the property {brief(key)}"
     return f"more than {_MOST_PROPERTIES} properties" if len(properties) > _MOST_PROPERTIES else ""

@@ -93,7 +93,7 @@ class CallCompiler:
                 schemas[name] = arguments_schema(name, function)
             except RequestError as error:
                 schemas[name] = _ANY_ARGUMENTS
-                faults[name] = error
+                faults[name] = GrammarError(str(error).removeprefix("tools: "))
         try:
             grammar = self._compile_entries(toolset, schemas, seconds)
         except GrammarError:

@@ -60,10 +60,15 @@ def read_literal(cursor: TextCursor, quote: str) -> Parsing[str | None]:
         elif piece in ("]", "}"):
             depth -= 1
         pieces.append(piece)
+    source = "".join(pieces)
     try:
-        return to_json(json.loads("".join(pieces)))
+        value = json.loads(source, parse_constant=int)  # JSON has no NaN, and `int` refuses it.
     except (ValueError, RecursionError):
         return None
+    try:
+        return to_json(value)
+    except ValueError:  # A number past the range of floats, or an escape for half a character.
+        return source
 
 
 def parse_literal(text: str) -> str | None:
