@@ -1,7 +1,6 @@
 """Whether token healing and `stop_at_suffix` help an editor, on lines cut out of Python's own library."""
 
 import random
-import sys
 import sysconfig
 from pathlib import Path
 
@@ -10,7 +9,9 @@ from bench.models import GRANITE, trained_model
 from bench.report import table
 
 MODULES = ("argparse", "calendar", "configparser", "difflib", "ftplib", "gzip", "pprint", "shutil", "tarfile", "uuid")
-LINES_BEFORE, LINES_AFTER = 14, 6
+CURSORS = 200
+LINES_BEFORE = 14
+LINES_AFTER = 6
 SETTINGS = {
     "neither": {},
     "`token_healing`": {"token_healing": True},
@@ -36,22 +37,23 @@ def gaps(count):
             count -= 1
 
 
-def main(count=200):
-    cases = list(gaps(count))
-    results = {name: [] for name in SETTINGS}
-    with trimtab.load(trained_model(GRANITE, "Q8_0"), context=1024, slots=4) as model:
+def replies_to(cases):
+    """For each case, the reply under each of the settings."""
+    knobs = trimtab.Knobs(temperature=0, max_tokens=32)
+    with trimtab.load(trained_model(GRANITE, "Q8_0"), context=1024, threads=1, draft="off") as model:
         for prefix, _, suffix in cases:
-            knobs = trimtab.Knobs(temperature=0, max_tokens=40)
             streams = {name: model.stream_infill(prefix, suffix, knobs, **more) for name, more in SETTINGS.items()}
-            for name, stream in streams.items():
-                results[name].append(stream.result())
+            yield {name: stream.result() for name, stream in streams.items()}
 
+
+def report(cases, results):
     def share(hits):
         return f"{100 * sum(hits) / len(hits):.0f}%"
 
     in_word = [prefix[-1].isalnum() and middle[0].isalnum() for prefix, middle, _ in cases]
     rows = []
-    for name, replies in results.items():
+    for name in SETTINGS:
+        replies = [result[name] for result in results]
         pairs = [(reply.text, middle) for reply, (_, middle, _) in zip(replies, cases, strict=True)]
         first_line = [text.partition("\n")[0].rstrip() == middle for text, middle in pairs]
         rows.append(
@@ -60,12 +62,13 @@ def main(count=200):
                 share([text.rstrip() == middle for text, middle in pairs]),
                 share(first_line),
                 share([hit for hit, inside in zip(first_line, in_word, strict=True) if inside]),
-                sum(reply.output_tokens for reply in replies) / count,
+                sum(reply.output_tokens for reply in replies) / len(cases),
             ]
         )
     header = ["Knobs", "All of it right", "First line right", f"The same, inside a word ({sum(in_word)})", "Tokens"]
-    table(f"Infill at {count} random cursors, Granite 4.0 350M", header, rows)
+    table(f"Infill at {len(cases)} random cursors, Granite 4.0 350M", header, rows)
 
 
-if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+def main():
+    cases = list(gaps(CURSORS))
+    report(cases, list(replies_to(cases)))

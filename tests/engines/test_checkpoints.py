@@ -8,8 +8,8 @@ import pytest
 
 from tests.engines import tiny
 from trimtab import Knobs, load
-from trimtab.engines import checkpoints
-from trimtab.engines.checkpoints import Checkpoint, Checkpoints
+from trimtab.engines import cache_checkpoints
+from trimtab.engines.cache_checkpoints import Checkpoint, Checkpoints
 
 KNOBS = Knobs(seed=3, max_tokens=12, ignore_eos=True, logprobs=0)
 
@@ -72,7 +72,7 @@ def test_a_seed_gives_the_same_text_amid_prompts_that_share_their_starts(model):
 
 @pytest.mark.parametrize(("size", "kept"), [(1, 8), (100, 4), (1000, 2)])
 def test_checkpoints_are_bounded_and_spread_out(monkeypatch, size, kept):
-    monkeypatch.setattr(checkpoints, "MOST_BYTES", 800)
+    monkeypatch.setattr(cache_checkpoints, "MOST_BYTES", 800)
     saved, lengths = Checkpoints(slots=2), []
     for length in range(100, 10_001, 100):
         saved.add(0, Checkpoint(length, np.zeros(size, np.uint8)))

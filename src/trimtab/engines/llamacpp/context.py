@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from trimtab.engines.checkpoints import Checkpoint
+from trimtab.engines.cache_checkpoints import Checkpoint
 from trimtab.engines.llamacpp.weights import Weights, forget_errors, last_error, llama
 from trimtab.engines.protocol import Run
 from trimtab.errors import GenerationError, ModelError

@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from trimtab.engines.cache_checkpoints import Checkpoint, Checkpoints
 from trimtab.engines.checked import CheckedEngine
-from trimtab.engines.checkpoints import Checkpoint, Checkpoints
 from trimtab.engines.llamacpp import invariance, library
 from trimtab.engines.llamacpp.context import Context
 from trimtab.engines.llamacpp.weights import Weights
