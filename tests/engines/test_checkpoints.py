@@ -1,6 +1,8 @@
 """Models whose cache cannot simply be cut back: recurrent, hybrid, and with a sliding window."""
 
+import logging
 import random
+import re
 from itertools import pairwise
 
 import numpy as np
@@ -68,6 +70,12 @@ def test_a_seed_gives_the_same_text_amid_prompts_that_share_their_starts(model):
     results = [stream.result() for stream in streams]
     assert sum(result.start.cached_tokens for result in results) > 0
     assert list(map(drawn, results)) == [uncached(model, prompt, knobs) for prompt in prompts]
+
+
+def test_a_sliding_window_is_given_little_more_memory_than_its_size(tmp_path, opened, caplog):
+    caplog.set_level(logging.DEBUG, "trimtab")
+    opened(tiny.write_gguf(tmp_path, "gemma2"), context=1024, slots=4, repeatable=False)
+    assert re.findall(r"KV cache, size = (\d+) cells", caplog.text) == ["4096", "256"]
 
 
 @pytest.mark.parametrize(("size", "kept"), [(1, 8), (100, 4), (1000, 2)])

@@ -14,7 +14,7 @@ from trimtab.text.tokenizer import Tokenizer
 
 # The lexer takes the longest match and never goes back, so fixed text is matched a word or a sign at a time.
 _LEXEME = re.compile(r"\w+|.", re.DOTALL)
-_PLACEHOLDERS = {"{id}": "/[A-Za-z0-9]{9}/", "{index}": "/[0-9]{1,3}/"}
+_PLACEHOLDERS = {"{id}": "/[A-Za-z0-9]{9}/", "{index}": "/0|[1-9][0-9]{0,2}/"}
 _ANY_TEXT = "/(?s:.*)/"
 _SINGLE_QUOTED = r"""/'([^'\\\x00-\x1f]|\\['"\\nrt])*'/"""
 _BARE_KEY = re.compile(r"[\w.$@/-]+")  # One that can stand without quotes or tags around it.
