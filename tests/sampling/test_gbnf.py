@@ -95,6 +95,7 @@ def test_a_piece_that_cannot_run_on_stays_one_lexeme():
     [
         ('"a"+? "b"{0} ()', ["", "aa"], ["b"]),
         ('"a"{2}{2,}', ["aaaa", "aaaaaa"], ["aa", "aaaaa"]),
+        ('"a" "bc" | "abc" | "a" rest\nrest ::= "bc"', ["abc"], ["ab"]),
         ("<[97]> !<[97,98]>", ["ac"], ["aa", "ab"]),
     ],
 )

@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Iterator
+from itertools import groupby
 
 from trimtab.constraints.lexemes import (
     Alternation,
@@ -32,6 +34,7 @@ _ITEM = re.compile(
 _NAME = re.compile(r"[\w-]+")
 _CHARACTER = re.compile(r"\\x[0-9a-fA-F]{2}|\\u[0-9a-fA-F]{4}|\\U[0-9a-fA-F]{8}|\\?.", re.DOTALL)
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t"} | {mark: mark for mark in '\\"[]-^'}
+_SHORT = 32  # Characters in a rule that is written out where it is used.
 _REPEATS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 
 
@@ -188,10 +191,26 @@ class _Lark:
             return f"({self._written(expression.item, in_terminal)}){_written_counts(expression)}"
         if isinstance(expression, Alternation):
             return f"({' | '.join(self._written(option, in_terminal) for option in expression.options)})"
-        letters = list(map(_only_letter, expression.items))
-        if all(letters) and (in_terminal or not letters):
-            return literal("".join(letters))
-        return " ".join(self._written(item, in_terminal) for item in expression.items)
+        if not in_terminal:
+            return " ".join(self._written(item, in_terminal) for item in expression.items) or '""'
+        # Adjacent texts are joined, since llguidance fails on one text split in two ways, as in "a" "bc" | "abc".
+        written = []
+        for is_text, items in groupby(self._flattened(expression), key=lambda item: bool(_only_letter(item))):
+            if is_text:
+                written.append(literal("".join(map(_only_letter, items))))
+            else:
+                written += [self._written(item, in_terminal) for item in items]
+        return " ".join(written) or '""'
+
+    def _flattened(self, concatenation: Concatenation) -> Iterator[Expression]:
+        for item in concatenation.items:
+            body = self._rules[item.name] if isinstance(item, RuleReference) else item
+            if isinstance(item, Concatenation):
+                yield from self._flattened(item)
+            elif isinstance(body, Concatenation) and len(body.items) <= _SHORT and all(map(_only_letter, body.items)):
+                yield from body.items
+            else:
+                yield body if _only_letter(body) else item
 
 
 def _written_counts(repeat: Repeat) -> str:

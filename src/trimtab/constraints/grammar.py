@@ -37,6 +37,7 @@ CACHED_SECONDS = 2.0
 _REWORDED = {
     r"<non-verbose/>": "",
     r"\s+": " ",
+    r"^panic: (.*?) <backtrace>.*": r"llguidance failed on it (\1)",
     r"(?: while processing|:) json-schema:\S*": "",  # It names a definition of the rewritten schema.
     r"^NoExtensionBias": "no text in this vocabulary satisfies it",
 }
