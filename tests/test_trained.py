@@ -99,9 +99,10 @@ SUM = [{"role": "system", "content": "Be brief."}, *asking("What is 17 + 25?")]
 
 def test_reasoning_comes_apart_and_keeps_to_its_budget(smol_3):
     knobs = {"reasoning_budget_tokens": 24, "choice": ["41", "42", "43"]}
-    reply = smol_3.chat.completions.create(messages=SUM, **GREEDY, extra_body=knobs)
+    messages = [SUM[0], *asking("What is 17 + 25? Reply with the number only.")]
+    reply = smol_3.chat.completions.create(messages=messages, **GREEDY, extra_body=knobs)
     message = reply.choices[0].message
-    assert (message.content, reply.usage.completion_tokens_details.reasoning_tokens) == ("42", 26)
+    assert (message.content, reply.usage.completion_tokens_details.reasoning_tokens) == ("42", 27)
     assert "17" in message.reasoning_content
     assert "think>" not in message.reasoning_content
 

@@ -60,6 +60,13 @@ def test_a_limit_is_for_both_stages_until_one_has_its_own(plain_thinker, limits,
     assert (result.reasoning, result.text, result.finish_reason) == (reasoning, text, "length")
 
 
+def test_a_budget_closes_on_a_new_line_where_the_template_does(scripted):
+    model = scripted(think_then_answer, chat_template=CHATML + "{# '\\n</think>' #}")
+    result = model.chat(HI, Knobs(reasoning_budget_tokens=4))
+    assert (result.reasoning, result.text) == ("Let\n", "Yes sir")
+    assert "Let\n</think>" in model.engine.text_in()
+
+
 def test_the_minimum_is_for_the_answer(plain_thinker):
     finish = plain_thinker.chat(HI, Knobs(min_tokens=12, answer_logit_bias={258: 90})).choices[0].finish
     assert finish.tokens - finish.reasoning_tokens == 13

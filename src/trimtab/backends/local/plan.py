@@ -23,6 +23,7 @@ class ReasoningPlan:
     tables: TokenTables
     open: bytes
     close: bytes
+    before_close: str
     opened: bool  # By the prompt. Else the model decides whether to reason.
     budget: int | None
     must_answer: bool  # Under a constraint, no end token may come before the answer.

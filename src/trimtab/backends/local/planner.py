@@ -190,6 +190,7 @@ class Planner:
             tables=self._tables_for(knobs),
             open=markers.open.strip().encode(),
             close=markers.close.encode(),
+            before_close=markers.before_close,
             opened=opened or markers.always,
             budget=0 if off else reasoning_budget(plan.effective),
             must_answer=must_answer,

@@ -306,7 +306,10 @@ class Sequence:
         close = self._reasoning.close
         recent = self._recent_text(len(close))
         begun = max(length for length in range(len(close)) if recent.endswith(close[:length]))
-        self._write_marker(self.plan.tokenizer.encode_markup(close[begun:].decode(errors="ignore")), logits)
+        marker = self.plan.tokenizer.encode_markup(close[begun:].decode(errors="ignore"))
+        if not begun and not recent.endswith(self._reasoning.before_close.encode()):
+            marker = self.plan.tokenizer.encode_exactly(self._reasoning.before_close) + marker
+        self._write_marker(marker, logits)
 
     def _recent_text(self, count: int) -> bytes:
         return self._text_of(self.tokens[max(self._reasoning_start, len(self.tokens) - count) :])

@@ -40,9 +40,12 @@ def derive_format(source: str, transcribe: Transcribe, abilities: Abilities) -> 
 
 
 def reasoning_format(source: str) -> ReasoningFormat | None:
-    if tag := _THINKING_TAG.search(source):
-        return ReasoningFormat(open=tag[0], close=f"</{tag[1]}>")
-    return next((each for each in known.REASONING_MARKERS if each.open in source or each.close in source), None)
+    candidates = [ReasoningFormat(open=f"<{tag}>", close=f"</{tag}>") for tag in _THINKING_TAG.findall(source)]
+    for markers in (*candidates, *known.REASONING_MARKERS):
+        if markers.open in source or markers.close in source:
+            on_its_own_line = f"\\n{markers.close}" in source  # In one of the template's strings.
+            return markers.model_copy(update={"before_close": "\n" if on_its_own_line else ""})
+    return None
 
 
 def _call_formats(source: str, turn_of: Callable[[Message], str], abilities: Abilities) -> tuple[CallFormat, ...]:

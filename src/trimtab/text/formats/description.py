@@ -29,6 +29,7 @@ class _Description(BaseModel):
 class ReasoningFormat(_Description):
     open: _Text
     close: _Text
+    before_close: str = ""  # Blanks that the model leaves there, and so must find there when its reasoning is cut off.
     always: bool = False  # The model is made to reason, as when the user names the markers.
 
     def stage_after(self, prompt: str) -> str | None:
