@@ -11,11 +11,11 @@ from typing import Any
 
 from trimtab.text.formats.description import CallFormat
 from trimtab.text.formats.known import PLAIN
-from trimtab.text.probes import Abilities
+from trimtab.text.probes import TemplateAbilities
 from trimtab.text.tools import Message, developer_as_system
 
 # Of a template that knows no tools, or of an upstream whose template is out of reach.
-WITHOUT_TOOLS = Abilities(tools=False, calls=False, results=False)
+WITHOUT_TOOLS = TemplateAbilities(tools=False, calls=False, results=False)
 _NINE_CHARACTERS = re.compile("[A-Za-z0-9]{9}")
 _FILLER = " "  # For a turn that a template insists on. Some refuse an empty one.
 
@@ -23,7 +23,7 @@ _FILLER = " "  # For a turn that a template insists on. Some refuse an empty one
 def fit_messages(
     messages: Sequence[Message],
     tools: Sequence[Mapping[str, Any]],
-    abilities: Abilities,
+    abilities: TemplateAbilities,
     form: CallFormat = PLAIN,
 ) -> list[Message]:
     """`form` is how the model writes calls, for where the template does not."""
@@ -45,7 +45,7 @@ def fit_messages(
     return [spell_message(message, abilities) for message in fitted]
 
 
-def spell_message(message: Message, abilities: Abilities) -> Message:
+def spell_message(message: Message, abilities: TemplateAbilities) -> Message:
     """With the keys and types that the template reads."""
     spelt = dict(message)
     if "reasoning_content" in spelt:
@@ -78,7 +78,7 @@ def _with_arguments_as_text(call: Mapping[str, Any]) -> dict[str, Any]:
     return {**call, "function": {**call["function"], "arguments": arguments}}
 
 
-def _with_call_ids(messages: Sequence[Message], abilities: Abilities) -> list[Message]:
+def _with_call_ids(messages: Sequence[Message], abilities: TemplateAbilities) -> list[Message]:
     """Every call gets an id that the template takes, and every result the id and the name of its call.
 
     An id depends only on what comes before it, so that a longer chat still begins with the same prompt.
@@ -103,7 +103,7 @@ def _with_call_ids(messages: Sequence[Message], abilities: Abilities) -> list[Me
     return fitted
 
 
-def _fitting_id(call: Mapping[str, Any], index: int, abilities: Abilities) -> str:
+def _fitting_id(call: Mapping[str, Any], index: int, abilities: TemplateAbilities) -> str:
     if abilities.call_ids == "named":
         return f"functions.{call['function']['name']}:{index}"
     call_id: str = call.get("id") or f"call{index:05}"
@@ -154,7 +154,7 @@ def _with_text_before_calls(messages: Sequence[Message]) -> Iterator[Message]:
         yield _with_content(message) if "tool_calls" in message else message
 
 
-def _with_systems_placed(messages: Sequence[Message], abilities: Abilities) -> list[Message]:
+def _with_systems_placed(messages: Sequence[Message], abilities: TemplateAbilities) -> list[Message]:
     """System messages at the start become one. Any that the template has no place for is the user's to say."""
     leading = list(takewhile(lambda message: message["role"] == "system", messages))
     fitted = leading
@@ -176,7 +176,7 @@ def _with_systems_placed(messages: Sequence[Message], abilities: Abilities) -> l
     return fitted
 
 
-def _with_results_placed(messages: Sequence[Message], abilities: Abilities) -> list[Message]:
+def _with_results_placed(messages: Sequence[Message], abilities: TemplateAbilities) -> list[Message]:
     """A result becomes the user's where the template shows none, or where it answers no call."""
     fitted: list[Message] = []
     for message in messages:

@@ -32,7 +32,7 @@ TOOLS = [
 
 
 @dataclass(frozen=True)
-class Abilities:
+class TemplateAbilities:
     """What a template shows without failing. The defaults leave a chat as it is."""
 
     needs_tool_list: bool = False  # Even an empty one.
@@ -75,9 +75,9 @@ _SECOND_QUESTION = said("user", "probed_follow_up")
 _ANSWER = said("assistant", ANSWER_TEXT)
 
 
-def find_abilities(render: Render, spell: Callable[[Message, Abilities], Message]) -> Abilities:
+def find_abilities(render: Render, spell: Callable[[Message, TemplateAbilities], Message]) -> TemplateAbilities:
     """`spell` gives a message the keys and types that some abilities call for."""
-    abilities = Abilities()
+    abilities = TemplateAbilities()
 
     def text_of(messages: Sequence[Message], tools: object = None) -> str:
         spelt = [spell(message, abilities) for message in messages]
@@ -88,9 +88,9 @@ def find_abilities(render: Render, spell: Callable[[Message, Abilities], Message
         return all(message["content"] in text for message in messages)
 
     if not shows(QUESTION):
-        abilities = Abilities(needs_tool_list=True)
+        abilities = TemplateAbilities(needs_tool_list=True)
         if not shows(QUESTION):
-            return Abilities()
+            return TemplateAbilities()
     system, developer = said("system", "probed_system"), said("system", "probed_developer")
     abilities = replace(
         abilities,

@@ -15,7 +15,16 @@ from pydantic import ValidationError
 
 from trimtab.text.formats import known
 from trimtab.text.formats.description import ATOM, MARKER, PLACEHOLDER, CallFormat, ChatFormat, ReasoningFormat
-from trimtab.text.probes import ANSWER_TEXT, CALL_IDS, FIRST_TOOL, QUESTION, SECOND_TOOL, Abilities, calling, said
+from trimtab.text.probes import (
+    ANSWER_TEXT,
+    CALL_IDS,
+    FIRST_TOOL,
+    QUESTION,
+    SECOND_TOOL,
+    TemplateAbilities,
+    calling,
+    said,
+)
 from trimtab.text.replies.parser import ReplyParser
 from trimtab.text.tool_calls import CallDelta
 from trimtab.text.tools import Message, Toolset
@@ -31,7 +40,7 @@ _LISTED_ARGUMENTS = re.compile("key_a(.*?)value_a(.*?)key_b(.*?)73914(.*?)key_c.
 _TRIAL_ARGUMENTS = {"key_a": "two words", "key_b": 7, "key_c": ["x", {"y": 1.5}], "key_d": True}
 
 
-def derive_format(source: str, transcribe: Transcribe, abilities: Abilities) -> ChatFormat:
+def derive_format(source: str, transcribe: Transcribe, abilities: TemplateAbilities) -> ChatFormat:
     """It has no calls if the template writes none, or writes them in a way that is not understood."""
     given = next((each for sign, each in known.FORMATS_BY_SIGN.items() if sign in source), ChatFormat())
     reasoning = given.reasoning or reasoning_format(source)
@@ -48,7 +57,9 @@ def reasoning_format(source: str) -> ReasoningFormat | None:
     return None
 
 
-def _call_formats(source: str, turn_of: Callable[[Message], str], abilities: Abilities) -> tuple[CallFormat, ...]:
+def _call_formats(
+    source: str, turn_of: Callable[[Message], str], abilities: TemplateAbilities
+) -> tuple[CallFormat, ...]:
     if not abilities.calls:
         by_sign = [form for sign, form in known.CALLS_BY_SIGN.items() if sign in source]
         return tuple(by_sign[:1]) if abilities.tools else ()
