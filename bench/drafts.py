@@ -49,7 +49,9 @@ def chat(text, max_tokens, **more):
 
 
 def edit(ask, text, **more):
-    return chat(f"```\n{text}```\n{ask} Reply with the whole code, and nothing else.", 96, **more)
+    """At a low temperature, as editors ask."""
+    request = f"```\n{text}```\n{ask} Change nothing else, and add no comments. Reply with the whole code."
+    return chat(request, 96, temperature=0.2, **more)
 
 
 def rounds_of_work():

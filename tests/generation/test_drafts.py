@@ -276,7 +276,7 @@ def test_under_load_rows_go_to_the_likeliest_and_nobody_waits_long():
 def test_a_size_that_was_slow_once_is_tried_again():
     costs = PassCosts()
     costs.record(4, 100)
-    for _ in range(600):
+    for _ in range(30):
         costs.record(1, 1)
     assert costs.seconds(4) < 2
 

@@ -14,12 +14,12 @@ _MOST_CALLERS = 16
 _SETTLED = 8  # A match this long is followed without looking for a better one.
 
 # After an edit, a copy tends to go on near where it stopped.
-_COPYING = 5  # A match this long counts as a copy.
+_COPYING = 6  # A match this long counts as a copy.
 _NEAR = 48  # Tokens, both in the corpus and in the output.
-_NEAR_BONUS = 2  # Added to the length of a match that is near.
+_NEAR_BONUS = 3  # Added to the length of a match that is near.
 
 # The chance that a match of each length, or more, guesses the next token. A choice starts from these, and learns.
-_PRIOR = {1: 0.1, 2: 0.2, 3: 0.35, 4: 0.5, 6: 0.65, 8: 0.75, 12: 0.85, 16: 0.92}
+_PRIOR = {1: 0.15, 2: 0.3, 3: 0.45, 4: 0.6, 6: 0.75, 8: 0.85, 12: 0.9, 16: 0.93}
 _LENGTHS = list(_PRIOR)
 _PRIOR_WEIGHT = 6  # In guesses.
 _DECAY = 0.97

@@ -11,8 +11,10 @@ from typing import NamedTuple
 _ROW_GROUP = 4  # Kernels take rows in fours. Trying few sizes also leaves few to measure.
 _WORTH_IT = 1.04  # The least gain for which to draft, since both the costs and the chances are estimates.
 _MOST_DELAY = 2.5  # Times a plain pass. A choice waits for the drafts of the others.
-_KEPT = 5  # Timings of each size,
-_STALE = 500  # for so many passes. Then the size is guessed again, and so gets another try.
+_KEPT = 5  # Timings of each size.
+# A size that goes unused is forgotten, and so gets another try: after this many passes, times the square of the number
+# of its timings. One timing may have been a hiccup.
+_PASSES_TRUSTED = 20
 _GUESSED_ROW_COST = 0.15  # Of a pass of one row. It is hopeful, so that a size that might pay gets measured.
 
 
@@ -28,15 +30,16 @@ class PassCosts:
 
     def __init__(self) -> None:
         self._timings: dict[int, deque[float]] = {}
-        self._timed_at: dict[int, int] = {}
+        self._trusted_until: dict[int, int] = {}
         self._passes = 0
 
     def record(self, rows: int, seconds: float) -> None:
         self._passes += 1
-        self._timings.setdefault(rows, deque(maxlen=_KEPT)).append(seconds)
-        self._timed_at[rows] = self._passes
-        for stale in [size for size, at in self._timed_at.items() if at < self._passes - _STALE]:
-            del self._timings[stale], self._timed_at[stale]
+        timings = self._timings.setdefault(rows, deque(maxlen=_KEPT))
+        timings.append(seconds)
+        self._trusted_until[rows] = self._passes + _PASSES_TRUSTED * len(timings) ** 2
+        for stale in [size for size, until in self._trusted_until.items() if until < self._passes]:
+            del self._timings[stale], self._trusted_until[stale]
 
     def seconds(self, rows: int) -> float:
         """A size that has not been timed is scaled from the nearest that has."""
