@@ -13,7 +13,8 @@ from trimtab import Knobs
 from trimtab.backends.gateway import Gateway
 from trimtab.vllm.wire import FLAG
 
-pytestmark = pytest.mark.vllm
+# The client says "deprecated" of the whole completions route.
+pytestmark = [pytest.mark.vllm, pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")]
 QUESTION = [{"role": "user", "content": "Name a colour."}]
 
 
