@@ -18,7 +18,7 @@ PROMPTS = 200
 TOKENS = 16
 ROUNDS = 3
 MODEL_FLAGS = ["--slots", servers.SLOTS, "--context", servers.CONTEXT, "--threads", servers.THREADS]
-HEAD_START = 2 * servers.SLOTS  # Replies before the clock starts, so that no rate includes a program's start.
+HEAD_START = 2 * servers.SLOTS  # Replies before a batch's clock starts, which leaves out the program's start.
 
 
 def bodies(count, tokens):
@@ -57,17 +57,17 @@ def batch_rate(source, output, url=None):
 
 
 async def server_rate(url, lines):
-    """All the requests at once, and nothing done with the replies."""
-    ends = []
+    """All the requests at once. The clock starts at the first, since the server reads and plans them all early on."""
 
     async def send(session, body):
         async with session.post(f"{url}/v1/completions", json=body, raise_for_status=True) as reply:
             await reply.read()
-        ends.append(time.time())
 
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
+        await send(session, lines[-1])  # So that the server is warm.
+        began = time.perf_counter()
         await asyncio.gather(*(send(session, body) for body in lines))
-    return (PROMPTS - HEAD_START) * TOKENS / (ends[-1] - ends[HEAD_START - 1])
+        return PROMPTS * TOKENS / (time.perf_counter() - began)
 
 
 def killed_twice(source, output):
