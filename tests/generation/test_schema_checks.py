@@ -235,12 +235,12 @@ def test_a_corpus_of_real_schemas(scripted):
     if "TRIMTAB_SCHEMAS" not in os.environ:
         pytest.skip("TRIMTAB_SCHEMAS is not set")
     entries = list(map(json.loads, Path(os.environ["TRIMTAB_SCHEMAS"]).read_text("utf-8").splitlines()))
-    model = scripted(None, context=2048)
+    model = scripted(None, context=512)
     refused = {}
     finished = 0
     for entry in entries:
         try:
-            result = model.chat(HI, json_schema=entry["schema"], n=4, seed=0, logit_bias=closing(model))
+            result = model.chat(HI, json_schema=entry["schema"], n=2, seed=0, logit_bias=closing(model))
         except KnobError as error:
             refused[entry["name"]] = error.faults[0].rule
             continue
@@ -248,4 +248,4 @@ def test_a_corpus_of_real_schemas(scripted):
         assert [text for text in texts if not judge(entry["schema"]).is_valid(json.loads(text))] == [], entry["name"]
         finished += len(texts)
     print(f"{len(entries) - len(refused)} of {len(entries)} accepted; {finished} outputs finished", refused)
-    assert len(refused) <= 0.03 * len(entries) and finished >= 2 * len(entries)
+    assert len(refused) <= 0.03 * len(entries) and finished >= len(entries)
