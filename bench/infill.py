@@ -9,7 +9,7 @@ from bench.models import GRANITE, trained_model
 from bench.report import table
 
 MODULES = ("argparse", "calendar", "configparser", "difflib", "ftplib", "gzip", "pprint", "shutil", "tarfile", "uuid")
-CURSORS = 200
+CURSORS = 120
 LINES_BEFORE = 14
 LINES_AFTER = 6
 SETTINGS = {
