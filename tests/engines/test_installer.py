@@ -55,7 +55,7 @@ def test_a_missing_compiler_is_named_before_anything_is_done(pip_calls, monkeypa
     assert pip_calls == []
 
 
-@pytest.mark.parametrize("line", ["  [{}/100] Building CXX object a.o\n", "  [{:3}%] Building CXX object a.o\n"])
+@pytest.mark.parametrize("line", ["  [{}/100] /usr/bin/c++ -c a.cpp\n", "  [{:3}%] Building CXX object a.o\n"])
 def test_progress_is_shown_by_tenths(caplog, line):
     caplog.set_level(logging.INFO)
     installer._follow(map(line.format, range(1, 101)))

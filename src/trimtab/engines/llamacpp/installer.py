@@ -18,7 +18,7 @@ from trimtab.errors import TrimtabError
 
 _PACKAGE = "llama-cpp-python"
 _GPU_BACKEND = re.compile(r"ggml-(cuda|hip|musa|sycl|vulkan|opencl)")
-_PROGRESS = re.compile(r"\s*\[ *(\d+)(?:/(\d+)|%)\] Building")  # Ninja's, or make's.
+_PROGRESS = re.compile(r"\s*\[ *(\d+)(?:/(\d+)|%)\] ")  # Ninja's, or make's.
 _LOG_TAIL = 40
 _log = logging.getLogger(__name__)
 
