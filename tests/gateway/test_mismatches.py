@@ -40,8 +40,9 @@ def test_the_effort_is_sent_at_the_top_level_too(upstream, gateway):
         ("openai", {"enable_thinking": True, "reasoning_effort": "low"}, "reasoning_effort", "low"),
     ],
 )
-def test_thinking_in_each_apis_own_words(upstream, gateway, variables, field, value):
-    assert gateway.ask(thinking(**variables)).warnings == ()
+def test_thinking_in_each_apis_own_words(upstream, connect, variables, field, value):
+    upstream.pages["/api/show"] = {"capabilities": ["completion", "thinking"]}
+    assert connect().ask(thinking(**variables)).warnings == ()
     assert upstream.body[field] == value
 
 

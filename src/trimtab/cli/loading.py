@@ -42,8 +42,8 @@ with_model_flags = flag_group(
         _model_flag(
             "draft",
             str | None,
-            "Where guesses of the next tokens come from. By default lookup, where that cannot change a seed's text.",
-            metavar="lookup|off|MODEL",
+            "lookup, off, or a small model. By default lookup, where that cannot change a seed's text.",
+            metavar="SOURCE",
         ),
         _model_flag("device", str, "auto, cpu, or a GPU such as cuda:0. Auto takes a GPU if the engine has one."),
         _model_flag("dtype", str, "The weights' type: auto, float32, float16 or bfloat16."),

@@ -163,6 +163,8 @@ class Declaration:
         "Texts that never appear, however they are tokenized. Case matters.")
     token_healing = Knob(FLAG, False, TOKENS,
         "Takes back the prompt's last tokens and makes the model rewrite them, so a prompt may end mid-token.")
+    stop_at_suffix = Knob(FLAG, False, TOKENS,
+        "Ends an infill where it starts to repeat the suffix, and leaves the repeat out.")
 
     max_output_tokens = Knob(integer(ge=1), None, LENGTH,
         "The most tokens to generate. If absent, the rest of the context.",
@@ -176,8 +178,6 @@ class Declaration:
         "Tokens that end the output. Their text is left out.")
     include_stop = Knob(FLAG, False, LENGTH,
         "Keeps the text of the stop string or stop id.", aliases=("no_stop_trim", "include_stop_str_in_output"))
-    stop_at_suffix = Knob(FLAG, False, LENGTH,
-        "Ends an infill where it starts to repeat the suffix, and leaves the repeat out.")
     ignore_eos = Knob(FLAG, False, LENGTH,
         "The model's end tokens may be drawn and do not end the output. Stops still do.")
     reasoning_budget_tokens = Knob(integer(ge=0), None, LENGTH,
