@@ -5,8 +5,8 @@ from __future__ import annotations
 import asyncio
 import json
 import logging
-from collections.abc import AsyncIterator, Mapping
-from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager, contextmanager, suppress
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 from urllib.parse import urlsplit
 
@@ -52,13 +52,12 @@ def in_process(spec: ModelSpec) -> AbstractAsyncContextManager[Endpoint]:
     from trimtab.server.opening import local_backend
     from trimtab.server.service import Service
 
-    logging.getLogger("trimtab.requests").setLevel(logging.WARNING)
     stack = ExitStack()
     backend = stack.enter_context(local_backend(spec, None, limits=Limits()))
 
     @asynccontextmanager
     async def running() -> AsyncIterator[Endpoint]:
-        with stack, one_call():  # No one else waits, so no prompt need yield to a reply.
+        with stack, _without_request_lines(), one_call():  # No one else waits, so no prompt need yield to a reply.
             await backend.start()
             try:
                 yield _InProcess(create_app(Service(backend)), _REQUESTS_PER_SLOT * backend.served.slots)
@@ -66,6 +65,17 @@ def in_process(spec: ModelSpec) -> AbstractAsyncContextManager[Endpoint]:
                 await backend.close()
 
     return running()
+
+
+@contextmanager
+def _without_request_lines() -> Iterator[None]:
+    log = logging.getLogger("trimtab.requests")
+    level = log.level
+    log.setLevel(logging.WARNING)
+    try:
+        yield
+    finally:
+        log.setLevel(level)
 
 
 class _InProcess:
