@@ -82,8 +82,23 @@ def test_the_model_is_found(gateway):
     assert gateway.run(gateway.gateway.ready())
 
 
+def own_logprobs(url, dialect):
+    """Asked with no gateway. Those of the engine here would not do: its kernels round otherwise."""
+    greedy = {"temperature": 0, "repeat_penalty": 1}
+    with httpx.Client(base_url=url, headers={"Authorization": f"Bearer {peers.KEY}"}, trust_env=False) as client:
+        if dialect == "ollama":
+            body = {"model": peers.MODEL, "prompt": COUNTING, "raw": True, "stream": False, "logprobs": True}
+            reply = client.post("/api/generate", json=body | {"options": greedy | {"num_predict": 12}}, timeout=120)
+            return [token["logprob"] for token in reply.json()["logprobs"]]
+        reply = client.post(
+            "/completion", json={"prompt": COUNTING, "n_predict": 12, "n_probs": 2, **greedy}, timeout=120
+        )
+        return [token["logprob"] for token in reply.json()["completion_probabilities"]]
+
+
 @pytest.mark.parametrize("stop", [{}, {"stop": "7"}, {"stop": [", 6, 7", "6,"], "include_stop": True}])
-def test_greedy_text_counts_and_logprobs_are_those_here(gateway, smol, stop):
+def test_greedy_text_and_counts_are_those_here_and_logprobs_the_upstreams(gateway, url, dialect, smol, stop):
+    gateway.ask(COUNTING, max_tokens=1)  # So that both requests below find the prompt in the cache.
     knobs = Knobs(temperature=0, max_tokens=12, logprobs=2, **stop)
     here, there = smol.complete(COUNTING, knobs), gateway.send(Request(COUNTING, knobs))
 
@@ -93,7 +108,7 @@ def test_greedy_text_counts_and_logprobs_are_those_here(gateway, smol, stop):
         return result.text, finish.cause, finish.stop, result.prompt_tokens, result.output_tokens, tokens
 
     assert summary(there) == summary(here)
-    assert [t.logprob for t in there.tokens] == pytest.approx([t.logprob for t in here.tokens], abs=0.05)
+    assert [t.logprob for t in there.tokens] == pytest.approx(own_logprobs(url, dialect)[: len(there.tokens)], abs=1e-5)
 
 
 def test_a_chat_through_the_openai_client_is_as_here_whole_and_streamed(client, smol):
