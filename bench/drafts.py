@@ -1,6 +1,6 @@
 """What drafts gain on SmolLM2-1.7B in Q4_K_M, beside llama-server with and without its n-gram drafts.
 
-A rate counts the tokens after the first, and for four clients all of them from the start. Each prompt is sent once.
+A rate counts the tokens after the first, and for four clients all of them from the start.
 """
 
 import tomllib

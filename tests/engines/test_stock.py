@@ -74,6 +74,7 @@ def assert_repeatable_apart(path):
 def test_the_real_model(opened):
     engine = opened(SMOL)
     assert engine.batches
+    assert not engine.runtime.paces_prefill
     assert "trimtab build-engine" in str(engine.runtime)
     assert_repeatable(engine, 24, 9)
 

@@ -104,6 +104,7 @@ class Runtime:
     repeatability: Literal["batch-invariant", "scheduled", "none"] = "none"
     rewinds: bool = False  # Whether the last tokens of a pass can be forgotten at no cost.
     checkpoints: bool = False  # Whether the engine is a `CheckpointingEngine`, and needs to be for this model.
+    paces_prefill: bool = True  # Whether small chunks of a prompt are cheap enough to keep streams flowing with.
     advice: str = ""  # How to get a faster kind of repeatability, if there is a way.
 
     def __str__(self) -> str:

@@ -20,7 +20,7 @@ from trimtab.backends.local.stock import slots_for
 from trimtab.backends.local.writer import describe
 from trimtab.core.events import Finish, Start
 from trimtab.core.request import Chat
-from trimtab.engines.protocol import Engine, Run
+from trimtab.engines.protocol import Engine, Run, runtime_of
 from trimtab.errors import GenerationError, TrimtabError
 from trimtab.sampling.logprobs import raw_logprobs
 from trimtab.sampling.native import Logits
@@ -66,6 +66,7 @@ class Scheduler:
         self._slots = slots_for(engine)
         self._drafter = drafter or Drafter(engine)
         self._pacer = Pacer(clock)
+        self._paces = runtime_of(engine).paces_prefill
         self._tasks: list[_Task] = []
         self._oldest_first = False
 
@@ -77,7 +78,7 @@ class Scheduler:
         """Admit, evaluate a chunk of prompts, and give each running choice a token. Returns whether work remains."""
         for task in [task for task in self._tasks if task.job.over]:
             self._retire(task)
-        self._pacer.begin(shared=self._is_shared())
+        self._pacer.begin(shared=self._paces and self._is_shared())
         self._admit()
         decodes_only = all(task.sequence for task in self._tasks)
         if decodes_only:  # Beside a prompt, a draft would only take rows from it.

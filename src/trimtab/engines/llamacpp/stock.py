@@ -42,7 +42,7 @@ class StockEngine(LlamaCppEngine):
             super().__init__(files, options, meanwhile, repack=False, probe=True)
 
     def _probe(self) -> Runtime:
-        runtime = self.runtime
+        runtime = replace(self.runtime, paces_prefill=False)  # Each chunk would be a pass of its own.
         if not library.is_edited():
             runtime = replace(runtime, advice=_ADVICE)
         if not invariance.ignores_chunks(self._native, len(self.tokenizer)):

@@ -64,8 +64,10 @@ def draft_lengths(offers: Sequence[Offer], rows: int, most_rows: int, costs: Pas
         tokens -= negated_chance
         drafting_seconds += offers[index].token_seconds
         size = rows + count
-        if size > _ROW_GROUP and size % _ROW_GROUP and count < len(ranked):
-            continue
+        if size > _ROW_GROUP and size % _ROW_GROUP:
+            if count < len(ranked):
+                continue
+            size += -size % _ROW_GROUP  # Rows that are left over cost about as much as a whole group.
         seconds = costs.seconds(size) + drafting_seconds
         if len(offers) > 1 and seconds > _MOST_DELAY * plain_seconds:
             break
