@@ -1,6 +1,9 @@
+import ast
 import subprocess
 import sys
+from collections import Counter
 from importlib.metadata import version
+from pathlib import Path
 
 import pytest
 
@@ -46,3 +49,12 @@ def test_importing_loads_no_engine_web_framework_or_jit(module):
 def test_a_gateway_loads_no_engine_or_jit():
     loaded = modules_of("trimtab.backends.gateway, trimtab.server.run")
     assert loaded.isdisjoint({"numba", "torch", "llama_cpp", "llguidance"})
+
+
+def test_no_two_classes_share_a_name():
+    """But for the processors, which go by one public name in transformers and in vLLM."""
+    trees = (ast.parse(path.read_text(encoding="utf-8")) for path in Path(trimtab.__file__).parent.rglob("*.py"))
+    names = Counter(
+        node.name.lstrip("_") for tree in trees for node in ast.walk(tree) if isinstance(node, ast.ClassDef)
+    )
+    assert [name for name, count in names.items() if count > 1] == ["KnobsProcessor"]

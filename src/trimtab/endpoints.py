@@ -131,12 +131,12 @@ async def remote(url: str, api_key: str | None, model: str | None = None) -> Asy
         headers={"authorization": f"Bearer {api_key}"} if api_key else {},
         timeout=aiohttp.ClientTimeout(sock_connect=30),  # A reply may take any time.
     ) as session:
-        server = _Remote(session, server_root(url))
+        server = _OverHttp(session, server_root(url))
         await server.count_slots(model)
         yield server
 
 
-class _Remote:
+class _OverHttp:
     """A server that is busy or away is tried again."""
 
     def __init__(self, session: aiohttp.ClientSession, root: str) -> None:

@@ -26,7 +26,9 @@ class RequestError(TrimtabError, ValueError):
 
     def __init__(self, message: str, *, param: str | None = None, code: str | None = None, status: int = 400) -> None:
         super().__init__(message)
-        self.param, self.code, self.status = param, code, status
+        self.param = param
+        self.code = code
+        self.status = status
 
 
 @dataclass(frozen=True)
@@ -69,13 +71,17 @@ class ContextLengthError(RequestError):
 class OverloadedError(TrimtabError):
     """There is no room for the request now; the same request may succeed later."""
 
-    status, code, retry_after = 429, "overloaded", 1
+    status = 429
+    code = "overloaded"
+    retry_after = 1
 
 
 class UnavailableError(TrimtabError):
     """The server is shutting down, or its model is closed."""
 
-    status, code, retry_after = 503, "unavailable", 1
+    status = 503
+    code = "unavailable"
+    retry_after = 1
 
 
 class GenerationError(TrimtabError, RuntimeError):
@@ -89,19 +95,23 @@ class UpstreamError(GenerationError):
         self, message: str, code: str = "upstream_error", status: int = 502, retry_after: int | None = None
     ) -> None:
         super().__init__(message)
-        self.code, self.status, self.retry_after = code, status, retry_after
+        self.code = code
+        self.status = status
+        self.retry_after = retry_after
 
 
 class SamplingError(GenerationError):
     """No token can be drawn, as when the knobs and the constraint between them mask every one."""
 
-    status, code = 400, "nothing_to_draw"
+    status = 400
+    code = "nothing_to_draw"
 
 
 class BadLogitsError(SamplingError):
     """The logits are not numbers, which is no fault of the request."""
 
-    status, code = 500, "bad_logits"
+    status = 500
+    code = "bad_logits"
 
 
 class BatchSamplingError(SamplingError):
@@ -109,7 +119,8 @@ class BatchSamplingError(SamplingError):
 
     def __init__(self, tokens: list[int | None], errors: dict[int, SamplingError]) -> None:
         super().__init__("; ".join(f"row {row}: {error}" for row, error in errors.items()))
-        self.tokens, self.errors = tokens, errors
+        self.tokens = tokens
+        self.errors = errors
 
 
 class ModelError(TrimtabError):

@@ -67,10 +67,14 @@ class Model:
     ) -> None:
         drafter = Drafter(engine, draft)
         self._draft_engine = None if isinstance(draft, str) else draft
-        self.name, self.engine, self.tokenizer, self.context = name, engine, engine.tokenizer, engine.context
+        self.name = name
+        self.engine = engine
+        self.tokenizer = engine.tokenizer
+        self.context = engine.context
         self.runtime = runtime_of(engine)
         _log.info("%s runs on %s", name, self.runtime)
-        info, tokenizer = engine.info, engine.tokenizer
+        info = engine.info
+        tokenizer = engine.tokenizer
         source = chat_template or info.chat_template
         self.infill_template = infill_template or detect_template(tokenizer, f"{name} {info.title}")
         if self.infill_template:

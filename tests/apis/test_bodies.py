@@ -61,6 +61,7 @@ RICH = [
     ("/v1/chat/completions", CHATS | {"tool_choice": {"type": "function", "function": {"name": "weather"}}}),
     ("/v1/chat/completions", {"messages": ASK, "response_format": SCHEMA, "chat_template_kwargs": {"a": 1}}),
     ("/v1/chat/completions", {"messages": ASK, "samplers": ["top_k"], "logprobs": True, "top_logprobs": 2}),
+    ("/v1/chat/completions", {"messages": ASK, "guided_choice": ["a"], "include_stop_str_in_output": True}),
     ("/v1/completions", {"prompt": [[1], [2, 3]], "echo": True, "logprobs": 1, "structured_outputs": {"regex": "a"}}),
     ("/v1/responses", {"input": ITEMS, "tools": [{"type": "function", **WEATHER}], "include": [], "instructions": "a"}),
     ("/v1/responses", {"input": "a", "text": {"format": SCHEMA}, "reasoning": {"effort": "low"}, "metadata": {"a": 1}}),

@@ -9,6 +9,8 @@ import pytest
 from tests.apis.conftest import wired
 from tests.apis.wire import ASK, CALL, TOOLS, values_of
 from tests.scripted import small_tokenizer
+from trimtab import Knobs, translate
+from trimtab.settings.detection import format_of
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 NOISY = {"temperature": 1.5, "seed": 3, "max_tokens": 12}
@@ -268,3 +270,16 @@ def test_a_long_list_of_names_is_cut_short_in_a_message(wire):
     [warning] = wire.reply(CHAT, messages=ASK, chat_template_kwargs=dict.fromkeys(names, 1))["warnings"]
     refusal = wire.refusal(CHAT, messages=ASK, tools=[{"function": {"name": name}} for name in names], tool_choice={})
     assert all("'name0', 'name1'" in text and len(text) < 200 for text in (warning, refusal))
+
+
+@pytest.mark.parametrize(("path", "prompt"), [(CHAT, {"messages": ASK}), (TEXT, {"prompt": "a"})])
+def test_a_body_for_vllm_has_one_order_whether_served_explained_or_translated(wire, path, prompt):
+    def served_steps(body):
+        return Knobs(**wire.reply(path, body, return_knobs=True)["knobs"]).steps
+
+    plain = prompt | {"min_p": 0.1, "top_p": 0.9}
+    for_vllm = plain | {"include_stop_str_in_output": False}
+    translated = translate(for_vllm, "vllm", "trimtab").body
+    assert served_steps(for_vllm) == Knobs(min_p=0.1, top_p=0.9, order=translated["order"]).steps == ("min_p", "top_p")
+    assert served_steps(plain) == ("top_p", "min_p")
+    assert [format_of(body, "", in_yaml=False) for body in (for_vllm, plain)] == ["vllm", "openai"]

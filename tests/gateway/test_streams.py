@@ -4,6 +4,7 @@ import pytest
 
 from tests.gateway import wire
 from tests.gateway.stand_in import HANG, HELLO, Reply, only
+from tests.scripted import scripted_model
 from trimtab import Knobs, RequestError
 from trimtab.core.events import Start
 from trimtab.core.request import Request
@@ -89,10 +90,39 @@ def test_a_stop_waits_for_the_minimum_length(upstream, gateway):
 def test_a_stop_does_not_cut_constrained_text(upstream, gateway):
     upstream.texts = ['{"a"', ": 1}"]
     result = gateway.ask(json_schema={"type": "object"}, stop=":")
-    assert result.text == '{"a": 1}'
-    assert "stop is not applied" in result.warnings[0]
+    assert (result.text, result.warnings) == ('{"a": 1}', ())
     with pytest.raises(RequestError, match="indentation or time"):
         gateway.send(Request("a", Knobs(regex="a"), min_indent=1))
+
+
+@only("vllm")
+@pytest.mark.parametrize(
+    ("knobs", "text", "expected"),
+    [
+        ({"regex": "(a,)+b?(,c)*", "stop": ","}, "a,a,b,c", "a,a,b"),
+        ({"regex": "[aé,]+", "stop": ",", "include_stop": True}, "aé,a", "aé,"),
+        ({"choice": ["no, never", "no"], "stop": ","}, "no, never", "no"),
+        ({"json_schema": {"type": "integer", "minimum": 10}, "stop": "0"}, "10203", "102"),
+    ],
+)
+def test_a_stop_ends_constrained_text_where_it_does_on_a_local_model(upstream, gateway, knobs, text, expected):
+    upstream.texts = list(text)
+    with scripted_model(text) as model:
+        local = model.complete(">", Knobs(**knobs))
+    relayed = gateway.ask(**knobs)
+    assert (relayed.text, relayed.choices[0].finish.cause, relayed.warnings) == (expected, "stop_string", ())
+    assert local.text == expected
+
+
+@only("vllm")
+def test_a_stop_is_named_where_only_the_upstream_knows_the_constraint(upstream, gateway, connect):
+    upstream.texts = ["a", "b"]
+    knobs = {"grammar": 'start: "a" "b"? | <|im_start|>', "stop": "b"}
+    result = gateway.ask(**knobs)
+    assert result.text == "ab"
+    assert "stop is not applied" in result.warnings[0]
+    with pytest.raises(RequestError, match="strict is on"):
+        connect(strict=True).ask(**knobs)
 
 
 @only("vllm", "sglang")

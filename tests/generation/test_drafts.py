@@ -221,6 +221,8 @@ def test_a_wrong_draft_model_is_named(scripted, tmp_path, monkeypatch):
     with pytest.raises(RequestError, match="another vocabulary"):
         scripted(batch_invariant=True, draft=other)
     monkeypatch.setenv("TRIMTAB_CACHE", str(tmp_path))
+    with pytest.raises(RequestError, match="draft='lokup'"):
+        scripted(draft="lokup")
     with pytest.raises(ModelError, match='draft must be "lookup", "off", or a model'):
         load(tiny.write_llama(tmp_path / "tiny"), context=64, threads=1, draft=tmp_path / "missing.gguf")
 

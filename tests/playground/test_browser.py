@@ -12,7 +12,7 @@ from tests.playground.page import button, chart, knob, run, set_knobs, text, tok
 from tests.scripted import THINKING_CHATML, scripted_model
 from tests.serving import serve
 from trimtab.backends.gateway import Gateway
-from trimtab.backends.local.moments import Moments
+from trimtab.backends.local.snapshots import SnapshotStore
 from trimtab.errors import GenerationError
 from trimtab.knobs import KNOBS
 from trimtab.server.access import Access
@@ -188,7 +188,7 @@ def test_a_broken_stream_keeps_its_text_and_says_why(page, model):
 
 def test_a_forgotten_position_is_fetched_again(page, model):
     run(page)
-    model.planner.moments = Moments()
+    model.planner.snapshots = SnapshotStore()
     tokens(page).nth(4).click()
     set_knobs(page, top_k=2)
     expect(page.locator("#chart tbody tr:not(.cut)")).to_have_count(2)

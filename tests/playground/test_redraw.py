@@ -7,7 +7,7 @@ import pytest
 from tests.scripted import THINKING_CHATML, scripted_model
 from tests.serving import serve
 from trimtab import Knobs, Sampler
-from trimtab.backends.local.moments import Moments
+from trimtab.backends.local.snapshots import SnapshotStore
 
 BASE = {"seed": 5, "max_tokens": 12, "trace": 5}
 CHAT = {"messages": [{"role": "user", "content": "Name a colour."}]}
@@ -113,7 +113,7 @@ def test_what_cannot_be_redrawn_is_refused(noisy, change, words):
 
 def test_old_positions_are_forgotten_and_come_back_with_their_request():
     with playground() as small:
-        small.model.planner.moments = Moments(most_bytes=4000)  # Three rows.
+        small.model.planner.snapshots = SnapshotStore(most_bytes=4000)  # Three rows.
         request = BASE | {"prompt": "abc"}
         first, *_, last = small.traces(request)
         for seed in range(5):  # Redraws push nothing out.

@@ -30,6 +30,7 @@ _WORDS = {
     list: "a list",
     dict: "an object",
 }
+_BOUNDS = {"minimum": "ge", "maximum": "le"}  # JSON Schema's names, and pydantic's.
 _TAGS = ("type", "role")  # The fields that tell the objects of a union apart.
 
 
@@ -43,6 +44,11 @@ class Requirement:
 
     def __get_pydantic_json_schema__(self, core_schema: object, handler: Callable[[object], Json]) -> Json:
         return handler(core_schema) | self.schema
+
+    def __get_pydantic_core_schema__(self, source: object, handler: Callable[[object], Json]) -> Json:
+        """pydantic reads an upstream's replies, and so checks their bounds."""
+        bounds = {name: self.schema[keyword] for keyword, name in _BOUNDS.items() if keyword in self.schema}
+        return handler(source) | bounds
 
 
 def at_least(least: int) -> Requirement:
@@ -77,28 +83,28 @@ class Body:
         self.stages = stages
         self.warnings: list[str] = []
         self.known_names: set[str] = set()
-        self._unread = {key: value for key, value in fields.items() if value is not None}
+        self.unread = {key: value for key, value in fields.items() if value is not None}
 
     def read(self, declaration: type[Declared]) -> Declared:
         """The declared fields that are not null. Undeclared ones stay unread, by their dotted paths."""
-        self._unread = {}
+        self.unread = {}
         fields: Declared = self.check(self.fields, declaration, "")
         return fields
 
     def take_unread(self) -> Json:
-        unread = self._unread
-        self._unread = {}
+        unread = self.unread
+        self.unread = {}
         return unread
 
     def all_warnings(self) -> list[str]:
         """For a route that takes no knobs, to which any unread field is unknown."""
-        return [*self.warnings, *map(ignored, islice(self._unread, MOST_NAMED))]
+        return [*self.warnings, *map(ignored, islice(self.unread, MOST_NAMED))]
 
     def check(self, value: Any, annotation: object, where: str) -> Any:
         """`value` without its null and undeclared fields. `where` is its place in the body."""
         return self._check(value, _forms_of(annotation), where)
 
-    def _check(self, value: Any, forms: tuple[_Form, ...], where: str) -> Any:
+    def _check(self, value: Any, forms: _Forms, where: str) -> Any:
         fitting = [form for form in forms if form.fits(value)]
         if not fitting:
             if hasattr(value, "model_dump"):  # A reply from a client library, passed to `translate` as it came.
@@ -119,28 +125,28 @@ class Body:
             return self._check_object(value, form.fields, form.required, where)
         if form.kind is not list:
             return value
-        if {*map(type, value)} <= form.items.plain_types:  # A million token ids take no longer than this.
+        if {*map(type, value)} <= _plain_types(form.items):  # A million token ids take no longer than this.
             return list(value)
-        return [self._check(item, form.items.forms, f"{where}[{index}]") for index, item in enumerate(value)]
+        return [self._check(item, form.items, f"{where}[{index}]") for index, item in enumerate(value)]
 
-    def _check_object(self, value: Json, fields: Mapping[str, _Type], required: tuple[str, ...], where: str) -> Json:
+    def _check_object(self, value: Json, fields: Mapping[str, _Forms], required: tuple[str, ...], where: str) -> Json:
         prefix = f"{where}." if where else ""
         if "[" not in where:
             self.known_names.update(fields)
         for key in required:
             if value.get(key) is None:
-                raise bad_field(prefix + key, None, f"must be {_in_words(fields[key].forms)}")
+                raise bad_field(prefix + key, None, f"must be {_in_words(fields[key])}")
         checked = {}
         for key, given in value.items():
             if given is None:
                 continue
             if key not in fields:
                 # The items of a list share one path, so a key that every message holds is named once.
-                self._unread[re.sub(r"\[\d+\]", "[]", prefix) + str(key)] = given
-            elif type(given) in fields[key].plain_types:
+                self.unread[re.sub(r"\[\d+\]", "[]", prefix) + str(key)] = given
+            elif type(given) in _plain_types(fields[key]):
                 checked[key] = given
             else:
-                checked[key] = self._check(given, fields[key].forms, prefix + key)
+                checked[key] = self._check(given, fields[key], prefix + key)
         return checked
 
 
@@ -148,23 +154,14 @@ def ignored(key: str) -> str:
     return f"the unknown field {brief(key)} was ignored"
 
 
-class _Type:
-    """An annotation, taken apart once. Any value of its `plain_types` passes, with no further look."""
-
-    def __init__(self, annotation: object) -> None:
-        self.forms = _forms_of(annotation)
-        plain = (form for form in self.forms if not form.choices and not form.requirements)
-        self.plain_types = {form.kind for form in plain if form.kind not in (list, dict)}
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Form:
     """One of the forms that a type allows: a kind of JSON value, and what narrows it."""
 
     kind: type
     choices: tuple[object, ...] = ()
-    items: Any = None  # A list's `_Type`.
-    fields: Mapping[str, _Type] | None = None
+    items: _Forms = ()  # Of a list.
+    fields: Mapping[str, _Forms] | None = None
     required: tuple[str, ...] = ()
     requirements: tuple[Requirement, ...] = ()
     tags: Mapping[str, tuple[object, ...]] = field(default_factory=dict)
@@ -179,8 +176,18 @@ class _Form:
         return self.kind is object or (type(value) is self.kind and (not self.choices or value in self.choices))
 
 
+_Forms: TypeAlias = tuple[_Form, ...]
+
+
 @cache
-def _forms_of(annotation: Any) -> tuple[_Form, ...]:
+def _plain_types(forms: _Forms) -> set[type]:
+    """Any value of one of these passes, with no further look."""
+    plain = (form for form in forms if not form.choices and not form.requirements)
+    return {form.kind for form in plain if form.kind not in (list, dict)}
+
+
+@cache
+def _forms_of(annotation: Any) -> _Forms:
     origin = get_origin(annotation)
     arguments = get_args(annotation)
     if origin in (Union, UnionType):
@@ -192,12 +199,12 @@ def _forms_of(annotation: Any) -> tuple[_Form, ...]:
     if origin is Literal:
         return (_Form(str, choices=arguments),)
     if origin is list:
-        return (_Form(list, items=_Type(arguments[0])),)
+        return (_Form(list, items=_forms_of(arguments[0])),)
     if is_typeddict(annotation):
         hints = declared_fields(annotation)
         required = tuple(name for name, hint in hints.items() if getattr(hint, "__origin__", None) is Required)
-        fields = {name: _Type(hint) for name, hint in hints.items()}
-        choices = {tag: fields[tag].forms[0].choices for tag in _TAGS if tag in fields}
+        fields = {name: _forms_of(hint) for name, hint in hints.items()}
+        choices = {tag: fields[tag][0].choices for tag in _TAGS if tag in fields}
         tags = {tag: values for tag, values in choices.items() if values}
         return (_Form(dict, fields=fields, required=required, tags=tags),)
     return (_Form(object if annotation is Any else origin or annotation),)
@@ -225,7 +232,7 @@ def _form_by_tag(value: Mapping[str, Any], forms: list[_Form], where: str) -> _F
     return forms[0]
 
 
-def _in_words(forms: tuple[_Form, ...]) -> str:
+def _in_words(forms: _Forms) -> str:
     words: list[str] = []
     for form in forms:
         if form.kind is not NoneType:

@@ -13,6 +13,9 @@ from trimtab.apis.rows import Field, Unsupported, as_is
 from trimtab.knobs import Knobs
 from trimtab.knobs.steps import DEFAULT_ORDER
 
+_MOST_REMEMBERED = 64  # Sets of knobs,
+_LONGEST_REMEMBERED = 4096  # of so many characters each.
+
 
 @dataclass(frozen=True, eq=False)
 class Dialect:
@@ -54,6 +57,11 @@ class Dialect:
         return {name: row for name, row in by_name.items() if row.read is not as_is or not row.is_core_spelling}
 
     @cached_property
+    def leaders(self) -> dict[str, str]:
+        """A field that is read along with another, such as top_logprobs, leads to that one."""
+        return {other: name for name, row in self.fields.items() for other in row.along}
+
+    @cached_property
     def knobs(self) -> dict[str, Field]:
         """The rows that are written, by the knob's name."""
         return {row.knob: row for row in self.rows if row.write}
@@ -64,6 +72,29 @@ class Dialect:
 
     def read(self, body: Body | Mapping[str, Any]) -> ParsedKnobs:
         """The knobs in what a route has left unread, or in a file's flat mapping. One KnobError lists every fault."""
-        if isinstance(body, Body):
+        if not isinstance(body, Body):
+            return KnobReader(self, Body(body), from_client=False).read()
+        if body.stages is None or body.warnings or not all(map(_is_small, body.unread.values())):
             return KnobReader(self, body, from_client=True).read()
-        return KnobReader(self, Body(body), from_client=False).read()
+        return self._read_once(body)
+
+    def _read_once(self, body: Body) -> ParsedKnobs:
+        """For a server, whose clients tend to send the same knobs each time."""
+        key = repr((body.stages, body.unread))
+        if parsed := self._recently_read.get(key):
+            body.take_unread()
+            return parsed
+        parsed = KnobReader(self, body, from_client=True).read()
+        if len(self._recently_read) >= _MOST_REMEMBERED:
+            self._recently_read.clear()
+        if len(key) <= _LONGEST_REMEMBERED and not parsed.warnings:
+            self._recently_read[key] = parsed
+        return parsed
+
+    @cached_property
+    def _recently_read(self) -> dict[str, ParsedKnobs]:
+        return {}
+
+
+def _is_small(value: object) -> bool:
+    return not isinstance(value, dict | list) or len(value) <= _MOST_REMEMBERED

@@ -8,10 +8,10 @@ from typing import Any
 
 from trimtab.apis.body import Json
 from trimtab.apis.rows import Field, Several, same
-from trimtab.core.messages import Message
 from trimtab.core.request import Chat, Prompt, Request
 from trimtab.knobs.frozen import thaw
 from trimtab.text.infill.prompt import Infill
+from trimtab.text.messages import Message, MessageCall
 from trimtab.text.tools import AUTO
 
 _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
@@ -77,11 +77,11 @@ def _chat_options(chat: Chat) -> Json:
 def _openai_messages(messages: Sequence[Message]) -> list[Json]:
     """A call's arguments go back to being JSON text."""
 
-    def call(index: int, made: Json) -> Json:
+    def call(index: int, made: MessageCall) -> Json:
         arguments = json.dumps(made["function"]["arguments"], ensure_ascii=False)
-        return {"id": f"call_{index}", **made, "function": made["function"] | {"arguments": arguments}}
+        return {"id": f"call_{index}", **made, "function": {**made["function"], "arguments": arguments}}
 
-    written = [dict(message) for message in messages]
+    written: list[Json] = [dict(message) for message in messages]
     for message in written:
         if "tool_calls" in message:
             message["tool_calls"] = [call(index, made) for index, made in enumerate(message["tool_calls"])]

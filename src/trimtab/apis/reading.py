@@ -11,12 +11,12 @@ from typing_extensions import is_typeddict
 
 from trimtab.apis import foreign
 from trimtab.apis.body import MOST_NAMED, Body, Json, ignored
-from trimtab.apis.effect import SAMPLING_SWITCHES, TUNES, idle_tuning
 from trimtab.apis.rows import Field, Several, Unsupported
 from trimtab.core.request import Prompt, Request
 from trimtab.errors import Fault, KnobError, bad_field, brief
 from trimtab.knobs import KNOBS, Knobs
 from trimtab.knobs.check import unknown_knob
+from trimtab.knobs.effect import SAMPLING_SWITCHES, TUNES, is_idle
 from trimtab.knobs.names import Key, join_key, likely_knob, nearest, parse_key
 from trimtab.knobs.steps import SWITCHES
 
@@ -63,15 +63,13 @@ class KnobReader:
         self._unknown: list[str] = []
         self._from_client = from_client
         self._foreign: list[str] = []
-        # A field that is read along with another, such as top_logprobs, leads to that one.
-        self._leaders = {other: name for name, row in dialect.fields.items() for other in row.along}
         self._fields = self._unnested(dialect.knobs_in) if from_client and dialect.knobs_in else body.take_unread()
 
     def read(self) -> ParsedKnobs:
         dialect = self._dialect
         fields = self._fields
         zeros = [key for key in dialect.zero_evaluates if type(fields.get(key)) in (int, float) and fields[key] == 0]
-        for key in dict.fromkeys(self._leaders.get(key, key) for key in fields if key not in zeros):
+        for key in dict.fromkeys(dialect.leaders.get(key, key) for key in fields if key not in zeros):
             self._read_field(key)
         for key in self._foreign:
             self._read_foreign(key, zeros)
@@ -210,8 +208,8 @@ class KnobReader:
             self._faults.append(Fault(keys[0], self._fields[keys[0]], rule))
             return
         for key in keys:
-            known = {*self._body.known_names, *dialect.fields, *dialect.harmless, *dialect.unsupported, *self._leaders}
-            if likely := likely_knob(key, known - {key}):
+            known = {*dialect.fields, *dialect.harmless, *dialect.unsupported, *dialect.leaders}
+            if likely := likely_knob(key, (known | self._body.known_names) - {key}):
                 self._faults.append(unknown_knob(key, self._fields[key], likely))
             self._body.warnings.append(ignored(key))
 
@@ -250,7 +248,7 @@ def _cannot_matter(key: str, knobs: Knobs) -> bool:
     switches = {switch for step in TUNES.get(parsed.knob, ()) for switch in SWITCHES.get(step, ())}
     for stage in (knobs, *map(knobs.for_stage, knobs.stages)):
         is_greedy = stage.temperature == 0 and parsed.knob in SAMPLING_SWITCHES
-        is_turned_off = switches <= stage.to_dict().keys() and parsed.knob in idle_tuning(stage, stage.steps)
+        is_turned_off = switches <= stage.to_dict().keys() and is_idle(parsed.knob, stage, stage.steps)
         if not is_greedy and not is_turned_off:
             return False
     return True

@@ -12,7 +12,7 @@ from typing import Annotated, Any, TypeAlias
 
 from typing_extensions import TypedDict
 
-from trimtab.apis.body import Json
+from trimtab.apis.body import Json, Requirement
 from trimtab.core.events import UNKNOWN_ID, Choice, Delta, Event, Finish, Result, Start, Token, ToolCall
 from trimtab.errors import ContextLengthError, TrimtabError
 
@@ -53,20 +53,44 @@ def too_long(error: TrimtabError, with_counts: str, without: str) -> str:
     return f"{without}: {error}" if error.code == "context_length_exceeded" else str(error)
 
 
+@dataclass
+class Progress:
+    """One choice of a stream. Choices are numbered through all prompts: the first prompt's n, then the second's."""
+
+    number: int
+    start: Start
+    deltas: list[Delta] = field(default_factory=list)  # Only for a reply that `sums_up`.
+    tokens: int = 0
+
+
 class Reply(ABC):
     """One reply in an API's shape: `whole`, or else `chunks` for every event and then `end`.
 
-    `index` is the place of the event's request in the `Call`. A stream that breaks ends with `failed`.
+    An API writes a stream's parts in `opening`, `more` and `closing`. A stream that breaks ends with `failed`.
     """
 
     stream_type = "text/event-stream"
     id: str | None = None  # In an API whose replies have one.
+    one_choice = False  # The API has room for no more, whatever the server's preset says.
+    sums_up = True  # A choice's last message repeats what came before, so that must be kept.
+
+    def __init__(self) -> None:
+        self._starts: dict[int, Start] = {}  # By the place of the request in the call.
+        self._progress: dict[int, Progress] = {}
 
     @abstractmethod
     def whole(self, results: Sequence[Result]) -> Mapping[str, Any] | list[Any]: ...
 
-    @abstractmethod
-    def chunks(self, index: int, event: Event) -> Iterable[str]: ...
+    def opening(self, numbers: range, start: Start) -> Iterable[str]:
+        """`numbers` are those of the prompt's choices."""
+        return ()
+
+    def more(self, progress: Progress, delta: Delta) -> Iterable[str]:
+        """`progress` includes `delta`."""
+        raise NotImplementedError("this reply is never streamed")
+
+    def closing(self, number: int, start: Start, choice: Choice) -> Iterable[str]:
+        raise NotImplementedError("this reply is never streamed")
 
     def end(self) -> Iterable[str]:
         return ()
@@ -75,49 +99,23 @@ class Reply(ABC):
         """`error` is in the route's error shape."""
         return server_event(error)
 
-
-@dataclass
-class Progress:
-    """One choice so far. Choices are numbered through all prompts: the first prompt's n, then the second's."""
-
-    number: int
-    start: Start
-    deltas: list[Delta] = field(default_factory=list)
-    tokens: int = 0
-
-
-class GatheringReply(Reply):
-    """For a stream whose last message sums up all that came before."""
-
-    one_choice = False  # The API has room for no more, whatever the server's preset says.
-
-    def __init__(self) -> None:
-        self._starts: dict[int, Start] = {}
-        self._progress: dict[int, Progress] = {}
-
-    def opening(self, start: Start) -> Iterable[str]:
-        return ()
-
-    @abstractmethod
-    def more(self, progress: Progress, delta: Delta) -> Iterable[str]:
-        """`progress` includes `delta`."""
-
-    @abstractmethod
-    def closing(self, number: int, start: Start, choice: Choice) -> Iterable[str]: ...
-
     def chunks(self, index: int, event: Event) -> Iterable[str]:
+        """`index` is the place of the event's request in the call."""
         if isinstance(event, Start):
             self._starts[index] = event
-            return self.opening(event)
+            return self.opening(range(index * event.knobs.n, (index + 1) * event.knobs.n), event)
         if event.choice and self.one_choice:
             return ()
         start = self._starts[index]
         number = index * start.knobs.n + event.choice
-        progress = self._progress.setdefault(number, Progress(number, start))
+        if number not in self._progress:
+            self._progress[number] = Progress(number, start)
+        progress = self._progress[number]
         if isinstance(event, Finish):
-            result = Result.of([start, *self._progress.pop(number).deltas, event])
-            return self.closing(number, result.start, result.choices[0])
-        progress.deltas.append(event)
+            self._starts[index] = event.start or start
+            return self.closing(number, self._starts[index], Choice.of(self._progress.pop(number).deltas, event))
+        if self.sums_up:
+            progress.deltas.append(event)
         progress.tokens += len(event.tokens)
         return self.more(progress, event)
 
@@ -146,17 +144,9 @@ def arguments_of(call: ToolCall) -> Json | None:
     return arguments
 
 
-class _Within:
-    """Bounds a number that pydantic reads from an upstream, without importing pydantic. NaN is within no bounds."""
-
-    def __init__(self, **bounds: float) -> None:
-        self._bounds = bounds
-
-    def __get_pydantic_core_schema__(self, source: object, handler: Any) -> Any:
-        return handler(source) | self._bounds
-
-
-Logprob: TypeAlias = Annotated[float, _Within(le=1e300)] | None  # JSON has no -inf, so upstreams send null.
+_BELOW_INFINITY = Requirement("must be a number below infinity", lambda value: value <= 1e300, {"maximum": 1e300})
+_BYTE = Requirement("must be a byte", lambda value: 0 <= value <= 255, {"minimum": 0, "maximum": 255})
+Logprob: TypeAlias = Annotated[float, _BELOW_INFINITY] | None  # JSON has no -inf, so upstreams send null.
 
 
 class ScoredToken(TypedDict, total=False):
@@ -165,7 +155,7 @@ class ScoredToken(TypedDict, total=False):
     id: int
     token: str
     logprob: Logprob
-    bytes: list[Annotated[int, _Within(ge=0, le=255)]] | None
+    bytes: list[Annotated[int, _BYTE]] | None
     top_logprobs: list[ScoredToken] | None
     prob: Logprob  # llama.cpp has these two instead, for what its steps leave.
     top_probs: list[ScoredToken] | None

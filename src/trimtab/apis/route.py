@@ -29,7 +29,7 @@ class LocalModel(Protocol):
     def count_tokens(self, request: Request) -> int:
         """The length of the request's prompt. Raises whatever generating would refuse."""
 
-    def redraw(self, request: Request, moment: str) -> Token:
+    def redraw(self, request: Request, name: str) -> Token:
         """The traced token that the request's knobs give at a position that an earlier trace named."""
 
 
@@ -143,7 +143,7 @@ class Route:
     _: KW_ONLY
     body: type = ModelBody
     dialect: Dialect | None = None
-    reply: type | None = None  # Of a whole reply, and of each message of a stream.
+    reply: object = None  # The type of a whole reply, for OpenAPI.
     claims: Callable[[Mapping[str, Any]], bool] = any_body
     needs_model: bool = True  # If not, no model is loaded for it.
     only_describes: bool = False  # If so, a model that has been loaded before is not loaded again for it.

@@ -7,7 +7,6 @@ from typing import Any
 
 from trimtab.apis.api import Api
 from trimtab.apis.dialect import Dialect
-from trimtab.apis.effect import SAMPLING_SWITCHES
 from trimtab.apis.openai.routes import readers_for
 from trimtab.apis.reading import ParsedKnobs
 from trimtab.apis.rows import Field, Several, Unsupported, alias, approximate, implied, impossible, same
@@ -21,6 +20,7 @@ from trimtab.apis.values import (
     default_length,
 )
 from trimtab.knobs import Knobs
+from trimtab.knobs.effect import SAMPLING_SWITCHES
 
 _DEFAULT_LENGTH = 20
 

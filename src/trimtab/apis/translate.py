@@ -3,21 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from trimtab.apis.registry import api_named
-from trimtab.apis.writing import Loss, write_knobs, write_request
+from trimtab.apis.writing import Translation as Translation
+from trimtab.apis.writing import write_knobs, write_request
 from trimtab.errors import RequestError
 from trimtab.knobs import Knobs
-
-
-class Translation(NamedTuple):
-    """POST `body` to the path `route`, which is None for a library. `warnings` come from reading the source."""
-
-    route: str | None
-    body: dict[str, Any]
-    losses: tuple[Loss, ...]
-    warnings: tuple[str, ...] = ()
 
 
 def translate(request: Mapping[str, Any] | Knobs, source: str, target: str) -> Translation:

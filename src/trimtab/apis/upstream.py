@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeAlias, TypeVar, cast
 
-from typing_extensions import TypedDict
-
 from trimtab.apis.body import Json
-from trimtab.apis.writing import Loss, write_request
+from trimtab.apis.writing import Loss, Translation, write_request
+from trimtab.core.embeddings import EmbeddingRequest
 from trimtab.core.events import Token
 from trimtab.core.request import Chat, Request
 from trimtab.engines.protocol import ModelInfo
-from trimtab.errors import ModelError, UpstreamError, brief
+from trimtab.errors import ModelError, RequestError, UpstreamError, brief
 from trimtab.knobs import Knobs
 from trimtab.text.tool_calls import CallDelta
 
@@ -25,12 +25,13 @@ if TYPE_CHECKING:
 Parsed = TypeVar("Parsed")
 Ending: TypeAlias = Literal["end_token", "stop_string", "length"]
 Fetch: TypeAlias = Callable[[str, Json | None], Awaitable[bytes]]  # A path, and for a POST its body.
-NOT_FOUND, FORBIDDEN = "upstream_not_found", "upstream_forbidden"
+NOT_FOUND = "upstream_not_found"
+FORBIDDEN = "upstream_forbidden"
 _MOST_LISTED = 20
 
 
 @dataclass(frozen=True)
-class Remote:
+class UpstreamModel:
     """What an upstream has said of its model."""
 
     name: str | None = None
@@ -45,7 +46,7 @@ class Remote:
 
 
 @dataclass(slots=True)
-class Piece:
+class UpstreamEvent:
     """One event of an upstream's stream. Counts are totals so far, and 0 where the event does not say."""
 
     text: str = ""
@@ -61,25 +62,6 @@ class Piece:
     closes: bool = False  # No event follows.
 
 
-@dataclass
-class Outgoing:
-    """A request in the upstream's terms."""
-
-    path: str
-    body: Json
-    losses: list[Loss]
-
-
-class Frame(TypedDict, total=False):
-    """Any event may be an error instead, so no field of any event is required."""
-
-    error: Any
-
-
-class ErrorFrame(Exception):
-    """The event is an error."""
-
-
 class Upstream(ABC):
     health_path: ClassVar[str]
     key_header: ClassVar[str | None] = None  # Where the key goes, if not as a Bearer token.
@@ -90,38 +72,48 @@ class Upstream(ABC):
     refuses_long_limits: ClassVar[bool] = False  # Where others cut a length limit to fit the context.
     most_stops: ClassVar[int] = 0  # So many stop strings are passed on; others are only matched here.
     may_refuse: ClassVar[tuple[str, ...]] = ()  # Knobs, sent under their own names, that only some models take.
-    at_best: ClassVar[Remote] = Remote()  # By which a request is judged while the upstream cannot be asked.
+    at_best: ClassVar[UpstreamModel] = (
+        UpstreamModel()
+    )  # By which a request is judged while the upstream cannot be asked.
 
     def __init__(self, api: Api, fetch: Fetch) -> None:
         self._api = api
         self._fetch_bytes = fetch
 
     @abstractmethod
-    async def describe(self, model: str | None) -> Remote: ...
+    async def describe(self, model: str | None) -> UpstreamModel: ...
 
     @abstractmethod
-    def write(self, request: Request, remote: Remote, markers: Sequence[str]) -> Outgoing:
+    def write(self, request: Request, remote: UpstreamModel, markers: Sequence[str]) -> Translation:
         """A request to stream one choice. `markers` are control tokens whose text must show in the stream."""
 
     @abstractmethod
-    def read(self, outgoing: Outgoing, payload: bytes) -> Piece: ...
+    def read(self, outgoing: Translation, payload: bytes) -> UpstreamEvent: ...
 
-    def advice(self, refused: Sequence[str], remote: Remote) -> str | None:
+    def write_embedding(self, request: EmbeddingRequest) -> tuple[str, Json]:
+        """A path and a body."""
+        raise RequestError(f"{self._api.title}'s API has no embeddings", param="model")
+
+    def read_embedding(self, payload: bytes) -> tuple[Sequence[list[float] | str], int]:
+        """The vectors, each as numbers or as base64, and the count of tokens."""
+        raise NotImplementedError
+
+    def advice(self, refused: Sequence[str], remote: UpstreamModel) -> str | None:
         """How to make the upstream take some of these knobs, if there is a way."""
         return None
 
-    async def filling_context(self, request: Request, remote: Remote) -> Request:
+    async def filling_context(self, request: Request, remote: UpstreamModel) -> Request:
         """The request, with a length limit that is the rest of the context."""
         return with_limit(request, None)
 
-    async def count_prompt(self, outgoing: Outgoing) -> int:
+    async def count_prompt(self, outgoing: Translation) -> int:
         """For a stream that was left before it gave the count. 0 if there is no way to learn it."""
         return 0
 
     async def check_health(self) -> None:
         await self._fetch_if_offered(self.health_path)
 
-    def _translated(self, request: Request, remote: Remote, path: str | None = None) -> Outgoing:
+    def _translated(self, request: Request, remote: UpstreamModel, path: str | None = None) -> Translation:
         prompt = request.prompt
         target = self._api.target(path) if path else self._api.target_for(prompt)
         body, losses = write_request(request, target)
@@ -131,15 +123,16 @@ class Upstream(ABC):
             body["stream"] = True
         if self.continues_unasked and isinstance(prompt, Chat):
             losses += _continuing_losses(prompt, target.title)
-        return Outgoing(str(target.stream_path or target.path), body, losses)
+        return Translation(target.stream_path or target.path, body, tuple(losses))
 
     async def _fetch(self, shape: type[Parsed], path: str, body: Json | None = None) -> Parsed:
         """Empty, if the upstream does not offer the route."""
         reply = await self._fetch_if_offered(path, body)
-        try:
-            return shape() if reply is None else parse(shape, reply)
-        except ErrorFrame:
-            raise broken(f"to {path} is an error") from None
+        if reply is None:
+            return shape()
+        if is_error(reply):
+            raise broken(f"to {path} is an error")
+        return parse(shape, reply)
 
     async def _fetch_if_offered(self, path: str, body: Json | None = None) -> bytes | None:
         """A router, or a restricted key, may allow only the routes that generate."""
@@ -173,13 +166,21 @@ def _validator(shape: Any) -> Callable[[bytes], Any]:
 
 def parse(shape: type[Parsed], payload: bytes) -> Parsed:
     try:
-        frame: Parsed = _validator(cast(Any, shape))(payload)
+        parsed: Parsed = _validator(cast(Any, shape))(payload)
     except ValueError as error:
         where = ".".join(map(str, error.errors()[0]["loc"]))  # type: ignore[attr-defined]
         raise broken(f"has a malformed {where}; check the dialect" if where else "is not the JSON expected") from None
-    if isinstance(frame, dict) and frame.get("error"):
-        raise ErrorFrame
-    return frame
+    return parsed
+
+
+def is_error(payload: bytes) -> bool:
+    """Any event may be an error instead, and so may a reply with the status 200."""
+    if b'"error"' not in payload:
+        return False
+    try:
+        return bool(json.loads(payload).get("error"))
+    except (ValueError, RecursionError, AttributeError):
+        return False  # `parse` will say what is wrong with it.
 
 
 def ending_of(reason: str | None, endings: Mapping[str, Ending]) -> Ending | None:

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 from trimtab.apis.body import Json
 from trimtab.apis.dialect import Dialect
-from trimtab.apis.effect import SAMPLING_SWITCHES, idle_tuning, swapped
 from trimtab.apis.prompts import DISPENSABLE, LACKS, kind_of, parts_of
 from trimtab.apis.rows import NULL, Field, LossKind, Several
 from trimtab.core.request import Request
-from trimtab.knobs import KNOBS, Knobs
+from trimtab.knobs import CONSTRAINTS, KNOBS, Knobs
+from trimtab.knobs.effect import SAMPLING_SWITCHES, is_idle, swapped
+from trimtab.knobs.knobs import ID_KNOBS
 from trimtab.knobs.steps import SWITCHES
-from trimtab.text.tools import developer_as_system
+from trimtab.text.messages import developer_as_system
 
 # Knobs that only refine another. An API without one still does that other thing, in the way described.
 REFINEMENTS: dict[str, Mapping[object, str] | str] = {
@@ -27,6 +29,7 @@ REFINEMENTS: dict[str, Mapping[object, str] | str] = {
     "include_stop": {True: "keeps the stop's text", False: "leaves the stop's text out"},
     "logprobs_mode": {"raw": "reports the model's own", "processed": "reports what its steps leave"},
 }
+_MAY_BE_LARGE = {*CONSTRAINTS, *ID_KNOBS, "banned_phrases"}
 
 
 class Loss(NamedTuple):
@@ -40,15 +43,26 @@ class Loss(NamedTuple):
         return f"{self.knob} {'is approximated' if self.kind == 'approximate' else 'cannot be done'}: {self.why}"
 
 
+class Translation(NamedTuple):
+    """POST `body` to the path `route`, which is None for a library. `warnings` come from reading the source."""
+
+    route: str | None
+    body: Json
+    losses: tuple[Loss, ...]
+    warnings: tuple[str, ...] = ()
+
+    def losing(self, *losses: Loss) -> Translation:
+        return self._replace(losses=(*self.losses, *losses))
+
+
 def write_request(request: Request, target: Dialect, *, with_prompt: bool = True) -> tuple[Json, list[Loss]]:
     """The prompt and the effective knobs. The model's name and `stream` are the caller's to add."""
-    writer = _BodyWriter(target)
     knobs = request.knobs.over(request.defaults)
     if request.evaluate_only:  # It is written in the place of the length limit.
-        writer.write_knobs(knobs.replace(max_output_tokens=None))
+        writer = _writer_with(knobs.replace(max_output_tokens=None), target)
         writer.losses = [loss for loss in writer.losses if loss.knob != "max_output_tokens"]
     else:
-        writer.write_knobs(knobs)
+        writer = _writer_with(knobs, target)
     for name, part in parts_of(request).items():
         if name == "messages" and not target.has_developer_role:
             part = developer_as_system(part)
@@ -59,15 +73,35 @@ def write_request(request: Request, target: Dialect, *, with_prompt: bool = True
 
 def write_knobs(knobs: Knobs, target: Dialect) -> tuple[Json, list[Loss]]:
     """The fields that mean the same as `knobs`, whose unset ones are at Trimtab's defaults."""
-    writer = _BodyWriter(target)
-    writer.write_knobs(knobs)
-    return writer.finish()
+    return _writer_with(knobs, target).finish()
 
 
 def behaviour(target: Dialect, refinement: str) -> str:
     """What an API does, given that it has no field for a refinement."""
     words = REFINEMENTS[refinement]
     return words if isinstance(words, str) else words[target.fixed.get(refinement, KNOBS[refinement].default)]
+
+
+def _writer_with(knobs: Knobs, target: Dialect) -> _BodyWriter:
+    """A client tends to send the same knobs each time, so all but the seed are written once, unless they are large."""
+    writer = _BodyWriter(target)
+    if knobs.stages or not _MAY_BE_LARGE.isdisjoint(knobs.given):
+        writer.write_knobs(knobs)
+        return writer
+    unseeded = tuple((name, getattr(knobs, name)) for name in knobs.given if name != "seed")
+    body, losses = _written_once(unseeded, target)
+    writer.body = json.loads(body)
+    writer.write_knob("seed", knobs)
+    writer.losses += losses
+    return writer
+
+
+@lru_cache(maxsize=64)
+def _written_once(values: tuple[tuple[str, object], ...], target: Dialect) -> tuple[str, tuple[Loss, ...]]:
+    """The body is kept as JSON, so that each caller gets a copy of its own."""
+    writer = _BodyWriter(target)
+    writer.write_knobs(Knobs(**dict(values)))
+    return json.dumps(writer.body), tuple(writer.losses)
 
 
 @cache
@@ -93,10 +127,9 @@ class _BodyWriter:
     def write_knobs(self, knobs: Knobs) -> None:
         target = self._target
         steps = knobs.steps
-        idle = idle_tuning(knobs, steps)
-        for name in dict.fromkeys((*_never_skipped(target), *vars(knobs))):
-            if name in KNOBS and name not in idle:
-                self._write_knob(name, knobs)
+        for name in dict.fromkeys((*_never_skipped(target), *knobs.given)):
+            if not is_idle(name, knobs, steps):
+                self.write_knob(name, knobs)
         self._put("", Several(target.derived(knobs)), target.knobs_in)
         if not target.has_stages:
             for stage in knobs.stages:
@@ -108,7 +141,7 @@ class _BodyWriter:
         self._target.complete(self.body)
         return self.body, self.losses
 
-    def _write_knob(self, name: str, knobs: Knobs) -> None:
+    def write_knob(self, name: str, knobs: Knobs) -> None:
         target = self._target
         default = KNOBS[name].default
         unused = knobs.temperature == 0 and name in SAMPLING_SWITCHES
@@ -126,6 +159,8 @@ class _BodyWriter:
 
     def _can_send(self, row: Field, subject: object, *, is_on: bool) -> bool:
         """Record the caveats that apply. An impossible one makes the others moot."""
+        if not row.caveats:
+            return True
         caveats = [caveat for caveat in row.caveats if (caveat.applies(subject) if caveat.applies else is_on)]
         fatal = [caveat for caveat in caveats if caveat.kind == "impossible"]
         for caveat in fatal[:1] or caveats:

@@ -36,7 +36,8 @@ Format = Annotated[
         metavar="FORMAT",
     ),
 ]
-_WIDTH, _WIDEST_VALUE = 100, 40
+_WIDTH = 100
+_WIDEST_VALUE = 40
 
 
 def read_source(source: str | None, form: str | None) -> Settings | None:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from trimtab.constraints.grammar import Grammar
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from trimtab.constraints.grammar import Grammar
 
 
 class Acceptor:

@@ -6,7 +6,7 @@ A plain reply is these events joined, so it cannot differ from the stream.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
@@ -130,6 +130,22 @@ class Choice:
     tokens: tuple[Token, ...] = field(repr=False)
     finish: Finish
 
+    @classmethod
+    def of(cls, deltas: Sequence[Delta], finish: Finish) -> Choice:
+        calls: dict[int, list[CallDelta]] = {}
+        for piece in (piece for delta in deltas for piece in delta.calls):
+            calls.setdefault(piece.index, []).append(piece)
+        return cls(
+            "".join(delta.text for delta in deltas),
+            "".join(delta.reasoning for delta in deltas),
+            tuple(
+                ToolCall(pieces[0].id or "", pieces[0].name or "", "".join(piece.arguments for piece in pieces))
+                for pieces in calls.values()
+            ),
+            tuple(token for delta in deltas for token in delta.tokens),
+            finish,
+        )
+
     @property
     def finish_reason(self) -> Reason:
         return self.finish.reason
@@ -174,7 +190,7 @@ class Result:
             if isinstance(event, Delta):
                 deltas.setdefault(event.choice, []).append(event)
             elif isinstance(event, Finish):
-                choices[event.choice] = _join(deltas.get(event.choice, []), event)
+                choices[event.choice] = Choice.of(deltas.get(event.choice, []), event)
                 start = event.start or start
         return cls(start, tuple(choices[index] for index in sorted(choices)))
 
@@ -237,19 +253,3 @@ class Result:
         if self.start.prompt:
             data["prompt"] = [token.to_dict() for token in self.start.prompt]
         return data
-
-
-def _join(deltas: list[Delta], finish: Finish) -> Choice:
-    calls: dict[int, list[CallDelta]] = {}
-    for piece in (piece for delta in deltas for piece in delta.calls):
-        calls.setdefault(piece.index, []).append(piece)
-    return Choice(
-        "".join(delta.text for delta in deltas),
-        "".join(delta.reasoning for delta in deltas),
-        tuple(
-            ToolCall(pieces[0].id or "", pieces[0].name or "", "".join(piece.arguments for piece in pieces))
-            for pieces in calls.values()
-        ),
-        tuple(token for delta in deltas for token in delta.tokens),
-        finish,
-    )

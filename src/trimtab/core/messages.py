@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal, get_args
 
 from trimtab.errors import RequestError, bad_field
+from trimtab.text.messages import FunctionCall, Message, MessageCall, Role
 
-Message = dict[str, Any]
-ROLES = ("system", "developer", "user", "assistant", "tool")
+ROLES: tuple[Role, ...] = get_args(Role)
 TEXT_PARTS = ("text", "input_text", "output_text")
-_PASSED_ON = {
+_PASSED_ON: dict[str, Literal["name", "tool_call_id", "reasoning_content"]] = {
     "name": "name",
     "tool_call_id": "tool_call_id",
     "reasoning_content": "reasoning_content",
@@ -33,7 +33,7 @@ def _message(message: object, where: str) -> Message:
     if not isinstance(message, Mapping):
         raise bad_field(where, message, "must be an object with a role and content")
     role = message.get("role")
-    if not isinstance(role, str) or role not in ROLES:
+    if role not in ROLES:
         raise bad_field(f"{where}.role", role, f"must be one of {', '.join(ROLES)}")
     for key in ("images", "audio", "function_call"):
         if message.get(key):
@@ -70,7 +70,7 @@ def _text(content: object, where: str) -> str:
     return "\n".join(texts)
 
 
-def _call(call: object, where: str) -> Message:
+def _call(call: object, where: str) -> MessageCall:
     function = call.get("function") if isinstance(call, Mapping) else None
     if not isinstance(call, Mapping) or not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise bad_field(where, call, "must hold a function with a name")
@@ -82,9 +82,10 @@ def _call(call: object, where: str) -> Message:
             arguments = None
     if not isinstance(arguments, str):
         raise bad_field(f"{where}.function.arguments", function["arguments"], "must be a JSON object")
-    identity = {"id": _whole_characters(call["id"])} if isinstance(call.get("id"), str) else {}
-    checked = {"name": _whole_characters(function["name"]), "arguments": _arguments(arguments)}
-    return {**identity, "type": "function", "function": checked}
+    checked: FunctionCall = {"name": _whole_characters(function["name"]), "arguments": _arguments(arguments)}
+    if isinstance(call.get("id"), str):
+        return {"id": _whole_characters(call["id"]), "type": "function", "function": checked}
+    return {"type": "function", "function": checked}
 
 
 def _arguments(text: str) -> dict[str, Any]:

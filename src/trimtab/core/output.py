@@ -11,8 +11,9 @@ from __future__ import annotations
 import time
 from collections import deque
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
+from trimtab.constraints.acceptor import Acceptor
 from trimtab.core.events import Cause, Delta, Event, Finish, Reason, Start, Token
 from trimtab.core.request import Request
 from trimtab.knobs import Knobs
@@ -25,14 +26,6 @@ from trimtab.text.tool_calls import CallDelta
 _CUT_OFF: tuple[Cause, ...] = ("length", "indent", "time")
 
 
-class ConstraintJudge(Protocol):
-    """Knows whether the answer, if it ended at some point, would satisfy its constraint."""
-
-    def advance(self, text: str) -> None: ...
-
-    def accepts(self, ending: str) -> bool: ...
-
-
 class _WaitingToken(NamedTuple):
     token: Token
     start: int  # Of its text, in characters.
@@ -42,7 +35,7 @@ class _WaitingToken(NamedTuple):
 class OutputPipeline:
     """One choice. `write` until it has a `cause`, or `close` it; then `finish`. `take` has the events so far.
 
-    Under a constraint, a stop string counts only where `judge` vouches for the text before it.
+    Under a constraint, a stop string counts only where `acceptor` vouches for the text before it.
     """
 
     def __init__(
@@ -52,7 +45,7 @@ class OutputPipeline:
         knobs: Knobs,
         *,
         parser: ReplyParser | None = None,
-        judge: ConstraintJudge | None = None,
+        acceptor: Acceptor | None = None,
         end_markers: Sequence[str] = (),
     ) -> None:
         self.cause: Cause | None = None  # Why the text has ended.
@@ -71,7 +64,7 @@ class OutputPipeline:
         if knobs.stop_at_suffix and isinstance(request.prompt, Infill):
             self._repeats = StopMatcher(Patterns(suffix_repeats(request.prompt.suffix)))
         self._stops = StopMatcher(Patterns(knobs.stop), include=knobs.include_stop)
-        self._judge = judge
+        self._acceptor = acceptor
 
         self._events: list[Event] = []
         self._text = ""  # Of the answer, and in no event yet.
@@ -163,7 +156,8 @@ class OutputPipeline:
     def take(self) -> list[Event]:
         """Plain text that came since the last call is one event, so a busy server does less for each token."""
         self._add()
-        events, self._events = self._events, []
+        events = self._events
+        self._events = []
         return events
 
     def _is_out_of_time(self) -> bool:
@@ -226,8 +220,8 @@ class OutputPipeline:
     def _may_stop(self, ending: str) -> bool:
         if self.answer_token_count <= self._knobs.min_output_tokens:
             return False
-        if self._judge:
-            return self._judge.accepts(ending)
+        if self._acceptor:
+            return self._acceptor.accepts(ending)
         return not self._knobs.constraint
 
     def _flush_stops(self) -> None:
@@ -236,8 +230,8 @@ class OutputPipeline:
     def _release_text(self, text: str) -> None:
         self._withheld -= len(text)
         self._text += text
-        if self._judge:
-            self._judge.advance(text)
+        if self._acceptor:
+            self._acceptor.advance(text)
 
     def _release_tokens(self) -> None:
         """A token goes out with the end of its text; or last of all, if only its start was let out."""

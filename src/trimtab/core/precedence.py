@@ -8,12 +8,11 @@ from trimtab.core.request import Request
 from trimtab.core.stages import stage_faults
 from trimtab.errors import KnobError, RequestError
 from trimtab.knobs import Knobs
-from trimtab.knobs.seeds import fresh_seed
 
 
 def effective_knobs(request: Request, server_defaults: Knobs) -> Knobs:
     """The request's knobs over the server's, over those of its API. A seed is drawn if none of them has one."""
-    return request.knobs.over(server_defaults).over(request.defaults).over(Knobs(seed=fresh_seed()))
+    return request.knobs.over(server_defaults).over(request.defaults).seeded()
 
 
 def check_fit(knobs: Knobs, stages: Sequence[str], vocab_size: int | None) -> None:

@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-from trimtab.core.messages import Message
 from trimtab.knobs import Knobs
 from trimtab.text.infill.prompt import Infill
+from trimtab.text.messages import Message
 from trimtab.text.tools import Toolset
 
 

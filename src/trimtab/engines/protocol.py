@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 ENGINES = ("auto", "llamacpp", "transformers")
 LOOKUP_DRAFTS = "lookup"
 NO_DRAFTS = "off"
+ROW_GROUP = 4  # Kernels multiply so many tokens at once, so a pass is cheapest at a multiple of it.
 DEFAULT_CONTEXT = 8192  # Or the model's own, if that is less.
 
 

@@ -20,7 +20,7 @@ _JOINED_BANS = SharedWork[tuple[int, ...]]()
 
 
 @dataclass
-class Checked:
+class CheckedKnobs:
     """Values by stage ("" for all stages) and knob, how each was spelt, and what the caller should hear."""
 
     stages: dict[str, Values] = field(default_factory=dict)
@@ -28,13 +28,15 @@ class Checked:
     warnings: list[str] = field(default_factory=list)
 
     def in_stage(self, stage: str) -> Values:
-        return overlay(self.stages.get(stage, {}), self.stages.get("", {}))
+        """It must not be changed."""
+        shared = self.stages.get("", {})
+        return overlay(self.stages.get(stage, {}), shared) if stage else shared
 
     def spelt(self, stage: str, knob: str) -> str:
         return self.spelling[join_key(stage if knob in self.stages.get(stage, ()) else "", knob)]
 
 
-def check(given: Mapping[str, object], spelling: Mapping[str, str], trusted: Collection[str] = ()) -> Checked:
+def check(given: Mapping[str, object], spelling: Mapping[str, str], trusted: Collection[str] = ()) -> CheckedKnobs:
     """Check each key, then the keys together. Raises one KnobError that lists every fault.
 
     `spelling` holds the caller's own name for any key that stands in for it. The `trusted` keys hold values that
@@ -60,7 +62,7 @@ def check(given: Mapping[str, object], spelling: Mapping[str, str], trusted: Col
         else:
             candidates.setdefault((key.stage, key.knob), []).append(entry)
 
-    checked = Checked()
+    checked = CheckedKnobs()
     for (stage, knob), entries in candidates.items():
         (_, spelt, value), *others = sorted(entries, key=lambda entry: entry[0])
         checked.stages.setdefault(stage, {})[knob] = value
@@ -87,7 +89,7 @@ def unknown_knob(key: str, value: object, likely: str | None) -> Fault:
 
 def overlay(upper: Values, lower: Values) -> Values:
     """`lower` with `upper` on top. There is one constraint at most, so one above replaces any below."""
-    if any(name in upper for name in CONSTRAINTS):
+    if not upper.keys().isdisjoint(CONSTRAINTS):
         lower = {name: value for name, value in lower.items() if name not in CONSTRAINTS}
     return lower | upper
 
@@ -101,7 +103,7 @@ def yielding(lower: Values, upper: Values) -> Values:
     return {name: value for name, value in lower.items() if name not in clashing}
 
 
-def add_implied_bans(merged: Checked, upper: Checked, lower: Checked) -> None:
+def add_implied_bans(merged: CheckedKnobs, upper: CheckedKnobs, lower: CheckedKnobs) -> None:
     """Bans that were spelt as another knob, such as a bias of −100, do not lift those of `lower`."""
     for stage in merged.stages:
         above = upper.in_stage(stage)

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import cached_property
 from typing import Any, NoReturn
 
 from trimtab.errors import Fault, KnobError, brief
-from trimtab.knobs.check import Checked, add_implied_bans, check, overlay, yielding
+from trimtab.knobs.check import CheckedKnobs, add_implied_bans, check, overlay, yielding
 from trimtab.knobs.declaration import CONSTRAINTS, KNOBS, Declaration
 from trimtab.knobs.frozen import thaw
 from trimtab.knobs.names import STAGE_NAME, join_key, parse_key
 from trimtab.knobs.presets import PRESETS
+from trimtab.knobs.seeds import fresh_seed
 from trimtab.knobs.steps import CUSTOM_STEPS, DEFAULT_ORDER, PENALTY_STEPS, SWITCHES
 
 ID_KNOBS = ("logit_bias", "banned_tokens", "allowed_tokens", "protected_tokens", "stop_token_ids")
@@ -25,18 +26,18 @@ class Knobs(Declaration):
     Raises `KnobError`, which lists every fault.
     """
 
-    _checked: Checked
+    _checked: CheckedKnobs
     stage: str  # The stage that `for_stage` chose, which has noise of its own; otherwise empty.
 
     def __init__(self, /, **values: object) -> None:
         self._adopt(check(values, {}), "")
 
-    def _adopt(self, checked: Checked, stage: str) -> Knobs:
+    def _adopt(self, checked: CheckedKnobs, stage: str) -> Knobs:
         vars(self).update(checked.stages.get("", {}), _checked=checked, stage=stage)
         return self
 
     @classmethod
-    def _of(cls, checked: Checked, stage: str) -> Knobs:
+    def _of(cls, checked: CheckedKnobs, stage: str) -> Knobs:
         return cls.__new__(cls)._adopt(checked, stage)
 
     @classmethod
@@ -57,6 +58,11 @@ class Knobs(Declaration):
         return tuple(self._checked.warnings)
 
     @property
+    def given(self) -> Collection[str]:
+        """The knobs that are set, other than for a single stage."""
+        return self._checked.stages.get("", {}).keys()
+
+    @property
     def stages(self) -> tuple[str, ...]:
         """The stages that have knobs of their own."""
         return tuple(stage for stage, values in self._checked.stages.items() if stage and values)
@@ -72,7 +78,8 @@ class Knobs(Declaration):
         names = (*self.order, *(name for name in DEFAULT_ORDER if name not in self.order))
         if self.temperature == 0:
             names = tuple(name for name in names if name in PENALTY_STEPS or name in CUSTOM_STEPS)
-        return tuple(name for name in names if name not in SWITCHES or not all(map(self.is_off, SWITCHES[name])))
+        switched = {knob for knob in self.given if not self.is_off(knob)}
+        return tuple(name for name in names if name not in SWITCHES or not switched.isdisjoint(SWITCHES[name]))
 
     def is_off(self, knob: str) -> bool:
         """Whether a knob holds its default, or a value that means the same."""
@@ -91,11 +98,21 @@ class Knobs(Declaration):
         spelling = {key: self.spelling(key) for key in kept}
         return self._of(check(kept | changes, spelling, trusted=kept.keys() - changes.keys()), self.stage)
 
+    def seeded(self) -> Knobs:
+        """These knobs, with a fresh seed if they have none."""
+        if self.seed is not None:
+            return self
+        checked = self._checked
+        stages = checked.stages | {"": checked.in_stage("") | {"seed": fresh_seed()}}
+        return self._of(CheckedKnobs(stages, checked.spelling | {"seed": "seed"}, checked.warnings), self.stage)
+
     def over(self, defaults: Knobs) -> Knobs:
         """These knobs, with `defaults` filling in what they leave unset and do not contradict."""
         upper = self._checked
         lower = defaults._checked
-        merged = Checked({}, lower.spelling | upper.spelling, lower.warnings + upper.warnings)
+        if not (lower.spelling or lower.warnings or defaults.stage):  # Nothing is set there.
+            return self
+        merged = CheckedKnobs({}, lower.spelling | upper.spelling, lower.warnings + upper.warnings)
         shared = upper.stages.get("", {})
         below = yielding(lower.stages.get("", {}), shared)
         for stage in filter(None, lower.stages | upper.stages):
@@ -115,7 +132,7 @@ class Knobs(Declaration):
         checked = self._checked
         values = checked.in_stage(stage)
         spelling = {name: checked.spelt(stage, name) for name in values}
-        return self._of(Checked({"": values}, spelling, checked.warnings), stage)
+        return self._of(CheckedKnobs({"": values}, spelling, checked.warnings), stage)
 
     def stage_keys(self, stage: str) -> dict[str, str]:
         """The knobs that one stage sets for itself, each with its full key."""

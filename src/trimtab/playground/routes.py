@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Required
 
 from trimtab.apis.body import Body, Json, ModelBody
-from trimtab.apis.effect import TUNES
 from trimtab.apis.openai.replies import error_shape
 from trimtab.apis.registry import api_named
 from trimtab.apis.reply import trace_entry
@@ -14,6 +13,7 @@ from trimtab.apis.translate import translate
 from trimtab.core.request import Request
 from trimtab.errors import KnobError, RequestError, TrimtabError, bad_field
 from trimtab.knobs import Knobs
+from trimtab.knobs.effect import TUNES
 from trimtab.knobs.presets import PRESETS
 from trimtab.knobs.steps import DEFAULT_ORDER
 from trimtab.playground.declaration import declaration

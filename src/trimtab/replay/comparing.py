@@ -81,7 +81,8 @@ def _choice_difference(old: RecordedChoice, new: RecordedChoice) -> str | None:
             now = f"{new.pieces[index]!r} (id {new.tokens[index]})" if index < len(new.tokens) else "the end"
             return f"at token {index + 1}{_after(''.join(old.pieces[:index]))}: {was} then, and {now} now"
     for part in ("reasoning", "text", "calls"):
-        old_text, new_text = getattr(old, part), getattr(new, part)
+        old_text = getattr(old, part)
+        new_text = getattr(new, part)
         index = _shared_length(old_text, new_text)
         if _diverge(old, new, index, len(old_text), len(new_text)):
             was, now = (text[index : index + _SHOWN] for text in (old_text, new_text))

@@ -86,8 +86,8 @@ def _aligned_zeros(count: int) -> NDArray[np.float32]:
     return padded[bytes_to_next_line // padded.itemsize :][:count]
 
 
-class _Record:
-    """A record, and the arrays whose addresses it holds, which live as long as it does."""
+class _Struct:
+    """A C struct, and the arrays whose addresses it holds, which live as long as it does."""
 
     def __init__(self, dtype: np.dtype[Any]) -> None:
         self._storage = np.zeros(1, dtype)
@@ -109,7 +109,7 @@ class _Record:
         self._link()  # A copy must not point into the original.
 
 
-class Workspace(_Record):
+class Workspace(_Struct):
     """One thread's row of candidates."""
 
     def __init__(self, vocab_size: int) -> None:
@@ -145,7 +145,7 @@ def workspace(vocab_size: int) -> Workspace:
     return current
 
 
-class State(_Record):
+class SamplerState(_Struct):
     """One sampler's knobs, tables and history."""
 
     def __init__(self, knobs: Knobs, vocab_size: int, key: int, prompt: NDArray[np.int32]) -> None:

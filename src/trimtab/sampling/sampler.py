@@ -23,9 +23,9 @@ from trimtab.sampling.constraint import Constraint
 from trimtab.sampling.kernels import entries
 from trimtab.sampling.kernels.layout import DRAW, FILTERED, LOAD, NOT_RUN
 from trimtab.sampling.logprobs import Logprobs, logprobs_in, raw_logprobs
-from trimtab.sampling.moment import Moment
 from trimtab.sampling.native import Logits, Workspace
 from trimtab.sampling.program import program_for
+from trimtab.sampling.snapshot import DrawSnapshot
 from trimtab.sampling.tables import TokenTables
 from trimtab.sampling.trace import Survivors, Trace, build_trace
 from trimtab.text.tokenizer import Tokenizer
@@ -46,7 +46,7 @@ class Sampler:
     `end_tokens`, by default the tokenizer's, are what `min_output_tokens` holds back. `choice` selects
     independent noise under one seed. `output` is what an earlier stage has generated, which a constraint does
     not see. `grammar` is an already compiled constraint, in place of the knobs' own, and `tables` are those of these
-    knobs, made beforehand. `remember` is given the `Moment` of each trace, and returns a name for it.
+    knobs, made beforehand. `remember` is given the `DrawSnapshot` of each trace, and returns a name for it.
 
     Stop strings, banned phrases, the length limit and `n` belong to the loop that calls `sample`.
     """
@@ -63,7 +63,7 @@ class Sampler:
         output: Iterable[int] = (),
         grammar: Grammar | None = None,
         tables: TokenTables | None = None,
-        remember: Callable[[Moment], str] | None = None,
+        remember: Callable[[DrawSnapshot], str] | None = None,
     ) -> None:
         if not isinstance(knobs, Knobs):
             raise TypeError(f"knobs must be a Knobs, not {type(knobs).__name__}")
@@ -85,7 +85,7 @@ class Sampler:
         self._program = program_for(knobs, tokenizer, constrained=grammar is not None)
 
         key = noise.stream_key(self.seed, operator.index(choice), knobs.stage)
-        self._state = state = native.State(
+        self._state = state = native.SamplerState(
             knobs, self.vocab_size, key, native.as_ids(prompt, self.vocab_size, "prompt")
         )
         state.extend(native.as_ids(output, self.vocab_size, "output"))
@@ -104,7 +104,7 @@ class Sampler:
         return copy.deepcopy(self)  # Two samplers that shared one history would overrun its memory.
 
     def fork(self) -> Sampler:
-        """A cheaper copy, for drawing ahead. It shares what never changes, and remembers no moments."""
+        """A cheaper copy, for drawing ahead. It shares what never changes, and remembers no snapshots."""
         shared = {id(part): part for part in (self.knobs, self._program, *self._tables.arrays)}
         return copy.deepcopy(self, shared | {id(self._remember): None})
 
@@ -131,7 +131,7 @@ class Sampler:
                 row[native.as_ids(penalties, self.vocab_size, "penalties")] -= list(penalties.values())
             row[native.as_ids(banned, self.vocab_size, "banned")] = -np.inf
         stages = self._stages(row) if knobs.trace else None
-        moment = self._moment(row) if knobs.trace else ""
+        moment = self._remember_draw(row) if knobs.trace else ""
         if knobs.logprobs is not None and knobs.logprobs_mode == "processed":
             _, space, row = self._run(row, self._step_count, 0)
             token = self._record(entries.run(self._state.address, space.address, row, 0, 0, DRAW))
@@ -142,12 +142,12 @@ class Sampler:
         trace = replace(build_trace(self.steps, stages, knobs.trace, [token]), moment=moment) if stages else None
         return Draw(token, logprobs, trace)
 
-    def redraw(self, moment: Moment) -> Draw:
-        """Make another sampler's draw again. This one must be new, with the moment's prompt, `inherited` and choice."""
-        for token in moment.output.tolist():
+    def redraw(self, snapshot: DrawSnapshot) -> Draw:
+        """Make another sampler's draw again. This one must be new, with its prompt, `inherited` and choice."""
+        for token in snapshot.output.tolist():
             self.accept(token)
-        self._state.arrays["feedback"][self._state.length] += moment.drift
-        return self.draw(moment.logits)
+        self.feedback[:] += snapshot.drift
+        return self.draw(snapshot.logits)
 
     def probabilities(self, logits: Any) -> NDArray[np.float64]:
         """The distribution that the next draw would come from. Records nothing."""
@@ -161,7 +161,7 @@ class Sampler:
         if top < 1:
             raise ValueError(f"top must be at least 1, not {top}")
         row = native.as_row(logits, self.vocab_size)
-        return replace(build_trace(self.steps, self._stages(row), top, ()), moment=self._moment(row))
+        return replace(build_trace(self.steps, self._stages(row), top, ()), moment=self._remember_draw(row))
 
     def accept(self, token: int) -> None:
         """Record a token that was not drawn, such as a forced one."""
@@ -202,6 +202,12 @@ class Sampler:
         return any(name in CUSTOM_STEPS for name in self.steps)
 
     @property
+    def feedback(self) -> NDArray[np.float64]:
+        """Mirostat's mu and adaptive-p's average, as a view to save and restore. For Trimtab's own use."""
+        view: NDArray[np.float64] = self._state.arrays["feedback"][self._state.length]
+        return view
+
+    @property
     def tokens(self) -> list[int]:
         """The output so far."""
         tokens: list[int] = self._state.history()[self._state.prompt_length :].tolist()
@@ -212,14 +218,16 @@ class Sampler:
         """The masks and steps that are on, in the order in which they run."""
         return self._program.names
 
-    def _moment(self, row: Logits) -> str:
+    def _remember_draw(self, row: Logits) -> str:
         if self._remember is None:
             return ""
         state = self._state
         feedback = state.arrays["feedback"]
         prompt, inherited, output = np.split(state.history().copy(), [state.prompt_length, self._inherited])
         drift = feedback[state.length] - feedback[0]
-        return self._remember(Moment(row.copy(), prompt, inherited, output, self._choice, self.knobs.stage, drift))
+        return self._remember(
+            DrawSnapshot(row.copy(), prompt, inherited, output, self._choice, self.knobs.stage, drift)
+        )
 
     def _prepare(self) -> int:
         """Bring up to date what Python keeps for the kernels. Returns the state's address."""

@@ -6,12 +6,10 @@ import hashlib
 import hmac
 import ipaddress
 import socket
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from urllib.parse import urlsplit
-
-from starlette.datastructures import Headers
 
 from trimtab.errors import RequestError, bad_field, brief
 
@@ -35,7 +33,7 @@ class Access:
             if origin != "*" and not (scheme and place and "/" not in place):
                 raise bad_field("--cors", origin, 'must be like "https://example.com", with no path, or be "*"')
 
-    def check_source(self, headers: Headers) -> None:
+    def check_source(self, headers: Mapping[str, str]) -> None:
         """Refuse another site's page, whether it says where it is from or has pointed its own name here."""
         host = headers.get("host", "localhost").lower()
         origin = headers.get("origin")
@@ -46,7 +44,7 @@ class Access:
             message = f"a page on {brief(origin)} may not call this server; allow it with --cors"
             raise RequestError(message, code="origin_not_allowed", status=403)
 
-    def check_key(self, headers: Headers) -> None:
+    def check_key(self, headers: Mapping[str, str]) -> None:
         if self.api_key is None:
             return
         scheme, _, bearer = headers.get("authorization", "").partition(" ")
@@ -73,6 +71,7 @@ class Access:
         return private or listed or _is_address(name)
 
 
+@lru_cache(maxsize=16)
 def _is_address(name: str) -> bool:
     try:
         ipaddress.ip_address(name)

@@ -5,11 +5,9 @@ from __future__ import annotations
 import asyncio
 import json
 import math
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from typing import Any, NamedTuple
-
-from starlette.requests import Request
 
 from trimtab.errors import OverloadedError, RequestError, brief
 from trimtab.server.limits import Limits, flag_for, nesting
@@ -23,22 +21,22 @@ class Uploads:
         self._held = 0
 
     @asynccontextmanager
-    async def receiving(self, request: Request) -> AsyncIterator[bytearray]:
+    async def receiving(self, headers: Mapping[str, str], chunks: AsyncIterator[bytes]) -> AsyncIterator[bytearray]:
         data = bytearray()
         try:
-            await self._receive(request, data)
+            await self._receive(headers, chunks, data)
             yield data
         finally:
             self._held -= len(data)
 
-    async def _receive(self, request: Request, data: bytearray) -> None:
+    async def _receive(self, headers: Mapping[str, str], chunks: AsyncIterator[bytes], data: bytearray) -> None:
         limits = self._limits
-        if (encoding := request.headers.get("content-encoding", "identity")) != "identity":
+        if (encoding := headers.get("content-encoding", "identity")) != "identity":
             raise RequestError(f"a body in the encoding {brief(encoding)} is not supported", status=415)
-        limits.enforce("body_bytes", int(request.headers.get("content-length", 0)), "the body has {} bytes", status=413)
+        limits.enforce("body_bytes", int(headers.get("content-length", 0)), "the body has {} bytes", status=413)
         try:
             async with asyncio.timeout(limits.stall_seconds):
-                async for chunk in request.stream():
+                async for chunk in chunks:
                     data += chunk
                     self._held += len(chunk)
                     limits.enforce("body_bytes", len(data), "the body has {} bytes or more", status=413)
@@ -49,7 +47,7 @@ class Uploads:
             raise RequestError(message, status=408) from None
 
 
-class Parsed(NamedTuple):
+class ParsedBody(NamedTuple):
     fields: dict[str, Any]
     not_finite: list[str]
 
@@ -59,7 +57,7 @@ class Parsed(NamedTuple):
             raise RequestError(f"the body holds {self.not_finite[0]:.40}, which is not a finite number")
 
 
-def parse(data: bytearray, limits: Limits) -> Parsed:
+def parse(data: bytearray, limits: Limits) -> ParsedBody:
     """JSON in UTF-8, 16 or 32, with or without a BOM, whatever the Content-Type says."""
     not_finite: list[str] = []
 
@@ -84,7 +82,7 @@ def parse(data: bytearray, limits: Limits) -> Parsed:
         raise RequestError(f"the body must be a JSON object, not {brief(fields)}")
     if data.count(b"[") + data.count(b"{") > limits.json_depth:  # With fewer, it cannot be too deep.
         limits.enforce("json_depth", nesting(fields), "the body is nested {} levels deep")
-    return Parsed(fields, not_finite)
+    return ParsedBody(fields, not_finite)
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -80,16 +80,16 @@ class Limits:
             spelt = knobs.spelling(knob)
             self.enforce(limit, size, f"{spelt} {what}", param=spelt)
 
-        enforce("n", "n", knobs.n, "asks for {} choices")
-        for knob, limit in _LIMITS_OF_TEXT_LISTS.items():
-            texts = getattr(knobs, knob)
-            enforce(limit, knob, len(texts), "has {} entries")
-            enforce("stop_length", knob, max(map(len, texts), default=0), "has an entry of length {}")
-        for knob in ID_KNOBS:
-            enforce("token_ids", knob, len(getattr(knobs, knob) or ()), "has {} entries")
-        for knob in CONSTRAINTS:
+        for knob in knobs.given:
             value = getattr(knobs, knob)
-            if value is not None:
+            if knob == "n":
+                enforce("n", knob, value, "asks for {} choices")
+            elif knob in _LIMITS_OF_TEXT_LISTS:
+                enforce(_LIMITS_OF_TEXT_LISTS[knob], knob, len(value), "has {} entries")
+                enforce("stop_length", knob, max(map(len, value), default=0), "has an entry of length {}")
+            elif knob in ID_KNOBS:
+                enforce("token_ids", knob, len(value), "has {} entries")
+            elif knob in CONSTRAINTS:
                 text = value if isinstance(value, str) else json.dumps(value)
                 enforce("grammar_size", knob, len(text), "has {} characters")
 

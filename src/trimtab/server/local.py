@@ -12,9 +12,9 @@ from functools import partial
 from trimtab.apis.route import Call, ServedModel
 from trimtab.backends.local import sequence
 from trimtab.backends.local.job import Job, one_call
-from trimtab.backends.local.moments import Moments
 from trimtab.backends.local.plan import Plan
 from trimtab.backends.local.planner import Planner
+from trimtab.backends.local.snapshots import SnapshotStore
 from trimtab.backends.local.writer import describe
 from trimtab.constraints.grammar import compile_grammar
 from trimtab.core.embeddings import EmbeddingRequest, Embeddings
@@ -63,7 +63,7 @@ class LocalBackend:
 
     async def start(self) -> None:
         self._model.worker.works_when_idle = True
-        self._model.planner.moments = Moments()
+        self._model.planner.snapshots = SnapshotStore()
         self._model.planner.grammar_seconds = self._limits.grammar_seconds
         self._warming = asyncio.create_task(self._warm_up_constraints())
 
@@ -141,13 +141,15 @@ class _Inspector:
         plan = self._planner.plan(request)
         return len(plan.prompt) + len(plan.taken_back)
 
-    def redraw(self, request: Request, moment: str) -> Token:
-        assert self._planner.moments is not None
-        position = self._planner.moments.recall(moment)
-        plan = replace(self._planner.plan(request), moments=None)  # A dragged slider must not push out real positions.
-        if plan.prompt != position.prompt.tolist():
+    def redraw(self, request: Request, name: str) -> Token:
+        assert self._planner.snapshots is not None
+        snapshot = self._planner.snapshots.recall(name)
+        plan = replace(
+            self._planner.plan(request), snapshots=None
+        )  # A dragged slider must not push out real positions.
+        if plan.prompt != snapshot.prompt.tolist():
             raise RequestError("the prompt comes to other tokens than it did, so this needs a new run", param="prompt")
-        return describe(plan.tokenizer, sequence.Sequence(plan, position.choice, 1).redraw(position))
+        return describe(plan.tokenizer, sequence.Sequence(plan, snapshot.choice, 1).redraw(snapshot))
 
 
 class _Inbox:
@@ -161,8 +163,10 @@ class _Inbox:
         self._arrived = asyncio.Event()
         self._lock = threading.Lock()
         self._batch: Batch = []
-        self._weight = self._ended = 0
-        self._woken = self._resting = False
+        self._weight = 0
+        self._ended = 0  # Jobs.
+        self._woken = False
+        self._resting = False  # Whether the reader waits for the next beat, and not for the next event.
         self._error: TrimtabError | None = None
 
     def put(self, index: int, item: Event | TrimtabError | None) -> None:

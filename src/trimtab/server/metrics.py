@@ -81,7 +81,7 @@ class Metrics(Collector):
         return generate_latest(self._registry)
 
 
-class Record:
+class LogEntry:
     """What happened to one request, for the metrics and the log. It keeps no text of the prompt or the reply."""
 
     def __init__(self, metrics: Metrics, method: str, route: str, given_id: str) -> None:
@@ -94,7 +94,7 @@ class Record:
         self._route = route
         self._began = time.monotonic()
         self._starts: dict[int, Start] = {}
-        self._output_tokens = 0
+        self._finishes: list[Finish] = []  # They are counted at the end, when no client waits for that.
         self._notes: list[str] = []
 
     def see(self, index: int, event: Event) -> None:
@@ -103,11 +103,7 @@ class Record:
             self._starts[index] = event
         elif isinstance(event, Finish):
             self._starts[index] = event.start or self._starts[index]
-            self._output_tokens += event.tokens
-            self._series(self._metrics.drafted_tokens).inc(event.drafts.drafted)
-            self._series(self._metrics.accepted_draft_tokens).inc(event.drafts.accepted)
-            if event.tokens > 1:
-                self._series(self._metrics.per_token).observe(event.seconds / (event.tokens - 1))
+            self._finishes.append(event)
 
     def fail(self, error: TrimtabError, dialect: Dialect | None) -> None:
         self.status = error.status
@@ -142,12 +138,18 @@ class Record:
         cached = sum(start.cached_tokens for start in starts)
         self._series(self._metrics.prompt_tokens).inc(prompt)
         self._series(self._metrics.cached_tokens).inc(cached)
-        self._series(self._metrics.output_tokens).inc(self._output_tokens)
+        output = sum(finish.tokens for finish in self._finishes)
+        self._series(self._metrics.output_tokens).inc(output)
+        for finish in self._finishes:
+            self._series(self._metrics.drafted_tokens).inc(finish.drafts.drafted)
+            self._series(self._metrics.accepted_draft_tokens).inc(finish.drafts.accepted)
+            if finish.tokens > 1:
+                self._series(self._metrics.per_token).observe(finish.seconds / (finish.tokens - 1))
         seeds = [str(start.seed) for start in starts[:_MOST_SEEDS]]
         if len(starts) > _MOST_SEEDS:
             seeds.append("…")
         warnings = dict.fromkeys(f"warning={warning!r}" for start in starts for warning in start.warnings)
-        return [f"prompt={prompt} cached={cached} output={self._output_tokens}", f"seed={','.join(seeds)}", *warnings]
+        return [f"prompt={prompt} cached={cached} output={output}", f"seed={','.join(seeds)}", *warnings]
 
     def log_body(self, data: bytearray) -> None:
         _log.info("id=%s body=%r", self.id, data.decode(errors="replace"))

@@ -76,6 +76,7 @@ def _gateway_backend(
         chat_format=loading.read_chat_format(spec.options.get("chat_format")),
         strict=spec.strict,
         most_running=limits.queue,
+        grammar_seconds=limits.grammar_seconds,
         **options,
     )
 

@@ -87,10 +87,10 @@ class Loadable:
     at_start: bool = False  # Whether to load it before any request.
 
 
-class _Stay:
+class _Residency:
     """One model's time in memory: from the first request that needs it, through its load, to its unloading."""
 
-    def __init__(self, model: Loadable, load: Callable[[_Stay], Awaitable[None]]) -> None:
+    def __init__(self, model: Loadable, load: Callable[[_Residency], Awaitable[None]]) -> None:
         self.model = model
         self.name = model.served.name
         self.keep_alive = model.keep_alive
@@ -117,13 +117,15 @@ class ModelPool:
         self._described = {model.served.name: model.served for model in models}  # As last seen.
         self._most_loaded = most_loaded
         self._limits = limits
-        self._current: dict[str, _Stay] = {}  # Those that take new requests, loaded or not yet.
-        self._in_memory: list[_Stay] = []  # Loaded, leaving or not.
+        self._current: dict[str, _Residency] = {}  # Those that take new requests, loaded or not yet.
+        self._in_memory: list[_Residency] = []  # Loaded, leaving or not.
         self._one_load = asyncio.Lock()
 
     def listing(self) -> Sequence[ServedModel]:
         loaded = {
-            stay.name: replace(stay.backend.served, expires=stay.expires) for stay in self._in_memory if stay.backend
+            residency.name: replace(residency.backend.served, expires=residency.expires)
+            for residency in self._in_memory
+            if residency.backend
         }
         return list((self._described | loaded).values())
 
@@ -142,35 +144,35 @@ class ModelPool:
         name = self.named(name).name
         seconds = None if keep_alive is None else seconds_in(keep_alive, "keep_alive")
         if name not in self._current:
-            self._current[name] = _Stay(self._models[name], self._load)
-        stay = self._current[name]
-        if stay.backend is None and stay.users >= self._limits.queue:
-            raise OverloadedError(f"{stay.users} requests wait for {name} to load ({flag_for('queue')})")
+            self._current[name] = _Residency(self._models[name], self._load)
+        residency = self._current[name]
+        if residency.backend is None and residency.users >= self._limits.queue:
+            raise OverloadedError(f"{residency.users} requests wait for {name} to load ({flag_for('queue')})")
         if seconds is not None:
-            stay.keep_alive = seconds
-        self._enter(stay)
+            residency.keep_alive = seconds
+        self._enter(residency)
         try:
-            await asyncio.shield(stay.loading)
-            assert stay.backend
-            yield stay.backend
+            await asyncio.shield(residency.loading)
+            assert residency.backend
+            yield residency.backend
         finally:
-            self._leave(stay)
+            self._leave(residency)
 
     async def unload(self, name: str | None) -> None:
-        stay = self._current.get(self.named(name).name)
-        if stay and stay.users:
-            stay.keep_alive = 0
-        elif stay:
-            await asyncio.shield(self._retire(stay))
+        residency = self._current.get(self.named(name).name)
+        if residency and residency.users:
+            residency.keep_alive = 0
+        elif residency:
+            await asyncio.shield(self._retire(residency))
 
     def gauges(self) -> Mapping[str, Mapping[str, float]]:
         gauges: dict[str, dict[str, float]] = {name: {"loaded": 0, "waiting": 0, "running": 0} for name in self._models}
-        for stay in self._in_memory:
-            if stay.backend:
-                gauges[stay.name] |= {"loaded": 1, **stay.backend.gauges()}
-        for stay in self._current.values():
-            if stay.backend is None:
-                gauges[stay.name]["waiting"] += stay.users
+        for residency in self._in_memory:
+            if residency.backend:
+                gauges[residency.name] |= {"loaded": 1, **residency.backend.gauges()}
+        for residency in self._current.values():
+            if residency.backend is None:
+                gauges[residency.name]["waiting"] += residency.users
         return gauges
 
     async def start(self) -> None:
@@ -183,73 +185,75 @@ class ModelPool:
             raise
 
     async def ready(self) -> bool:
-        return all([await stay.backend.ready() for stay in list(self._current.values()) if stay.backend])
+        return all([await residency.backend.ready() for residency in list(self._current.values()) if residency.backend])
 
     async def close(self) -> None:
-        stays = {*self._current.values(), *self._in_memory}
-        for stay in stays:
-            stay.loading.cancel()
-            stay.idle.set()
-        await asyncio.gather(*map(self._retire, stays))
+        residencies = {*self._current.values(), *self._in_memory}
+        for residency in residencies:
+            residency.loading.cancel()
+            residency.idle.set()
+        await asyncio.gather(*map(self._retire, residencies))
 
-    def _enter(self, stay: _Stay) -> None:
-        stay.users += 1
-        stay.idle.clear()
-        if stay.timer:
-            stay.timer.cancel()
+    def _enter(self, residency: _Residency) -> None:
+        residency.users += 1
+        residency.idle.clear()
+        if residency.timer:
+            residency.timer.cancel()
 
-    def _leave(self, stay: _Stay) -> None:
-        stay.users -= 1
-        stay.last_used = time.time()
-        if stay.users:
+    def _leave(self, residency: _Residency) -> None:
+        residency.users -= 1
+        residency.last_used = time.time()
+        if residency.users:
             return
-        stay.idle.set()
-        if stay.keep_alive != FOREVER and not stay.leaving:
-            stay.timer = asyncio.get_running_loop().call_later(stay.keep_alive, self._retire, stay)
+        residency.idle.set()
+        if residency.keep_alive != FOREVER and not residency.leaving:
+            residency.timer = asyncio.get_running_loop().call_later(residency.keep_alive, self._retire, residency)
 
-    async def _load(self, stay: _Stay) -> None:
+    async def _load(self, residency: _Residency) -> None:
         try:
             async with self._one_load:
-                await self._make_room_for(stay)
+                await self._make_room_for(residency)
                 began = time.monotonic()
-                stay.backend = backend = await stay.resources.enter_async_context(stay.model.opened())
-                self._in_memory.append(stay)
+                residency.backend = backend = await residency.resources.enter_async_context(residency.model.opened())
+                self._in_memory.append(residency)
         except asyncio.CancelledError:
             raise UnavailableError("the server shut down before the model was loaded") from None
         except Exception as error:
-            self._retire(stay)  # The next request tries again.
-            _log.error("Loading %s failed: %s", stay.name, error, exc_info=not isinstance(error, TrimtabError))
-            raise ModelError(f"the model {stay.name} failed to load; the server's log says why") from None
-        self._described[stay.name] = replace(backend.served, loaded=False, tokenizer=None, local=None)
-        _log.info("Loaded %s in %.1f s", stay.name, time.monotonic() - began)
+            self._retire(residency)  # The next request tries again.
+            _log.error("Loading %s failed: %s", residency.name, error, exc_info=not isinstance(error, TrimtabError))
+            raise ModelError(f"the model {residency.name} failed to load; the server's log says why") from None
+        self._described[residency.name] = replace(backend.served, loaded=False, tokenizer=None, local=None)
+        _log.info("Loaded %s in %.1f s", residency.name, time.monotonic() - began)
 
-    async def _make_room_for(self, newcomer: _Stay) -> None:
+    async def _make_room_for(self, newcomer: _Residency) -> None:
         """A model that is chosen to go takes no new request, or steady traffic would keep the newcomer out for ever."""
-        for stay in [stay for stay in self._in_memory if stay.name == newcomer.name]:
-            await asyncio.shield(self._retire(stay))
+        for residency in [residency for residency in self._in_memory if residency.name == newcomer.name]:
+            await asyncio.shield(self._retire(residency))
         while len(self._in_memory) >= self._most_loaded:
-            stay = min(self._in_memory, key=lambda stay: (stay.users > 0, not stay.leaving, stay.last_used))
-            await asyncio.shield(self._retire(stay))
+            residency = min(
+                self._in_memory, key=lambda residency: (residency.users > 0, not residency.leaving, residency.last_used)
+            )
+            await asyncio.shield(self._retire(residency))
 
-    def _retire(self, stay: _Stay) -> asyncio.Task[None]:
-        if stay.leaving is None:
-            del self._current[stay.name]
-            stay.leaving = asyncio.create_task(self._free(stay))
-        return stay.leaving
+    def _retire(self, residency: _Residency) -> asyncio.Task[None]:
+        if residency.leaving is None:
+            del self._current[residency.name]
+            residency.leaving = asyncio.create_task(self._free(residency))
+        return residency.leaving
 
-    async def _free(self, stay: _Stay) -> None:
-        await stay.idle.wait()
-        await asyncio.gather(stay.loading, return_exceptions=True)
-        if stay.timer:
-            stay.timer.cancel()
-        if stay.backend:
+    async def _free(self, residency: _Residency) -> None:
+        await residency.idle.wait()
+        await asyncio.gather(residency.loading, return_exceptions=True)
+        if residency.timer:
+            residency.timer.cancel()
+        if residency.backend:
             try:
-                await stay.resources.aclose()
-                stay.backend = None
+                await residency.resources.aclose()
+                residency.backend = None
                 await asyncio.to_thread(_return_memory)
             finally:
-                self._in_memory.remove(stay)
-            _log.info("Unloaded %s", stay.name)
+                self._in_memory.remove(residency)
+            _log.info("Unloaded %s", residency.name)
 
 
 def _return_memory() -> None:

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, NoReturn, Self
+from typing import Any, Self
 
 from trimtab.apis.body import Json
 from trimtab.apis.reply import Reply
@@ -124,14 +124,12 @@ def as_replay(
 
 class _TranscriptReply(Reply):
     def __init__(self, transcript: RecordedRequest, served: ServedModel) -> None:
+        super().__init__()
         self._transcript = transcript
         self._served = served
 
     def whole(self, results: Sequence[Result]) -> Json:
         return {"model": asdict(RecordedModel.of(self._served)), "request": asdict(replace(self._transcript, body={}))}
-
-    def chunks(self, index: int, event: Event) -> NoReturn:
-        raise AssertionError("a replay is not streamed")
 
 
 def _with_seeds(requests: Sequence[Request], header: str) -> list[Request]:

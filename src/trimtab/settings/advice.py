@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import permutations
 
-from trimtab.apis.effect import SAMPLING_SWITCHES, idle_tuning
 from trimtab.errors import brief
 from trimtab.knobs import Knobs
+from trimtab.knobs.effect import SAMPLING_SWITCHES, TUNES, is_idle
 from trimtab.knobs.names import join_key
 from trimtab.knobs.steps import SWITCHES, StepKind, steps_of_kind
 from trimtab.text.reasoning import ANSWER, REASONING
@@ -62,8 +62,9 @@ def _idle(knobs: Knobs) -> Notes:
     if "top_k" in steps and knobs.min_keep >= knobs.top_k:
         for step in _truncations(steps[steps.index("top_k") + 1 :]):
             yield SWITCHES[step][0], "does nothing, since min_keep keeps all that top_k leaves"
-    for knob in sorted(idle_tuning(knobs, steps)):
-        yield knob, "does nothing, since what it tunes is off"
+    for knob in sorted(TUNES):
+        if is_idle(knob, knobs, steps):
+            yield knob, "does nothing, since what it tunes is off"
 
 
 def _without_a_choice(knobs: Knobs) -> Notes:

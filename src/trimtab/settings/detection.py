@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Any
 
-from trimtab.apis.effect import swapped
 from trimtab.apis.registry import DIALECTS
 from trimtab.knobs import Knobs
+from trimtab.knobs.effect import swapped
 from trimtab.knobs.steps import SWITCHES
 from trimtab.settings.textgen import CUTOFFS, DEFAULT_STEPS
 

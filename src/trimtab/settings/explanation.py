@@ -5,8 +5,8 @@ from __future__ import annotations
 from functools import reduce
 from typing import Any
 
-from trimtab.apis.effect import TUNES
 from trimtab.knobs import CONSTRAINTS, KNOBS, Knobs
+from trimtab.knobs.effect import TUNES
 from trimtab.knobs.frozen import thaw
 from trimtab.knobs.steps import SWITCHES
 from trimtab.settings.advice import advise

@@ -10,12 +10,12 @@ from dataclasses import replace
 from typing import Any
 
 from trimtab.apis.dialect import Dialect
-from trimtab.apis.effect import swapped
 from trimtab.apis.reading import ParsedKnobs
 from trimtab.apis.rows import Field, Several, Unsupported, alias
 from trimtab.apis.values import flag, meaning, unless_empty
 from trimtab.errors import brief
 from trimtab.knobs import KNOBS, Knobs
+from trimtab.knobs.effect import swapped
 from trimtab.knobs.steps import DEFAULT_ORDER, PENALTY_STEPS
 from trimtab.settings import textgen
 from trimtab.settings.textgen import checked, full_order, listed_steps

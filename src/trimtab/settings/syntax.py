@@ -12,7 +12,10 @@ from trimtab.settings.mistakes import invalid
 from trimtab.settings.modelfile import INSTRUCTIONS
 from trimtab.settings.scalars import whole_number
 
-JSON, YAML, TOML, MODELFILE = "JSON", "YAML", "TOML", "Modelfile"
+JSON = "JSON"
+YAML = "YAML"
+TOML = "TOML"
+MODELFILE = "Modelfile"
 _SUFFIXES = {".json": JSON, ".yaml": YAML, ".yml": YAML, ".toml": TOML, ".modelfile": MODELFILE}
 _FIRST_LINES = {
     JSON: r"\{|\[\s*[{\"\d]",

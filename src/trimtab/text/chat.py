@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 from trimtab.errors import RequestError, bad_field
 from trimtab.text.formats.description import MARKER
+from trimtab.text.messages import Message
 from trimtab.text.sandbox import SandboxedTemplate
 from trimtab.text.tokenizer import Tokenizer, alternation
-from trimtab.text.tools import Message
 
 
 class RenderedChat(NamedTuple):

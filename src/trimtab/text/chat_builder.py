@@ -14,7 +14,8 @@ from trimtab.text.fitting import completed_tool, fit_messages, spell_message
 from trimtab.text.formats.derivation import derive_format
 from trimtab.text.formats.description import ChatFormat, ReasoningFormat
 from trimtab.text.formats.known import PLAIN
-from trimtab.text.tools import Message, Toolset
+from trimtab.text.messages import Message
+from trimtab.text.tools import Toolset
 
 UNKNOWN_CALLS = (
     "this model writes tool calls in a form that Trimtab does not understand, so they may come back as text; "
@@ -105,10 +106,14 @@ class ChatBuilder:
     def _fit(self, context: dict[str, Any]) -> dict[str, Any]:
         abilities = self._abilities
         tools = context["tools"] or []
-        messages = fit_messages(context["messages"], tools, abilities, (*self.format.calls, PLAIN)[0])
+        form = self.format.calls[0] if self.format.calls else PLAIN
+        messages = self._spelt(fit_messages(context["messages"], tools, abilities, form))
         if not (tools and abilities.tools):
             tools = [] if abilities.needs_tool_list else None
         return context | {"messages": messages, "tools": tools}
+
+    def _spelt(self, messages: Sequence[Message]) -> list[dict[str, Any]]:
+        return [spell_message(message, self._abilities) for message in messages]
 
     def _fit_variables(self, variables: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
         """Reasoning is switched under the template's own names. Also returns the variables that have no effect."""
@@ -130,7 +135,7 @@ class ChatBuilder:
         return fitted, unused
 
     def _transcribe(self, messages: Sequence[Message]) -> str:
-        fitted = fit_messages(messages, (), self._abilities)
+        fitted = self._spelt(fit_messages(messages, (), self._abilities))
         asks = messages[-1]["role"] != "assistant"
         return self.template.probe({"messages": fitted, "tools": probes.TOOLS, "add_generation_prompt": asks})
 

@@ -11,8 +11,8 @@ from typing import Any
 
 from trimtab.text.formats.description import CallFormat
 from trimtab.text.formats.known import PLAIN
+from trimtab.text.messages import Message, MessageCall, developer_as_system
 from trimtab.text.probes import TemplateAbilities
-from trimtab.text.tools import Message, developer_as_system
 
 # Of a template that knows no tools, or of an upstream whose template is out of reach.
 WITHOUT_TOOLS = TemplateAbilities(tools=False, calls=False, results=False)
@@ -42,12 +42,12 @@ def fit_messages(
     if tools and not abilities.tools:
         # In the first message, whatever its role: some templates have no system turn.
         fitted[0] = _with_content(fitted[0], _describe_tools(tools, form), fitted[0]["content"])
-    return [spell_message(message, abilities) for message in fitted]
+    return fitted
 
 
-def spell_message(message: Message, abilities: TemplateAbilities) -> Message:
+def spell_message(message: Message, abilities: TemplateAbilities) -> dict[str, Any]:
     """With the keys and types that the template reads."""
-    spelt = dict(message)
+    spelt: dict[str, Any] = dict(message)
     if "reasoning_content" in spelt:
         spelt[abilities.reasoning_key] = spelt.pop("reasoning_content")
     if "tool_calls" in spelt and abilities.arguments_as_text:
@@ -73,7 +73,7 @@ def _with_content(message: Message, *paragraphs: str, separator: str = "\n\n") -
     return {**message, "content": separator.join(filter(None, paragraphs))}
 
 
-def _with_arguments_as_text(call: Mapping[str, Any]) -> dict[str, Any]:
+def _with_arguments_as_text(call: MessageCall) -> dict[str, Any]:
     arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
     return {**call, "function": {**call["function"], "arguments": arguments}}
 
@@ -84,7 +84,7 @@ def _with_call_ids(messages: Sequence[Message], abilities: TemplateAbilities) ->
     An id depends only on what comes before it, so that a longer chat still begins with the same prompt.
     """
     fitted = []
-    unanswered: list[tuple[str | None, Message]] = []  # Each call with the id that it came with.
+    unanswered: list[tuple[str | None, MessageCall]] = []  # Each call with the id that it came with.
     count = 0
     for message in messages:
         if "tool_calls" in message:
@@ -98,12 +98,13 @@ def _with_call_ids(messages: Sequence[Message], abilities: TemplateAbilities) ->
             _, call = unanswered.pop(_answered_by(message, unanswered))
             message = {**message, "tool_call_id": call["id"], "name": call["function"]["name"]}
         elif message["role"] == "tool":  # It answers no call.
-            message = {key: value for key, value in message.items() if key != "tool_call_id"}
+            message = message.copy()
+            message.pop("tool_call_id", None)
         fitted.append(message)
     return fitted
 
 
-def _fitting_id(call: Mapping[str, Any], index: int, abilities: TemplateAbilities) -> str:
+def _fitting_id(call: MessageCall, index: int, abilities: TemplateAbilities) -> str:
     if abilities.call_ids == "named":
         return f"functions.{call['function']['name']}:{index}"
     call_id: str = call.get("id") or f"call{index:05}"
@@ -112,7 +113,7 @@ def _fitting_id(call: Mapping[str, Any], index: int, abilities: TemplateAbilitie
     return call_id
 
 
-def _answered_by(result: Message, calls: Sequence[tuple[str | None, Message]]) -> int:
+def _answered_by(result: Message, calls: Sequence[tuple[str | None, MessageCall]]) -> int:
     """The call with the result's id; else the first to the tool that it names; else the first."""
     by_id = [index for index, (given, _) in enumerate(calls) if given and given == result.get("tool_call_id")]
     by_name = [index for index, (_, call) in enumerate(calls) if call["function"]["name"] == result.get("name")]
@@ -122,8 +123,9 @@ def _answered_by(result: Message, calls: Sequence[tuple[str | None, Message]]) -
 def _with_calls_as_text(message: Message, form: CallFormat) -> Message:
     if "tool_calls" not in message:
         return message
-    rest = {key: value for key, value in message.items() if key != "tool_calls"}
-    return _with_content(rest, message["content"], form.write(message["tool_calls"]), separator="\n")
+    rest = message.copy()
+    calls = rest.pop("tool_calls")
+    return _with_content(rest, message["content"], form.write(calls), separator="\n")
 
 
 def _one_call_at_a_time(messages: Sequence[Message]) -> Iterator[Message]:
@@ -197,9 +199,9 @@ def _taking_turns(messages: Sequence[Message]) -> list[Message]:
     last_speaker = "assistant"
     for message in messages:
         role = message["role"]
-        previous = fitted[-1] if fitted else {}
-        if role in ("user", "assistant") and role == previous.get("role") and "tool_calls" not in previous:
-            fitted.pop()
+        repeats_role = bool(fitted) and fitted[-1]["role"] == role
+        if role in ("user", "assistant") and repeats_role and "tool_calls" not in fitted[-1]:
+            previous = fitted.pop()
             message = _with_content(previous | message, previous["content"], message["content"])
             last_speaker = "user" if role == "assistant" else "assistant"
         if role in ("user", "assistant") and "tool_calls" not in message:

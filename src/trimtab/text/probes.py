@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias
 
-from trimtab.text.tools import Message
+from trimtab.text.messages import Message, MessageCall, Role
 
 # Gives a template's text for these variables, or nothing if it fails.
 Render: TypeAlias = Callable[[Mapping[str, Any]], str]
@@ -53,13 +53,13 @@ class TemplateAbilities:
     reasoning_key: str = _REASONING_KEYS[0]
 
 
-def said(role: str, content: str) -> Message:
+def said(role: Role, content: str) -> Message:
     return {"role": role, "content": content}
 
 
 def calling(count: int = 1, content: str = "", arguments: Mapping[str, Any] = ARGUMENTS) -> Message:
-    calls = [
-        {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+    calls: list[MessageCall] = [
+        {"id": call_id, "type": "function", "function": {"name": name, "arguments": dict(arguments)}}
         for call_id, name in zip(CALL_IDS[:count], (FIRST_TOOL, SECOND_TOOL), strict=False)
     ]
     return {**said("assistant", content), "tool_calls": calls}
@@ -75,7 +75,7 @@ _SECOND_QUESTION = said("user", "probed_follow_up")
 _ANSWER = said("assistant", ANSWER_TEXT)
 
 
-def find_abilities(render: Render, spell: Callable[[Message, TemplateAbilities], Message]) -> TemplateAbilities:
+def find_abilities(render: Render, spell: Callable[[Message, TemplateAbilities], object]) -> TemplateAbilities:
     """`spell` gives a message the keys and types that some abilities call for."""
     abilities = TemplateAbilities()
 
@@ -91,7 +91,8 @@ def find_abilities(render: Render, spell: Callable[[Message, TemplateAbilities],
         abilities = TemplateAbilities(needs_tool_list=True)
         if not shows(QUESTION):
             return TemplateAbilities()
-    system, developer = said("system", "probed_system"), said("system", "probed_developer")
+    system = said("system", "probed_system")
+    developer = said("system", "probed_developer")
     abilities = replace(
         abilities,
         system=shows(system, QUESTION),
@@ -127,9 +128,13 @@ def find_abilities(render: Render, spell: Callable[[Message, TemplateAbilities],
         abilities = replace(abilities, call_ids="nine characters")
 
     for key in _REASONING_KEYS:
-        if "probed_thought" in text_of([QUESTION, calling() | {key: "probed_thought"}, _result()], TOOLS):
-            abilities = replace(abilities, reasoning_key=key)
+        abilities = replace(abilities, reasoning_key=key)
+        if "probed_thought" in text_of(
+            [QUESTION, calling() | {"reasoning_content": "probed_thought"}, _result()], TOOLS
+        ):
             break
+    else:
+        abilities = replace(abilities, reasoning_key=_REASONING_KEYS[0])
     preamble = calling(content="probed_preamble") | {"reasoning_content": "probed_thought"}
     rest = (_result(), _ANSWER, _SECOND_QUESTION)
     text = text_of([QUESTION, preamble, *rest], TOOLS)

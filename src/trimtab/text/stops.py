@@ -14,9 +14,13 @@ class Patterns(Generic[AnyStr]):
         self._sorted: list[AnyStr] = sorted(set(patterns))
         self.longest = max(map(len, self._sorted), default=0)
         self._all: set[AnyStr] = set(self._sorted)
+        self._first_characters: frozenset[str | int] = frozenset(pattern[0] for pattern in self._sorted)
         self._lengths: dict[str | int, dict[int, None]] = {}  # By last character, longest first.
         for pattern in sorted(self._sorted, key=len, reverse=True):
             self._lengths.setdefault(pattern[-1], {})[len(pattern)] = None
+
+    def may_begin_in(self, text: AnyStr) -> bool:
+        return not self._first_characters.isdisjoint(text)
 
     def matches(self, text: AnyStr, seen: int = 0) -> Iterator[tuple[int, int]]:
         """The start and end of each match that ends after `seen`: first to end first, and the longest on a tie."""
@@ -58,7 +62,7 @@ class StopMatcher:
 
     def feed(self, text: str, may_end: Callable[[str], bool] = lambda ending: True) -> str:
         """`may_end` is asked about the unreleased text that a match would leave, and can veto the match."""
-        if not self._stops.longest:
+        if not self.held and not self._stops.may_begin_in(text):
             return text
         seen = len(self.held)
         text = self.held + text
@@ -73,7 +77,8 @@ class StopMatcher:
         return text[:safe]
 
     def flush(self) -> str:
-        held, self.held = self.held, ""
+        held = self.held
+        self.held = ""
         return held
 
 

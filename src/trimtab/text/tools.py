@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from trimtab.errors import RequestError, bad_field, brief
 
-Message = dict[str, Any]
 AUTO = "auto"
 NONE = "none"
 REQUIRED = "required"
@@ -95,7 +94,3 @@ def arguments_schema(name: str, function: Mapping[str, Any]) -> dict[str, Any]:
         and not (isinstance(required, list) and any(not isinstance(key, str) or key not in listed for key in required))
     )
     return {**parameters, "type": "object", **({"additionalProperties": False} if closed else {})}
-
-
-def developer_as_system(messages: Sequence[Message]) -> list[Message]:
-    return [message | {"role": "system"} if message["role"] == "developer" else message for message in messages]

@@ -51,7 +51,8 @@ class SlotRouter:
             knobs, choice = admission.admitted(params, self._model)
         except (TrimtabError, KeyError) as error:  # It would stop the whole engine.
             _log.error("A request that no front end checked is ended: %s", error)
-            knobs, choice = Knobs(allowed_tokens=[self._model.end_token]), 0
+            knobs = Knobs(allowed_tokens=[self._model.end_token])
+            choice = 0
         if knobs.seed is None:
             knobs = knobs.replace(seed=self._seeds.getrandbits(53))
         self._host.requests[slot] = knobs, choice

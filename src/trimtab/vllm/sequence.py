@@ -80,7 +80,7 @@ class HostSequence:
         self.trail.output.append(token)
         if self.stage == REASONING and self._ends_reasoning(token):
             self._begin(ANSWER, self.trail.output)
-        self.trail.feedback.append(self._feedback().copy())
+        self.trail.feedback.append(self.sampler.feedback.copy())
 
     def accept(self, token: int) -> None:
         if self.undecided and self._model.markers and token != self._model.markers[0]:
@@ -115,9 +115,4 @@ class HostSequence:
         self._begin(self._first_stage or REASONING, [])
         for token, feedback in steps:
             self.accept(token)
-            self._feedback()[:] = self.trail.feedback[-1][:] = feedback
-
-    def _feedback(self) -> NDArray[np.float64]:
-        state = self.sampler._state
-        view: NDArray[np.float64] = state.arrays["feedback"][state.length]
-        return view
+            self.sampler.feedback[:] = self.trail.feedback[-1][:] = feedback

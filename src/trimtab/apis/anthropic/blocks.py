@@ -9,8 +9,9 @@ from typing_extensions import TypedDict
 
 from trimtab.apis.body import Json
 from trimtab.apis.rows import Several
-from trimtab.core.messages import Message, checked_messages
+from trimtab.core.messages import checked_messages
 from trimtab.errors import bad_field, brief
+from trimtab.text.messages import Message
 
 # Claude Code opens its system prompt with this block. It is for billing, and some versions change it on every request.
 _ATTRIBUTION = "x-anthropic-billing-header:"

@@ -12,8 +12,8 @@ from trimtab.apis.openai.knobs import response_format
 from trimtab.apis.prompts import ENVELOPE
 from trimtab.apis.rows import Field, Several, Unsupported, approximate, implied, impossible, only_read, same
 from trimtab.apis.values import ONE_CHOICE, ONLY_THINKING, at_most, switched_logprobs, unless_empty
-from trimtab.core.messages import Message
 from trimtab.knobs.frozen import thaw
+from trimtab.text.messages import Message
 
 PATH = "/v1/messages"
 BUDGET = "thinking.budget_tokens"

@@ -9,7 +9,6 @@ from typing_extensions import TypedDict
 
 from trimtab.apis.body import Json
 from trimtab.apis.reply import (
-    GatheringReply,
     Notes,
     Progress,
     Reply,
@@ -22,8 +21,7 @@ from trimtab.apis.reply import (
     too_long,
     traces,
 )
-from trimtab.apis.upstream import Frame
-from trimtab.core.events import Choice, Delta, Event, Result, Start
+from trimtab.core.events import Choice, Delta, Result, Start
 from trimtab.errors import TrimtabError
 
 _ERROR_TYPES = {
@@ -86,7 +84,7 @@ class AnthropicMessage(Stopped, Counted, Notes, Reports, total=False):
     content: list[ContentBlock]
 
 
-class AnthropicEvent(Frame, Counted, total=False):
+class AnthropicEvent(Counted, total=False):
     type: str
     message: Counted
     index: int
@@ -100,7 +98,7 @@ def error_shape(error: TrimtabError) -> Json:
     return {"type": "error", "error": {"type": kind, "message": message}}
 
 
-class MessageReply(GatheringReply):
+class MessageReply(Reply):
     one_choice = True
 
     def __init__(self, model: str) -> None:
@@ -128,7 +126,7 @@ class MessageReply(GatheringReply):
             **_reports(start, choice),
         }
 
-    def opening(self, start: Start) -> Iterator[str]:
+    def opening(self, numbers: range, start: Start) -> Iterator[str]:
         unfinished: AnthropicMessage = {"content": [], "stop_reason": None, "stop_sequence": None}
         message: AnthropicMessage = {**self._head, **unfinished, "usage": _usage(start, 0), **notes(start)}
         yield _event({"type": "message_start", "message": message})
@@ -186,9 +184,6 @@ class CountReply(Reply):
     def whole(self, results: Sequence[Result]) -> Json:
         warnings = {"warnings": list(results[0].warnings)} if results[0].warnings else {}
         return {"input_tokens": results[0].prompt_tokens, **warnings}
-
-    def chunks(self, index: int, event: Event) -> Iterator[str]:
-        raise AssertionError("a count is not streamed")
 
 
 def _event(event: AnthropicEvent) -> str:

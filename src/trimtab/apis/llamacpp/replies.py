@@ -6,13 +6,15 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from typing_extensions import TypedDict
+
 from trimtab.apis.body import Json
 from trimtab.apis.llamacpp.knobs import COMPLETION
 from trimtab.apis.openai.replies import error_shape as openai_error
 from trimtab.apis.reply import (
-    GatheringReply,
     Notes,
     Progress,
+    Reply,
     ScoredToken,
     Traced,
     all_tokens,
@@ -23,7 +25,6 @@ from trimtab.apis.reply import (
     traces,
 )
 from trimtab.apis.route import ServedModel
-from trimtab.apis.upstream import Frame
 from trimtab.apis.writing import write_knobs
 from trimtab.core.events import UNKNOWN_ID, Choice, Delta, Result, Start, Token
 from trimtab.errors import ContextLengthError, TrimtabError
@@ -32,7 +33,7 @@ from trimtab.knobs import Knobs
 _STOP_TYPES = {"stop_string": "word", "length": "limit", "indent": "limit", "time": "limit"}
 
 
-class LlamaCppChunk(Frame, total=False):
+class LlamaCppChunk(TypedDict, total=False):
     """All that a gateway reads of one."""
 
     content: str
@@ -71,7 +72,7 @@ def settings(knobs: Knobs) -> Json:
     return {name: value for name, value in fields.items() if name == "samplers" or isinstance(value, int | float)}
 
 
-class LlamaCppReply(GatheringReply):
+class LlamaCppReply(Reply):
     """`fields` are the paths of the only fields that the client wants."""
 
     def __init__(self, served: ServedModel, *, return_tokens: bool, fields: Sequence[str]) -> None:

@@ -154,7 +154,7 @@ _COMPLETION = Route(
     "Continue text, as llama.cpp does",
     body=CompletionBody,
     dialect=COMPLETION,
-    reply=LlamaCppMessage,
+    reply=LlamaCppMessage | list[LlamaCppMessage],
 )
 ROUTES = (
     _COMPLETION,

@@ -1,4 +1,4 @@
-"""llama.cpp's server as an upstream: its own routes for text and infill, and OpenAI's for a chat."""
+"""llama.cpp's server as an upstream: its own routes for text and infill, and OpenAI's for a chat and for embeddings."""
 
 from __future__ import annotations
 
@@ -10,20 +10,18 @@ from typing_extensions import TypedDict
 from trimtab.apis.llamacpp.replies import LlamaCppChunk
 from trimtab.apis.openai.knobs import CHAT_PATH
 from trimtab.apis.openai.routes import MODELS_PATH
-from trimtab.apis.openai.upstream import ModelList, read_chunk
+from trimtab.apis.openai.upstream import ModelList, OpenAI, read_chunk
 from trimtab.apis.reply import token_of
 from trimtab.apis.upstream import (
     Ending,
-    Frame,
-    Outgoing,
-    Piece,
-    Remote,
-    Upstream,
+    UpstreamEvent,
+    UpstreamModel,
     broken,
     choose_model,
     ending_of,
     parse,
 )
+from trimtab.apis.writing import Translation
 from trimtab.core.events import Token
 from trimtab.core.request import Chat, Request
 from trimtab.engines.protocol import ModelInfo
@@ -35,22 +33,24 @@ class _SlotSettings(TypedDict, total=False):
     n_ctx: int | None
 
 
-class _TemplateAbilities(TypedDict, total=False):
+class _TemplateCapabilities(TypedDict, total=False):
     supports_tools: bool
 
 
-class _Props(Frame, total=False):
+class _Props(TypedDict, total=False):
     default_generation_settings: _SlotSettings
     total_slots: int | None
     chat_template: str | None
-    chat_template_caps: _TemplateAbilities
+    chat_template_caps: _TemplateCapabilities
 
 
-class LlamaCpp(Upstream):
+class LlamaCpp(OpenAI):
     health_path = "/health"
+    most_stops = 0
+    may_refuse = ()
     continues_unasked = True
 
-    async def describe(self, model: str | None) -> Remote:
+    async def describe(self, model: str | None) -> UpstreamModel:
         props = await self._fetch(_Props, "/props")
         listed = (await self._fetch(ModelList, MODELS_PATH)).get("data") or []
         if len(listed) == 1:  # With a single model, it answers to any name.
@@ -59,7 +59,7 @@ class LlamaCpp(Upstream):
         else:
             name = choose_model(model, [entry["id"] for entry in listed])
             vocab_size = None
-        return Remote(
+        return UpstreamModel(
             name,
             context=props.get("default_generation_settings", {}).get("n_ctx") or None,
             slots=props.get("total_slots"),
@@ -68,7 +68,7 @@ class LlamaCpp(Upstream):
             info=ModelInfo(chat_template=props.get("chat_template")),
         )
 
-    def write(self, request: Request, remote: Remote, markers: Sequence[str]) -> Outgoing:
+    def write(self, request: Request, remote: UpstreamModel, markers: Sequence[str]) -> Translation:
         chat = request.prompt
         if isinstance(chat, Chat) and chat.tools and chat.tools.only:  # It cannot be told which, so it is shown one.
             shown = tuple(tool for tool in chat.tools.tools if tool["function"]["name"] == chat.tools.only)
@@ -76,17 +76,17 @@ class LlamaCpp(Upstream):
         outgoing = self._translated(request, remote)
         if not request.reuse_cache:
             outgoing.body["cache_prompt"] = False
-        if outgoing.path == CHAT_PATH:
-            outgoing.body |= {"stream_options": {"include_usage": True}, "timings_per_token": True}
+        if outgoing.route == CHAT_PATH:
+            outgoing.body.update({"stream_options": {"include_usage": True}, "timings_per_token": True})
         elif markers:
             outgoing.body["preserved_tokens"] = list(markers)
         return outgoing
 
-    def read(self, outgoing: Outgoing, payload: bytes) -> Piece:
-        if outgoing.path == CHAT_PATH:
+    def read(self, outgoing: Translation, payload: bytes) -> UpstreamEvent:
+        if outgoing.route == CHAT_PATH:
             return read_chunk(payload)
         chunk = parse(LlamaCppChunk, payload)
-        piece = Piece(chunk.get("content", ""))
+        piece = UpstreamEvent(chunk.get("content", ""))
         piece.prompt_tokens = chunk.get("tokens_evaluated", 0)
         piece.output_tokens = chunk.get("tokens_predicted", 0)
         if chunk.get("stop"):

@@ -11,8 +11,9 @@ import json
 from collections.abc import Sequence
 
 from trimtab.apis.reply import compact, encoded
-from trimtab.core.messages import Message, checked_messages
+from trimtab.core.messages import checked_messages
 from trimtab.errors import bad_field
+from trimtab.text.messages import Message
 
 _VERSION_1 = 2**30 + 1  # Past any token id.
 _WIDTH = 3

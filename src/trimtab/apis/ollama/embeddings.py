@@ -36,7 +36,6 @@ class Embedded(TypedDict, total=False):
     embeddings: list[list[float]]
     prompt_eval_count: int
     total_duration: int  # Nanoseconds.
-    error: Any
 
 
 def _embed(body: Body, served: ServedModel) -> EmbeddingCall | Json:

@@ -12,7 +12,7 @@ from trimtab.apis.llamacpp import knobs as llamacpp
 from trimtab.apis.llamacpp.samplers import settle
 from trimtab.apis.rows import Field, Several, alias, approximate, implied, same
 from trimtab.apis.values import ANY_OBJECT, ONE_CHOICE, ONLY_TEXT, ONLY_THINKING, read_length, switched_logprobs, whole
-from trimtab.core.messages import Message
+from trimtab.text.messages import Message
 
 # Its names for a message's fields, and the chat templates'.
 MESSAGE_KEYS = {"thinking": "reasoning_content", "tool_name": "name"}

@@ -10,9 +10,9 @@ from typing_extensions import TypedDict
 from trimtab.apis.body import Json
 from trimtab.apis.ollama.context import write_context
 from trimtab.apis.reply import (
-    GatheringReply,
     Notes,
     Progress,
+    Reply,
     ScoredToken,
     Traced,
     arguments_of,
@@ -23,10 +23,9 @@ from trimtab.apis.reply import (
     too_long,
     traces,
 )
-from trimtab.apis.upstream import Frame
 from trimtab.core.events import Choice, Delta, Result, Start
-from trimtab.core.messages import Message
 from trimtab.errors import TrimtabError
+from trimtab.text.messages import Message
 
 
 class OllamaFunction(TypedDict, total=False):
@@ -47,7 +46,7 @@ class OllamaAnswer(TypedDict, total=False):
     tool_calls: list[OllamaCall] | None
 
 
-class OllamaChunk(Frame, total=False):
+class OllamaChunk(TypedDict, total=False):
     """All that a gateway reads of one. A chat's has `message`, and any other `response`."""
 
     response: str
@@ -75,7 +74,7 @@ def error_shape(error: TrimtabError) -> Json:
     return {"error": too_long(error, words, words)}
 
 
-class OllamaReply(GatheringReply):
+class OllamaReply(Reply):
     """`turns` are the conversation that /api/generate's `context` carries on, where there is one."""
 
     stream_type = "application/x-ndjson"
@@ -151,7 +150,7 @@ class OllamaReply(GatheringReply):
     def _context(self, choice: Choice) -> OllamaLine:
         if self._chat:
             return {}
-        answer = {"role": "assistant", "content": choice.text}
+        answer: Message = {"role": "assistant", "content": choice.text}
         return {"context": write_context([*self._turns, answer]) if self._turns else []}
 
 

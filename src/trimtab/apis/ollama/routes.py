@@ -16,10 +16,11 @@ from trimtab.apis.openai.routes import FunctionTool, PastCall, TextPart, ends_wi
 from trimtab.apis.reply import compact, timestamp
 from trimtab.apis.route import Call, Route, ServedModel
 from trimtab.apis.writing import write_knobs
-from trimtab.core.messages import Message, checked_messages
+from trimtab.core.messages import checked_messages
 from trimtab.core.request import Chat, Prompt
 from trimtab.errors import bad_field
 from trimtab.text.infill.prompt import Infill
+from trimtab.text.messages import Message
 from trimtab.text.tools import Toolset
 
 _VERSION = "0.24.0"  # Clients look at it to decide which of the API's features to use.

@@ -9,22 +9,23 @@ from typing import Required
 
 from typing_extensions import TypedDict
 
+from trimtab.apis.body import Json
+from trimtab.apis.ollama.embeddings import EMBED_PATH, Embedded
 from trimtab.apis.ollama.replies import OllamaCall, OllamaChunk
 from trimtab.apis.reply import compact, token_of
 from trimtab.apis.upstream import (
     NOT_FOUND,
     Ending,
-    Frame,
-    Outgoing,
-    Piece,
-    Remote,
     Upstream,
+    UpstreamEvent,
+    UpstreamModel,
     broken,
     choose_model,
     ending_of,
     parse,
 )
-from trimtab.apis.writing import Loss
+from trimtab.apis.writing import Loss, Translation
+from trimtab.core.embeddings import EmbeddingRequest
 from trimtab.core.request import Request
 from trimtab.engines.protocol import ModelInfo
 from trimtab.errors import UpstreamError
@@ -38,7 +39,7 @@ class _Tag(TypedDict, total=False):
     context_length: int | None
 
 
-class _Tags(Frame, total=False):
+class _Tags(TypedDict, total=False):
     models: list[_Tag] | None
 
 
@@ -47,7 +48,7 @@ class _ModelDetails(TypedDict, total=False):
     quantization_level: str
 
 
-class _Shown(Frame, total=False):
+class _Shown(TypedDict, total=False):
     parameters: str
     capabilities: list[str] | None
     details: _ModelDetails
@@ -58,7 +59,7 @@ class Ollama(Upstream):
     forces_calls = False
     continues_unasked = True
 
-    async def describe(self, model: str | None) -> Remote:
+    async def describe(self, model: str | None) -> UpstreamModel:
         listed = (await self._fetch(_Tags, "/api/tags")).get("models")
         if listed == []:
             raise UpstreamError("the upstream has no model yet", NOT_FOUND)
@@ -71,7 +72,7 @@ class Ollama(Upstream):
         own = re.search(r"^num_ctx +(\d{1,9})$", shown.get("parameters", ""), re.MULTILINE)
         capabilities = shown.get("capabilities")
         details = shown.get("details", {})
-        return Remote(
+        return UpstreamModel(
             model or tagged,
             context=int(own[1]) if own else contexts.get(tagged or ""),
             knows_tools=capabilities is None or "tools" in capabilities,
@@ -79,20 +80,20 @@ class Ollama(Upstream):
             info=ModelInfo(details.get("family", ""), quantization=details.get("quantization_level", "")),
         )
 
-    def write(self, request: Request, remote: Remote, markers: Sequence[str]) -> Outgoing:
+    def write(self, request: Request, remote: UpstreamModel, markers: Sequence[str]) -> Translation:
         outgoing = self._translated(request, remote)
         if outgoing.body.get("prompt") == "":
-            outgoing.losses.append(Loss("suffix", "impossible", "Ollama cannot fill in after an empty prefix"))
+            outgoing = outgoing.losing(Loss("suffix", "impossible", "Ollama cannot fill in after an empty prefix"))
         if outgoing.body.get("think") and not remote.may_reason:  # It would refuse the request.
             del outgoing.body["think"]
-            outgoing.losses.append(Loss("thinking", "approximate", "Ollama's model does not reason"))
+            outgoing = outgoing.losing(Loss("thinking", "approximate", "Ollama's model does not reason"))
         # Otherwise it drops the start of a long prompt, and does not say so.
-        outgoing.body |= {"truncate": False, "shift": False}
+        outgoing.body.update({"truncate": False, "shift": False})
         return outgoing
 
-    def read(self, outgoing: Outgoing, payload: bytes) -> Piece:
+    def read(self, outgoing: Translation, payload: bytes) -> UpstreamEvent:
         chunk = parse(OllamaChunk, payload)
-        piece = Piece(chunk.get("response", ""), tokens=list(map(token_of, chunk.get("logprobs") or ())))
+        piece = UpstreamEvent(chunk.get("response", ""), tokens=list(map(token_of, chunk.get("logprobs") or ())))
         if message := chunk.get("message"):
             piece.text = message.get("content", "")
             piece.reasoning = message.get("thinking", "")
@@ -106,10 +107,18 @@ class Ollama(Upstream):
             piece.output_tokens = chunk.get("eval_count", 0)
         return piece
 
-    async def count_prompt(self, outgoing: Outgoing) -> int:
+    def write_embedding(self, request: EmbeddingRequest) -> tuple[str, Json]:
+        """By its own route, which alone can be told not to truncate."""
+        return EMBED_PATH, {"input": list(request.texts), "truncate": request.truncate}
+
+    def read_embedding(self, payload: bytes) -> tuple[Sequence[list[float] | str], int]:
+        reply = parse(Embedded, payload)
+        return reply.get("embeddings", ()), reply.get("prompt_eval_count", 0)
+
+    async def count_prompt(self, outgoing: Translation) -> int:
         """It has no route that tokenizes; but the prompt is in its cache, so one more token costs little."""
         body = outgoing.body | {"stream": False, "options": outgoing.body["options"] | {"num_predict": 1}}
-        return (await self._fetch(OllamaChunk, outgoing.path, body)).get("prompt_eval_count", 0)
+        return (await self._fetch(OllamaChunk, str(outgoing.route), body)).get("prompt_eval_count", 0)
 
 
 def _read_call(call: OllamaCall) -> CallDelta:

@@ -38,7 +38,7 @@ class _Embedding(TypedDict, total=False):
     embedding: Required[list[float] | str]
 
 
-class _Usage(TypedDict, total=False):
+class _EmbeddingUsage(TypedDict, total=False):
     prompt_tokens: int
     total_tokens: int
 
@@ -47,8 +47,7 @@ class EmbeddingList(TypedDict, total=False):
     object: str
     model: str
     data: list[_Embedding]
-    usage: _Usage | None
-    error: Any
+    usage: _EmbeddingUsage | None
 
 
 def texts_in(given: str | list[Any], served: ServedModel) -> list[str]:

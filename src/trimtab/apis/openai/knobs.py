@@ -31,7 +31,8 @@ from trimtab.apis.values import (
 from trimtab.knobs import KNOBS, Knobs
 from trimtab.knobs.frozen import thaw
 
-CHAT_PATH, COMPLETIONS_PATH = "/v1/chat/completions", "/v1/completions"
+CHAT_PATH = "/v1/chat/completions"
+COMPLETIONS_PATH = "/v1/completions"
 COMPLETION_TOKENS = 16
 _MOST_BIAS = 100  # Its negative bans.
 _STRUCTURED = {

@@ -13,6 +13,7 @@ from trimtab.apis.body import Json
 from trimtab.apis.reply import (
     Logprob,
     Notes,
+    Progress,
     Reply,
     ScoredToken,
     Traced,
@@ -26,8 +27,7 @@ from trimtab.apis.reply import (
     trace_entry,
     traces,
 )
-from trimtab.apis.upstream import Frame
-from trimtab.core.events import Choice, Delta, Event, Finish, Result, Start, Token
+from trimtab.core.events import Choice, Delta, Finish, Result, Start, Token
 from trimtab.errors import TrimtabError
 from trimtab.text.tool_calls import CallDelta
 
@@ -104,7 +104,7 @@ class RunningCounts(TypedDict, total=False):
     predicted_n: int
 
 
-class CompletionChunk(Frame, total=False):
+class CompletionChunk(TypedDict, total=False):
     """All that a gateway reads of one."""
 
     choices: list[ReplyChoice] | None
@@ -146,32 +146,33 @@ def usage(starts: Collection[Start], finishes: Sequence[Finish]) -> Usage:
 
 
 class _ChoicesReply(Reply):
-    """Choices are numbered through all prompts: the first prompt's n, then the second's."""
+    """What a chat's reply shares with a completion's: all but the fields of a choice."""
 
+    sums_up = False
     prefix: str
     whole_object: str
     chunk_object: str
 
     def __init__(self, model: str, *, include_usage: bool = False, usage_at_finish: bool = False) -> None:
         """`include_usage` adds a chunk without choices, which Mistral's clients cannot take."""
+        super().__init__()
         self.id = identity = f"{self.prefix}-{secrets.token_hex(12)}"
         self._head: Completion = {"id": identity, "created": int(time.time()), "model": model}
         self._include_usage = include_usage
         self._usage_at_finish = usage_at_finish
-        self._starts: dict[int, Start] = {}
         self._finishes: list[Finish] = []
 
     @abstractmethod
     def _whole_choice(self, index: int, start: Start, choice: Choice) -> ReplyChoice: ...
 
     @abstractmethod
-    def _opening(self, index: int, start: Start) -> ReplyChoice: ...
+    def _first_choice(self, index: int, start: Start) -> ReplyChoice: ...
 
     @abstractmethod
-    def _more(self, index: int, start: Start, delta: Delta) -> ReplyChoice: ...
+    def _next_choice(self, index: int, start: Start, delta: Delta) -> ReplyChoice: ...
 
-    def _closing(self, index: int, start: Start, finish: Finish) -> ReplyChoice:
-        return self._more(index, start, Delta(finish.choice))
+    def _last_choice(self, index: int, start: Start, finish: Finish) -> ReplyChoice:
+        return self._next_choice(index, start, Delta(finish.choice))
 
     def whole(self, results: Sequence[Result]) -> Completion:
         choices = []
@@ -184,25 +185,23 @@ class _ChoicesReply(Reply):
         totals = usage(starts, [choice.finish for result in results for choice in result.choices])
         return {**self._head, "object": self.whole_object, "choices": choices, "usage": totals, **notes(*starts)}
 
-    def chunks(self, index: int, event: Event) -> Iterator[str]:
-        if isinstance(event, Start):
-            self._starts[index] = event
-            if event.fingerprint:  # In every chunk, since clients keep that of the last.
-                self._head["system_fingerprint"] = event.fingerprint
-            for number in range(index * event.knobs.n, (index + 1) * event.knobs.n):
-                opening: Completion = {"choices": [_choice(number, self._opening(number, event))]}
-                yield self._chunk({**opening, **notes(event)})
-            return
-        start = self._starts[index]
-        number = index * start.knobs.n + event.choice
-        if isinstance(event, Delta):
-            yield self._chunk({"choices": [_choice(number, self._more(number, start, event), event.tokens)]})
-            return
-        self._finishes.append(event)
-        self._starts[index] = event.start or start
-        closing = _choice(number, self._closing(number, start, event), finish=event)
-        if start.knobs.trace and event.drafts.drafted:  # Only then, since the counts depend on the clock.
-            closing["drafts"] = {"drafted": event.drafts.drafted, "accepted": event.drafts.accepted}
+    def opening(self, numbers: range, start: Start) -> Iterator[str]:
+        if start.fingerprint:  # In every chunk, since clients keep that of the last.
+            self._head["system_fingerprint"] = start.fingerprint
+        for number in numbers:
+            first: Completion = {"choices": [_choice(number, self._first_choice(number, start))]}
+            yield self._chunk({**first, **notes(start)})
+
+    def more(self, progress: Progress, delta: Delta) -> Iterator[str]:
+        fields = self._next_choice(progress.number, progress.start, delta)
+        yield self._chunk({"choices": [_choice(progress.number, fields, delta.tokens)]})
+
+    def closing(self, number: int, start: Start, choice: Choice) -> Iterator[str]:
+        finish = choice.finish
+        self._finishes.append(finish)
+        closing = _choice(number, self._last_choice(number, start, finish), finish=finish)
+        if start.knobs.trace and finish.drafts.drafted:  # Only then, since the counts depend on the clock.
+            closing["drafts"] = {"drafted": finish.drafts.drafted, "accepted": finish.drafts.accepted}
         chunk: Completion = {"choices": [closing]}
         if self._usage_at_finish:
             chunk["usage"] = usage(self._starts.values(), self._finishes)
@@ -236,10 +235,10 @@ class ChatReply(_ChoicesReply):
         message: ReplyMessage = {"role": "assistant", **_message(content, choice.reasoning, calls)}
         return {"message": message, "logprobs": _chat_logprobs(start, choice.tokens)}
 
-    def _opening(self, index: int, start: Start) -> ReplyChoice:
+    def _first_choice(self, index: int, start: Start) -> ReplyChoice:
         return {"delta": {"role": "assistant", "content": ""}}
 
-    def _more(self, index: int, start: Start, delta: Delta) -> ReplyChoice:
+    def _next_choice(self, index: int, start: Start, delta: Delta) -> ReplyChoice:
         # Every chunk has a string as content, without which some editors' clients crash.
         message = _message(delta.text, delta.reasoning, list(map(_call_piece, delta.calls)))
         return {"delta": message, "logprobs": _chat_logprobs(start, delta.tokens) if delta.tokens else None}
@@ -270,7 +269,8 @@ def _chat_logprobs(start: Start, tokens: Sequence[Token]) -> ChoiceLogprobs | No
 
 class CompletionReply(_ChoicesReply):
     prefix = "cmpl"
-    whole_object = chunk_object = "text_completion"
+    whole_object = "text_completion"
+    chunk_object = "text_completion"
 
     def __init__(self, model: str, *, include_usage: bool = False) -> None:
         super().__init__(model, include_usage=include_usage)
@@ -282,13 +282,13 @@ class CompletionReply(_ChoicesReply):
         tokens = (*start.prompt, *all_tokens(choice)) if start.prompt else choice.tokens
         return self._text(index, start, start.prompt_text + choice.text, tokens)
 
-    def _opening(self, index: int, start: Start) -> ReplyChoice:
+    def _first_choice(self, index: int, start: Start) -> ReplyChoice:
         return self._text(index, start, start.prompt_text, start.prompt)
 
-    def _more(self, index: int, start: Start, delta: Delta) -> ReplyChoice:
+    def _next_choice(self, index: int, start: Start, delta: Delta) -> ReplyChoice:
         return self._text(index, start, delta.text, delta.tokens)
 
-    def _closing(self, index: int, start: Start, finish: Finish) -> ReplyChoice:
+    def _last_choice(self, index: int, start: Start, finish: Finish) -> ReplyChoice:
         ending = finish.last_token
         if start.prompt and ending and ending is not self._latest.get(index):
             return self._text(index, start, "", [ending])

@@ -16,10 +16,11 @@ from trimtab.apis.openai.replies import ChatReply, Completion, CompletionReply, 
 from trimtab.apis.reply import timestamp
 from trimtab.apis.route import Call, Route, ServedModel
 from trimtab.apis.tools import OfferedTools
-from trimtab.core.messages import Message, checked_messages
+from trimtab.core.messages import checked_messages
 from trimtab.core.request import Chat, Prompt
 from trimtab.errors import RequestError, bad_field, brief
 from trimtab.text.infill.prompt import Infill
+from trimtab.text.messages import Message
 from trimtab.text.tools import Toolset
 
 MODELS_PATH = "/v1/models"
@@ -300,18 +301,17 @@ def _model_entry(served: ServedModel) -> Json:
 CHAT_ROUTE = Route(
     "POST", CHAT_PATH, chat, error_shape, "Reply to a conversation", body=ChatBody, dialect=CHAT, reply=Completion
 )
+COMPLETIONS_ROUTE = replace(
+    CHAT_ROUTE,
+    path=COMPLETIONS_PATH,
+    handle=completions,
+    summary="Continue text, or fill in before a suffix",
+    body=CompletionsBody,
+    dialect=COMPLETIONS,
+)
 ROUTES = (
     CHAT_ROUTE,
-    Route(
-        "POST",
-        COMPLETIONS_PATH,
-        completions,
-        error_shape,
-        "Continue text, or fill in before a suffix",
-        body=CompletionsBody,
-        dialect=COMPLETIONS,
-        reply=Completion,
-    ),
+    COMPLETIONS_ROUTE,
     Route("GET", MODELS_PATH, _models, error_shape, "The models that are served", needs_model=False),
     Route("GET", MODELS_PATH + "/{model}", _model, error_shape, "One of the models", needs_model=False),
 )

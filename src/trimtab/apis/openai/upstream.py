@@ -9,22 +9,24 @@ from typing import ClassVar, Required
 
 from typing_extensions import TypedDict
 
+from trimtab.apis.body import Json
+from trimtab.apis.openai.embeddings import EMBEDDINGS_PATH, EmbeddingList
 from trimtab.apis.openai.knobs import CHAT_PATH, COMPLETIONS_PATH
 from trimtab.apis.openai.replies import CallPiece, ChoiceLogprobs, CompletionChunk, ReplyChoice
 from trimtab.apis.openai.routes import MODELS_PATH
 from trimtab.apis.reply import token_of
 from trimtab.apis.upstream import (
     Ending,
-    Frame,
-    Outgoing,
-    Piece,
-    Remote,
     Upstream,
+    UpstreamEvent,
+    UpstreamModel,
     choose_model,
     ending_of,
     parse,
     with_limit,
 )
+from trimtab.apis.writing import Translation
+from trimtab.core.embeddings import EmbeddingRequest
 from trimtab.core.events import UNKNOWN_ID, Token
 from trimtab.core.request import Chat, Request
 from trimtab.text.infill.prompt import Infill
@@ -52,7 +54,7 @@ class ListedModel(TypedDict, total=False):
     meta: _ModelMeta | None
 
 
-class ModelList(Frame, total=False):
+class ModelList(TypedDict, total=False):
     data: list[ListedModel] | None
 
 
@@ -61,17 +63,17 @@ class OpenAI(Upstream):
     most_stops = 4  # It bills by a count that comes only at the end, so its stream is better not left.
     may_refuse: ClassVar[tuple[str, ...]] = ("seed", "stop", "temperature", "top_p")
 
-    async def describe(self, model: str | None) -> Remote:
+    async def describe(self, model: str | None) -> UpstreamModel:
         listed = (await self._fetch(ModelList, MODELS_PATH)).get("data") or []
         name = self._choose(model, listed)
         contexts = {entry["id"]: entry.get("max_model_len") for entry in listed}
-        return Remote(name, contexts.get(name or ""))
+        return UpstreamModel(name, contexts.get(name or ""))
 
     def _choose(self, model: str | None, listed: Sequence[ListedModel]) -> str | None:
         """A hosted API answers to more names than it lists."""
         return model or choose_model(None, [entry["id"] for entry in listed])
 
-    def write(self, request: Request, remote: Remote, markers: Sequence[str]) -> Outgoing:
+    def write(self, request: Request, remote: UpstreamModel, markers: Sequence[str]) -> Translation:
         prompt = request.prompt
         if not isinstance(prompt, Chat) and remote.context and not request.knobs.max_output_tokens:
             # This route cannot be told "no limit", and may refuse one past the context.
@@ -80,8 +82,16 @@ class OpenAI(Upstream):
         outgoing.body["stream_options"] = {"include_usage": True}
         return outgoing
 
-    def read(self, outgoing: Outgoing, payload: bytes) -> Piece:
+    def read(self, outgoing: Translation, payload: bytes) -> UpstreamEvent:
         return read_chunk(payload)
+
+    def write_embedding(self, request: EmbeddingRequest) -> tuple[str, Json]:
+        return EMBEDDINGS_PATH, {"input": list(request.texts), "encoding_format": "base64"}
+
+    def read_embedding(self, payload: bytes) -> tuple[Sequence[list[float] | str], int]:
+        reply = parse(EmbeddingList, payload)
+        entries = sorted(reply.get("data", ()), key=lambda entry: entry["index"])
+        return [entry["embedding"] for entry in entries], (reply.get("usage") or {}).get("prompt_tokens", 0)
 
 
 def _most_tokens(prompt: str | Sequence[int] | Infill) -> int:
@@ -90,12 +100,12 @@ def _most_tokens(prompt: str | Sequence[int] | Infill) -> int:
     return len(prompt.encode(errors="replace") if isinstance(prompt, str) else prompt) + _ADDED_TOKENS
 
 
-def read_chunk(payload: bytes) -> Piece:
+def read_chunk(payload: bytes) -> UpstreamEvent:
     if payload == b"[DONE]":
-        return Piece(closes=True)
+        return UpstreamEvent(closes=True)
     chunk = parse(CompletionChunk, payload)
     choices = chunk.get("choices")
-    piece = _read_choice(choices[0]) if choices else Piece()
+    piece = _read_choice(choices[0]) if choices else UpstreamEvent()
     if usage := chunk.get("usage"):
         piece.prompt_tokens = usage.get("prompt_tokens") or 0
         piece.output_tokens = usage.get("completion_tokens") or 0
@@ -108,8 +118,8 @@ def read_chunk(payload: bytes) -> Piece:
     return piece
 
 
-def _read_choice(choice: ReplyChoice) -> Piece:
-    piece = Piece(choice.get("text") or "", ending=ending_of(choice.get("finish_reason"), _ENDINGS))
+def _read_choice(choice: ReplyChoice) -> UpstreamEvent:
+    piece = UpstreamEvent(choice.get("text") or "", ending=ending_of(choice.get("finish_reason"), _ENDINGS))
     if piece.ending:
         causes = (choice.get("stop_reason"), choice.get("matched_stop"))
         piece.last_id = next((cause for cause in causes if isinstance(cause, int)), None)

@@ -10,7 +10,7 @@ from trimtab.apis.body import NOT_EMPTY, Body, GeneratingBody, TokenIds, at_leas
 from trimtab.apis.openai import routes as openai
 from trimtab.apis.route import Call, Route, ServedModel
 from trimtab.apis.sglang.knobs import COMPLETIONS, GENERATE
-from trimtab.apis.sglang.replies import SGLangReply, error_shape
+from trimtab.apis.sglang.replies import SGLangOutput, SGLangReply, error_shape
 from trimtab.core.request import Prompt, Request
 from trimtab.errors import RequestError, bad_field
 
@@ -64,5 +64,15 @@ def completions(body: Body, served: ServedModel) -> Call:
     return openai.completions(Body(fields), served, COMPLETIONS)
 
 
-_SUMMARY = "Continue text, as SGLang does"
-ROUTES = (Route("POST", "/generate", generate, error_shape, _SUMMARY, body=SGLangBody, dialect=GENERATE),)
+ROUTES = (
+    Route(
+        "POST",
+        "/generate",
+        generate,
+        error_shape,
+        "Continue text, as SGLang does",
+        body=SGLangBody,
+        dialect=GENERATE,
+        reply=SGLangOutput | list[SGLangOutput],
+    ),
+)

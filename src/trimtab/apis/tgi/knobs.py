@@ -27,10 +27,10 @@ from trimtab.apis.values import (
     unless_empty,
     unsigned,
 )
-from trimtab.core.messages import Message
 from trimtab.knobs import Knobs
 from trimtab.knobs.frozen import thaw
 from trimtab.knobs.steps import PENALTY_STEPS
+from trimtab.text.messages import Message
 
 _DEFAULTS = Knobs(include_stop=True, count_prompt=True)
 _CALLS_LOST = approximate(

@@ -10,10 +10,10 @@ from typing_extensions import TypedDict
 
 from trimtab.apis.body import Json
 from trimtab.apis.reply import (
-    GatheringReply,
     Logprob,
     Notes,
     Progress,
+    Reply,
     Traced,
     all_tokens,
     finite,
@@ -22,7 +22,6 @@ from trimtab.apis.reply import (
     too_long,
     traces,
 )
-from trimtab.apis.upstream import Frame
 from trimtab.apis.values import unsigned
 from trimtab.core.events import UNKNOWN_ID, Choice, Delta, Result, Start, Token
 from trimtab.errors import TrimtabError
@@ -48,7 +47,7 @@ class TgiDetails(TypedDict, total=False):
     top_tokens: list[list[TgiToken]]
 
 
-class TgiChunk(Frame, total=False):
+class TgiChunk(TypedDict, total=False):
     """All that a gateway reads of one."""
 
     token: TgiToken | None
@@ -62,7 +61,9 @@ class TgiMessage(TgiChunk, Notes, Traced, total=False):
 
 
 def error_shape(error: TrimtabError) -> Json:
-    kind = "overloaded" if error.status in (429, 503) else "validation" if error.status < 500 else "generation"
+    kind = "validation" if error.status < 500 else "generation"
+    if error.status in (429, 503):
+        kind = "overloaded"
     message = too_long(
         error, "`inputs` must have less than {context} tokens. Given: {tokens}", "`inputs` must have less tokens"
     )
@@ -70,7 +71,7 @@ def error_shape(error: TrimtabError) -> Json:
 
 
 @dataclass
-class TgiReply(GatheringReply):
+class TgiReply(Reply):
     """`opening_text` goes before the generated text. `listed` puts the whole reply in a list, as `POST /` does."""
 
     details: bool

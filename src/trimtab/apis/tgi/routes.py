@@ -80,7 +80,14 @@ def _info(body: Body, served: ServedModel) -> Json:
 
 
 _ROOT = Route(
-    "POST", "/", generate, error_shape, "Continue text, as TGI does", body=TgiBody, dialect=GENERATE, reply=TgiMessage
+    "POST",
+    "/",
+    generate,
+    error_shape,
+    "Continue text, as TGI does",
+    body=TgiBody,
+    dialect=GENERATE,
+    reply=TgiMessage | list[TgiMessage],
 )
 ROUTES = (
     _ROOT,

@@ -7,23 +7,26 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from typing_extensions import TypedDict
+
 from trimtab.apis.openai.knobs import CHAT_PATH
 from trimtab.apis.openai.upstream import read_chunk
 from trimtab.apis.tgi.replies import TgiChunk, TgiToken
-from trimtab.apis.upstream import Ending, Frame, Outgoing, Piece, Remote, Upstream, ending_of, parse
+from trimtab.apis.upstream import Ending, Upstream, UpstreamEvent, UpstreamModel, ending_of, parse
+from trimtab.apis.writing import Translation
 from trimtab.core.events import Token
 from trimtab.core.request import Request
 
 _ENDINGS: dict[str, Ending] = {"eos_token": "end_token", "stop_sequence": "stop_string", "length": "length"}
 
 
-class _Info(Frame, total=False):
+class _Info(TypedDict, total=False):
     model_id: str | None
     max_total_tokens: int | None
     max_concurrent_requests: int | None
 
 
-class _ChatTokens(Frame, total=False):
+class _ChatTokens(TypedDict, total=False):
     tokenize_response: list[Any]
 
 
@@ -32,26 +35,28 @@ class TGI(Upstream):
     continues_unasked = True
     refuses_long_limits = True
 
-    async def describe(self, model: str | None) -> Remote:
+    async def describe(self, model: str | None) -> UpstreamModel:
         info = await self._fetch(_Info, "/info")
-        return Remote(model or info.get("model_id"), info.get("max_total_tokens"), info.get("max_concurrent_requests"))
+        return UpstreamModel(
+            model or info.get("model_id"), info.get("max_total_tokens"), info.get("max_concurrent_requests")
+        )
 
-    def write(self, request: Request, remote: Remote, markers: Sequence[str]) -> Outgoing:
+    def write(self, request: Request, remote: UpstreamModel, markers: Sequence[str]) -> Translation:
         outgoing = self._translated(request, remote)
-        if outgoing.path == CHAT_PATH:
-            outgoing.body |= {"stream_options": {"include_usage": True}}
+        if outgoing.route == CHAT_PATH:
+            outgoing.body.update({"stream_options": {"include_usage": True}})
         else:
             outgoing.body.setdefault("parameters", {})["details"] = True
         return outgoing
 
-    def read(self, outgoing: Outgoing, payload: bytes) -> Piece:
-        if outgoing.path == CHAT_PATH:
+    def read(self, outgoing: Translation, payload: bytes) -> UpstreamEvent:
+        if outgoing.route == CHAT_PATH:
             piece = read_chunk(payload)
             # After a tool call no chunk has a finish reason, and only the usage shows that the reply is complete.
             only_usage = piece.output_tokens and not (piece.text or piece.calls or piece.ending)
             return replace(piece, ending="end_token") if only_usage else piece
         chunk = parse(TgiChunk, payload)
-        piece = Piece()
+        piece = UpstreamEvent()
         if details := chunk.get("details"):
             piece.closes = True
             piece.ending = ending_of(details["finish_reason"], _ENDINGS)
@@ -63,8 +68,8 @@ class TGI(Upstream):
             piece.text = "" if token.special or piece.ending == "end_token" else written["text"]
         return piece
 
-    async def count_prompt(self, outgoing: Outgoing) -> int:
-        if outgoing.path == CHAT_PATH:
+    async def count_prompt(self, outgoing: Translation) -> int:
+        if outgoing.route == CHAT_PATH:
             return len((await self._fetch(_ChatTokens, "/chat_tokenize", outgoing.body)).get("tokenize_response", ()))
         return len(await self._fetch(list, "/tokenize", outgoing.body))
 

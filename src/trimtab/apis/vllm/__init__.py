@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Required
+from typing import Any, Required
 
 from trimtab.apis.api import Api
 from trimtab.apis.body import Body, Json, ModelBody
@@ -16,7 +17,7 @@ from trimtab.apis.openai.knobs import (
     OPENAI,
 )
 from trimtab.apis.openai.replies import error_shape
-from trimtab.apis.openai.routes import readers_for
+from trimtab.apis.openai.routes import CHAT_ROUTE, COMPLETIONS_ROUTE, readers_for
 from trimtab.apis.prompts import CHAT_PARTS, SCORING_PARTS, SUFFIX, TEMPLATE_PARTS, TEXT_PARTS
 from trimtab.apis.route import Route, ServedModel, with_any_of
 from trimtab.apis.rows import NULL, Field, approximate, same
@@ -67,6 +68,20 @@ _COMPLETIONS = _VLLM.with_rows(
     defaults=_VLLM.defaults.replace(max_output_tokens=COMPLETION_TOKENS),
 )
 
+# Fields that no other API has. Those that others took over, such as `top_k` and `min_tokens`, tell nothing.
+_has_own_fields = with_any_of(
+    *("structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar", "bad_words"),
+    *("allowed_token_ids", "include_stop_str_in_output", "thinking_token_budget", "use_beam_search"),
+)
+
+
+def _is_vllm_body(body: Mapping[str, Any]) -> bool:
+    """Some front ends send every engine's fields. llama.cpp's `samplers` then says what order they want."""
+    return _has_own_fields(body) and body.get("samplers") is None
+
+
+_READERS = readers_for(_CHAT, _COMPLETIONS)
+
 
 class TokenizePromptBody(ModelBody, total=False):
     prompt: Required[str]
@@ -90,9 +105,11 @@ def _tokenizer_info(body: Body, served: ServedModel) -> Json:
 
 API = Api(
     targets=(_CHAT, _COMPLETIONS),
-    readers=readers_for(_CHAT, _COMPLETIONS),
-    # With these an evaluator, such as lm-eval, needs no tokenizer of its own.
+    readers=_READERS,
     routes=(
+        replace(CHAT_ROUTE, handle=_READERS["messages"], dialect=_CHAT, summary="", claims=_is_vllm_body),
+        replace(COMPLETIONS_ROUTE, handle=_READERS["prompt"], dialect=_COMPLETIONS, summary="", claims=_is_vllm_body),
+        # With these two an evaluator, such as lm-eval, needs no tokenizer of its own.
         Route(
             "POST",
             "/tokenize",
@@ -105,4 +122,5 @@ API = Api(
         Route("GET", "/tokenizer_info", _tokenizer_info, error_shape, "The special tokens and the chat template"),
     ),
     upstream=VLLM,
+    recognises=_is_vllm_body,
 )

@@ -7,10 +7,15 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
+from typing_extensions import TypedDict
+
+from trimtab.apis.body import Json
 from trimtab.apis.openai.knobs import COMPLETIONS_PATH
 from trimtab.apis.openai.upstream import ListedModel, OpenAI
 from trimtab.apis.reply import compact
-from trimtab.apis.upstream import Frame, Outgoing, Remote, choose_model, with_limit
+from trimtab.apis.upstream import UpstreamModel, choose_model, with_limit
+from trimtab.apis.writing import Translation
+from trimtab.core.embeddings import EmbeddingRequest
 from trimtab.core.request import Chat, Prompt, Request
 from trimtab.errors import UpstreamError
 from trimtab.knobs import Knobs
@@ -22,7 +27,7 @@ from trimtab.vllm import wire
 _BUSY = (429, 503)
 
 
-class _Tokenized(Frame, total=False):
+class _Tokenized(TypedDict, total=False):
     count: int
 
 
@@ -38,21 +43,21 @@ class SelfHosted(OpenAI):
     def _choose(self, model: str | None, listed: Sequence[ListedModel]) -> str | None:
         return choose_model(model, [entry["id"] for entry in listed if model or not entry.get("parent")])
 
-    def write(self, request: Request, remote: Remote, markers: Sequence[str]) -> Outgoing:
+    def write(self, request: Request, remote: UpstreamModel, markers: Sequence[str]) -> Translation:
         outgoing = super().write(request, remote, markers)
         outgoing.body["stream_options"]["continuous_usage_stats"] = True
         if markers:
             outgoing.body["skip_special_tokens"] = False
         return outgoing
 
-    async def filling_context(self, request: Request, remote: Remote) -> Request:
+    async def filling_context(self, request: Request, remote: UpstreamModel) -> Request:
         """A completion cannot be told "no limit", so its prompt is counted."""
         count = await self._count(request.prompt, remote) if remote.context else None
         if not (count and remote.context):
             return await super().filling_context(request, remote)
         return with_limit(request, max(remote.context - count - self.reserved_tokens, 1))
 
-    async def _count(self, prompt: Prompt, remote: Remote) -> int | None:
+    async def _count(self, prompt: Prompt, remote: UpstreamModel) -> int | None:
         if isinstance(prompt, Chat | Infill):
             return None
         if not isinstance(prompt, str):
@@ -64,9 +69,9 @@ class SelfHosted(OpenAI):
 
 class VLLM(SelfHosted):
     health_path = "/health"
-    at_best = Remote(has_plugin=True, stages=(REASONING, ANSWER))
+    at_best = UpstreamModel(has_plugin=True, stages=(REASONING, ANSWER))
 
-    async def describe(self, model: str | None) -> Remote:
+    async def describe(self, model: str | None) -> UpstreamModel:
         """The plug-in answers the probe with an error that describes it, and vLLM alone refuses its guard."""
         remote = await super().describe(model)
         probe = {"model": remote.name, "prompt": " ", "max_tokens": 1, "vllm_xargs": {wire.PROBE: 1}}
@@ -82,7 +87,7 @@ class VLLM(SelfHosted):
                     return replace(remote, has_plugin=True, stages=stages, vocab_size=int(described["vocab_size"]))
         return remote
 
-    def write(self, request: Request, remote: Remote, markers: Sequence[str]) -> Outgoing:
+    def write(self, request: Request, remote: UpstreamModel, markers: Sequence[str]) -> Translation:
         if not remote.has_plugin:
             return super().write(request, remote, markers)
         values = request.knobs.to_dict()
@@ -93,7 +98,13 @@ class VLLM(SelfHosted):
         outgoing.body[wire.GUARD_FIELD] = wire.GUARD_VALUE
         return outgoing
 
-    def advice(self, refused: Sequence[str], remote: Remote) -> str | None:
+    def write_embedding(self, request: EmbeddingRequest) -> tuple[str, Json]:
+        path, body = super().write_embedding(request)
+        if request.truncate:
+            body["truncate_prompt_tokens"] = -1  # To the model's context.
+        return path, body
+
+    def advice(self, refused: Sequence[str], remote: UpstreamModel) -> str | None:
         if remote.has_plugin or not any(map(plugin_takes, refused)):
             return None
         return f"install Trimtab beside vLLM, and start vLLM with {wire.FLAG}"

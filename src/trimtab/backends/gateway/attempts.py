@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 
-from trimtab.apis.upstream import Outgoing, Remote
+from trimtab.apis.upstream import UpstreamModel
+from trimtab.apis.writing import Translation
 from trimtab.backends.gateway.failures import REFUSED, TOO_LONG
 from trimtab.backends.gateway.plan import UpstreamPlan, UpstreamPlanner
-from trimtab.core.precedence import refuse_warnings
 from trimtab.errors import UpstreamError
 from trimtab.knobs import Knobs
 from trimtab.sampling.noise import stream_key
@@ -19,7 +19,7 @@ class Attempts:
     """`refused` are the fields that the upstream is known not to take."""
 
     def __init__(
-        self, planner: UpstreamPlanner, plan: UpstreamPlan, remote: Remote, choice: int, refused: frozenset[str]
+        self, planner: UpstreamPlanner, plan: UpstreamPlan, remote: UpstreamModel, choice: int, refused: frozenset[str]
     ) -> None:
         self._planner = planner
         self._upstream = planner.upstream
@@ -36,13 +36,13 @@ class Attempts:
             seed = stream_key(plan.sent.knobs.seed, choice, "") >> 1
             self._request = replace(plan.sent, knobs=Knobs(seed=seed).over(plan.sent.knobs))
 
-    async def first(self) -> Outgoing:
+    async def first(self) -> Translation:
         if self._request.knobs.max_output_tokens is None:
             self._was_cut_to_fit = True
             self._request = await self._upstream.filling_context(self._request, self._remote)
         return self._written()
 
-    async def after(self, error: UpstreamError) -> Outgoing | None:
+    async def after(self, error: UpstreamError) -> Translation | None:
         """None if nothing else would help."""
         if error.code == TOO_LONG and self._upstream.refuses_long_limits and self._remote.context:
             if self._was_cut_to_fit:
@@ -65,21 +65,16 @@ class Attempts:
             if self._planner.is_asked(plan.request, name):
                 return False
             if name != "seed":
-                self._warn(f"the default {name}={getattr(plan.knobs, name)} cannot be done: the model refuses it")
+                default = f"{name}={getattr(plan.knobs, name)}"
+                self._planner.warn(plan, f"the default {default} cannot be done: the model refuses it")
         self.left_out.add(name)
         return True
 
-    def _warn(self, warning: str) -> None:
-        if self._planner.strict:
-            refuse_warnings([warning])
-        if warning not in self._plan.warnings:
-            self._plan.warnings.append(warning)
-
-    def _written(self) -> Outgoing:
+    def _written(self) -> Translation:
         plan = self._plan
         is_as_planned = self._request is plan.sent
         outgoing = plan.first if is_as_planned else self._upstream.write(self._request, self._remote, plan.markers)
         body = {name: value for name, value in outgoing.body.items() if name not in self.left_out}
         if self._choice and self._remote.has_plugin:
             body["vllm_xargs"] = {**body["vllm_xargs"], wire.FIRST_CHOICE: self._choice}
-        return Outgoing(outgoing.path, body, outgoing.losses)
+        return outgoing._replace(body=body)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import logging
 import os
 import time
@@ -12,7 +13,8 @@ from dataclasses import replace
 from trimtab.apis import UPSTREAM_NAMES
 from trimtab.apis.registry import DIALECTS
 from trimtab.apis.route import Call, ServedModel
-from trimtab.apis.upstream import NOT_FOUND, ErrorFrame, Outgoing, Remote
+from trimtab.apis.upstream import NOT_FOUND, UpstreamModel, is_error
+from trimtab.apis.writing import Translation
 from trimtab.backends.gateway.address import KEY_VARIABLE, Address
 from trimtab.backends.gateway.attempts import Attempts
 from trimtab.backends.gateway.failures import LOST_PLUGIN, UNREACHABLE, refusal
@@ -53,6 +55,7 @@ class Gateway:
         timeout: float = 600,
         most_running: int = 1024,
         fresh_seeds: bool = True,
+        grammar_seconds: int = 2,
     ) -> None:
         if dialect not in UPSTREAM_NAMES:
             raise bad_field("upstream_dialect", dialect, f"must be one of {', '.join(UPSTREAM_NAMES)}")
@@ -70,8 +73,9 @@ class Gateway:
         self._planner.check_preset(self._upstream.at_best)
         self._model = model
         self._most_running = most_running
+        self._grammar_seconds = grammar_seconds
         self._name = name or model  # As the gateway's own clients know it.
-        self._remote: Remote | None = None  # None until the upstream has answered, and again once it is lost.
+        self._remote: UpstreamModel | None = None  # None until the upstream has answered, and again once it is lost.
         self._described_at = 0.0
         self._refused_fields: frozenset[str] = frozenset()
         self._requests = 0  # In flight,
@@ -126,6 +130,9 @@ class Gateway:
     async def generate(self, call: Call) -> AsyncGenerator[list[tuple[int, Event]], None]:
         with self._watching():
             remote, plans = await self._plans_for(call)
+            for plan in plans:
+                if plan.stops_constrained_text:
+                    await asyncio.to_thread(self._planner.compile_constraint, plan, self._grammar_seconds)
             jobs = [(index, choice) for index, plan in enumerate(plans) for choice in range(plan.knobs.n)]
             streams = (self._choice(index, plans[index], remote, choice) for index, choice in jobs)
             lanes = min(len(jobs), self._most_running)
@@ -145,9 +152,9 @@ class Gateway:
 
         with self._watching(), self._admitting(1):
             remote = self._remote or await self._describe()
-            return await embed(self._transport, self.served.engine, remote.name, request)
+            return await embed(self._transport, self._upstream, remote.name, request)
 
-    async def _plans_for(self, call: Call) -> tuple[Remote, list[UpstreamPlan]]:
+    async def _plans_for(self, call: Call) -> tuple[UpstreamModel, list[UpstreamPlan]]:
         remote = self._remote or await self._describe_for(call)
         try:
             return remote, [self._planner.plan(request, remote) for request in call.requests]
@@ -160,10 +167,10 @@ class Gateway:
         return remote, [self._planner.plan(request, remote) for request in call.requests]
 
     async def _choice(
-        self, index: int, plan: UpstreamPlan, remote: Remote, choice: int
+        self, index: int, plan: UpstreamPlan, remote: UpstreamModel, choice: int
     ) -> AsyncGenerator[tuple[int, list[Event]], None]:
         attempts = Attempts(self._planner, plan, remote, choice, self._refused_fields)
-        outgoing: Outgoing | None = await attempts.first()
+        outgoing: Translation | None = await attempts.first()
         begun = False
         while outgoing:
             try:
@@ -183,9 +190,9 @@ class Gateway:
                 if begun:
                     self._running -= 1
 
-    async def _stream(self, outgoing: Outgoing, relay: Relay) -> AsyncGenerator[list[Event], None]:
+    async def _stream(self, outgoing: Translation, relay: Relay) -> AsyncGenerator[list[Event], None]:
         try:
-            async with self._transport.stream(outgoing.path, outgoing.body) as stream:
+            async with self._transport.stream(str(outgoing.route), outgoing.body) as stream:
                 async with aclosing(stream.payloads()) as arrivals:
                     async for payloads in arrivals:
                         self._feed(relay, outgoing, payloads)
@@ -208,16 +215,15 @@ class Gateway:
             raise
         yield relay.take()
 
-    def _feed(self, relay: Relay, outgoing: Outgoing, payloads: Iterable[bytes]) -> None:
+    def _feed(self, relay: Relay, outgoing: Translation, payloads: Iterable[bytes]) -> None:
         for payload in payloads:
-            try:
-                relay.feed(self._upstream.read(outgoing, payload))
-            except ErrorFrame:
-                raise refusal(None, payload, self._address.redacted) from None
+            if is_error(payload):
+                raise refusal(None, payload, self._address.redacted)
+            relay.feed(self._upstream.read(outgoing, payload))
             if relay.done:
                 return
 
-    async def _describe_for(self, call: Call) -> Remote:
+    async def _describe_for(self, call: Call) -> UpstreamModel:
         try:
             return await self._describe()
         except UpstreamError:
@@ -225,7 +231,7 @@ class Gateway:
                 self._planner.plan(request, self._upstream.at_best)
             raise
 
-    async def _describe(self) -> Remote:
+    async def _describe(self) -> UpstreamModel:
         self._remote = remote = await self._upstream.describe(self._model)
         self._described_at = time.monotonic()
         self._refused_fields = frozenset()

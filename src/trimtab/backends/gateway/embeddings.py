@@ -1,4 +1,4 @@
-"""Embeddings from an upstream: by Ollama's own route, which alone can be told not to truncate, or else by OpenAI's."""
+"""Embeddings from an upstream."""
 
 from __future__ import annotations
 
@@ -8,10 +8,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from trimtab.apis.body import Json
-from trimtab.apis.ollama.embeddings import EMBED_PATH, Embedded
-from trimtab.apis.openai.embeddings import EMBEDDINGS_PATH, EmbeddingList
-from trimtab.apis.upstream import ErrorFrame, broken, parse
+from trimtab.apis.upstream import Upstream, broken, is_error
 from trimtab.backends.gateway.failures import TOO_LONG, refusal
 from trimtab.backends.gateway.transport import Transport
 from trimtab.core.embeddings import EmbeddingRequest, Embeddings, shortened_to
@@ -21,13 +18,13 @@ _PAST_BATCH = "is too large to process"  # llama-server says so with a 500.
 _TEXTS_AT_ONCE = 128  # So that a reply stays well within the largest that is read.
 
 
-async def embed(transport: Transport, dialect: str, model: str | None, request: EmbeddingRequest) -> Embeddings:
+async def embed(transport: Transport, upstream: Upstream, model: str | None, request: EmbeddingRequest) -> Embeddings:
     """`dimensions` is applied here, since some upstreams ignore it."""
     rows = []
     tokens = 0
     for start in range(0, len(request.texts), _TEXTS_AT_ONCE):
         part = replace(request, texts=request.texts[start : start + _TEXTS_AT_ONCE])
-        vectors, count = await _embed_part(transport, dialect, model, part)
+        vectors, count = await _embed_part(transport, upstream, model, part)
         if len(vectors) != len(part.texts):
             raise broken(f"has {len(vectors)} vectors for {len(part.texts)} texts")
         rows += vectors
@@ -38,37 +35,20 @@ async def embed(transport: Transport, dialect: str, model: str | None, request: 
 
 
 async def _embed_part(
-    transport: Transport, dialect: str, model: str | None, request: EmbeddingRequest
+    transport: Transport, upstream: Upstream, model: str | None, request: EmbeddingRequest
 ) -> tuple[list[NDArray[np.float32]], int]:
-    body: Json = {"input": list(request.texts), **({"model": model} if model else {})}
-    if dialect == "ollama":
-        body["truncate"] = request.truncate
-    else:
-        body["encoding_format"] = "base64"
-    if dialect == "vllm" and request.truncate:
-        body["truncate_prompt_tokens"] = -1
+    path, body = upstream.write_embedding(request)
     try:
-        payload = await transport.post(EMBED_PATH if dialect == "ollama" else EMBEDDINGS_PATH, body)
+        payload = await transport.post(path, {**body, "model": model} if model else body)
     except UpstreamError as error:
         if error.code != TOO_LONG and _PAST_BATCH not in str(error):
             raise
         advice = " (this upstream cannot be asked to truncate)" if request.truncate else ""
         raise UpstreamError(f"{error}{advice}", TOO_LONG, 400) from None
-    try:
-        return _read_ollama(payload) if dialect == "ollama" else _read_openai(payload)
-    except ErrorFrame:
-        raise refusal(None, payload, transport.address.redacted) from None
-
-
-def _read_ollama(payload: bytes) -> tuple[list[NDArray[np.float32]], int]:
-    reply = parse(Embedded, payload)
-    return list(map(_vector, reply.get("embeddings", ()))), reply.get("prompt_eval_count", 0)
-
-
-def _read_openai(payload: bytes) -> tuple[list[NDArray[np.float32]], int]:
-    reply = parse(EmbeddingList, payload)
-    entries = sorted(reply.get("data", ()), key=lambda entry: entry["index"])
-    return [_vector(entry["embedding"]) for entry in entries], (reply.get("usage") or {}).get("prompt_tokens", 0)
+    if is_error(payload):
+        raise refusal(None, payload, transport.address.redacted)
+    vectors, tokens = upstream.read_embedding(payload)
+    return list(map(_vector, vectors)), tokens
 
 
 def _vector(written: list[float] | str) -> NDArray[np.float32]:

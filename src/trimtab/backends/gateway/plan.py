@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 from itertools import permutations
+from typing import TYPE_CHECKING
 
-from trimtab.apis.upstream import Outgoing, Remote, Upstream
-from trimtab.apis.writing import Loss
+from trimtab.apis.upstream import Upstream, UpstreamModel
+from trimtab.apis.writing import Loss, Translation
 from trimtab.backends.gateway.infill import markers_of, render
 from trimtab.backends.gateway.tools import call_schema
 from trimtab.core.precedence import check_fit, effective_knobs, refuse_warnings
@@ -18,6 +19,9 @@ from trimtab.text.formats.description import ChatFormat
 from trimtab.text.infill.prompt import Infill
 from trimtab.text.infill.template import InfillTemplate
 from trimtab.text.tools import REQUIRED, Toolset
+
+if TYPE_CHECKING:
+    from trimtab.constraints.grammar import Grammar
 
 _ONE_CHOICE = Knobs(n=1)
 _NO_STOPS = Knobs(stop=[])
@@ -40,7 +44,12 @@ class UpstreamPlan:
     tools: Toolset | None = None
     reply_format: ChatFormat | None = None  # By which the gateway itself reads the text.
     parses_calls: bool = False
-    first: Outgoing = field(init=False)  # For choice 0.
+    grammar: Grammar | None = None  # Says where a stop may end constrained text.
+    first: Translation = field(init=False)  # For choice 0.
+
+    @property
+    def stops_constrained_text(self) -> bool:
+        return bool(self.knobs.constraint and (self.knobs.stop or self.knobs.stop_at_suffix))
 
 
 @dataclass
@@ -52,24 +61,39 @@ class UpstreamPlanner:
     chat_format: ChatFormat | None = None
     fresh_seeds: bool = True  # Whether the upstream is sent a seed that nobody asked for.
 
-    def check_preset(self, remote: Remote) -> None:
+    def check_preset(self, remote: UpstreamModel) -> None:
         """Raise if neither a chat nor a completion can honour it, since every request would then fail."""
         try:
             self._translate(Request(Chat([{"role": "user", "content": " "}])), remote)
         except RequestError:
             self._translate(Request(" "), remote)
 
-    def plan(self, request: Request, remote: Remote) -> UpstreamPlan:
+    def plan(self, request: Request, remote: UpstreamModel) -> UpstreamPlan:
         plan = self._translate(request, remote)
         if self.strict:
             refuse_warnings(plan.warnings)
         return plan
 
-    def is_asked(self, request: Request, key: str) -> bool:
-        """Whether the client or the operator set a knob, and not the defaults of the client's dialect."""
-        return key in request.knobs.to_dict() or key in self.preset.to_dict()
+    def compile_constraint(self, plan: UpstreamPlan, seconds: int) -> None:
+        """For a plan that `stops_constrained_text`. It is slow, so it belongs on a thread."""
+        from trimtab.backends.gateway.judging import byte_grammar  # Few gateways ever need llguidance.
 
-    def _translate(self, request: Request, remote: Remote) -> UpstreamPlan:
+        plan.grammar = byte_grammar(plan.knobs, seconds)
+        if plan.grammar is None:
+            stop = plan.knobs.spelling("stop" if plan.knobs.stop else "stop_at_suffix")
+            self.warn(plan, f"{stop} is not applied, since only the upstream can tell when this constraint is met")
+
+    def warn(self, plan: UpstreamPlan, warning: str) -> None:
+        if self.strict:
+            refuse_warnings([warning])
+        if warning not in plan.warnings:
+            plan.warnings.append(warning)
+
+    def is_asked(self, request: Request, knob: str) -> bool:
+        """Whether the client or the operator set a knob, and not the defaults of the client's dialect."""
+        return knob in request.knobs.given or knob in self.preset.given
+
+    def _translate(self, request: Request, remote: UpstreamModel) -> UpstreamPlan:
         knobs = effective_knobs(request, self.preset)
         # Where only the plug-in is missing, a stage's knobs are refused with the others that need it.
         lacks_plugin = self.upstream.at_best.has_plugin and not remote.has_plugin
@@ -98,7 +122,7 @@ class UpstreamPlanner:
         self._judge_losses(plan, remote)
         return plan
 
-    def _plan_tools(self, plan: UpstreamPlan, chat: Chat, remote: Remote) -> None:
+    def _plan_tools(self, plan: UpstreamPlan, chat: Chat, remote: UpstreamModel) -> None:
         plan.tools = tools = chat.tools
         required = tools is not None and tools.choice == REQUIRED
         plan.reply_format = None if plan.knobs.constraint else self.chat_format
@@ -145,8 +169,6 @@ class UpstreamPlanner:
             plan.stops = knobs.stop
         elif request.min_indent or request.time_limit is not None:
             raise RequestError("a gateway cannot end constrained text by indentation or time")
-        elif knobs.stop:
-            plan.warnings.append(f"{knobs.spelling('stop')} is not applied, since it might cut constrained text short")
         if knobs.stop and not self._may_pass_stops(plan):
             _override(plan, _NO_STOPS)
         if knobs.include_stop and not knobs.stop_token_ids:
@@ -161,7 +183,7 @@ class UpstreamPlanner:
             and not any(inner in outer for inner, outer in permutations(plan.stops, 2))
         )
 
-    def _judge_losses(self, plan: UpstreamPlan, remote: Remote) -> None:
+    def _judge_losses(self, plan: UpstreamPlan, remote: UpstreamModel) -> None:
         """Nobody asked for the defaults of the client's dialect, so losing one of those is only a warning."""
         refused = []
         for loss in plan.first.losses:

@@ -7,9 +7,10 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 
-from trimtab.apis.upstream import Ending, Piece, broken
+from trimtab.apis.upstream import Ending, UpstreamEvent, broken
 from trimtab.backends.gateway.infill import BREAK
 from trimtab.backends.gateway.plan import UpstreamPlan
+from trimtab.constraints.acceptor import Acceptor
 from trimtab.core.events import Cause, Event, Start, Token
 from trimtab.core.output import OutputPipeline
 from trimtab.text.replies.parser import ReplyParser
@@ -51,7 +52,7 @@ class Relay:
             return [self._start, *events]
         return events
 
-    def feed(self, piece: Piece) -> None:
+    def feed(self, piece: UpstreamEvent) -> None:
         self._ending = self._ending or piece.ending
         self.closed = piece.closes
         if self.closed and self._ending is None:
@@ -85,17 +86,22 @@ class Relay:
         if tools and tools.choice == REQUIRED and output.reason == "stop" and output.cause == "end_token":
             raise broken("has no tool call, though one was required")
         warnings = self._start.warnings if self.prompt_tokens else (*self._start.warnings, _UNCOUNTED)
-        counted = replace(self._start, prompt_tokens=self.prompt_tokens, cached_tokens=self._cached_tokens)
-        output.finish(self._last_token, replace(counted, warnings=warnings))
+        start = replace(
+            self._start, prompt_tokens=self.prompt_tokens, cached_tokens=self._cached_tokens, warnings=warnings
+        )
+        output.finish(self._last_token, start)
 
     def _new_pipeline(self) -> OutputPipeline:
         plan = self._plan
         parser = None
         if plan.reply_format:
             parser = ReplyParser(plan.reply_format, plan.tools if plan.parses_calls else None)
-        return OutputPipeline(self._choice, plan.request, plan.knobs, parser=parser, end_markers=plan.markers)
+        acceptor = Acceptor(plan.grammar) if plan.grammar else None
+        return OutputPipeline(
+            self._choice, plan.request, plan.knobs, parser=parser, acceptor=acceptor, end_markers=plan.markers
+        )
 
-    def _begin(self, piece: Piece) -> None:
+    def _begin(self, piece: UpstreamEvent) -> None:
         plan = self._plan
         self._output.restart_clock()
         text = plan.sent.prompt if plan.request.echo and isinstance(plan.sent.prompt, str) else ""
@@ -119,7 +125,7 @@ class Relay:
             prompt_text=text,
         )
 
-    def _count(self, piece: Piece) -> None:
+    def _count(self, piece: UpstreamEvent) -> None:
         """Until the upstream gives its own totals, a piece that lists no tokens counts as one."""
         output = self._output
         if piece.tokens or piece.text or piece.reasoning or piece.calls:
@@ -132,7 +138,7 @@ class Relay:
         most = self._plan.knobs.logprobs or 0
         return replace(token, top=token.top[:most]) if len(token.top) > most else token
 
-    def _write(self, piece: Piece) -> None:
+    def _write(self, piece: UpstreamEvent) -> None:
         plan = self._plan
         text = piece.text.replace(BREAK, "") if plan.has_breaks else piece.text
         if any(token.special and token.text in plan.markers for token in piece.tokens):

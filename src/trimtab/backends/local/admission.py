@@ -19,7 +19,7 @@ _PROMPT_TOKENS_PER_GENERATED = 4
 
 
 @dataclass
-class _Call:
+class _QueuedCall:
     jobs: deque[Job] = field(default_factory=deque)
     generated: int = 0  # Tokens since it last went to the back of the line.
 
@@ -28,7 +28,7 @@ class FairQueue:
     """Jobs that have a choice still to start. Any thread may iterate over it; the rest is for the scheduler's."""
 
     def __init__(self) -> None:
-        self._line: OrderedDict[int, _Call] = OrderedDict()
+        self._line: OrderedDict[int, _QueuedCall] = OrderedDict()
 
     def __bool__(self) -> bool:
         return bool(self._line)
@@ -45,7 +45,7 @@ class FairQueue:
         for call_id in list(self._line):  # Or cancelled ones would pile up while every slot is busy.
             self._drop_finished(call_id)
         for job in jobs:
-            self._line.setdefault(job.call_id, _Call()).jobs.append(job)
+            self._line.setdefault(job.call_id, _QueuedCall()).jobs.append(job)
 
     def next_job(self, running: Sequence[Job], free_slots: int) -> Job | None:
         """The job whose choice should start now. `running` has an entry for each busy slot."""

@@ -13,10 +13,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from statistics import median
 
+from trimtab.engines.protocol import ROW_GROUP
+
 _EXTRA_PER_DECODE = 1.5  # Seconds of other work for each second of decoding.
 _LEAST_EXTRA = 0.015  # Seconds. No reader notices a pause this short.
 _LEAST_CHUNK = 3  # Tokens, so that a prompt always moves on.
-_ROW_GROUP = 4  # llama.cpp multiplies this many tokens at once, and any that are left over one by one.
 _MEASURE_EVERY = 8  # After so many steps that were cut short, one only decodes, to time that afresh.
 _FASTEST_FALL = 0.7  # A few tokens ride along almost free, which says little about many. So chunks grow gradually.
 
@@ -60,7 +61,7 @@ class Pacer:
         if wanted * token_seconds > spare:
             self._cut_short = True
             affordable = int(spare / token_seconds)
-            affordable -= (beside + affordable) % _ROW_GROUP
+            affordable -= (beside + affordable) % ROW_GROUP
             least = 0 if self._granted else _LEAST_CHUNK
             tokens = min(wanted, max(affordable, least))
         if tokens:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from trimtab.backends.local.moments import Moments
 from trimtab.backends.local.phrases import Phrases
+from trimtab.backends.local.snapshots import SnapshotStore
 from trimtab.backends.local.tool_grammar import OptionalCalls
 from trimtab.constraints.grammar import Grammar
 from trimtab.core.request import Request
@@ -57,7 +57,7 @@ class Plan:
     markup: frozenset[int] = frozenset()  # Control tokens that the parser must see.
     reasoning: ReasoningPlan | None = None
     phrases: Phrases | None = None
-    moments: Moments | None = None  # Where traced positions are kept.
+    snapshots: SnapshotStore | None = None  # Where traced positions are kept.
 
     @property
     def constrained(self) -> bool:

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cache, lru_cache, partial
 
-from trimtab.backends.local.moments import Moments
 from trimtab.backends.local.phrases import Phrases
 from trimtab.backends.local.plan import Plan, ReasoningPlan
+from trimtab.backends.local.snapshots import SnapshotStore
 from trimtab.backends.local.tool_grammar import CallCompiler
 from trimtab.constraints.grammar import COMPILE_SECONDS, Grammar, compile_grammar, parts_of
 from trimtab.core.precedence import check_fit, effective_knobs, refuse_warnings
@@ -44,7 +44,7 @@ class Planner:
     infill: InfillBuilder | None = None
     strict: bool = False
     grammar_seconds: int = COMPILE_SECONDS
-    moments: Moments | None = None  # A server sets this, for its playground.
+    snapshots: SnapshotStore | None = None  # A server sets this, for its playground.
     why_no_drafts: str = ""
 
     def __post_init__(self) -> None:
@@ -102,7 +102,7 @@ class Planner:
         self._check_length(len(plan.prompt), f"is {len(plan.prompt)} tokens", output=0 if request.evaluate_only else 1)
         plan.limit = min(total_limit(knobs) or self.context, self.context - len(plan.prompt))
         plan.phrases = self._phrases(answer.banned_phrases)
-        plan.moments = self.moments
+        plan.snapshots = self.snapshots
         self._plan_grammar(plan)
         plan.room = self.context - len(plan.prompt)
         self._plan_prediction(plan)

@@ -32,12 +32,12 @@ _WIDEN_AFTER = (4, 16, 24, 32)
 
 
 @dataclass
-class _Place:
+class _TriedPlace:
     """One position after one particular text, with what has been tried there."""
 
     banned: list[int] = field(default_factory=list)
     failures: Counter[int] = field(default_factory=Counter)
-    following: dict[int, _Place] = field(default_factory=dict)
+    following: dict[int, _TriedPlace] = field(default_factory=dict)
 
     @property
     def penalties(self) -> dict[int, float]:
@@ -45,8 +45,8 @@ class _Place:
 
 
 @dataclass
-class _Held:
-    place: _Place
+class _HeldToken:
+    place: _TriedPlace
     draw: Draw
     start: int  # Of its bytes in the text.
 
@@ -67,8 +67,8 @@ class SchemaGuard:
         self._texts: list[bytes] = []  # Of each token since, released or held.
         self._length = len(self._before)
         self._watcher = self._new_watcher()
-        self._held: list[_Held] = []
-        self._place = _Place()  # Of the next token.
+        self._held: list[_HeldToken] = []
+        self._place = _TriedPlace()  # Of the next token.
         self._first_logits: Logits | None = None
         self._failures: Counter[int] = Counter()  # By where the value starts.
         self._last_violation = "no token can follow"
@@ -146,8 +146,8 @@ class SchemaGuard:
                 raise
             self._leave_dead_end()
             return None
-        self._held.append(_Held(place, draw, self._length))
-        self._place = place.following.setdefault(draw.token, _Place())
+        self._held.append(_HeldToken(place, draw, self._length))
+        self._place = place.following.setdefault(draw.token, _TriedPlace())
         is_end = self._writer.is_end(draw.token) or draw.token in self._plan.tables.stop_tokens
         text = b"" if is_end else self._writer.visible([held.draw.token for held in self._held])[-1]
         self._texts.append(text)
@@ -176,7 +176,7 @@ class SchemaGuard:
         self._ban(self._held[-1])
         self._take_back_to(len(self._held) - 1)
 
-    def _ban(self, held: _Held) -> None:
+    def _ban(self, held: _HeldToken) -> None:
         held.place.banned.append(held.draw.token)
 
     def _take_back_to(self, index: int) -> None:

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from trimtab.constraints.schemas.checks import Checks
 
 
-class _Piece(NamedTuple):
+class _JsonPiece(NamedTuple):
     """Some of the JSON, and where in the reply it came from. Both are in bytes."""
 
     json_start: int
@@ -40,7 +40,7 @@ class ReplyWatcher:
 
     def _begin(self, checks: Checks | None) -> None:
         self._json = JsonWatcher(checks) if checks else None
-        self._pieces: list[_Piece] = []
+        self._pieces: list[_JsonPiece] = []
 
     @property
     def held_from(self) -> int | None:
@@ -82,15 +82,15 @@ class ReplyWatcher:
         data = text.encode()
         found = self._reply.find(data, self._accounted)
         if found < 0:
-            piece = _Piece(self._json.length, self._accounted, len(self._reply), verbatim=False)
+            piece = _JsonPiece(self._json.length, self._accounted, len(self._reply), verbatim=False)
         else:
-            piece = _Piece(self._json.length, found, found + len(data), verbatim=True)
+            piece = _JsonPiece(self._json.length, found, found + len(data), verbatim=True)
         self._pieces.append(piece)
         self._accounted = piece.end
         violation = self._json.feed(data, trusted=trusted)
         return self._in_reply(violation) if violation else None
 
-    def _piece_at(self, offset: int) -> _Piece:
+    def _piece_at(self, offset: int) -> _JsonPiece:
         return self._pieces[bisect_right(self._pieces, offset, key=lambda piece: piece.json_start) - 1]
 
     def _start_in_reply(self, offset: int) -> int:

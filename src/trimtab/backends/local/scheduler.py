@@ -32,7 +32,7 @@ _log = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
-class _Task:
+class _ChoiceTask:
     """One choice in one slot. It has no sequence until its prompt is evaluated."""
 
     job: Job
@@ -67,7 +67,7 @@ class Scheduler:
         self._drafter = drafter or Drafter(engine)
         self._pacer = Pacer(clock)
         self._paces = runtime_of(engine).paces_prefill
-        self._tasks: list[_Task] = []
+        self._tasks: list[_ChoiceTask] = []
         self._oldest_first = False
 
     @property
@@ -128,16 +128,17 @@ class Scheduler:
 
     def _start(self, job: Job) -> None:
         prompt = job.plan.prompt
-        task = _Task(job, job.next_choice, self._slots.take(prompt, self._reusable(job)))
+        task = _ChoiceTask(job, job.next_choice, self._slots.take(prompt, self._reusable(job)))
         self._tasks.append(task)
         job.next_choice += 1
         if job.logits is None:
-            job.started, job.cached = time.monotonic(), task.slot.length
+            job.started = time.monotonic()
+            job.cached = task.slot.length
         elif task.slot.length == len(prompt):
             self._begin(task)
             self._report(task)
 
-    def _prompt_runs(self, beside: int) -> dict[_Task, Run]:
+    def _prompt_runs(self, beside: int) -> dict[_ChoiceTask, Run]:
         """Up to one chunk in all, `beside` so many decoded tokens.
 
         The shortest and the oldest prompts go first by turns, so that none starves.
@@ -147,7 +148,7 @@ class Scheduler:
         waiting = [task for task in self._tasks if task.sequence is None]
         if not self._oldest_first:
             waiting.sort(key=lambda task: len(task.job.plan.prompt) - task.slot.length)
-        runs: dict[_Task, Run] = {}
+        runs: dict[_ChoiceTask, Run] = {}
         for task in waiting:
             if not (budget and self._attempt(task.job, self._catch_up, task, runs)):
                 continue
@@ -164,9 +165,11 @@ class Scheduler:
                 runs[task] = Run(task.slot.index, start, job.plan.prompt[start : start + size], outputs)
         return runs
 
-    def _catch_up(self, task: _Task, runs: dict[_Task, Run]) -> bool:
+    def _catch_up(self, task: _ChoiceTask, runs: dict[_ChoiceTask, Run]) -> bool:
         """Returns whether to go on now, beside these runs."""
-        job, slot, held = task.job, task.slot, task.slot.length
+        job = task.job
+        slot = task.slot
+        held = task.slot.length
         self._slots.save_if_due(slot)
         if job.logits is not None:
             return True
@@ -184,11 +187,11 @@ class Scheduler:
             return 0
         return self._slots.most_reusable(plan.prompt)
 
-    def _reply_runs(self) -> dict[_Task, Run]:
+    def _reply_runs(self) -> dict[_ChoiceTask, Run]:
         replying = [task for task in self._tasks if task.sequence]
         return {task: run for task in replying if (run := self._attempt(task.job, self._reply_run, task))}
 
-    def _reply_run(self, task: _Task) -> Run:
+    def _reply_run(self, task: _ChoiceTask) -> Run:
         assert task.speculation is not None
         sequence = task.speculation.sequence
         draft = task.speculation.draft
@@ -199,7 +202,7 @@ class Scheduler:
         outputs = len(pending) if sequence.wants_every_row else 1
         return Run(slot.index, slot.length, pending + draft, outputs + len(draft))
 
-    def _evaluate(self, runs: list[Run], tasks: dict[int, _Task]) -> None:
+    def _evaluate(self, runs: list[Run], tasks: dict[int, _ChoiceTask]) -> None:
         runs = [run for run in runs if not tasks[run.slot].job.over]
         began = time.perf_counter()
         try:
@@ -230,8 +233,9 @@ class Scheduler:
             self._fail(job, error)
             return None
 
-    def _after_chunk(self, task: _Task, rows: Logits) -> None:
-        job, plan = task.job, task.job.plan
+    def _after_chunk(self, task: _ChoiceTask, rows: Logits) -> None:
+        job = task.job
+        plan = task.job.plan
         if job.scoring:
             for row, token in zip(rows, plan.prompt[task.slot.length - len(rows) + 1 :], strict=False):
                 scores = raw_logprobs(row, token, plan.knobs.logprobs or 0)
@@ -244,19 +248,19 @@ class Scheduler:
         if not plan.request.evaluate_only:
             self._begin(task)
 
-    def _begin(self, task: _Task) -> None:
+    def _begin(self, task: _ChoiceTask) -> None:
         assert task.job.logits is not None
         sequence = Sequence(task.job.plan, task.index, self._engine.chunk)
         task.speculation = Speculation(task.job, sequence, task.slot.index)
         self._advance(task, task.job.logits[None])
 
-    def _advance(self, task: _Task, rows: Logits) -> None:
+    def _advance(self, task: _ChoiceTask, rows: Logits) -> None:
         assert task.speculation is not None
         began = time.perf_counter()
         task.speculation.advance(rows)
         self.timings.sampling += time.perf_counter() - began
 
-    def _report(self, task: _Task) -> None:
+    def _report(self, task: _ChoiceTask) -> None:
         job = task.job
         if task.start:
             job.sink(task.start)
@@ -269,7 +273,8 @@ class Scheduler:
                 self._end(job, None)
             return
         sequence = task.speculation.sequence
-        events, sequence.writer.events = sequence.writer.events, []
+        events = sequence.writer.events
+        sequence.writer.events = []
         for event in events:
             job.sink(self._drafter.finish(task.speculation, event) if isinstance(event, Finish) else event)
         if sequence.writer.finished:
@@ -278,7 +283,7 @@ class Scheduler:
             if job.finished_choices == job.plan.knobs.n:
                 self._end(job, None)
 
-    def _retire(self, task: _Task) -> None:
+    def _retire(self, task: _ChoiceTask) -> None:
         self._tasks.remove(task)
         sequence = task.sequence
         self.queue.release(task.job, generated=len(sequence.tokens) if sequence else 0)
@@ -291,7 +296,8 @@ class Scheduler:
 
     def _end(self, job: Job, error: TrimtabError | None) -> None:
         if not job.over:
-            job.over, job.logits = True, None
+            job.over = True
+            job.logits = None
             try:
                 job.sink(error)
             except Exception:

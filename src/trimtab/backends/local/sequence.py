@@ -16,9 +16,9 @@ from trimtab.core.events import Finish
 from trimtab.errors import RequestError, brief
 from trimtab.knobs import Knobs
 from trimtab.sampling.logprobs import Logprobs, raw_logprobs
-from trimtab.sampling.moment import Moment
 from trimtab.sampling.native import Logits
 from trimtab.sampling.sampler import Draw, Sampler
+from trimtab.sampling.snapshot import DrawSnapshot
 from trimtab.sampling.tables import TokenTables
 from trimtab.sampling.trace import Trace
 from trimtab.text.tools import REQUIRED
@@ -83,6 +83,10 @@ class Sequence:
             fork.accept(token)
         return fork
 
+    def mark_evaluated(self, count: int) -> None:
+        """The engine already holds so many of the pending tokens, and their logits are not wanted."""
+        self.evaluated += count
+
     def advance(self, rows: Logits) -> None:
         """`rows` end with the logits after the last pending token, or after the prompt."""
         self.evaluated = len(self.tokens) + len(self._forced)
@@ -95,19 +99,19 @@ class Sequence:
         if self._forced and not self.wants_every_row:
             self._accept_forced(None)  # At once, since they may end the text and so need no evaluation.
 
-    def redraw(self, moment: Moment) -> Draw:
-        """In place of `advance`: the draw that this plan makes at a moment of another, which had the same prompt."""
+    def redraw(self, snapshot: DrawSnapshot) -> Draw:
+        """In place of `advance`: this plan's draw from a snapshot of another that had the same prompt."""
         reasoning = self.plan.reasoning
-        self._replay(moment.inherited.tolist())
-        if reasoning and moment.stage == reasoning.knobs.stage:
+        self._replay(snapshot.inherited.tolist())
+        if reasoning and snapshot.stage == reasoning.knobs.stage:
             self._begin_reply()
         else:
             self._begin_answer(self.plan.grammar)
             self._follow_reply()
-        self._replay(moment.output.tolist())
+        self._replay(snapshot.output.tolist())
         self._check_reaches()
         assert self._sampler is not None
-        return self._sampler.redraw(moment)
+        return self._sampler.redraw(snapshot)
 
     def _replay(self, tokens: list[int]) -> None:
         for token in tokens:
@@ -165,7 +169,7 @@ class Sequence:
             output=self.tokens,
             grammar=grammar,
             tables=tables,
-            remember=plan.moments.keep if plan.moments else None,
+            remember=plan.snapshots.keep if plan.snapshots else None,
         )
         if grammar and grammar.watchlist:
             self._guard = SchemaGuard(plan, grammar.watchlist, self._sampler, self.writer, self.tokens)
@@ -330,7 +334,8 @@ class Sequence:
             self._forced = list(tokens[: self._room()])
 
     def _accept_forced(self, rows: Logits | None) -> None:
-        forced, self._forced = self._forced, []
+        forced = self._forced
+        self._forced = []
         for index, token in enumerate(forced):
             if not self.writer.finished:
                 self._accept(token, rows[index] if rows is not None else None)

@@ -33,7 +33,8 @@ class Slot:
 
 
 def common_length(left: Sequence[int], right: Sequence[int]) -> int:
-    low, high = 0, min(len(left), len(right))
+    low = 0
+    high = min(len(left), len(right))
     while low < high:  # Comparing slices in C beats a Python loop by far.
         middle = (low + high + 1) // 2
         if left[low:middle] == right[low:middle]:

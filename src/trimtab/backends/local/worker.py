@@ -27,7 +27,8 @@ class Worker:
     """
 
     def __init__(self, scheduler: Scheduler, *, works_when_idle: bool = False) -> None:
-        self.scheduler, self.works_when_idle = scheduler, works_when_idle
+        self.scheduler = scheduler
+        self.works_when_idle = works_when_idle
         self.engine_thread: Executor | None = None
         self._arrivals: list[Job] = []
         self._stopping = False
@@ -100,7 +101,8 @@ class Worker:
                     busy = self._collect() or busy
             if busy:
                 busy = self._take_turn(self.scheduler.step)
-                wait = 0 if busy else _QUIET if self.works_when_idle else None
+                idle_wait = _QUIET if self.works_when_idle else None
+                wait = 0 if busy else idle_wait
             else:
                 wait = 0 if self._work_ahead() else None
 
@@ -118,7 +120,8 @@ class Worker:
         return False
 
     def _collect(self) -> bool:
-        arrivals, self._arrivals = self._arrivals, []
+        arrivals = self._arrivals
+        self._arrivals = []
         if arrivals:
             self.scheduler.add(arrivals)
         return bool(arrivals)

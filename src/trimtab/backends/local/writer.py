@@ -39,12 +39,12 @@ class Writer:
 
         healed = plan.tokenizer.decode(plan.taken_back)
         self._hidden = len(healed.encode())  # Bytes still to come that belong to the prompt.
-        judge = None
+        acceptor = None
         if plan.answer_grammar and plan.knobs.constraint and (plan.knobs.stop or plan.knobs.stop_at_suffix):
-            judge = Acceptor(plan.answer_grammar)
-            judge.advance(healed)
+            acceptor = Acceptor(plan.answer_grammar)
+            acceptor.advance(healed)
         self._parser = plan.new_parser()
-        self._output = OutputPipeline(index, plan.request, plan.knobs, parser=self._parser, judge=judge)
+        self._output = OutputPipeline(index, plan.request, plan.knobs, parser=self._parser, acceptor=acceptor)
 
         # SentencePiece spells a turn's first word with a space that is not part of the message.
         starts_turn = isinstance(plan.request.prompt, Chat) and not plan.request.prompt.continue_final

@@ -84,7 +84,8 @@ def load_text_side(folder: Path, network: Any, options: EngineOptions) -> tuple[
 
 def tokenizer_of(network: Any, source: Any) -> Tokenizer:
     """A tokenizer of transformers, as wide as the network's logits and with the end tokens that either names."""
-    named, width = network.generation_config.eos_token_id, network.config.get_text_config(decoder=True).vocab_size
+    named = network.generation_config.eos_token_id
+    width = network.config.get_text_config(decoder=True).vocab_size
     ends = dict.fromkeys([source.eos_token_id, *(named if isinstance(named, list) else [named])])
     real = [token for token in ends if token is not None and 0 <= token < width]
     return Tokenizer.from_huggingface(source, vocab_size=width, end_tokens=real)
@@ -101,7 +102,8 @@ def trained_context(network: Any) -> int | None:
 
 def _check_config(folder: Path, *, trusted: bool) -> None:
     config = checkpoint.read_json(folder / "config.json")
-    kind, classes = config.get("model_type"), config.get("architectures") or []
+    kind = config.get("model_type")
+    classes = config.get("architectures") or []
     known = kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
     if not known and "AutoModelForCausalLM" in config.get("auto_map", {}):
         if not trusted:

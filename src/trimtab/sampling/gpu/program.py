@@ -105,7 +105,8 @@ def _floats(sampler: Sampler) -> list[tuple[Any, float]]:
 
 
 def _lists(sampler: Sampler) -> list[tuple[Any, Any]]:
-    knobs, arrays = sampler.knobs, sampler._state.arrays
+    knobs = sampler.knobs
+    arrays = sampler._state.arrays
     protected = arrays["exempt"] & PROTECTED != 0
     biases = {token: bias for token, bias in knobs.logit_bias.items() if not protected[token]}
     return [

@@ -15,6 +15,7 @@ from pydantic import ValidationError
 
 from trimtab.text.formats import known
 from trimtab.text.formats.description import ATOM, MARKER, PLACEHOLDER, CallFormat, ChatFormat, ReasoningFormat
+from trimtab.text.messages import Message
 from trimtab.text.probes import (
     ANSWER_TEXT,
     CALL_IDS,
@@ -27,7 +28,7 @@ from trimtab.text.probes import (
 )
 from trimtab.text.replies.parser import ReplyParser
 from trimtab.text.tool_calls import CallDelta
-from trimtab.text.tools import Message, Toolset
+from trimtab.text.tools import Toolset
 
 # The text of a chat that offers the probes' tools, or nothing if the template fails. It ends with the last message
 # if that is the assistant's, and else with the prompt for a reply.

@@ -75,7 +75,8 @@ class ReplyParser:
         """The call that has opened since this was last asked."""
         if self._calls is None:
             return None
-        opening, self._calls.opening = self._calls.opening, None
+        opening = self._calls.opening
+        self._calls.opening = None
         return opening
 
     def feed(self, text: str) -> list[ReplyPart]:

@@ -8,11 +8,13 @@ from typing import Any, Literal, Required, TypeAlias
 from typing_extensions import TypedDict
 
 from trimtab.apis.body import Json
+from trimtab.apis.openai.responses.replies import ResponseObject
 from trimtab.apis.openai.responses.tools import CUSTOM_ARGUMENT, flat_name
 from trimtab.apis.openai.routes import RefusalPart, text_of
 from trimtab.apis.store import Store
-from trimtab.core.messages import Message, checked_messages
+from trimtab.core.messages import checked_messages
 from trimtab.errors import RequestError, brief
+from trimtab.text.messages import Message
 
 
 class ItemText(TypedDict, total=False):
@@ -24,7 +26,7 @@ class ItemText(TypedDict, total=False):
     prompt_cache_breakpoint: Any
 
 
-class ReasoningPart(TypedDict, total=False):
+class ReasoningText(TypedDict, total=False):
     type: str
     text: Required[str]
 
@@ -43,8 +45,8 @@ class MessageItem(_AnyItem, total=False):
 
 class ReasoningItem(_AnyItem, total=False):
     type: Required[Literal["reasoning"]]
-    content: list[ReasoningPart]
-    summary: list[ReasoningPart]
+    content: list[ReasoningText]
+    summary: list[ReasoningText]
     encrypted_content: Any
 
 
@@ -75,7 +77,7 @@ class ItemReference(TypedDict):
 Item: TypeAlias = MessageItem | ReasoningItem | CallItem | OutputItem | ItemReference | Json
 
 
-def keep(store: Store, response: Json, conversation: Sequence[Json]) -> bool:
+def keep(store: Store, response: ResponseObject, conversation: Sequence[Json]) -> bool:
     """Each response holds its whole conversation, so that it outlives those before it."""
     kept = store.put(response["id"], {"response": response, "conversation": [*conversation, *response["output"]]})
     for item in response["output"] if kept else ():

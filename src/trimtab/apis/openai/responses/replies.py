@@ -7,11 +7,13 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count
-from typing import Any
+from typing import Any, cast
+
+from typing_extensions import TypedDict
 
 from trimtab.apis.body import Json
 from trimtab.apis.openai.responses.tools import Origin, custom_input
-from trimtab.apis.reply import GatheringReply, Progress, ScoredToken, notes, scored_token, server_event, traces
+from trimtab.apis.reply import Notes, Progress, Reply, ScoredToken, Traced, notes, scored_token, server_event, traces
 from trimtab.core.events import Choice, Delta, Result, Start, Token
 
 # The request's fields that a response repeats, and what it says where one is absent.
@@ -31,6 +33,32 @@ _KINDS = {
     "function_call": ("fc", "function_call_arguments"),
     "custom_tool_call": ("ctc", "custom_tool_call_input"),
 }
+
+
+class ResponseUsage(TypedDict):
+    input_tokens: int
+    input_tokens_details: dict[str, int]
+    output_tokens: int
+    output_tokens_details: dict[str, int]
+    total_tokens: int
+
+
+class ResponseObject(Notes, Traced, total=False):
+    """It also repeats some of the request's fields. Its items are those that a later request may send as input."""
+
+    id: str
+    object: str
+    created_at: int
+    model: str
+    store: bool
+    error: None
+    temperature: float
+    top_p: float
+    max_output_tokens: int | None
+    status: str
+    incomplete_details: dict[str, str] | None
+    output: list[Json]
+    usage: ResponseUsage
 
 
 @dataclass
@@ -72,26 +100,37 @@ class _Item:
         return head | own | {"content": content}
 
 
-class ResponseReply(GatheringReply):
+class ResponseReply(Reply):
     """`origins` are the tools, by the names that the model calls. `keep` stores a response, and says if it could."""
 
     one_choice = True
 
     def __init__(
-        self, model: str, asked: Mapping[str, Any], origins: Mapping[str, Origin], keep: Callable[[Json], bool] | None
+        self,
+        model: str,
+        asked: Mapping[str, Any],
+        origins: Mapping[str, Origin],
+        keep: Callable[[ResponseObject], bool] | None,
     ) -> None:
         super().__init__()
         self.id = f"resp_{secrets.token_hex(12)}"
         self._origins = origins
         self._keep = keep
         repeated = {key: absent if asked.get(key) is None else asked[key] for key, absent in _REPEATED.items()}
-        identity = {"id": self.id, "object": "response", "created_at": int(time.time())}
-        self._head = identity | {"model": model, "store": keep is not None, "error": None, **repeated}
+        self._head: ResponseObject = {
+            "id": self.id,
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": model,
+            "store": keep is not None,
+            "error": None,
+            **cast(ResponseObject, repeated),
+        }
         self._items: dict[str | int, _Item] = {}  # Calls go by their index, and the others by their kind.
         self._sequence = count()
         self._unreported: list[Token] = []  # Tokens without text of the message's go out with its next piece.
 
-    def whole(self, results: Sequence[Result]) -> Json:
+    def whole(self, results: Sequence[Result]) -> ResponseObject:
         start = results[0].start
         choice = results[0].choices[0]
         if choice.reasoning:
@@ -104,7 +143,7 @@ class ResponseReply(GatheringReply):
             self._add(index, call_id=call.id, name=call.name).pieces.append(call.arguments)
         return self._finished(start, choice)
 
-    def opening(self, start: Start) -> Iterator[str]:
+    def opening(self, numbers: range, start: Start) -> Iterator[str]:
         for name in ("created", "in_progress"):
             yield self._event(name, response=self._response(start, "in_progress", []))
 
@@ -180,16 +219,23 @@ class ResponseReply(GatheringReply):
         kind = f"response.{name}"
         return server_event({"type": kind, "sequence_number": next(self._sequence), **fields}, kind)
 
-    def _response(self, start: Start, status: str, output: list[Json]) -> Json:
-        knobs = {name: getattr(start.knobs, name) for name in ("temperature", "top_p", "max_output_tokens")}
-        cut = {"reason": "max_output_tokens"} if status == "incomplete" else None
-        return self._head | knobs | {"status": status, "incomplete_details": cut, "output": output, **notes(start)}
+    def _response(self, start: Start, status: str, output: list[Json]) -> ResponseObject:
+        return {
+            **self._head,
+            "temperature": start.knobs.temperature,
+            "top_p": start.knobs.top_p,
+            "max_output_tokens": start.knobs.max_output_tokens,
+            "status": status,
+            "incomplete_details": {"reason": "max_output_tokens"} if status == "incomplete" else None,
+            "output": output,
+            **notes(start),
+        }
 
-    def _finished(self, start: Start, choice: Choice) -> Json:
+    def _finished(self, start: Start, choice: Choice) -> ResponseObject:
         finish = choice.finish
         status = "incomplete" if finish.reason == "length" else "completed"
         *earlier, last = self._items.values()
-        usage = {
+        usage: ResponseUsage = {
             "input_tokens": start.prompt_tokens,
             "input_tokens_details": {"cached_tokens": start.cached_tokens, "cache_write_tokens": 0},
             "output_tokens": finish.tokens,
@@ -197,11 +243,11 @@ class ResponseReply(GatheringReply):
             "total_tokens": start.prompt_tokens + finish.tokens,
         }
         output = [*(item.json("completed") for item in earlier), last.json(status)]
-        response: Json = self._response(start, status, output) | {"usage": usage}
+        response = self._response(start, status, output) | {"usage": usage}
         if self._keep and not self._keep(response):
             response["store"] = False
             response.setdefault("warnings", []).append("the conversation is too large to store (--limit-stored-bytes)")
-        return response | traces(choice.tokens)
+        return {**response, **traces(choice.tokens)}
 
 
 def _logprobs(start: Start, tokens: Sequence[Token]) -> list[ScoredToken]:

@@ -12,7 +12,7 @@ from trimtab.apis.body import Body, GeneratingBody, Json, OpenObject
 from trimtab.apis.openai.knobs import OPENAI, response_format
 from trimtab.apis.openai.replies import error_shape
 from trimtab.apis.openai.responses.items import Item, keep, messages_of, recall, resolved
-from trimtab.apis.openai.responses.replies import ResponseReply
+from trimtab.apis.openai.responses.replies import ResponseObject, ResponseReply
 from trimtab.apis.openai.responses.tools import ResponsesChoice, ResponsesTool, flattened, read_tools
 from trimtab.apis.route import Call, Route, ServedModel
 from trimtab.apis.rows import Unsupported, alias
@@ -117,7 +117,16 @@ def _delete(body: Body, served: ServedModel) -> Json:
 
 
 ROUTES = (
-    Route("POST", _PATH, respond, error_shape, "Reply to a conversation", body=ResponsesBody, dialect=RESPONSES),
-    Route("GET", _PATH + "/{id}", _retrieve, error_shape, "A stored response", needs_model=False),
+    Route(
+        "POST",
+        _PATH,
+        respond,
+        error_shape,
+        "Reply to a conversation",
+        body=ResponsesBody,
+        dialect=RESPONSES,
+        reply=ResponseObject,
+    ),
+    Route("GET", _PATH + "/{id}", _retrieve, error_shape, "A stored response", reply=ResponseObject, needs_model=False),
     Route("DELETE", _PATH + "/{id}", _delete, error_shape, "Forget a stored response", needs_model=False),
 )

@@ -16,8 +16,8 @@ from trimtab.backends.local.drafts.policy import PassCosts, draft_lengths
 from trimtab.backends.local.drafts.speculation import Speculation
 from trimtab.backends.local.job import Job
 from trimtab.core.events import Drafts, Finish
-from trimtab.engines.protocol import NO_DRAFTS, Engine, runtime_of
-from trimtab.errors import RequestError
+from trimtab.engines.protocol import LOOKUP_DRAFTS, NO_DRAFTS, Engine, runtime_of
+from trimtab.errors import RequestError, bad_field
 
 _log = logging.getLogger(__name__)
 
@@ -26,6 +26,8 @@ class Drafter:
     """`source` is "lookup", "off", or a draft model's engine. None is lookup where the engine allows it."""
 
     def __init__(self, engine: Engine, source: str | Engine | None = None) -> None:
+        if isinstance(source, str) and source not in (LOOKUP_DRAFTS, NO_DRAFTS):
+            raise bad_field("draft", source, f'must be "{LOOKUP_DRAFTS}", "{NO_DRAFTS}", or an engine')
         obstacle = _obstacle(engine)
         if obstacle and source not in (None, NO_DRAFTS):
             raise RequestError(f"this model cannot draft: {obstacle}", param="draft")

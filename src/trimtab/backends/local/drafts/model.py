@@ -76,7 +76,8 @@ def accept_forced(sampler: Sampler) -> list[int]:
 
 
 def _check_fits(engine: Engine, target: Engine) -> None:
-    ours, theirs = engine.tokenizer, target.tokenizer
+    ours = engine.tokenizer
+    theirs = target.tokenizer
     ordinary = set(range(min(len(ours), len(theirs)) - _MOST_PADDING)).difference(ours.special, theirs.special)
     differs = any(ours.pieces[token] != theirs.pieces[token] for token in ordinary)
     if differs or abs(len(ours) - len(theirs)) > _MOST_PADDING:

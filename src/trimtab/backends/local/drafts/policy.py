@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from statistics import median_low
 from typing import NamedTuple
 
-_ROW_GROUP = 4  # Kernels take rows in fours. Trying few sizes also leaves few to measure.
+from trimtab.engines.protocol import ROW_GROUP
+
 _WORTH_IT = 1.04  # The least gain for which to draft, since both the costs and the chances are estimates.
 _MOST_DELAY = 2.5  # Times a plain pass. A choice waits for the drafts of the others.
 _KEPT = 5  # Timings of each size.
@@ -64,10 +65,10 @@ def draft_lengths(offers: Sequence[Offer], rows: int, most_rows: int, costs: Pas
         tokens -= negated_chance
         drafting_seconds += offers[index].token_seconds
         size = rows + count
-        if size > _ROW_GROUP and size % _ROW_GROUP:
-            if count < len(ranked):
+        if size > ROW_GROUP and size % ROW_GROUP:
+            if count < len(ranked):  # Trying only whole groups also leaves few sizes to measure.
                 continue
-            size += -size % _ROW_GROUP  # Rows that are left over cost about as much as a whole group.
+            size += -size % ROW_GROUP  # Rows that are left over cost about as much as a whole group.
         seconds = costs.seconds(size) + drafting_seconds
         if len(offers) > 1 and seconds > _MOST_DELAY * plain_seconds:
             break

@@ -67,7 +67,8 @@ class Speculation:
     def advance(self, rows: Logits) -> None:
         """`rows` end with one for each token of the draft. The sequence is given just what it would get without it."""
         sequence = self.sequence
-        draft, self.draft = self.draft, []
+        draft = self.draft
+        self.draft = []
         first_row = len(rows) - len(draft)
         start = sequence.evaluated + len(sequence.pending)
         sequence.advance(rows[:first_row])
@@ -76,7 +77,7 @@ class Speculation:
             pending = sequence.pending
             if pending != draft[kept : kept + len(pending)]:
                 if not sequence.wants_every_row:  # Forced tokens that the draft began need no second evaluation.
-                    sequence.evaluated += common_length(pending, draft[kept:])
+                    sequence.mark_evaluated(common_length(pending, draft[kept:]))
                 break
             sequence.advance(rows[first_row + kept : first_row + kept + len(pending)])
             kept += len(pending)

@@ -36,10 +36,11 @@ _COMMUTING = {
 }
 
 
-def idle_tuning(knobs: Knobs, steps: Sequence[str]) -> set[str]:
-    """The knobs that tune something that is off, such as `dry_base` without DRY. `steps` are `knobs.steps`."""
-    on = {*steps, *(part for part, is_on in _OTHER_PARTS.items() if is_on(knobs))}
-    return {knob for knob, parts in TUNES.items() if on.isdisjoint(parts)}
+def is_idle(knob: str, knobs: Knobs, steps: Sequence[str]) -> bool:
+    """Whether a knob tunes only what is off, as `dry_base` does without DRY. `steps` are `knobs.steps`."""
+    if knob not in TUNES:
+        return False
+    return not any(_OTHER_PARTS[part](knobs) if part in _OTHER_PARTS else part in steps for part in TUNES[knob])
 
 
 def swapped(knobs: Knobs, steps: Sequence[str], order: Sequence[str]) -> list[tuple[str, str]]:

@@ -1,4 +1,4 @@
-"""`Moment`: all that one draw depended on but the knobs, so that it can be made again under others."""
+"""`DrawSnapshot`: all that one draw depended on but the knobs, so that it can be made again under others."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 
-class Moment(NamedTuple):
+class DrawSnapshot(NamedTuple):
     logits: NDArray[np.float32]  # Without the tokens that were banned for this draw alone.
     prompt: NDArray[np.int32]
     inherited: NDArray[np.int32]  # The output of earlier stages,
