@@ -13,7 +13,7 @@ import typer
 import trimtab
 from tests.scripted import scripted_model
 from tests.serving import serve
-from trimtab.cli.commands import app
+from trimtab.cli.commands import application
 
 RELEASED = tomllib.loads(Path(__file__).with_name("interface.toml").read_text(encoding="utf-8"))
 
@@ -63,7 +63,7 @@ def test_objects_still_have_their_attributes():
 
 @pytest.mark.parametrize(("command", "flags"), RELEASED["flags"].items())
 def test_a_command_still_has_its_flags(command, flags):
-    parameters = typer.main.get_command(app).commands[command].params
+    parameters = typer.main.get_command(application()).commands[command].params
     assert set(flags) <= {flag for each in parameters for flag in (*each.opts, *each.secondary_opts)}
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from trimtab.apis.registry import api_named
+from trimtab.apis import api_named
 from trimtab.apis.writing import Translation as Translation
 from trimtab.apis.writing import write_knobs, write_request
 from trimtab.errors import RequestError

@@ -3,29 +3,32 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Sequence
+from importlib import import_module
 from typing import Annotated
 
 import typer
 
-from trimtab.cli.batch import batch
-from trimtab.cli.build_engine import build_engine
-from trimtab.cli.explain import explain
-from trimtab.cli.replay import replay
-from trimtab.cli.run import run
-from trimtab.cli.serve import serve
-from trimtab.cli.translate import translate
 from trimtab.errors import KnobError, RequestError, TrimtabError
 from trimtab.version import VERSION
 
-app = typer.Typer(
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-app.command(context_settings={"auto_envvar_prefix": "TRIMTAB"})(serve)
-for command in (run, batch, replay, explain, translate, build_engine):
-    app.command()(command)
+# Each is a function in the module of its name, with underscores for the dashes.
+_COMMANDS = ("serve", "run", "batch", "replay", "explain", "translate", "build-engine")
+
+
+def application(commands: Sequence[str] = _COMMANDS) -> typer.Typer:
+    app = typer.Typer(
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    app.callback()(_trimtab)
+    for command in commands:
+        name = command.replace("-", "_")
+        settings = {"auto_envvar_prefix": "TRIMTAB"} if command == "serve" else None
+        app.command(context_settings=settings)(getattr(import_module(f"trimtab.cli.{name}"), name))
+    return app
 
 
 def _print_version(wanted: bool) -> None:
@@ -34,7 +37,6 @@ def _print_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _trimtab(
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
@@ -42,8 +44,11 @@ def _trimtab(
 
 
 def dispatch(arguments: list[str] | None) -> None:
+    """Only the command that is named is built, since several have a hundred flags."""
+    first = (sys.argv[1:] if arguments is None else arguments)[:1]
+    named = [command for command in _COMMANDS if command in first]
     try:
-        app(arguments, prog_name="trimtab")
+        application(named or _COMMANDS)(arguments, prog_name="trimtab")
     except TrimtabError as error:
         lines = error.faults if isinstance(error, KnobError) else [error]
         for line in lines:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator
-from difflib import SequenceMatcher
 from functools import lru_cache
 from itertools import islice
 from typing import NamedTuple
@@ -118,7 +117,7 @@ def nearest(key: str, names: Iterable[str]) -> str | None:
         # One slip changes the length by at most 1, and the set of letters by at most 2.
         plausible = abs(len(letters) - len(typed)) <= allowed and len(used ^ needed) <= 2 * allowed
         if plausible and (slips := _slips(typed, letters)) <= allowed:
-            close.append((slips, -SequenceMatcher(None, key, name).ratio(), name))
+            close.append((slips, -_likeness(key, name), name))
     return min(close)[-1] if close else None
 
 
@@ -139,3 +138,10 @@ def _slips(typed: str, name: str) -> int:
     from rapidfuzz.distance import OSA  # Few keys get this far, and it would slow `import trimtab`.
 
     return OSA.distance(typed, name)
+
+
+def _likeness(key: str, name: str) -> float:
+    """From 0 to 1, with case and separators, to break a tie."""
+    from rapidfuzz.distance import Indel
+
+    return Indel.normalized_similarity(key, name)

@@ -1,8 +1,8 @@
 """The seed of a request that has none."""
 
-import secrets
+import os
 
 
 def fresh_seed() -> int:
     """Within 53 bits, so that a JavaScript client can send it back unchanged."""
-    return secrets.randbits(53)
+    return int.from_bytes(os.urandom(8)) % 2**53

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Required
 
+from trimtab.apis import api_named
 from trimtab.apis.body import Body, Json, ModelBody
 from trimtab.apis.openai.replies import error_shape
-from trimtab.apis.registry import api_named
 from trimtab.apis.reply import trace_entry
 from trimtab.apis.route import Route, ServedModel, Work
 from trimtab.apis.translate import translate

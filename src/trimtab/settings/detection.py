@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Any
 
-from trimtab.apis.registry import DIALECTS
+from trimtab.apis import API_NAMES, api_named
 from trimtab.knobs import Knobs
 from trimtab.knobs.effect import swapped
 from trimtab.knobs.steps import SWITCHES
@@ -53,7 +53,7 @@ def format_of(data: Mapping[str, Any], name: str, *, in_yaml: bool) -> str:
     if OWN in keys:
         return OWN
     if is_request(data):
-        return next((name for name, api in DIALECTS.items() if api.recognises(data)), "openai")
+        return next((api for api in API_NAMES if api_named(api).recognises(data)), "openai")
     if keys & _SILLYTAVERN or isinstance(data.get("preset"), dict):
         return "sillytavern"
     if keys & _CONFIG or PurePath(name).name.lower().startswith("generation_config"):

@@ -11,8 +11,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from trimtab.apis import API_NAMES, api_named
 from trimtab.apis.reading import ParsedKnobs
-from trimtab.apis.registry import DIALECTS
 from trimtab.apis.transformers import CONFIG
 from trimtab.errors import Fault, KnobError, RequestError, bad_field, brief
 from trimtab.knobs import Knobs
@@ -73,11 +73,11 @@ def _read_config(data: Mapping[str, Any]) -> ParsedKnobs:
 _FILES: dict[str, tuple[str, Callable[[Mapping[str, Any]], ParsedKnobs]]] = {
     OWN: ("Trimtab's own settings", _read_own),
     "generation_config": ("a generation config of transformers", _read_config),
-    _MODELFILE: ("an Ollama Modelfile", DIALECTS["ollama"].dialect.read),
+    _MODELFILE: ("an Ollama Modelfile", lambda data: api_named("ollama").dialect.read(data)),
     "sillytavern": ("a SillyTavern preset", read_sillytavern),
     "textgen": ("a text-generation-webui preset", lambda data: TEXTGEN.read(with_integers(data))),
 }
-FORMATS = tuple(_FILES | DIALECTS)
+FORMATS = tuple(dict.fromkeys((*_FILES, *API_NAMES)))
 
 
 def load_preset(preset: str | os.PathLike[str], *, strict: bool = False) -> Knobs:
@@ -140,9 +140,9 @@ def settings_of(data: Mapping[str, Any], form: str | None = None, name: str = "t
         with _naming(f"{name}, read as {title}"):
             parsed = read(data)
         return Settings(name, form, title, parsed.knobs, parsed.defaults, parsed.warnings + parsed.knobs.warnings)
-    title = f"a request to {DIALECTS[form].title}"
+    title = f"a request to {api_named(form).title}"
     with _naming(f"{name}, read as {title}"):
-        asked = DIALECTS[form].read(data)
+        asked = api_named(form).read(data)
     return Settings(name, form, title, asked.knobs, asked.defaults, asked.warnings, data)
 
 

@@ -10,8 +10,7 @@ from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping
 from contextlib import aclosing, contextmanager, suppress
 from dataclasses import replace
 
-from trimtab.apis import UPSTREAM_NAMES
-from trimtab.apis.registry import DIALECTS
+from trimtab.apis import UPSTREAM_NAMES, api_named
 from trimtab.apis.route import Call, ServedModel
 from trimtab.apis.upstream import NOT_FOUND, UpstreamModel, is_error
 from trimtab.apis.writing import Translation
@@ -63,7 +62,7 @@ class Gateway:
             if not 0 < value < float("inf"):
                 raise bad_field(option, value, "must be a number > 0")
         preset = preset or Knobs()
-        api = DIALECTS[dialect]
+        api = api_named(dialect)
         assert api.upstream is not None
         self._address = Address(url, os.environ.get(KEY_VARIABLE, ""), api.upstream.key_header)
         self._address.headers.update(api.upstream.headers)
