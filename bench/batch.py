@@ -16,7 +16,8 @@ from bench import report, servers
 
 PROMPTS = 200
 TOKENS = 16
-ROUNDS = 3
+ROUNDS = 9
+CLIENTS = (servers.SLOTS, 2 * servers.SLOTS, PROMPTS)  # The server's own throughput is with the best of these.
 MODEL_FLAGS = ["--slots", servers.SLOTS, "--context", servers.CONTEXT, "--threads", servers.THREADS]
 HEAD_START = 2 * servers.SLOTS  # Replies before a batch's clock starts, which leaves out the program's start.
 
@@ -56,18 +57,20 @@ def batch_rate(source, output, url=None):
     return (PROMPTS - done) * TOKENS / (output.stat().st_mtime - began)
 
 
-async def server_rate(url, lines):
-    """All the requests at once. The clock starts at the first, since the server reads and plans them all early on."""
+async def server_rate(url, lines, clients):
+    """With bare clients that each send the next request at once. It is timed as a batch is."""
+    left = iter(lines)
+    ends = []
 
-    async def send(session, body):
-        async with session.post(f"{url}/v1/completions", json=body, raise_for_status=True) as reply:
-            await reply.read()
+    async def client(session):
+        for body in left:
+            async with session.post(f"{url}/v1/completions", json=body, raise_for_status=True) as reply:
+                await reply.read()
+            ends.append(time.perf_counter())
 
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
-        await send(session, lines[-1])  # So that the server is warm.
-        began = time.perf_counter()
-        await asyncio.gather(*(send(session, body) for body in lines))
-        return PROMPTS * TOKENS / (time.perf_counter() - began)
+        await asyncio.gather(*(client(session) for _ in range(clients)))
+    return (PROMPTS - HEAD_START) * TOKENS / (ends[-1] - ends[HEAD_START - 1])
 
 
 def killed_twice(source, output):
@@ -98,13 +101,18 @@ def peak_megabytes(folder, count):
 def throughput(folder, rounds=ROUNDS):
     lines = bodies(PROMPTS, TOKENS)
     source = write_input(folder / "in.jsonl", lines)
-    rates = {"the server, all requests at once": [], "batch --server": [], "batch, local": []}
-    own, remote, local = rates.values()
+    served = {clients: [] for clients in CLIENTS}
+    remote = []
+    local = []
     with servers.running(servers.commands(servers.TRIMTAB)[servers.TRIMTAB]) as url:
         for _ in range(rounds):
-            own.append(asyncio.run(server_rate(url, lines)))
+            for clients, measured in served.items():
+                measured.append(asyncio.run(server_rate(url, lines, clients)))
             remote.append(batch_rate(source, folder / "remote.jsonl", url))
             local.append(batch_rate(source, folder / "local.jsonl"))
+    own = max(served.values(), key=median)
+    rates = {f"the server, {clients} clients": measured for clients, measured in served.items()}
+    rates |= {"batch --server": remote, "batch, local": local}
     report.table(f"{PROMPTS} prompts of {TOKENS} tokens", ["", "tokens/s"], [(n, median(r)) for n, r in rates.items()])
     for name, measured in (("batch --server", remote), ("a local batch", local)):
         ratios = [rate / whole for rate, whole in zip(measured, own, strict=True)]
