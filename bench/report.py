@@ -4,6 +4,7 @@ import os
 import platform
 import random
 import re
+from contextlib import contextmanager
 from pathlib import Path
 from statistics import median, stdev
 
@@ -19,6 +20,25 @@ def hardware():
     vectors = next((flag for flag in ("avx512f", "avx2", "asimd") if flag in info.split()), platform.machine())
     processor = name[1] if name else platform.processor()
     return f"{processor}, {os.cpu_count()} cores, {vectors}, Python {platform.python_version()}"
+
+
+def _ticks():
+    """Processor time so far: in all, and what a virtual machine's host took for others."""
+    try:
+        ticks = list(map(int, Path("/proc/stat").read_text().split()[1:9]))
+    except OSError:
+        return 0, 0
+    return sum(ticks), ticks[-1]
+
+
+@contextmanager
+def watching_the_host():
+    total_before, stolen_before = _ticks()
+    yield
+    total, stolen = _ticks()
+    share = (stolen - stolen_before) / max(total - total_before, 1)
+    if share >= 0.02:
+        print(f"\nThe machine's host took {share:.0%} of its time meanwhile, so these times are too long.", flush=True)
 
 
 def _cell(value):

@@ -278,8 +278,8 @@ def test_a_body_for_vllm_has_one_order_whether_served_explained_or_translated(wi
         return Knobs(**wire.reply(path, body, return_knobs=True)["knobs"]).steps
 
     plain = prompt | {"min_p": 0.1, "top_p": 0.9}
-    for_vllm = plain | {"include_stop_str_in_output": False}
+    for_vllm = plain | {"use_beam_search": False}
     translated = translate(for_vllm, "vllm", "trimtab").body
     assert served_steps(for_vllm) == Knobs(min_p=0.1, top_p=0.9, order=translated["order"]).steps == ("min_p", "top_p")
-    assert served_steps(plain) == ("top_p", "min_p")
+    assert served_steps(plain) == served_steps(plain | {"include_stop_str_in_output": False}) == ("top_p", "min_p")
     assert [format_of(body, "", in_yaml=False) for body in (for_vllm, plain)] == ["vllm", "openai"]

@@ -24,7 +24,7 @@ main(arguments)
     ("module", "arguments"),
     [
         ("typer", ["--version"]),
-        ("trimtab.cli.serve", ["--help"]),
+        ("trimtab.cli.flags", ["--help"]),
         ("numpy", ["run", "absent.gguf", "Hi"]),
         ("uvicorn", ["serve", "--port", "0", "absent.gguf"]),
     ],

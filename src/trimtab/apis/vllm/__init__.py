@@ -68,10 +68,15 @@ _COMPLETIONS = _VLLM.with_rows(
     defaults=_VLLM.defaults.replace(max_output_tokens=COMPLETION_TOKENS),
 )
 
-# Fields that no other API has. Those that others took over, such as `top_k` and `min_tokens`, tell nothing.
+# Fields that are vLLM's alone. A name that `Knobs` knows too, such as `allowed_token_ids`, tells nothing.
 _has_own_fields = with_any_of(
-    *("structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar", "bad_words"),
-    *("allowed_token_ids", "include_stop_str_in_output", "thinking_token_budget", "use_beam_search"),
+    "structured_outputs",
+    "guided_json",
+    "guided_regex",
+    "guided_choice",
+    "guided_grammar",
+    "bad_words",
+    "use_beam_search",
 )
 
 
