@@ -58,19 +58,23 @@ def batch_rate(source, output, url=None):
 
 
 async def server_rate(url, lines, clients):
-    """With bare clients that each send the next request at once. It is timed as a batch is."""
-    left = iter(lines)
-    ends = []
+    """With bare clients that each send their next request at once.
 
-    async def client(session):
-        for body in left:
+    The clock starts at the first request. With many clients the server reads and plans them all early on, so a head
+    start would leave that work out, which for a batch is spread over the whole run.
+    """
+    left = iter(lines)
+
+    async def client(session, bodies):
+        for body in bodies:
             async with session.post(f"{url}/v1/completions", json=body, raise_for_status=True) as reply:
                 await reply.read()
-            ends.append(time.perf_counter())
 
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
-        await asyncio.gather(*(client(session) for _ in range(clients)))
-    return (PROMPTS - HEAD_START) * TOKENS / (ends[-1] - ends[HEAD_START - 1])
+        await client(session, lines[-1:])  # So that the server is warm.
+        began = time.perf_counter()
+        await asyncio.gather(*(client(session, left) for _ in range(clients)))
+        return PROMPTS * TOKENS / (time.perf_counter() - began)
 
 
 def killed_twice(source, output):
@@ -116,6 +120,7 @@ def throughput(folder, rounds=ROUNDS):
     report.table(f"{PROMPTS} prompts of {TOKENS} tokens", ["", "tokens/s"], [(n, median(r)) for n, r in rates.items()])
     for name, measured in (("batch --server", remote), ("a local batch", local)):
         ratios = [rate / whole for rate, whole in zip(measured, own, strict=True)]
+        print(f"- {name}, by round: {report.with_error(ratios)}")
         report.target(f"{name}, as a share of the server's throughput", median(ratios), at_least=0.95)
 
 
