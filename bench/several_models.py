@@ -11,7 +11,7 @@ import httpx
 from bench import report, servers
 
 TOKENS = 96
-ROUNDS = 3
+ROUNDS = 7
 CYCLES = 10
 
 
@@ -22,10 +22,10 @@ def serving(*names):
 
 
 def rate(client, *targets):
-    """Tokens a second in all, with one request to each (URL, model) at once."""
+    """Tokens a second in all, with one request to each (URL, model) at once. A fixed seed's reply would be drafted."""
 
     def ask(target):
-        body = {"model": target[1], "prompt": "Once upon a time", "max_tokens": TOKENS, "ignore_eos": True, "seed": 1}
+        body = {"model": target[1], "prompt": "Once upon a time", "max_tokens": TOKENS, "ignore_eos": True}
         client.post(f"{target[0]}/v1/completions", json=body).raise_for_status()
 
     began = time.perf_counter()
