@@ -67,7 +67,8 @@ def rounds_of_work():
             [chat(f"{note}\n\nExtract the contact as JSON.", 96, response_format=contact)] for note in WORK["notes"]
         ],
         PROSE: [[chat(text, 48)] for text in prose],
-        BUSY: [[chat(text, 48, seed=first + 2) for text in (prose * 2)[first : first + 4]] for first in (0, 2, 4, 6)],
+        # Its target leaves 3%, and single rounds differ by more than 10%.
+        BUSY: [[chat(text, 48, seed=first + 2) for text in (prose * 4)[first : first + 4]] for first in range(20)],
     }
 
 

@@ -15,6 +15,7 @@ from trimtab.knobs.steps import DEFAULT_ORDER
 
 _MOST_REMEMBERED = 64  # Sets of knobs,
 _LONGEST_REMEMBERED = 4096  # of so many characters each.
+_MOST_ITEMS = 64  # Past this, even making the key would be slow.
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,4 +98,4 @@ class Dialect:
 
 
 def _is_small(value: object) -> bool:
-    return not isinstance(value, dict | list) or len(value) <= _MOST_REMEMBERED
+    return not isinstance(value, dict | list) or len(value) <= _MOST_ITEMS

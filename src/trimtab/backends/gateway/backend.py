@@ -129,13 +129,13 @@ class Gateway:
     async def generate(self, call: Call) -> AsyncGenerator[list[tuple[int, Event]], None]:
         with self._watching():
             remote, plans = await self._plans_for(call)
-            for plan in plans:
-                if plan.stops_constrained_text:
-                    await asyncio.to_thread(self._planner.compile_constraint, plan, self._grammar_seconds)
             jobs = [(index, choice) for index, plan in enumerate(plans) for choice in range(plan.knobs.n)]
             streams = (self._choice(index, plans[index], remote, choice) for index, choice in jobs)
             lanes = min(len(jobs), self._most_running)
             with self._admitting(lanes):
+                for plan in plans:
+                    if plan.stops_constrained_text:
+                        await asyncio.to_thread(self._planner.compile_constraint, plan, self._grammar_seconds)
                 started: set[int] = set()
                 async with aclosing(next(streams) if len(jobs) == 1 else merged(streams, lanes)) as batches:
                     async for index, events in batches:
