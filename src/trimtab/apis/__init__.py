@@ -33,7 +33,7 @@ UPSTREAM_NAMES = tuple(sorted(filter(_APIS.get, _APIS), key=lambda name: name in
 
 
 def api_named(name: str, argument: str = "dialect") -> Api:
-    if name not in API_NAMES:
+    if not isinstance(name, str) or name not in API_NAMES:
         raise bad_field(argument, name, f"must be one of {', '.join(API_NAMES)}")
     api: Api = import_module(f"{__name__}.{name}").API
     return api

@@ -72,9 +72,8 @@ class Upstream(ABC):
     refuses_long_limits: ClassVar[bool] = False  # Where others cut a length limit to fit the context.
     most_stops: ClassVar[int] = 0  # So many stop strings are passed on; others are only matched here.
     may_refuse: ClassVar[tuple[str, ...]] = ()  # Knobs, sent under their own names, that only some models take.
-    at_best: ClassVar[UpstreamModel] = (
-        UpstreamModel()
-    )  # By which a request is judged while the upstream cannot be asked.
+    # By which a request is judged while the upstream cannot be asked.
+    at_best: ClassVar[UpstreamModel] = UpstreamModel()
 
     def __init__(self, api: Api, fetch: Fetch) -> None:
         self._api = api

@@ -33,7 +33,7 @@ def _message(message: object, where: str) -> Message:
     if not isinstance(message, Mapping):
         raise bad_field(where, message, "must be an object with a role and content")
     role = message.get("role")
-    if role not in ROLES:
+    if not isinstance(role, str) or role not in ROLES:
         raise bad_field(f"{where}.role", role, f"must be one of {', '.join(ROLES)}")
     for key in ("images", "audio", "function_call"):
         if message.get(key):

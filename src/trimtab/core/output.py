@@ -26,6 +26,11 @@ from trimtab.text.tool_calls import CallDelta
 _CUT_OFF: tuple[Cause, ...] = ("length", "indent", "time")
 
 
+def needs_acceptor(knobs: Knobs) -> bool:
+    """Whether a stop could cut constrained text short."""
+    return bool(knobs.constraint and (knobs.stop or knobs.stop_at_suffix))
+
+
 class _WaitingToken(NamedTuple):
     token: Token
     start: int  # Of its text, in characters.

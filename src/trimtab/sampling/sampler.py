@@ -222,9 +222,8 @@ class Sampler:
         if self._remember is None:
             return ""
         state = self._state
-        feedback = state.arrays["feedback"]
         prompt, inherited, output = np.split(state.history().copy(), [state.prompt_length, self._inherited])
-        drift = feedback[state.length] - feedback[0]
+        drift = self.feedback - state.arrays["feedback"][0]
         return self._remember(
             DrawSnapshot(row.copy(), prompt, inherited, output, self._choice, self.knobs.stage, drift)
         )

@@ -172,15 +172,16 @@ class Exchange:
                 recorder.add(transcript, backend.served)
 
     async def _while_client_waits(self, work: Callable[[], Coroutine[None, None, None]]) -> None:
+        generating = asyncio.current_task()
+        assert generating is not None
+
         async def until_gone() -> None:
             while (await self._request.receive())["type"] != "http.disconnect":
                 pass
-            if generating and not self._responder.ended:
+            if not self._responder.ended:
                 self._log_entry.status = CLIENT_GONE
                 generating.cancel()
 
-        generating = asyncio.current_task()
-        assert generating is not None
         watching = asyncio.create_task(until_gone())
         self._service.generating.add(generating)
         try:
@@ -200,9 +201,8 @@ class Exchange:
             self._transcript.see_embeddings(embeddings)
         self._added["system_fingerprint"] = backend.served.fingerprint
         large = embeddings.vectors.size > _INLINE_TOKENS
-        await self._responder.respond_json(
-            200, await _json_of(lambda: call.reply(embeddings) | self._added, large=large)
-        )
+        data = await _json_of(lambda: call.reply(embeddings) | self._added, large=large)
+        await self._responder.respond_json(200, data)
 
     async def _generate(self, backend: Backend, call: Call) -> None:
         async with aclosing(backend.generate(call)) as batches:

@@ -144,9 +144,8 @@ class _Inspector:
     def redraw(self, request: Request, name: str) -> Token:
         assert self._planner.snapshots is not None
         snapshot = self._planner.snapshots.recall(name)
-        plan = replace(
-            self._planner.plan(request), snapshots=None
-        )  # A dragged slider must not push out real positions.
+        # A dragged slider must not push out real positions.
+        plan = replace(self._planner.plan(request), snapshots=None)
         if plan.prompt != snapshot.prompt.tolist():
             raise RequestError("the prompt comes to other tokens than it did, so this needs a new run", param="prompt")
         return describe(plan.tokenizer, sequence.Sequence(plan, snapshot.choice, 1).redraw(snapshot))

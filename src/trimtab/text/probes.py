@@ -127,11 +127,10 @@ def find_abilities(render: Render, spell: Callable[[Message, TemplateAbilities],
     elif not text_of([QUESTION, foreign_call, _result() | {"tool_call_id": "call_1"}], TOOLS):
         abilities = replace(abilities, call_ids="nine characters")
 
+    thinking = calling() | {"reasoning_content": "probed_thought"}
     for key in _REASONING_KEYS:
         abilities = replace(abilities, reasoning_key=key)
-        if "probed_thought" in text_of(
-            [QUESTION, calling() | {"reasoning_content": "probed_thought"}, _result()], TOOLS
-        ):
+        if "probed_thought" in text_of([QUESTION, thinking, _result()], TOOLS):
             break
     else:
         abilities = replace(abilities, reasoning_key=_REASONING_KEYS[0])

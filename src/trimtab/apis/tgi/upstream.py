@@ -44,7 +44,7 @@ class TGI(Upstream):
     def write(self, request: Request, remote: UpstreamModel, markers: Sequence[str]) -> Translation:
         outgoing = self._translated(request, remote)
         if outgoing.route == CHAT_PATH:
-            outgoing.body.update({"stream_options": {"include_usage": True}})
+            outgoing.body["stream_options"] = {"include_usage": True}
         else:
             outgoing.body.setdefault("parameters", {})["details"] = True
         return outgoing

@@ -23,6 +23,7 @@ from trimtab.backends.gateway.relay import Relay
 from trimtab.backends.gateway.transport import Transport
 from trimtab.core.embeddings import EmbeddingRequest, Embeddings
 from trimtab.core.events import Event, Start
+from trimtab.core.output import needs_acceptor
 from trimtab.errors import ModelError, OverloadedError, RequestError, UpstreamError, bad_field
 from trimtab.knobs import Knobs
 from trimtab.text.formats.description import ChatFormat
@@ -134,7 +135,7 @@ class Gateway:
             lanes = min(len(jobs), self._most_running)
             with self._admitting(lanes):
                 for plan in plans:
-                    if plan.stops_constrained_text:
+                    if needs_acceptor(plan.knobs):
                         await asyncio.to_thread(self._planner.compile_constraint, plan, self._grammar_seconds)
                 started: set[int] = set()
                 async with aclosing(next(streams) if len(jobs) == 1 else merged(streams, lanes)) as batches:

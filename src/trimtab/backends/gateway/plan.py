@@ -47,10 +47,6 @@ class UpstreamPlan:
     grammar: Grammar | None = None  # Says where a stop may end constrained text.
     first: Translation = field(init=False)  # For choice 0.
 
-    @property
-    def stops_constrained_text(self) -> bool:
-        return bool(self.knobs.constraint and (self.knobs.stop or self.knobs.stop_at_suffix))
-
 
 @dataclass
 class UpstreamPlanner:
@@ -75,7 +71,7 @@ class UpstreamPlanner:
         return plan
 
     def compile_constraint(self, plan: UpstreamPlan, seconds: int) -> None:
-        """For a plan that `stops_constrained_text`. It is slow, so it belongs on a thread."""
+        """For a plan whose pipeline needs an acceptor. It is slow, so it belongs on a thread."""
         from trimtab.backends.gateway.judging import byte_grammar  # Few gateways ever need llguidance.
 
         plan.grammar = byte_grammar(plan.knobs, seconds)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from trimtab.backends.local.plan import Plan
 from trimtab.constraints.acceptor import Acceptor
 from trimtab.core.events import Cause, Event, Token
-from trimtab.core.output import OutputPipeline
+from trimtab.core.output import OutputPipeline, needs_acceptor
 from trimtab.core.request import Chat
 from trimtab.sampling.sampler import Draw
 from trimtab.text.replies.calls import CallOpening
@@ -40,7 +40,7 @@ class Writer:
         healed = plan.tokenizer.decode(plan.taken_back)
         self._hidden = len(healed.encode())  # Bytes still to come that belong to the prompt.
         acceptor = None
-        if plan.answer_grammar and plan.knobs.constraint and (plan.knobs.stop or plan.knobs.stop_at_suffix):
+        if plan.answer_grammar and needs_acceptor(plan.knobs):
             acceptor = Acceptor(plan.answer_grammar)
             acceptor.advance(healed)
         self._parser = plan.new_parser()
