@@ -14,6 +14,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from trimtab.constraints.acceptor import Acceptor
+from trimtab.constraints.final_check import reply_fault
 from trimtab.core.events import Cause, Delta, Event, Finish, Reason, Start, Token
 from trimtab.core.request import Request
 from trimtab.knobs import Knobs
@@ -22,6 +23,7 @@ from trimtab.text.infill.repeats import suffix_repeats
 from trimtab.text.replies.parser import AnswerText, ReasoningPart, ReplyParser, ReplyPart
 from trimtab.text.stops import IndentLimit, Patterns, StopMatcher
 from trimtab.text.tool_calls import CallDelta
+from trimtab.text.tools import Toolset
 
 _CUT_OFF: tuple[Cause, ...] = ("length", "indent", "time")
 
@@ -40,6 +42,7 @@ class _WaitingToken(NamedTuple):
 class OutputPipeline:
     """One choice. `write` until it has a `cause`, or `close` it; then `finish`. `take` has the events so far.
 
+    A backend finishes no reply that has a `fault`.
     Under a constraint, a stop string counts only where `acceptor` vouches for the text before it.
     """
 
@@ -49,6 +52,7 @@ class OutputPipeline:
         request: Request,
         knobs: Knobs,
         *,
+        tools: Toolset | None = None,
         parser: ReplyParser | None = None,
         acceptor: Acceptor | None = None,
         end_markers: Sequence[str] = (),
@@ -56,9 +60,9 @@ class OutputPipeline:
         self.cause: Cause | None = None  # Why the text has ended.
         self.token_count = 0
         self.reasoning_token_count = 0
-        self.call_count = 0
         self._choice = choice
         self._knobs = knobs
+        self._tools = tools
         self._time_limit = request.time_limit
         self._started = time.monotonic()
 
@@ -71,6 +75,8 @@ class OutputPipeline:
         self._stops = StopMatcher(Patterns(knobs.stop), include=knobs.include_stop)
         self._acceptor = acceptor
 
+        self._answer: list[str] = []
+        self._calls: list[CallDelta] = []
         self._events: list[Event] = []
         self._text = ""  # Of the answer, and in no event yet.
         self._waiting: deque[_WaitingToken] = deque()
@@ -115,7 +121,7 @@ class OutputPipeline:
 
     def add_parsed(self, reasoning: str, calls: Sequence[CallDelta], tokens: Sequence[Token] = ()) -> None:
         """Reasoning and calls that have been told from the answer already."""
-        self.call_count += sum(call.name is not None for call in calls)
+        self._calls += calls
         self._add(Delta(self._choice, "", reasoning, tuple(calls), tuple(tokens)))
 
     def take_back_textless_token(self) -> Token | None:
@@ -141,7 +147,13 @@ class OutputPipeline:
     def reason(self) -> Reason:
         if self.cause in _CUT_OFF or (self._parser and self._parser.call_cut_short):
             return "length"
-        return "tool_calls" if self.call_count else "stop"
+        return "tool_calls" if self._calls else "stop"
+
+    def fault(self) -> str | None:
+        """Of a reply that has ended and claims to be whole: how it breaks its schema, or a call breaks its tool's."""
+        if self.reason == "length":
+            return None
+        return reply_fault("".join(self._answer), self._calls, self._knobs.json_schema, self._tools)
 
     def finish(self, last_token: Token | None = None, start: Start | None = None) -> None:
         assert self.cause is not None
@@ -235,6 +247,7 @@ class OutputPipeline:
     def _release_text(self, text: str) -> None:
         self._withheld -= len(text)
         self._text += text
+        self._answer.append(text)
         if self._acceptor:
             self._acceptor.advance(text)
 

@@ -123,7 +123,7 @@ class _Schema:
         self._by_argument: bool = part["by_argument"]
         self._concessions: set[Concession] = set()
         with self.named_in_errors():
-            self._document = read(json.loads(json.dumps(part["json_schema"])), deadline)
+            self._document = read(part["json_schema"], deadline)
             self._rewrite()
 
     def _rewrite(self) -> None:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import json
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -11,6 +13,7 @@ from referencing import Registry, Specification
 from referencing.exceptions import Unresolvable
 from referencing.jsonschema import DRAFT4, DRAFT6, DRAFT7, DRAFT202012, specification_with
 
+from trimtab.constraints.schemas.patterns import Pattern
 from trimtab.errors import brief
 
 REFERENCE_PREFIX = "#/$defs/"
@@ -72,6 +75,7 @@ class Document:
     definitions: dict[str, Schema]  # By the whole value of `$ref`.
     nodes: list[Node]
     deadline: float  # On this thread's clock, for all the work of preparing the schema.
+    skipped: list[str]  # What is wrong with each keyword that a lenient reading has left out.
 
     def check_time(self) -> None:
         if time.thread_time() > self.deadline:
@@ -91,14 +95,16 @@ class Document:
             yield from ((keyword, schema) for schema in schemas if isinstance(schema, Node))
 
 
-def read(schema: Mapping[str, Any], deadline: float) -> Document:
-    """`schema` is plain JSON data. Raises SchemaError."""
-    return _Reader(schema).document(deadline)
+def read(schema: Mapping[str, Any], deadline: float, *, lenient: bool = False) -> Document:
+    """Raises SchemaError; or, if `lenient`, leaves out each keyword that cannot be understood."""
+    return _Reader(json.loads(json.dumps(schema)), lenient).document(deadline)
 
 
 class _Reader:
-    def __init__(self, root: Mapping[str, Any]) -> None:
+    def __init__(self, root: Mapping[str, Any], lenient: bool) -> None:
         self._root = root
+        self._lenient = lenient
+        self._skipped: list[str] = []
         self._draft = _draft_of(root)
         self._nodes: list[Node] = []
         self._references: dict[int, str] = {}  # By the identity of the target.
@@ -111,13 +117,24 @@ class _Reader:
         while self._unread:
             reference, target, path, resolver = self._unread.pop()
             definitions[reference] = self._schema(target, path, resolver)
-        return Document(root, definitions, self._nodes, deadline)
+        return Document(root, definitions, self._nodes, deadline, self._skipped)
+
+    @contextmanager
+    def _skipping_faults(self) -> Iterator[None]:
+        try:
+            yield
+        except SchemaError as error:
+            if not self._lenient:
+                raise
+            self._skipped.append(str(error))
 
     def _schema(self, given: Any, path: str, resolver: Any) -> Schema:
         if isinstance(given, bool):
             return given
         if not isinstance(given, dict):
-            raise SchemaError(path, f"must be a schema, not {brief(given)}")
+            with self._skipping_faults():
+                raise SchemaError(path, f"must be a schema, not {brief(given)}")
+            return True
         if "$ref" in given and self._draft in (DRAFT4, DRAFT6, DRAFT7):
             given = {"$ref": given["$ref"]}  # These drafts ignore what stands beside a reference.
         if path:
@@ -125,20 +142,23 @@ class _Reader:
         node = Node()
         node.path = path
         self._nodes.append(node)
-        for keyword in _UNSUPPORTED:
-            if keyword in given:
-                raise SchemaError(node.place_of(keyword), "is not supported")
         keywords = _modernised(given)
         if "type" in keywords:
-            keywords["type"] = _types(keywords["type"], node.place_of("type"))
+            with self._skipping_faults():
+                node["type"] = _types(keywords.pop("type"), node.place_of("type"))
         for keyword, value in keywords.items():
-            if keyword in _KEYWORDS and _applies(keyword, keywords.get("type", TYPES)):
-                node[keyword] = self._value(keyword, value, node.place_of(keyword), resolver)
+            if keyword in _UNSUPPORTED or (keyword in _KEYWORDS and _applies(keyword, node.get("type", TYPES))):
+                with self._skipping_faults():
+                    node[keyword] = self._value(keyword, value, node.place_of(keyword), resolver)
         return node
 
     def _value(self, keyword: str, value: Any, place: str, resolver: Any) -> Any:
+        if keyword in _UNSUPPORTED:
+            raise SchemaError(place, "is not supported")
         if expected := _expectation_missed(keyword, value):
             raise SchemaError(place, f"must be {expected}, not {brief(value)}")
+        if self._lenient and keyword in ("pattern", "patternProperties"):
+            _check_patterns([value] if keyword == "pattern" else value, place)
         if keyword == "$ref":
             return self._reference(value, place, resolver)
         if keyword in _HOLD_ONE:
@@ -165,6 +185,14 @@ class _Reader:
 
 def _joined(path: str, name: str) -> str:
     return f"{path}.{name}" if path else name
+
+
+def _check_patterns(sources: Iterable[str], place: str) -> None:
+    try:
+        for source in sources:
+            _ = Pattern(source).compiled
+    except ValueError as error:
+        raise SchemaError(place, str(error)) from None
 
 
 def _draft_of(root: Mapping[str, Any]) -> Specification[Any]:

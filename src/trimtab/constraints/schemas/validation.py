@@ -47,7 +47,7 @@ class Validator:
         self._definitions = document.definitions
         self._pattern = pattern
         # By schema and by the value's identity. It holds the value too, so that no other can take that identity.
-        self._faults: dict[tuple[Node, int], tuple[str | None, Any]] = {}
+        self._errors: dict[tuple[Node, int], tuple[ValidationError | None, Any]] = {}
         self._faults_in_unfinished: dict[tuple[Node, int], str | None] = {}  # By schema and depth, for one check.
         self._steps = 0
         self._identities: dict[int, tuple[Any, Any]] = {}
@@ -64,17 +64,24 @@ class Validator:
         faults = (self._fault_so_far(node, unfinished) if unfinished else self._fault(node, value) for node in nodes)
         return next(filter(None, faults), None)
 
-    def _fault(self, schema: Schema, value: Any) -> str | None:
+    def first_error(self, schema: Schema, value: Any) -> ValidationError | None:
+        """Its `validator` is the keyword that fails, and its `path` leads to the place. Raises TimeoutError."""
         self._steps += 1
         if self._steps > _MOST_STEPS:
             raise TimeoutError("it takes too long")
         if isinstance(schema, bool):
-            return None if schema else "false"
+            return None if schema else ValidationError("", validator="false")
         key = (schema, id(value))
-        if key not in self._faults:
+        if key not in self._errors:
             error = next(self._validator.descend(value, schema), None)
-            self._faults[key] = (None if error is None else str(error.validator or "false"), value)
-        return self._faults[key][0]
+            if error and not error.validator:
+                error.validator = "false"
+            self._errors[key] = (error, value)
+        return self._errors[key][0]
+
+    def _fault(self, schema: Schema, value: Any) -> str | None:
+        error = self.first_error(schema, value)
+        return None if error is None else str(error.validator)
 
     def _fault_so_far(self, schema: Schema, unfinished: list[Any]) -> str | None:
         if isinstance(schema, bool):
@@ -165,14 +172,15 @@ class Validator:
         """The package's, but for keywords on which it can take unbounded time, or is not exact."""
 
         def reference(_: Any, uri: str, value: Any, node: Node) -> Iterator[ValidationError]:
-            if fault := self._fault(self._definitions[uri], value):
-                yield ValidationError("", validator=fault)
+            if error := self.first_error(self._definitions[uri], value):
+                yield ValidationError("", validator=str(error.validator), path=error.path)
 
         def members(_: Any, __: Any, value: Any, node: Node) -> Iterator[ValidationError]:
             for name, member in value.items() if isinstance(value, dict) else ():
                 for schema in schemas_of_property(node, name, self._pattern):
-                    if fault := self._fault(schema, member):
-                        yield ValidationError("", validator=fault)
+                    if error := self.first_error(schema, member):
+                        keyword = "additionalProperties" if schema is False else str(error.validator)
+                        yield ValidationError("", validator=keyword, path=[name, *error.path])
 
         def unevaluated(_: Any, schema: Schema, value: Any, node: Node) -> Iterator[ValidationError]:
             for name, member in value.items() if isinstance(value, dict) else ():
