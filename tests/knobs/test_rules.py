@@ -82,6 +82,7 @@ OTHERS = {
     "logit_bias": ({}, [{}, {0: -1e30, 7: 2.5}], [[[1, 2]], {1: True}, {1: "2"}, {1: None}]),
     "logprobs_mode": ("raw", ["raw", "processed"], ["RAW", 1, ["raw"]]),
     "json_schema": (None, [{}, {"enum": [1, None]}], [[], 5, "[]", "{"]),
+    "template_date": (None, ["2025-01-31", "2025-01-31T14:30", "2025-01-31 14:30:05Z"], ["", "today", 20250131]),
     "regex": (None, *TEXT),
     "grammar": (None, *TEXT),
     "choice": (None, [["", "a"]], [[], "a", [1]]),

@@ -10,7 +10,7 @@ from trimtab.text.reasoning import REASONING
 
 _WHOLE_REPLY = (
     *("n", "logprobs", "logprobs_mode", "trace", "token_healing", "stop_at_suffix"),
-    *("ignore_eos", "skip_special_tokens", "reasoning_budget_tokens"),
+    *("ignore_eos", "skip_special_tokens", "reasoning_budget_tokens", "template_date"),
 )
 # Reasoning ends at its marker or its budget, and is never constrained.
 ANSWER_ONLY = (*CONSTRAINTS, "stop", "stop_token_ids", "include_stop", "min_output_tokens")

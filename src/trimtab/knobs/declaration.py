@@ -165,6 +165,8 @@ class Declaration:
         "Takes back the prompt's last tokens and makes the model rewrite them, so a prompt may end mid-token.")
     stop_at_suffix = Knob(FLAG, False, TOKENS,
         "Ends an infill where it starts to repeat the suffix, and leaves the repeat out.")
+    template_date = Knob(rules.DATE, None, TOKENS,
+        "What a chat template's clock reads. If absent, the local time, which is reported if the template reads it.")
 
     max_output_tokens = Knob(integer(ge=1), None, LENGTH,
         "The most tokens to generate. If absent, the rest of the context.",

@@ -10,6 +10,7 @@ import re
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from datetime import date, datetime
 from typing import Any, Generic, TypeVar
 
 from trimtab.errors import brief
@@ -21,6 +22,7 @@ INT64_MAX = 2**63 - 1
 _LARGEST = sys.float_info.max
 _DEEPEST_SCHEMA = 100  # Several times any real schema, and shallow enough to hash, copy and pickle.
 _ID_TEXT = re.compile("[0-9]{1,18}")
+_ISO_DATE = r"^\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d(\.\d+)?)?(Z|[+-]\d\d:\d\d)?)?$"
 
 
 @dataclass(frozen=True)
@@ -128,6 +130,13 @@ def _text(value: Any) -> str:
     return _any_text(value)
 
 
+def _date(value: Any) -> str:
+    text = _any_text(value.isoformat() if isinstance(value, date) else value)  # TOML and YAML have dates.
+    _require(re.fullmatch(_ISO_DATE, text) is not None)
+    datetime.fromisoformat(text)  # It says which part is out of range.
+    return text
+
+
 def _biases(given: Any) -> Mapping[int, float]:
     _require(isinstance(given, dict))
     # JSON can only write an id as a string.
@@ -154,6 +163,7 @@ def _schema(schema: Any) -> Mapping[str, Any]:
 FLAG = Rule("true or false", {"type": "boolean"}, _flag)
 SEED = integer(ge=-INT64_MAX - 1, le=INT64_MAX, text="a signed 64-bit integer")
 TEXT = Rule("a string that is not empty", {"type": "string", "minLength": 1}, _text)
+DATE = Rule("a date such as 2025-01-31, or 2025-01-31T14:30:00", {"type": "string", "pattern": _ISO_DATE}, _date)
 _ANY_TEXT = Rule("a string", {"type": "string"}, _any_text)
 _ID = integer(ge=0, text="a token id")
 _FINITE = number()

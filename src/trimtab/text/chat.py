@@ -11,10 +11,13 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from trimtab.errors import RequestError, bad_field
+from trimtab.text.clock import Clock
 from trimtab.text.formats.description import MARKER
 from trimtab.text.messages import Message
 from trimtab.text.sandbox import SandboxedTemplate
 from trimtab.text.tokenizer import Tokenizer, alternation
+
+_PROBES_DATE = "2025-01-31"  # Probes are compared with each other, so no time may pass between them.
 
 
 class RenderedChat(NamedTuple):
@@ -49,7 +52,7 @@ class ChatTemplate:
     def probe(self, variables: Mapping[str, Any]) -> str:
         """Its text for variables that hold no user's words, or nothing if it fails."""
         try:
-            return self._run({"add_generation_prompt": True, **deepcopy(dict(variables))})
+            return self._run({"add_generation_prompt": True, **deepcopy(dict(variables))}, Clock(_PROBES_DATE))
         except RequestError:
             return ""
 
@@ -62,6 +65,7 @@ class ChatTemplate:
         continue_final: bool = False,
         fit: Callable[[dict[str, Any]], Mapping[str, Any]] = dict,
         assistants_markers: Collection[str] = (),
+        clock: Clock | None = None,
     ) -> RenderedChat:
         """The prompt for the assistant's next turn, or for more of the last message.
 
@@ -89,7 +93,8 @@ class ChatTemplate:
             ]
         if continue_final:
             context["messages"][-1]["content"] += end
-        text, ended, _ = self._run({"add_generation_prompt": not continue_final, **fit(context)}).partition(end)
+        whole = self._run({"add_generation_prompt": not continue_final, **fit(context)}, clock or Clock())
+        text, ended, _ = whole.partition(end)
         if continue_final and not ended:
             raise RequestError("the chat template leaves out the message that was to be continued", param="messages")
         if not stand_ins:
@@ -101,10 +106,13 @@ class ChatTemplate:
         marked = [(part, index % 2 == 1) for index, part in enumerate(parts)]
         return RenderedChat(marked, frozenset(self._ordinary_markers.values()))
 
-    def _run(self, variables: Mapping[str, Any]) -> str:
+    def _run(self, variables: Mapping[str, Any], clock: Clock) -> str:
         template = self._template
+        times: dict[str, object] = {"strftime_now": clock.read}
+        if self.uses("datetime") and "datetime" not in variables:  # FireFunction's, after "Today is".
+            times["datetime"] = clock.read("%b %d %Y")
         with _blaming_the_template():
-            return template.render({**self._token_names, **variables})
+            return template.render({**self._token_names, **times, **variables})
 
     @cached_property
     def _template(self) -> SandboxedTemplate:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from trimtab.errors import RequestError, bad_field, brief
 from trimtab.text import probes
 from trimtab.text.chat import ChatTemplate, RenderedChat
+from trimtab.text.clock import Clock
 from trimtab.text.fitting import completed_tool, fit_messages, spell_message
 from trimtab.text.formats.derivation import derive_format
 from trimtab.text.formats.description import ChatFormat, ReasoningFormat
@@ -33,6 +34,7 @@ class ChatPrompt(NamedTuple):
     rendered: RenderedChat
     warnings: list[str]
     reasoning_off: bool  # The caller has asked for none, whether or not the template has a way to say so.
+    date: str | None  # Gives the same prompt again. None if the template read no clock.
 
 
 class ChatBuilder:
@@ -67,23 +69,25 @@ class ChatBuilder:
         variables: Mapping[str, Any],
         *,
         continue_final: bool,
+        date: str | None = None,
     ) -> ChatPrompt:
+        clock = Clock(date)
         tools: Sequence[Mapping[str, Any]] = toolset.tools if toolset else ()
         if toolset and not self._abilities.tools:
             tools = toolset.callable_tools
         fitted, unused = self._fit_variables(variables)
         try:
-            rendered = self._render(messages, tools, fitted, continue_final)
+            rendered = self._render(messages, tools, fitted, continue_final, clock)
         except RequestError:
             if (completed := list(map(completed_tool, tools))) == list(tools):
                 raise
-            rendered = self._render(messages, completed, fitted, continue_final)
+            rendered = self._render(messages, completed, fitted, continue_final, clock)
 
         warnings = [f"the chat template takes no variable {brief(unused)[1:-1]}"] if unused else []
         has_text_with_calls = any("tool_calls" in message and message["content"].strip() for message in messages)
         if has_text_with_calls and self._abilities.text_with_calls == "nowhere":
             warnings.append("the chat template leaves out the text of an assistant's message that has tool calls")
-        return ChatPrompt(rendered, warnings, _wants_reasoning(variables) is False)
+        return ChatPrompt(rendered, warnings, _wants_reasoning(variables) is False, clock.pin)
 
     def _render(
         self,
@@ -91,6 +95,7 @@ class ChatBuilder:
         tools: Sequence[Mapping[str, Any]],
         variables: Mapping[str, Any],
         continue_final: bool,
+        clock: Clock,
     ) -> RenderedChat:
         reasoning = self.format.reasoning
         return self.template.render(
@@ -101,6 +106,7 @@ class ChatBuilder:
             fit=self._fit,
             # Templates find past reasoning by these, and a reply may be begun with one.
             assistants_markers=(reasoning.open, reasoning.close) if reasoning else (),
+            clock=clock,
         )
 
     def _fit(self, context: dict[str, Any]) -> dict[str, Any]:

@@ -11,7 +11,6 @@ import re
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextvars import ContextVar
-from datetime import datetime
 from typing import Any, NoReturn
 
 import jinja2
@@ -126,7 +125,7 @@ def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
 
 _SANDBOX = _Sandbox(trim_blocks=True, lstrip_blocks=True, optimized=False, extensions=["jinja2.ext.loopcontrols"])
 _SANDBOX.filters.update(tojson=_to_json, _made=_made, _passed=_passed, _looped=_looped)
-_SANDBOX.globals.update(raise_exception=_raise_exception, strftime_now=lambda form: datetime.now().strftime(form))
+_SANDBOX.globals.update(raise_exception=_raise_exception)
 del _SANDBOX.globals["lipsum"]
 
 

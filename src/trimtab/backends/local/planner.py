@@ -158,7 +158,12 @@ class Planner:
             message = "this model has no chat template; send a completion, or give one with --chat-template"
             raise RequestError(message, param="messages")
         self._check_characters(sum(len(message["content"]) for message in chat.messages))
-        prompt = self.chat.build(chat.messages, chat.tools, chat.variables, continue_final=chat.continue_final)
+        date = plan.effective.template_date
+        prompt = self.chat.build(
+            chat.messages, chat.tools, chat.variables, continue_final=chat.continue_final, date=date
+        )
+        if prompt.date:
+            plan.effective = plan.effective.over(Knobs(template_date=prompt.date))
         text = prompt.rendered.text
         self._check_characters(len(text))
         plan.prompt = prompt.rendered.tokens(self.tokenizer)
