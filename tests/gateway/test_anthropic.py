@@ -42,7 +42,7 @@ def test_text_and_counts_come_through(chain):
     for stop, text in (([], "Hello there"), (["ere"], "Hello th")):
         reply = chain.reply(CHAT, messages=ASK, max_tokens=9, stop=stop)
         assert (values_of("content", reply), reply["usage"]["prompt_tokens"]) == ([text], 31)
-        assert "warnings" not in reply
+        assert not {"warnings", "seed"} & reply.keys()
 
 
 def test_reasoning_and_calls_come_through(chain):

@@ -54,9 +54,9 @@ def test_only_vllm_is_left_to_place_a_developers_message(upstream, gateway, dial
 @only("vllm")
 def test_without_fresh_seeds_only_an_asked_one_is_sent(upstream, connect):
     gateway = connect(fresh_seeds=False)
-    gateway.ask(HELLO, n=2)
-    gateway.ask(HELLO, seed=3)
-    connect(fresh_seeds=False, preset=Knobs(seed=4)).ask(HELLO)
+    results = [gateway.ask(HELLO, n=2), gateway.ask(HELLO, seed=3)]
+    results.append(connect(fresh_seeds=False, preset=Knobs(seed=4)).ask(HELLO))
+    assert [(result.seed, result.start.knobs.seed) for result in results] == [(None, None), (3, 3), (4, 4)]
     assert [seen.body.get("seed") for seen in upstream.seen] == [None, None, 3, 4]
 
 
@@ -64,8 +64,9 @@ def test_without_fresh_seeds_only_an_asked_one_is_sent(upstream, connect):
 def test_a_refused_seed_is_left_out_from_then_on_unless_it_is_asked_for(upstream, gateway):
     refusal = refusing('Invalid JSON payload received. Unknown name "seed": Cannot find field.')
     upstream.replies.append(refusal)
-    assert gateway.ask(HELLO).warnings == ()
-    gateway.ask(HELLO)
+    for _ in range(2):
+        result = gateway.ask(HELLO)
+        assert (result.seed, result.warnings) == (None, ())
     upstream.replies.append(refusal)
     with pytest.raises(UpstreamError, match="seed"):
         gateway.ask(HELLO, seed=3)

@@ -104,3 +104,12 @@ def test_a_gateway_to_trimtabs_own_server_changes_nothing(smol):
         assert (there.text, there.finish_reason, there.warnings) == (here.text, here.finish_reason, ())
         assert (there.prompt_tokens, there.output_tokens) == (here.prompt_tokens, here.output_tokens)
         assert [token.logprob for token in there.tokens] == [token.logprob for token in here.tokens]
+
+
+@only("vllm")
+@pytest.mark.parametrize(("path", "body", "count"), STREAMS, ids=[path for path, *_ in STREAMS])
+def test_no_route_reports_a_seed_that_was_not_sent(upstream, http, dialect, path, body, count):
+    with serve(Gateway(upstream.url, dialect, fresh_seeds=False)) as url:
+        text = http.post(url + path, json=body | {"stream": True}).text
+    assert "falls" in text
+    assert '"seed"' not in text.replace('"seed":null', "")

@@ -188,6 +188,7 @@ class Notes(TypedDict, total=False):
     """What it takes to get the reply again, and any warnings."""
 
     seed: int
+    template_date: str
     system_fingerprint: str
     knobs: Json
     warnings: list[str]
@@ -200,7 +201,11 @@ class Traced(TypedDict, total=False):
 
 
 def notes(*starts: Start) -> Notes:
-    noted: Notes = {"seed": starts[0].seed}
+    noted: Notes = {}
+    if starts[0].seed is not None:
+        noted["seed"] = starts[0].seed
+    if date := getattr(starts[0].knobs, "template_date", None):
+        noted["template_date"] = date
     if starts[0].fingerprint:
         noted["system_fingerprint"] = starts[0].fingerprint
     if starts[0].reports_knobs:

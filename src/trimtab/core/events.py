@@ -53,7 +53,7 @@ class Token:
 class Start:
     """The prompt has been evaluated. `knobs` are the effective ones, with every default filled in."""
 
-    seed: int
+    seed: int | None  # None only from a gateway whose upstream was sent none.
     knobs: Knobs
     prompt_tokens: int
     cached_tokens: int = 0
@@ -219,7 +219,7 @@ class Result:
         return self.choices[0].message
 
     @property
-    def seed(self) -> int:
+    def seed(self) -> int | None:
         return self.start.seed
 
     @property

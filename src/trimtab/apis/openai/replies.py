@@ -178,7 +178,7 @@ class _ChoicesReply(Reply):
         choices = []
         for index, start, choice in numbered(results):
             written = _choice(index, self._whole_choice(index, start, choice), choice.tokens, choice.finish)
-            if len(results) > 1:  # Unless a seed was given, each prompt has drawn its own.
+            if len(results) > 1 and start.seed is not None:  # Unless one was given, each prompt has drawn its own.
                 written["seed"] = start.seed
             choices.append(written)
         starts = [result.start for result in results]

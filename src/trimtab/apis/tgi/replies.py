@@ -153,4 +153,5 @@ def _token(token: Token) -> TgiToken:
 
 def _details(start: Start, choice: Choice) -> TgiDetails:
     reason = _REASONS.get(choice.finish.cause, "eos_token")
-    return {"finish_reason": reason, "generated_tokens": choice.finish.tokens, "seed": unsigned(start.seed)}
+    seed = None if start.seed is None else unsigned(start.seed)
+    return {"finish_reason": reason, "generated_tokens": choice.finish.tokens, "seed": seed}

@@ -36,6 +36,12 @@ class Attempts:
             seed = stream_key(plan.sent.knobs.seed, choice, "") >> 1
             self._request = replace(plan.sent, knobs=Knobs(seed=seed).over(plan.sent.knobs))
 
+    @property
+    def is_seeded(self) -> bool:
+        """Whether the upstream gets a seed."""
+        lost = {loss.knob for loss in self._plan.first.losses} | self.left_out
+        return self._request.knobs.seed is not None and "seed" not in lost
+
     async def first(self) -> Translation:
         if self._request.knobs.max_output_tokens is None:
             self._was_cut_to_fit = True

@@ -174,7 +174,8 @@ class Gateway:
         begun = False
         while outgoing:
             try:
-                async with aclosing(self._stream(outgoing, Relay(plan, choice))) as stream:
+                relay = Relay(plan, choice, is_seeded=attempts.is_seeded)
+                async with aclosing(self._stream(outgoing, relay)) as stream:
                     async for events in stream:
                         if not begun:
                             begun = True

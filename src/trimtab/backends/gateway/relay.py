@@ -23,11 +23,12 @@ _UNCOUNTED = "the upstream did not count the prompt's tokens, so usage leaves th
 class Relay:
     """`feed` pieces until `done` or the stream's end; then `flush`, and `finish`. `take` has the events so far."""
 
-    def __init__(self, plan: UpstreamPlan, choice: int) -> None:
+    def __init__(self, plan: UpstreamPlan, choice: int, *, is_seeded: bool) -> None:
         self.closed = False  # The upstream has sent its last event.
         self.prompt_tokens = 0
         self._plan = plan
         self._choice = choice
+        self._knobs = plan.knobs if is_seeded else plan.knobs.replace(seed=None)  # As they are reported.
         self._asked = time.monotonic()
         self._start: Start | None = None
         self._start_is_taken = False
@@ -115,8 +116,8 @@ class Relay:
                 text = piece.text.removesuffix("".join(token.text for token in piece.tokens))
             piece.text = piece.text[len(text) :]
         self._start = Start(
-            seed=plan.knobs.seed or 0,
-            knobs=plan.knobs,
+            seed=self._knobs.seed,
+            knobs=self._knobs,
             prompt_tokens=self.prompt_tokens,
             cached_tokens=self._cached_tokens,
             seconds=time.monotonic() - self._asked,
