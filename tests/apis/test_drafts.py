@@ -5,7 +5,6 @@ import pytest
 import trimtab
 from tests.apis.conftest import wired
 from tests.apis.wire import ASK, values_of
-from trimtab.backends.local.planner import Planner
 
 TEXT = "one two three four five six seven"
 
@@ -36,11 +35,3 @@ def test_llama_cpps_timings_count_drafts(drafting, wire):
     [timings] = values_of("timings", drafting.reply("/completion", prompt=f"{TEXT}. Again:", temperature=0))
     assert 0 < timings["draft_n_accepted"] <= timings["draft_n"]
     assert "draft_n" not in wire.reply("/completion", prompt="a")["timings"]
-
-
-def test_each_end_user_is_a_caller_of_their_own(wire, monkeypatch):
-    callers, plan = [], Planner.plan
-    monkeypatch.setattr(Planner, "plan", lambda self, request: callers.append(request.caller) or plan(self, request))
-    for fields in ({}, {}, {"user": "a"}, {"user": "b"}, {"safety_identifier": "c"}, {"metadata": {"user_id": "d"}}):
-        wire.reply("/v1/chat/completions", fields, messages=ASK)
-    assert (callers[0] == callers[1], len(set(callers))) == (True, 5)

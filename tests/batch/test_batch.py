@@ -143,7 +143,7 @@ def test_the_slots_are_filled(batch, scripted):
 def test_a_server_gives_what_a_local_run_does_even_when_it_is_busy(batch, monkeypatch):
     monkeypatch.setattr("trimtab.endpoints._PAUSES", [0.01] * 1000)
     batch(PROMPTS)
-    with scripted_model(None) as model, serve(model, Limits(queue=2), access=Access("sesame")) as url:
+    with scripted_model(None) as model, serve(model, Limits(queue=2), access=Access(["sesame"])) as url:
         status, _, err = batch(PROMPTS, "--server", url, output="served.jsonl")
         assert (status, "refuses the request" in err, entries("served.jsonl")) == (1, True, [])
         monkeypatch.setenv("TRIMTAB_API_KEY", "sesame")

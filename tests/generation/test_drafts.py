@@ -15,6 +15,7 @@ from trimtab.backends.local.drafts import drafter, lookup
 from trimtab.backends.local.drafts.lookup import Corpus, Replies
 from trimtab.backends.local.drafts.policy import Offer, PassCosts, draft_lengths
 from trimtab.backends.local.drafts.speculation import Speculation
+from trimtab.core.callers import Caller
 from trimtab.core.events import Drafts
 from trimtab.core.request import Request
 from trimtab.knobs.steps import CUSTOM_STEPS
@@ -181,7 +182,7 @@ def test_a_copy_with_edits_takes_few_passes(scripted, eager, where):
 
 def test_earlier_replies_serve_their_own_caller_alone(scripted, eager):
     model = scripted("".join(map(chr, range(63, 123))), batch_invariant=True)
-    accepted = [counts(model._start(Request(">", caller=caller)).result()).accepted for caller in "aba"]
+    accepted = [counts(model._start(Request(">", caller=Caller(user=user))).result()).accepted for user in "aba"]
     assert accepted[:2] == [0, 0]
     assert accepted[2] > 50
 

@@ -221,7 +221,7 @@ def test_copying_names_what_the_engine_would_lose(page):
 
 
 def test_an_api_key_is_asked_for_until_it_is_right(model, visit):
-    with serve(model, access=Access(api_key="sesame")) as url:
+    with serve(model, access=Access(["sesame"])) as url:
         page = visit(url)
         page.get_by_label("API key", exact=True).fill("barley")
         page.keyboard.press("Enter")

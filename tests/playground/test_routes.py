@@ -23,7 +23,7 @@ CHAT = {"messages": [{"role": "user", "content": "Hi"}]}
 def client():
     with (
         scripted_model(None, preset=Knobs(top_k=30)) as model,
-        serve(model, access=Access(api_key=KEY)) as url,
+        serve(model, access=Access([KEY])) as url,
         httpx.Client(base_url=url, headers={"authorization": f"Bearer {KEY}"}) as client,
     ):
         yield client

@@ -153,7 +153,7 @@ def test_a_turn_that_continues_a_stored_response_replays_without_the_store(serve
 
 def test_no_key_is_recorded(server, replay, tmp_path, monkeypatch):
     hosted = {"type": "mcp", "authorization": "sesame", "headers": {"x": "sesame"}}
-    with server(record=True, access=Access("sesame")) as client:
+    with server(record=True, access=Access(["sesame"])) as client:
         client.headers["authorization"] = "Bearer sesame"
         client.post(TRAFFIC[1][0], json=TRAFFIC[1][1] | {"api_key": "sesame", "metadata": {"key": "sesame"}})
         client.post("/v1/responses", json={"input": "a", "tools": [hosted]})

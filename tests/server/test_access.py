@@ -10,7 +10,7 @@ from trimtab.server.app import ROUTES
 
 
 def test_every_route_needs_the_key_but_probes_and_the_page(rig):
-    client = rig(service={"access": Access("sesame")}).client
+    client = rig(service={"access": Access(["sesame"])}).client
     for method, path in [("GET", "/metrics"), *((route.method, route.path) for route in ROUTES)]:
         reply = client.request(method, path, headers={"authorization": "Bearer sesam"})
         assert (reply.status_code, reply.headers["www-authenticate"]) == (401, "Bearer"), path
@@ -33,7 +33,7 @@ def test_a_page_on_another_origin_cannot_drive_the_server(rig):
 
 
 def test_cors_lets_in_only_the_origins_named(rig):
-    client = rig(service={"access": Access("sesame", ["https://app.example"])}).client
+    client = rig(service={"access": Access(["sesame"], ["https://app.example"])}).client
     asking = {"access-control-request-method": "POST", "access-control-request-headers": "authorization"}
     assert client.options(CHAT, headers={"origin": "https://app.example", **asking}).status_code == 200
     for origin, status in [("https://app.example", 200), ("https://other.example", 403)]:
@@ -56,21 +56,21 @@ def test_only_names_that_a_stranger_could_own_need_allowing():
     for host in ("llm.example", "localhost.llm.example", "127.0.0.1.llm.example:8080", "[bad"):
         assert not allows(Access(), host)
     assert allows(Access(hosts=["LLM.example"]), "llm.example:443")
-    assert allows(Access("sesame"), "llm.example")
+    assert allows(Access(["sesame"]), "llm.example")
 
 
-@pytest.mark.parametrize("options", [{"api_key": ""}, {"api_key": "a\n"}, {"origins": ["app.example"]}])
+@pytest.mark.parametrize("options", [{"api_keys": [""]}, {"api_keys": ["a", "b\n"]}, {"origins": ["app.example"]}])
 def test_access_settings_that_could_never_match_are_refused(options):
     with pytest.raises(RequestError):
         Access(**options)
 
 
 @pytest.mark.parametrize(
-    ("address", "key", "warns"), [("0.0.0.0", None, True), ("0.0.0.0", "k", False), ("127.0.0.1", None, False)]
+    ("address", "keys", "warns"), [("0.0.0.0", [], True), ("0.0.0.0", ["k"], False), ("127.0.0.1", [], False)]
 )
-def test_a_server_beyond_loopback_without_a_key_warns(rig, caplog, monkeypatch, address, key, warns):
+def test_a_server_beyond_loopback_without_a_key_warns(rig, caplog, monkeypatch, address, keys, warns):
     """The socket stays on loopback, and only reports another address."""
     real = socket.socket.getsockname
     monkeypatch.setattr(socket.socket, "getsockname", lambda self: (address, real(self)[1]))
-    rig(service={"access": Access(key)})
+    rig(service={"access": Access(keys)})
     assert ("Set TRIMTAB_API_KEY" in caplog.text) == warns

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from trimtab.apis.callers import USER_FIELDS
 from trimtab.apis.rows import Several, Unsupported, alias
 from trimtab.apis.values import meaning, off_below_zero, read_length, read_stops, signed_seed, unless_empty, whole
 
@@ -45,7 +46,10 @@ _ROWS = (
 )
 FIELDS = {row.name: row for row in _ROWS}
 
-HARMLESS = ("api_type", "api_server", "include_reasoning", "max_tokens_second", "num_ctx", "truncation_length")
+HARMLESS = (
+    *("api_type", "api_server", "include_reasoning", "max_tokens_second", "num_ctx", "truncation_length"),
+    *USER_FIELDS,
+)
 # A front end hides these for a server that ignores them, so its user could not act on a refusal.
 _EVEN = "the penalty is even across its window"
 _NO_GUIDANCE = "there is no classifier-free guidance"

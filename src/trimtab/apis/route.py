@@ -11,6 +11,7 @@ from trimtab.apis.body import Body, Json, ModelBody, declared_fields
 from trimtab.apis.dialect import Dialect
 from trimtab.apis.reply import Reply
 from trimtab.apis.store import Store
+from trimtab.core.callers import Caller
 from trimtab.core.embeddings import EmbeddingRequest, Embeddings
 from trimtab.core.events import Token
 from trimtab.core.fingerprint import Setup, fingerprint_of
@@ -40,6 +41,7 @@ class Host:
     check_limit: Callable[..., None] = lambda name, size, what, param: None
     models: Callable[[], Sequence[ServedModel]] = tuple
     store: Store | None = None
+    caller: Caller = field(default_factory=Caller)
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,7 @@ class ServedModel:
     expires: float | None = None  # Unix time, or infinity. None for a model that is never unloaded.
     strict: bool = False
     local: LocalModel | None = None
-    host: Host = Host()
+    host: Host = field(default_factory=Host)
 
     @cached_property
     def fingerprint(self) -> str:

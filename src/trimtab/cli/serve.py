@@ -33,6 +33,7 @@ from trimtab.server.limits import Limits
 if TYPE_CHECKING:
     from trimtab.server.specs import ModelSpec
 
+_API_KEY_HELP = "Require a key; repeat it for callers who share nothing. TRIMTAB_API_KEY hides keys from ps."
 _KEEP_ALIVE_HELP = "How long an idle model stays loaded; -1 is for ever. With several, 5m by default."
 _MODEL_HELP = f"{MODEL_HELP} NAME=MODEL names it. For a gateway, its name upstream. Or else a file of models."
 _UPSTREAM_HELP = f"Its API: {', '.join(UPSTREAM_NAMES)}."
@@ -74,7 +75,7 @@ def serve(
     models: Annotated[Path | None, _option("Models", "A file of models with their settings.", metavar="FILE")] = None,
     max_loaded: Annotated[int, _option("Models", "The most models in memory at once.", min=1)] = 3,
     keep_alive: Annotated[str | None, _option("Models", _KEEP_ALIVE_HELP, metavar="TIME")] = None,
-    api_key: Annotated[str | None, _option("Access", "Require this key. TRIMTAB_API_KEY hides it from ps.")] = None,
+    api_key: Annotated[list[str] | None, _option("Access", _API_KEY_HELP, allow_from_autoenv=False)] = None,
     cors: Annotated[list[str] | None, _option("Access", "Let pages on this origin call.", metavar="ORIGIN")] = None,
     allow_host: Annotated[list[str] | None, _option("Access", "A public name of the server.", metavar="NAME")] = None,
     upstream: Annotated[str | None, _option("Gateway", "Its key is TRIMTAB_UPSTREAM_KEY.", metavar="URL")] = None,
@@ -102,7 +103,7 @@ def serve(
             from trimtab.server.run import Server, listen
             from trimtab.server.service import Service
 
-            access = Access(api_key, cors or (), allow_host or ())
+            access = Access(api_key or _keys_in_variable(), cors or (), allow_host or ())
             knobs = over_preset(knobs, preset, strict=strict)
             arguments = [*filter(None, [model_flag]), *(model or ())]  # Other servers take the model after --model.
             specs = _specs(arguments, models, alias, strict=strict, local=upstream is None)
@@ -150,6 +151,14 @@ def _models_in_variable() -> list[str]:
     return words if all("=" in word for word in words) else [value]
 
 
+def _keys_in_variable() -> list[str]:
+    """One to a line. Split at spaces, each word of a passphrase would be a key."""
+    value = os.environ.get("TRIMTAB_API_KEY")
+    if value == "":
+        raise RequestError("TRIMTAB_API_KEY is empty; give it a key, or unset it")
+    return value.splitlines() if value else []
+
+
 @contextmanager
 def _long_lived() -> Iterator[None]:
     """What is made inside lasts as long as the server, so the collector need not look at it, then or later."""
@@ -162,10 +171,8 @@ def _long_lived() -> Iterator[None]:
 
 
 def _check_variables(command: Context) -> None:
-    """Typer would ignore a misspelt variable, and take an empty key for no key."""
+    """Typer would ignore a misspelt variable."""
     known = {f"TRIMTAB_{parameter.name}".upper() for parameter in command.command.params} | {"TRIMTAB_UPSTREAM_KEY"}
     for name in os.environ.keys() - known:
         if name.startswith("TRIMTAB_") and (likely := nearest(name, known)):
             logging.getLogger(__name__).warning("%s is not a setting; did you mean %s?", name, likely)
-    if os.environ.get("TRIMTAB_API_KEY") == "":
-        raise RequestError("TRIMTAB_API_KEY is empty; give it a key, or unset it")

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
+from trimtab.core.callers import Caller
 from trimtab.knobs import Knobs
 from trimtab.text.infill.prompt import Infill
 from trimtab.text.messages import Message
@@ -38,7 +39,7 @@ class Request:
     time_limit: float | None = None  # End at the first newline that comes this many seconds after the first token.
     warnings: tuple[str, ...] = ()
     prediction: str = ""  # Text that the reply is expected to repeat in large part. It changes only the speed.
-    caller: str = ""  # Drafts are looked up in earlier replies to the same one.
+    caller: Caller = field(default_factory=Caller)
 
     @property
     def all_warnings(self) -> tuple[str, ...]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Required
 
 from trimtab.apis import api_named
@@ -38,7 +39,8 @@ class CodeBody(CheckBody, total=False):
 
 
 def _request_in(fields: CheckBody, served: ServedModel) -> Request:
-    return api_named(_DIALECT).read(fields["request"], served.stages).request
+    request = api_named(_DIALECT).read(fields["request"], served.stages).request
+    return replace(request, caller=served.host.caller)
 
 
 def _check(body: Body, served: ServedModel) -> Work:

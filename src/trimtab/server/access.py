@@ -20,14 +20,16 @@ _PRIVATE_SUFFIXES = (".localhost", ".local", ".internal", ".home.arpa")  # No st
 class Access:
     """`origins` are the web pages that may call the server, and `hosts` its public names. "*" allows any."""
 
-    api_key: str | None = field(default=None, repr=False)
+    api_keys: Sequence[str] = field(default=(), repr=False)
     origins: Sequence[str] = ()
     hosts: Sequence[str] = ()
 
     def __post_init__(self) -> None:
-        key = self.api_key
-        if key is not None and not (key and key.isascii() and key.isprintable() and key == key.strip()):
-            raise RequestError("the API key must be printable ASCII, not empty, with no space at either end")
+        if isinstance(self.api_keys, str):  # Each of its characters would be a key.
+            raise TypeError("api_keys must be a list")
+        for key in self.api_keys:
+            if not (key and key.isascii() and key.isprintable() and key == key.strip()):
+                raise RequestError("an API key must be printable ASCII, not empty, with no space at either end")
         for origin in self.origins:
             scheme, _, place = origin.partition("://")
             if origin != "*" and not (scheme and place and "/" not in place):
@@ -37,21 +39,24 @@ class Access:
         """Refuse another site's page, whether it says where it is from or has pointed its own name here."""
         host = headers.get("host", "localhost").lower()
         origin = headers.get("origin")
-        if self.api_key is None and not self._answers_to(host):
+        if not self.api_keys and not self._answers_to(host):
             message = f"this server does not answer to {brief(host)}; allow the name with --allow-host, or set a key"
             raise RequestError(message, code="host_not_allowed", status=403)
         if origin is not None and not self._allows_origin(origin, host):
             message = f"a page on {brief(origin)} may not call this server; allow it with --cors"
             raise RequestError(message, code="origin_not_allowed", status=403)
 
-    def check_key(self, headers: Mapping[str, str]) -> None:
-        if self.api_key is None:
-            return
+    def check_key(self, headers: Mapping[str, str]) -> str:
+        """Returns the caller's key, or nothing if the server needs none."""
+        if not self.api_keys:
+            return ""
         scheme, _, bearer = headers.get("authorization", "").partition(" ")
         given = bearer.strip() if scheme.lower() == "bearer" else headers.get("x-api-key", "")
-        if not hmac.compare_digest(_digest(given), _digest(self.api_key)):  # Digests hide the key's length too.
+        digest = _digest(given)  # Digests hide a key's length too.
+        if not any(hmac.compare_digest(digest, _digest(key)) for key in self.api_keys):
             message = "the API key is wrong" if given else "this server needs an API key, as a Bearer token"
             raise RequestError(message, code="invalid_api_key", status=401)
+        return given
 
     @cached_property
     def _names(self) -> set[str]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import hashlib
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping, Sequence
 from contextlib import aclosing, suppress
@@ -15,9 +14,10 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
 from trimtab.apis.body import Body, Json
+from trimtab.apis.callers import take_caller
 from trimtab.apis.openai.replies import error_shape
 from trimtab.apis.reply import Reply, compact, encoded
-from trimtab.apis.route import Call, EmbeddingCall, Outcome, Route, ServedModel, Unloading, Work
+from trimtab.apis.route import Call, EmbeddingCall, Host, Outcome, Route, ServedModel, Unloading, Work
 from trimtab.core.events import Event, Finish, Result, Start, stamped
 from trimtab.core.precedence import refuse_warnings
 from trimtab.errors import ContextLengthError, RequestError, TrimtabError, UnavailableError, brief
@@ -47,6 +47,7 @@ class Exchange:
         self._headers = {key.decode("latin-1"): value.decode("latin-1") for key, value in reversed(scope["headers"])}
         self._log_entry = LogEntry(service.metrics, scope["method"], name, self._headers.get("x-request-id", ""))
         self._responder = Responder(scope, send, self._log_entry.id, service.limits.stall_seconds)
+        self._key = ""  # Once it has been checked.
         self._route: Route | None = None
         self._streaming: Reply | None = None  # Once a stream's headers are out.
         self._added: Json = {}  # Fields for a reply that is not generated.
@@ -81,7 +82,7 @@ class Exchange:
         try:
             access.check_source(self._headers)
             if needs_key:
-                access.check_key(self._headers)
+                self._key = access.check_key(self._headers)
             await answer()
         except ClientDisconnect:
             self._log_entry.status = CLIENT_GONE
@@ -102,33 +103,34 @@ class Exchange:
             parsed = ParsedBody(path_parameters, [])
             if self._request.method == "POST":
                 parsed = await _maybe_in_thread(partial(parse, data, service.limits), large)
+            host = self._host_for(parsed.fields)
             self._route = route = next((route for route in routes if route.claims(parsed.fields)), routes[-1])
             name = route.model_in(parsed.fields or self._request.query_params)
             served = service.models.named(name)
             if route.needs_model:
                 self._log_entry.model = served.name
             if not route.needs_model or (route.only_describes and served.engine):
-                await self._reply_with(self._handle(route, parsed, served), served)
+                await self._reply_with(self._handle(route, parsed, served, host), served)
                 return
             async with service.models.using(name, parsed.fields.get("keep_alive")) as backend:
-                outcome = await _maybe_in_thread(partial(self._handle, route, parsed, backend.served), large)
+                outcome = await _maybe_in_thread(partial(self._handle, route, parsed, backend.served, host), large)
                 if isinstance(outcome, Call | EmbeddingCall):
                     await self._run(backend, outcome, route.path, parsed.fields)
                 else:
                     await self._reply_with(outcome, backend.served, large=large)
 
-    def _handle(self, route: Route, parsed: ParsedBody, served: ServedModel) -> Outcome:
+    def _handle(self, route: Route, parsed: ParsedBody, served: ServedModel, host: Host) -> Outcome:
         body = Body(parsed.fields, served.stages)
         asked = route.model_in(parsed.fields)
         if asked and route.needs_model and not served.answers_to(asked):
             body.warnings.append(f"the model {brief(asked)} is not served; {served.name} answered")
-        outcome = route.handle(body, replace(served, host=self._service.host))
+        outcome = route.handle(body, replace(served, host=host))
         parsed.check_finite()
         if isinstance(outcome, Call | Work):
             self._service.limits.check(outcome.requests)
-        if isinstance(outcome, Call) and served.local:  # Only a local model drafts.
-            caller = self._caller(parsed.fields)
-            outcome = replace(outcome, requests=[replace(request, caller=caller) for request in outcome.requests])
+        if isinstance(outcome, Call):
+            requests = [replace(request, caller=host.caller) for request in outcome.requests]
+            outcome = replace(outcome, requests=requests)
         # A call's requests carry its warnings, to which the backend may add.
         if not isinstance(outcome, Call) and (warnings := body.all_warnings()):
             if served.strict:
@@ -136,13 +138,12 @@ class Exchange:
             self._added["warnings"] = warnings
         return outcome
 
-    def _caller(self, fields: Json) -> str:
-        """The client's address, and the end user whom its body names in any API's way."""
-        client = self._request.client
-        metadata = fields.get("metadata")
-        in_metadata = metadata.get("user_id") if isinstance(metadata, dict) else None
-        names = (fields.get("user"), fields.get("safety_identifier"), in_metadata)
-        return hashlib.sha256(ascii((client and client.host, *names)).encode()).hexdigest()
+    def _host_for(self, fields: Json) -> Host:
+        request = self._request
+        has_body = request.method == "POST"
+        address = request.client.host if request.client else ""
+        caller = take_caller(fields if has_body else dict(request.query_params), self._key, address)
+        return self._service.host_for(caller, has_body=has_body)
 
     async def _reply_with(self, outcome: Outcome, served: ServedModel, *, large: bool = False) -> None:
         assert not isinstance(outcome, Call | EmbeddingCall)

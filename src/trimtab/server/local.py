@@ -143,7 +143,7 @@ class _Inspector:
 
     def redraw(self, request: Request, name: str) -> Token:
         assert self._planner.snapshots is not None
-        snapshot = self._planner.snapshots.recall(name)
+        snapshot = self._planner.snapshots.recall(request.caller, name)
         # A dragged slider must not push out real positions.
         plan = replace(self._planner.plan(request), snapshots=None)
         if plan.prompt != snapshot.prompt.tolist():

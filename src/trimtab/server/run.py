@@ -79,7 +79,7 @@ class Server(uvicorn.Server):
         service = self._service
         url = url_of(self._listener)
         await service.models.start()
-        if service.access.api_key is None and not ipaddress.ip_address(self._listener.getsockname()[0]).is_loopback:
+        if not service.access.api_keys and not ipaddress.ip_address(self._listener.getsockname()[0]).is_loopback:
             _log.warning("Anyone who can reach %s can use the model. Set TRIMTAB_API_KEY to require a key.", url)
         await super().startup(sockets)
         names = ", ".join(model.name for model in service.models.listing())

@@ -6,7 +6,8 @@ import asyncio
 from dataclasses import InitVar, dataclass, field
 
 from trimtab.apis.route import Host
-from trimtab.apis.store import Store
+from trimtab.apis.store import Storage, Store
+from trimtab.core.callers import Caller
 from trimtab.server.access import Access
 from trimtab.server.backend import Backend
 from trimtab.server.bodies import Uploads
@@ -29,10 +30,14 @@ class Service:
         self.models: Models = backend if isinstance(backend, ModelPool) else OneModel(backend)
         self.metrics = Metrics(self.models.gauges, by_model=len(self.models.listing()) > 1)
         self.uploads = Uploads(self.limits)
-        store = Store(self.limits.stored_bytes) if self.stores_responses else None
-        self.host = Host(self.limits.enforce, self.models.listing, store)
+        self._storage = Storage(self.limits.stored_bytes) if self.stores_responses else None
         self.draining = False
         self.generating: set[asyncio.Task[None]] = set()
+
+    def host_for(self, caller: Caller, *, has_body: bool) -> Host:
+        """A request without a body has no field for its end user, and so acts for any of its tenant's."""
+        store = Store(self._storage, caller, any_user=not (has_body or caller.user)) if self._storage else None
+        return Host(self.limits.enforce, self.models.listing, store, caller)
 
     def abort(self) -> None:
         """End every unfinished reply with an error."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence as Ids
 from enum import Enum, auto
+from functools import partial
 from typing import NoReturn
 
 from trimtab.backends.local.phrases import PhraseGuard, Phrases
@@ -169,7 +170,7 @@ class Sequence:
             output=self.tokens,
             grammar=grammar,
             tables=tables,
-            remember=plan.snapshots.keep if plan.snapshots else None,
+            remember=partial(plan.snapshots.keep, plan.request.caller) if plan.snapshots else None,
         )
         if grammar and grammar.watchlist:
             self._guard = SchemaGuard(plan, grammar.watchlist, self._sampler, self.writer, self.tokens)

@@ -7,6 +7,8 @@ from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from trimtab.core.callers import Caller
+
 _GRAMS = (6, 3, 2, 1)  # The lengths that are indexed, longest first.
 _CONTEXT = 16  # Tokens that are compared.
 _MOST_TOKENS = 2**14  # A corpus keeps at least the last so many, and at most twice as many.
@@ -56,9 +58,9 @@ class Replies:
     """Each caller's earlier replies. They are kept apart, since a draft's speed would tell of another's text."""
 
     def __init__(self) -> None:
-        self._corpora: OrderedDict[str, Corpus] = OrderedDict()
+        self._corpora: OrderedDict[Caller, Corpus] = OrderedDict()
 
-    def to(self, caller: str) -> Corpus:
+    def to(self, caller: Caller) -> Corpus:
         corpus = self._corpora.setdefault(caller, Corpus())
         self._corpora.move_to_end(caller)
         if len(self._corpora) > _MOST_CALLERS:
