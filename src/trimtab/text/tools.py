@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from trimtab.errors import RequestError, bad_field, brief
@@ -14,6 +14,7 @@ AUTO = "auto"
 NONE = "none"
 REQUIRED = "required"
 NAME = r"[\w.:-]{1,128}"
+TEXT_ARGUMENT = "input"  # The one parameter of a function that stands for a tool which takes free text.
 _PLAIN_KEYWORDS = {"type", "properties", "required", "title", "description", "$defs", "definitions", "$schema"}
 
 
@@ -25,6 +26,7 @@ class Toolset:
     choice: str = AUTO
     only: str | None = None
     parallel: bool = True
+    introduced: frozenset[str] = frozenset()  # The names of those whose definitions stand in a message.
 
     @classmethod
     def checked(cls, tools: object, choice: object = None, parallel: object = None) -> Toolset | None:
@@ -60,6 +62,16 @@ class Toolset:
     @property
     def callable_tools(self) -> list[dict[str, Any]]:
         return [tool for tool in self.tools if self.only in (None, tool["function"]["name"])]
+
+    @property
+    def listed(self) -> Toolset:
+        """Those that a prompt lists, so that a tool which is found in mid-conversation leaves its start as it was.
+
+        A template explains how to make a call only beside a list, so the list always has a tool that may be called.
+        """
+        tools = tuple(tool for tool in self.tools if tool["function"]["name"] not in self.introduced)
+        others = replace(self, tools=tools)
+        return others if others.callable_tools else self
 
 
 def _tool(tool: object, where: str) -> dict[str, Any]:

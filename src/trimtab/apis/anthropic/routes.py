@@ -10,14 +10,14 @@ from typing_extensions import TypedDict
 
 from trimtab.apis.anthropic.blocks import TextBlock, Turn, read_messages
 from trimtab.apis.anthropic.knobs import BUDGET, MESSAGES, PATH
-from trimtab.apis.anthropic.replies import AnthropicMessage, CountReply, MessageReply, error_shape
+from trimtab.apis.anthropic.replies import AnthropicMessage, MessageReply, error_shape
 from trimtab.apis.body import NOT_EMPTY, Body, GeneratingBody, Json
+from trimtab.apis.counting import count_prompt
 from trimtab.apis.openai.routes import OtherTool, ends_with_assistant_text
 from trimtab.apis.reading import ParsedKnobs
 from trimtab.apis.route import Call, Route, ServedModel, Work, with_any_of
 from trimtab.apis.tools import OfferedTools
 from trimtab.core.request import Chat, Request
-from trimtab.errors import ContextLengthError
 from trimtab.text.reasoning import REASONING
 from trimtab.text.tools import Toolset
 
@@ -79,18 +79,7 @@ def create(body: Body, served: ServedModel) -> Call:
 
 
 def _count_tokens(body: Body, served: ServedModel) -> Work | Call:
-    request = replace(_request(body, body.read(MessagesBody), served), evaluate_only=True)
-    model = served.local
-    if model is None:  # A gateway learns the count by having its upstream evaluate the prompt.
-        return Call([request], CountReply())
-
-    def count() -> Json:
-        try:
-            return {"input_tokens": model.count_tokens(request)}
-        except ContextLengthError as error:  # Clients count so as to learn just this.
-            return {"input_tokens": error.prompt_tokens}
-
-    return Work([request], count)
+    return count_prompt(_request(body, body.read(MessagesBody), served), served)
 
 
 def _request(body: Body, fields: MessagesBody, served: ServedModel) -> Request:
