@@ -100,6 +100,12 @@ class UpstreamError(GenerationError):
         self.retry_after = retry_after
 
 
+class WeightsChangedError(GenerationError):
+    """A loaded model's file was written to, so the model can no longer run."""
+
+    code = "weights_changed"
+
+
 class SamplingError(GenerationError):
     """No token can be drawn, as when the knobs and the constraint between them mask every one."""
 
