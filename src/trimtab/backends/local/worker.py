@@ -9,6 +9,8 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
+from contextlib import suppress
+from weakref import WeakSet
 
 from trimtab.backends.local.job import Job
 from trimtab.backends.local.scheduler import Scheduler
@@ -30,7 +32,9 @@ class Worker:
         self.scheduler = scheduler
         self.works_when_idle = works_when_idle
         self.engine_thread: Executor | None = None
+        self.has_died = False  # Of a fault that was no one request's.
         self._arrivals: list[Job] = []
+        self._jobs = WeakSet[Job]()  # A scheduler that has failed may have lost track of some.
         self._stopping = False
         self._abandoned = False
         self._changed = threading.Condition()
@@ -53,12 +57,13 @@ class Worker:
 
     def check_alive(self) -> None:
         if not self.alive:
-            raise UnavailableError("the model is closed")
+            raise self._unavailable()
 
     def submit(self, jobs: Sequence[Job]) -> None:
         with self._changed:
             self.check_alive()
             self._arrivals += jobs
+            self._jobs.update(jobs)
             self._changed.notify()
 
     def stop(self, *, wait: bool = True) -> None:
@@ -76,18 +81,32 @@ class Worker:
     def _unstarted(self) -> list[Job]:
         return [job for job in (*self.scheduler.queue, *self._arrivals) if not job.over and not job.next_choice]
 
+    def _unavailable(self) -> UnavailableError:
+        cause = "the model's generation thread has died; the log says why" if self.has_died else "the model is closed"
+        return UnavailableError(cause)
+
     def _run(self) -> None:
         try:
             self._loop()
-        finally:
-            with self._changed:
-                self._stopping = True
-                self._collect()
-            self.scheduler.fail_all(UnavailableError("the model was closed"))
-            atexit.unregister(self.stop)
+        except BaseException:
+            self.has_died = True
+            _log.exception("The generation thread has died, so its model takes no more requests")
+        with self._changed:
+            self._stopping = True
+        self._fail_unfinished()
+        atexit.unregister(self.stop)
         if self._abandoned:
             del self.scheduler
             gc.collect()  # Reference cycles hold the weights, and the collector cannot see how large those are.
+
+    def _fail_unfinished(self) -> None:
+        error = self._unavailable()
+        with suppress(Exception):  # The scheduler may be what has failed.
+            self.scheduler.fail_all(error)
+        for job in [job for job in self._jobs if not job.over]:
+            job.cancel()
+            with suppress(Exception):  # One reader's failure must not leave the others waiting.
+                job.sink(error)
 
     def _loop(self) -> None:
         wait: float | None = None  # How long to wait for a request before going on without one.
