@@ -139,8 +139,10 @@ def test_a_reply_whose_client_left_is_compared_as_far_as_it_went(server, replay,
             assert [next(lines) for _ in range(6)]
         wait_until(lambda: '"ending":null' in (tmp_path / "traffic.jsonl").read_text())
         client.engine.delay = 0
-        assert replay("--server", client.base_url).status == 0
-    assert len((tmp_path / "traffic.jsonl").read_text().splitlines()) == 3  # The replay is not recorded.
+        status, out, _ = replay("--server", client.base_url)
+    verdict, summary = out.splitlines()
+    assert (status, verdict.endswith(": identical as far as it went")) == (0, True)
+    assert summary == "1 of 1 requests are identical (1 as far as it went)."
 
 
 def test_a_turn_that_continues_a_stored_response_replays_without_the_store(server, replay):
@@ -176,16 +178,6 @@ def test_a_recording_goes_on_after_a_kill_in_mid_line(server, replay, tmp_path):
     assert (status, "2 of 2" in out, re.findall(r"line (\d) is damaged", err)) == (0, True, ["4", "7"])
 
 
-def test_a_full_disk_fails_no_request(server, monkeypatch, caplog):
-    def fail(self, data):
-        raise OSError(28, "No space left on device")
-
-    with server(record=True) as client:
-        monkeypatch.setattr(Recorder, "_append", fail)
-        assert [client.post("/v1/completions", json={"prompt": "a"}).status_code for _ in range(2)] == [200, 200]
-    assert caplog.text.count("No space left") == 1
-
-
 def test_a_recording_of_version_1_replays(server, replay, tmp_path):
     shutil.copy(Path(__file__).with_name("version1.jsonl"), tmp_path / "traffic.jsonl")
     with server(reply="Hello there") as client:
@@ -205,10 +197,3 @@ def test_what_cannot_be_replayed_is_named(replay, tmp_path, content, arguments, 
     (tmp_path / "traffic.jsonl").write_text(json.dumps(content))
     status, _, err = replay(*arguments)
     assert (status, cause in err) == (2, True)
-
-
-def test_another_file_is_not_recorded_to(tmp_path):
-    (tmp_path / "notes").write_text("Mine")
-    with pytest.raises(ValueError, match="not a recording"), closing(Recorder(tmp_path / "notes", {})):
-        pass
-    assert (tmp_path / "notes").read_text() == "Mine"

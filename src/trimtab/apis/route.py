@@ -13,7 +13,7 @@ from trimtab.apis.reply import Reply
 from trimtab.apis.store import Store
 from trimtab.core.callers import Caller
 from trimtab.core.embeddings import EmbeddingRequest, Embeddings
-from trimtab.core.events import Token
+from trimtab.core.events import Event, Token
 from trimtab.core.fingerprint import Setup, fingerprint_of
 from trimtab.core.request import Request
 from trimtab.engines.protocol import ModelInfo
@@ -98,6 +98,8 @@ class Call:
     stream: bool = False
     # If the body refers to what the server has stored: fields that replace its own, so that any server can replay it.
     recalled: Json = field(default_factory=dict)
+    # If the call ends early, this is given the events that were generated and never yielded.
+    on_unread: Callable[[list[tuple[int, Event]]], object] = lambda events: None
 
 
 @dataclass(frozen=True)

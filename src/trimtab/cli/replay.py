@@ -24,8 +24,9 @@ from trimtab.errors import RequestError, brief
 from trimtab.knobs import Knobs
 
 if TYPE_CHECKING:
-    from trimtab.server.recording import RecordedModel, RecordedRequest
+    from trimtab.replay.reading import Entry
     from trimtab.server.specs import ModelSpec
+    from trimtab.server.transcript import RecordedModel
 
 _SOME_DIFFER = 3  # An exit status.
 
@@ -50,7 +51,7 @@ def replay(
     import asyncio
 
     from trimtab.endpoints import in_process, remote, server_root
-    from trimtab.replay.reading import read_recording
+    from trimtab.replay.reading import read_recording, snapshot, without_repeats
     from trimtab.replay.session import Session
 
     log_to_stderr("%(message)s")
@@ -61,44 +62,57 @@ def replay(
             raise RequestError("--model, --preset and knob flags are for a local model, and --server has its own")
     knobs = over_preset(knobs, preset, strict=False)
 
-    def requests(damaged: Callable[[int], None] | None = None) -> Iterator[tuple[RecordedModel, RecordedRequest]]:
-        for recorded, request in read_recording(recording, damaged):
-            if wanted in (None, request.id, request.reply_id):
-                yield recorded, request
-
-    models: list[RecordedModel] = []
-    for recorded, _ in requests(lambda line: print(f"warning: line {line} is damaged, and skipped", file=sys.stderr)):
-        if recorded not in models:
-            models.append(recorded)
-    if not models:
-        raise RequestError(f"{recording}: holds no request" + (f" with the id {brief(wanted)}" if wanted else ""))
-
     typed = [name for name in loading if getattr(command.get_parameter_source(name), "name", "") == "COMMANDLINE"]
     options = changed_options(loading) | {name: loading[name] for name in typed}
     session = Session()
-    for each in models:
-        if server is None:
-            endpoint = in_process(_spec(each, model, options, knobs, whole=preset is not None))
-        else:
-            endpoint = remote(server, os.environ.get("TRIMTAB_API_KEY"))
-        asyncio.run(session.replay(each, (request for recorded, request in requests() if recorded == each), endpoint))
+    with snapshot(recording) as file:
+
+        def entries(damaged: Callable[[int], None] = lambda line: None) -> Iterator[Entry]:
+            every = read_recording(file, damaged)
+            if wanted is None:
+                return without_repeats(every)
+            return (entry for entry in every if wanted in (entry[1].id, entry[1].reply_id))
+
+        models: list[RecordedModel] = []
+        for recorded, _ in entries(_warn_of_damage):
+            if recorded not in models:
+                models.append(recorded)
+        if not models:
+            raise RequestError(f"{recording}: holds no request" + (f" with the id {brief(wanted)}" if wanted else ""))
+        # Those that cannot be loaded come last, so that all the others are replayed.
+        for each in sorted(models, key=lambda each: _loading_of(each, models) is None):
+            if server is None:
+                spec = _spec(each, _loading_of(each, models), model)
+                defaults = knobs if preset is not None else knobs.over(spec.knobs)
+                endpoint = in_process(replace(spec, options={**spec.options, **options}, knobs=defaults))
+            else:
+                endpoint = remote(server, os.environ.get("TRIMTAB_API_KEY"))
+            requests = (request for recorded, request in entries() if recorded == each)
+            asyncio.run(session.replay(each, requests, endpoint))
     print(session.summary())
     if session.different:
         raise Exit(_SOME_DIFFER)
 
 
-def _spec(
-    recorded: RecordedModel, source: str | None, options: dict[str, Any], knobs: Knobs, *, whole: bool
-) -> ModelSpec:
-    """`knobs` replace the recorded defaults if they are `whole`, and else rank above them."""
-    from trimtab.server.specs import spec_of_data
+def _warn_of_damage(line: int) -> None:
+    print(f"warning: line {line} is damaged, and skipped", file=sys.stderr)
 
-    if recorded.loading is None:
-        raise RequestError(f"{recorded.name} was recorded by a gateway, so replaying it needs --server")
-    spec = spec_of_data(recorded.name, recorded.loading)
-    return replace(
-        spec,
-        source=source or spec.source,
-        options={**spec.options, **options},
-        knobs=knobs if whole else knobs.over(spec.knobs),
-    )
+
+def _loading_of(recorded: RecordedModel, models: list[RecordedModel]) -> dict[str, Any] | None:
+    """One whose line was lost is loaded as the recording's other model of that name."""
+    namesakes = (other.loading for other in models if other.name == recorded.name and other.loading)
+    return recorded.loading if recorded.setup else next(namesakes, None)
+
+
+def _spec(recorded: RecordedModel, loading: dict[str, Any] | None, source: str | None) -> ModelSpec:
+    from trimtab.server.specs import ModelSpec, spec_of_data
+
+    name = brief(recorded.name)
+    if loading is not None:
+        spec = spec_of_data(recorded.name, loading)
+        return replace(spec, source=source or spec.source)
+    if recorded.setup:
+        raise RequestError(f"{name} was recorded by a gateway, so replaying it needs --server")
+    if source is None:
+        raise RequestError(f"the recording has lost the line that says how to load {name}; give --model or --server")
+    return ModelSpec(recorded.name, source)

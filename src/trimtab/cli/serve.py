@@ -99,7 +99,6 @@ def serve(
         with _long_lived():
             from trimtab.server.access import Access
             from trimtab.server.opening import gateway_models, local_models
-            from trimtab.server.recording import Recorder
             from trimtab.server.run import Server, listen
             from trimtab.server.service import Service
 
@@ -121,6 +120,8 @@ def serve(
             listener = stack.enter_context(listen(host, port))
             recorder = None
             if record:
+                from trimtab.server.recording import Recorder  # It needs Unix's file locks.
+
                 loadings = {} if upstream else {spec.name: spec.to_data() for spec in specs}
                 recorder = stack.enter_context(closing(Recorder(record, loadings)))
             service = Service(stack.enter_context(opening), limits, access, log_prompts, recorder, store)

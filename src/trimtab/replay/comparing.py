@@ -1,75 +1,60 @@
-"""Where a replay first differs from its recording, and what has changed that could cause it."""
+"""Where a replay first differs from its recording, and how much of it could be compared."""
 
 from __future__ import annotations
 
-import json
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from trimtab.core.events import UNKNOWN_ID
-from trimtab.core.fingerprint import Setup
-from trimtab.server.recording import RecordedChoice, RecordedRequest
+from trimtab.server.transcript import RecordedChoice, RecordedPrompt, RecordedRequest
 
 _SHOWN = 40  # Characters.
 _CUT_SHORT = (None, "time")  # Where such a reply ends depends on the clock, so only its beginning can repeat.
-_TITLES = {"trimtab": "Trimtab's version", "engine": "the engine's build", "processor": "the kind of processor"}
-_HASHED = ("weights", "chat_template", "infill_template")
 
 
-def first_difference(recorded: RecordedRequest, replayed: RecordedRequest) -> str | None:
+class Difference(NamedTuple):
+    """`prompts` are the one that differs, then and now."""
+
+    words: str
+    prompts: tuple[RecordedPrompt, RecordedPrompt] | None = None
+
+
+def first_difference(recorded: RecordedRequest, replayed: RecordedRequest) -> Difference | None:
     if recorded.vectors != replayed.vectors:
         index = _shared_length(recorded.vectors, replayed.vectors)
-        return f"in the vector of text {index + 1}"
+        return Difference(f"in the vector of text {index + 1}")
     prompts = {prompt.index: prompt for prompt in replayed.prompts}
     for old in sorted(recorded.prompts, key=lambda prompt: prompt.index):
         new = prompts.get(old.index)
-        if new is None or len(new.choices) != len(old.choices):
-            return f"in its number of choices: {len(old.choices)} then, and {len(new.choices) if new else 0} now"
+        if new is None:
+            return Difference(f"in its prompts: there is no prompt {old.index + 1} now")
+        if len(new.choices) != len(old.choices):
+            counts = f"{len(old.choices)} then, and {len(new.choices)} now"
+            return Difference(f"in its number of choices: {counts}", (old, new))
         for number, choices in enumerate(zip(old.choices, new.choices, strict=True), 1):
             if difference := _choice_difference(*choices):
                 place = f"in prompt {old.index + 1}, " if len(prompts) > 1 else ""
                 if len(old.choices) > 1:
                     place += f"in choice {number}, "
-                return place + difference
+                return Difference(place + difference, (old, new))
     return None
 
 
-def causes(recorded: RecordedRequest, replayed: RecordedRequest, old: Setup, new: Setup) -> list[str]:
-    """A default that the request overrides is no cause."""
-    before = min(recorded.prompts, key=lambda prompt: prompt.index, default=None)
-    after = min(replayed.prompts, key=lambda prompt: prompt.index, default=None)
-    knobs = _changed(before.knobs, after.knobs) if before and after else {}
-    found = list(setup_changes(old, new, only_knobs=knobs))
-    from_defaults = _changed(old.get("defaults", {}), new.get("defaults", {}))
-    found += [f"the resolved {change}" for knob, change in knobs.items() if knob not in from_defaults]
-    if before and after and before.prompt_tokens != after.prompt_tokens:
-        found.append(f"the prompt was {before.prompt_tokens} tokens, and is {after.prompt_tokens}")
-    if found:
-        return found
-    if new.get("repeatability") in (None, "none"):
-        return ["nothing known has changed, but on this model a seed's text may depend on other requests"]
-    return ["nothing in the fingerprint has changed; a chat template that writes the date could cause this"]
+def has_output(request: RecordedRequest) -> bool:
+    """One that only scored its prompt has none, nor has one that was cut off at once. An end token is output."""
+    return bool(request.vectors) or any(
+        choice.tokens or choice.reasoning or choice.text or choice.calls or choice.ending not in (*_CUT_SHORT, "length")
+        for choice in _choices(request)
+    )
 
 
-def setup_changes(old: Setup, new: Setup, only_knobs: Collection[str] | None = None) -> Iterator[str]:
-    for part in dict.fromkeys((*old, *new)):
-        title = _TITLES.get(part, f"the {part.replace('_', ' ')}")
-        if part == "defaults":
-            changes = _changed(old.get(part, {}), new.get(part, {}))
-            if relevant := [change for knob, change in changes.items() if only_knobs is None or knob in only_knobs]:
-                yield f"the server's defaults (its preset and knob flags) changed: {'; '.join(relevant)}"
-        elif old.get(part) != new.get(part):
-            values = "" if part in _HASHED else f", from {_shown(old.get(part))} to {_shown(new.get(part))}"
-            yield f"{title} changed{values}"
+def are_whole(recorded: RecordedRequest, replayed: RecordedRequest) -> bool:
+    endings = [choice.ending for choice in (*_choices(recorded), *_choices(replayed))]
+    return len(recorded.prompts) == len(replayed.prompts) and not any(ending in _CUT_SHORT for ending in endings)
 
 
-def _changed(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, str]:
-    keys = [key for key in dict.fromkeys((*old, *new)) if old.get(key) != new.get(key)]
-    return {key: f"{key} was {_shown(old.get(key))}, and is {_shown(new.get(key))}" for key in keys}
-
-
-def _shown(value: object) -> str:
-    return "unset" if value is None else json.dumps(value)[:200]
+def _choices(request: RecordedRequest) -> list[RecordedChoice]:
+    return [choice for prompt in request.prompts for choice in prompt.choices]
 
 
 def _choice_difference(old: RecordedChoice, new: RecordedChoice) -> str | None:

@@ -14,6 +14,7 @@ from trimtab.apis.openai.routes import CHAT_ROUTE
 from trimtab.apis.route import Route
 from trimtab.errors import RequestError, brief
 from trimtab.knobs.names import nearest
+from trimtab.server.answering import answer
 from trimtab.server.exchange import Exchange
 from trimtab.server.pages import pages
 from trimtab.server.service import Service
@@ -32,13 +33,20 @@ def create_app(service: Service) -> ASGIApp:
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
         method = "GET" if scope["method"] == "HEAD" else scope["method"]
         path, parameters = _resolve(scope["path"].rstrip("/") or "/", paths)
-        if (method, path) in routes:
-            await Exchange(service, scope, receive, send, path).run_routes(routes[method, path], parameters)
-        elif method == "GET" and path in own:
-            await Exchange(service, scope, receive, send, path).run_page(own[path].make, needs_key=own[path].needs_key)
-        else:
-            exchange = Exchange(service, scope, receive, send, "(unknown)")
-            await exchange.refuse(_no_route(method, path, known), like=_neighbour(path))
+        candidates = routes.get((method, path))
+        page = own.get(path) if method == "GET" else None
+        async with Exchange(service, scope, receive, send, path if candidates or page else "(unknown)") as exchange:
+            if not page:
+                exchange.route = candidates[0] if candidates else _neighbour(path)
+            service.access.check_source(exchange.headers)
+            if candidates:
+                await answer(exchange, candidates, parameters)
+            elif page:
+                if page.needs_key:
+                    service.access.check_key(exchange.headers)
+                await exchange.responder.respond(200, *await page.make())
+            else:
+                raise _no_route(method, path, known)
 
     if not service.access.origins:
         return app

@@ -27,7 +27,7 @@ class Backend(Protocol):
     async def embed(self, request: EmbeddingRequest) -> Embeddings: ...
 
     def gauges(self) -> Mapping[str, float]:
-        """ "waiting" and "running" now; for a local model also "engine_seconds" and "sampling_seconds" so far."""
+        """The values now of those of `metrics.BACKEND_METRICS` that it has."""
 
     async def close(self) -> None: ...
 

@@ -33,3 +33,8 @@ _SHARED_POOL = background_pool("trimtab-background")
 
 async def in_background(work: Callable[[], T]) -> T:
     return await asyncio.get_running_loop().run_in_executor(_SHARED_POOL, work)
+
+
+async def in_background_if(large: bool, work: Callable[[], T]) -> T:
+    """Small work takes less time than handing it to a thread."""
+    return await in_background(work) if large else work()

@@ -12,6 +12,9 @@ from typing import Any, NamedTuple
 from trimtab.errors import OverloadedError, RequestError, brief
 from trimtab.server.limits import Limits, flag_for, nesting
 
+_INLINE_BYTES = 2**15
+_INLINE_OBJECTS = 2**5  # Each may be a set of knobs.
+
 
 class Uploads:
     """A body counts against `held_bytes` until its request ends, since what was read from it lives that long."""
@@ -55,6 +58,11 @@ class ParsedBody(NamedTuple):
         """For after the route has read the fields, so that a knob's own check can name the one at fault."""
         if self.not_finite:
             raise RequestError(f"the body holds {self.not_finite[0]:.40}, which is not a finite number")
+
+
+def is_large(data: bytearray) -> bool:
+    """Whether reading it would hold up the event loop."""
+    return len(data) > _INLINE_BYTES or data.count(b"{") > _INLINE_OBJECTS
 
 
 def parse(data: bytearray, limits: Limits) -> ParsedBody:

@@ -90,6 +90,8 @@ class LocalBackend:
                 yield batch
         finally:
             inbox.cancel()
+            if unread := inbox.drain():
+                call.on_unread(unread)
 
     async def embed(self, request: EmbeddingRequest) -> Embeddings:
         raise RequestError(f"{self.served.name} is not an embedding model; serve one beside it", param="model")
@@ -97,6 +99,7 @@ class LocalBackend:
     def gauges(self) -> Mapping[str, float]:
         worker = self._model.worker
         return {
+            "failed": worker.has_died,
             "waiting": self._waiting(),
             "running": worker.scheduler.busy_slots,
             "engine_seconds": worker.scheduler.timings.engine,
@@ -220,6 +223,12 @@ class _Inbox:
                 if batch or self._ended == len(self.jobs):
                     return batch
             await self._arrived.wait()
+
+    def drain(self) -> Batch:
+        with self._lock:
+            batch = self._batch
+            self._batch = []
+        return batch
 
     def cancel(self) -> None:
         jobs = self.jobs

@@ -29,6 +29,8 @@ def pages(service: Service, routes: RouteTable) -> dict[str, Page]:
     describe = cache(lambda: _json(document(routes)))
 
     async def health() -> Content:
+        if any(gauges.get("failed") for gauges in service.models.gauges().values()):
+            raise UnavailableError("a model has failed, and takes no more requests; the log says why")
         return _json({"status": "ok"})
 
     async def ready() -> Content:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from dataclasses import InitVar, dataclass, field
+from typing import TYPE_CHECKING
 
 from trimtab.apis.route import Host
 from trimtab.apis.store import Storage, Store
@@ -14,7 +15,9 @@ from trimtab.server.bodies import Uploads
 from trimtab.server.limits import Limits
 from trimtab.server.metrics import Metrics
 from trimtab.server.pool import ModelPool, Models, OneModel
-from trimtab.server.recording import Recorder
+
+if TYPE_CHECKING:
+    from trimtab.server.recording import Recorder
 
 
 @dataclass
