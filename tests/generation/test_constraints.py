@@ -173,7 +173,7 @@ def test_auto_warns_of_a_template_whose_calls_cannot_be_read(scripted, form, war
 
 def test_a_prompt_that_opens_the_turn_with_more_hides_no_known_form(scripted):
     calls = "{% for call in message.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}"
-    template = KNOWS_TOOLS.replace("{{ message.content }}", calls).replace("assistant\n", "assistant\n<turn>")
+    template = KNOWS_TOOLS.replace("content }}", "content }}" + calls).replace("assistant\n", "assistant\n<turn>")
     assert scripted(chat_template=template).chat(HI, tools=TOOLS).warnings == ()
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 import secrets
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -12,12 +13,17 @@ from typing import Any, NamedTuple
 
 from trimtab.errors import RequestError, bad_field
 from trimtab.text.clock import Clock
+from trimtab.text.conversation import split_thought
 from trimtab.text.formats.description import MARKER
 from trimtab.text.messages import Message
-from trimtab.text.sandbox import SandboxedTemplate
+from trimtab.text.sandbox import RunawayError, SandboxedTemplate
 from trimtab.text.tokenizer import Tokenizer, alternation
 
 _PROBES_DATE = "2025-01-31"  # Probes are compared with each other, so no time may pass between them.
+
+
+class TemplateError(RequestError):
+    """The template fails a chat as it is arranged. It may take another arrangement."""
 
 
 class RenderedChat(NamedTuple):
@@ -50,7 +56,7 @@ class ChatTemplate:
         return variable in self._template.names
 
     def probe(self, variables: Mapping[str, Any]) -> str:
-        """Its text for variables that hold no user's words, or nothing if it fails."""
+        """Its text for some variables, or nothing if it fails. It is no prompt: any marker in them is kept."""
         try:
             return self._run({"add_generation_prompt": True, **deepcopy(dict(variables))}, Clock(_PROBES_DATE))
         except RequestError:
@@ -64,39 +70,48 @@ class ChatTemplate:
         *,
         continue_final: bool = False,
         fit: Callable[[dict[str, Any]], Mapping[str, Any]] = dict,
-        assistants_markers: Collection[str] = (),
+        reasoning_markers: Sequence[str] = (),
         clock: Clock | None = None,
     ) -> RenderedChat:
         """The prompt for the assistant's next turn, or for more of the last message.
 
         Markers in the arguments are swapped for stand-ins while the template runs, and so stay text. `fit` then
-        rewrites the variables, and may add real ones. So may an assistant's message, if they are no control tokens
-        and among `assistants_markers`.
+        rewrites the variables, and may add real ones. Templates find past reasoning by `reasoning_markers`, so the
+        reasoning that begins an assistant's message keeps those, if they are no control tokens.
         """
         # Stand-ins are all digits, which no change of case or escaping alters.
         nonce = str(10**19 + secrets.randbelow(10**19))
         end = f"{nonce}9999999"
         stand_ins: dict[str, str] = {}
 
+        def stand_in_for(marker: str) -> str:
+            return stand_ins.setdefault(marker, f"{nonce}{len(stand_ins):07}")
+
         def hidden(value: Any, but: Collection[str] = ()) -> Any:
             def hide(marker: re.Match[str]) -> str:
-                if marker[0] in but and marker[0] in self._ordinary_markers:
-                    return marker[0]
-                return stand_ins.setdefault(marker[0], f"{nonce}{len(stand_ins):07}")
+                return (
+                    marker[0] if marker[0] in but and marker[0] in self._ordinary_markers else stand_in_for(marker[0])
+                )
 
             return _map_strings(value, lambda text: self._markers.sub(hide, text))
 
+        def hidden_message(message: Message) -> Any:
+            thought, answer = split_thought(message, reasoning_markers)
+            rest = hidden({**message, "content": answer})
+            for marker in reasoning_markers:  # Even one that is no token would be taken for the end of reasoning.
+                if marker in rest["content"]:
+                    rest["content"] = rest["content"].replace(marker, stand_in_for(marker))
+            return rest | {"content": hidden(thought, but=reasoning_markers) + rest["content"]}
+
         with _blaming_the_template():
             context = hidden({**(variables or {}), "tools": list(tools) or None})
-            context["messages"] = [
-                hidden(message, assistants_markers if message["role"] == "assistant" else ()) for message in messages
-            ]
+            context["messages"] = list(map(hidden_message, messages))
         if continue_final:
             context["messages"][-1]["content"] += end
         whole = self._run({"add_generation_prompt": not continue_final, **fit(context)}, clock or Clock())
         text, ended, _ = whole.partition(end)
         if continue_final and not ended:
-            raise RequestError("the chat template leaves out the message that was to be continued", param="messages")
+            raise TemplateError("the chat template leaves out the message that was to be continued", param="messages")
         if not stand_ins:
             return RenderedChat([(text, True)])
 
@@ -108,11 +123,15 @@ class ChatTemplate:
 
     def _run(self, variables: Mapping[str, Any], clock: Clock) -> str:
         template = self._template
-        times: dict[str, object] = {"strftime_now": clock.read}
-        if self.uses("datetime") and "datetime" not in variables:  # FireFunction's, after "Today is".
-            times["datetime"] = clock.read("%b %d %Y")
+        supplied: dict[str, object] = {**self._token_names, "strftime_now": clock.read}
+        # FireFunction's template is given the day and the tools as text.
+        if self.uses("datetime") and "datetime" not in variables:
+            supplied["datetime"] = clock.read("%b %d %Y")
+        if self.uses("functions") and not self.uses("tools"):
+            functions = [tool["function"] for tool in variables.get("tools") or ()]
+            supplied["functions"] = json.dumps(functions, indent=4, ensure_ascii=False)
         with _blaming_the_template():
-            return template.render({**self._token_names, **times, **variables})
+            return template.render({**supplied, **variables})
 
     @cached_property
     def _template(self) -> SandboxedTemplate:
@@ -149,7 +168,8 @@ def _blaming_the_template() -> Iterator[None]:
         yield
     except Exception as error:
         cause = str(error)[:500] or type(error).__name__
-        raise RequestError(f"the chat template failed: {cause}", param="messages") from None
+        kind = RequestError if isinstance(error, RunawayError) else TemplateError  # Another try would take as long.
+        raise kind(f"the chat template failed: {cause}", param="messages") from None
 
 
 def _map_strings(value: Any, change: Callable[[str], str]) -> Any:

@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 import logging
-import re
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
-from trimtab.errors import RequestError, bad_field, brief
+from trimtab.errors import RequestError, bad_field
 from trimtab.text import probes
-from trimtab.text.chat import ChatTemplate, RenderedChat
+from trimtab.text.chat import ChatTemplate, RenderedChat, TemplateError
 from trimtab.text.clock import Clock
-from trimtab.text.fitting import completed_tool, fit_messages, spell_message
+from trimtab.text.conversation import with_results_tied
+from trimtab.text.fitting import ever_plainer, fit_messages, fit_tied, spell_messages
 from trimtab.text.formats.derivation import derive_format
 from trimtab.text.formats.description import ChatFormat, ReasoningFormat
 from trimtab.text.formats.known import PLAIN
-from trimtab.text.messages import Message
+from trimtab.text.messages import Message, developer_as_system
+from trimtab.text.probes import TemplateAbilities
+from trimtab.text.skeleton import Skeleton
+from trimtab.text.tool_fitting import Tool, ToolFitter, skeleton_of_tool
 from trimtab.text.tools import Toolset
+from trimtab.text.variables import fit_variables, wants_reasoning
 
 UNKNOWN_CALLS = (
     "this model writes tool calls in a form that Trimtab does not understand, so they may come back as text; "
@@ -26,7 +31,6 @@ _UNKNOWN_REASONING = (
     "this model marks its reasoning in a way that Trimtab does not understand, so it may come back in the answer; "
     "describe it with --chat-format or --reasoning-markers"
 )
-_THINKING_SWITCHES = ("enable_thinking", "thinking")
 _log = logging.getLogger(__name__)
 
 
@@ -47,13 +51,16 @@ class ChatBuilder:
         reasoning_markers: tuple[str, str] | None = None,
     ) -> None:
         self.template = template
-        self._abilities = probes.find_abilities(template.probe, spell_message)
+        self._abilities = probes.find_abilities(template.probe, spell_messages)
+        self._tool_fitter = ToolFitter(template.source, lambda tools: self._ask({}, tools))
         fields = dict(derive_format(template.source, self._transcribe, self._abilities))
         if chat_format:
             fields |= {name: getattr(chat_format, name) for name in chat_format.model_fields_set}
         if reasoning_markers:
             fields["reasoning"] = _given_reasoning(reasoning_markers)
         self.format = ChatFormat(**fields)
+        reasoning = self.format.reasoning
+        self._reasoning_markers = (reasoning.open, reasoning.close) if reasoning else ()
 
         self.has_unknown_calls = not self.format.calls and self._writes("value_a", probes.calling())
         if self.has_unknown_calls:
@@ -71,79 +78,69 @@ class ChatBuilder:
         continue_final: bool,
         date: str | None = None,
     ) -> ChatPrompt:
+        """The prompt holds every text of the messages and tools, but past reasoning. If none can, it raises."""
+        if continue_final and "tool_calls" in messages[-1]:
+            raise RequestError("the last message has tool calls, so it cannot be continued", param="messages")
+        toolset = toolset and toolset.listed
+        tied = with_results_tied(developer_as_system(messages))
+        fitted, warnings = fit_variables(variables, self.template, self._ask, reasons=bool(self.format.reasoning))
         clock = Clock(date)
-        tools: Sequence[Mapping[str, Any]] = toolset.tools if toolset else ()
-        if toolset and not self._abilities.tools:
-            tools = toolset.callable_tools
-        fitted, unused = self._fit_variables(variables)
-        try:
-            rendered = self._render(messages, tools, fitted, continue_final, clock)
-        except RequestError:
-            if (completed := list(map(completed_tool, tools))) == list(tools):
-                raise
-            rendered = self._render(messages, completed, fitted, continue_final, clock)
+        failures = []
+        for abilities in ever_plainer(self._abilities):
+            try:
+                rendered = self._render_whole(tied, toolset, fitted, abilities, continue_final, clock)
+            except TemplateError as failure:
+                failures.append(failure)
+            else:
+                return ChatPrompt(rendered, warnings, wants_reasoning(variables) is False, clock.pin)
+        raise failures[0]
 
-        warnings = [f"the chat template takes no variable {brief(unused)[1:-1]}"] if unused else []
-        has_text_with_calls = any("tool_calls" in message and message["content"].strip() for message in messages)
-        if has_text_with_calls and self._abilities.text_with_calls == "nowhere":
-            warnings.append("the chat template leaves out the text of an assistant's message that has tool calls")
-        return ChatPrompt(rendered, warnings, _wants_reasoning(variables) is False, clock.pin)
-
-    def _render(
+    def _render_whole(
         self,
         messages: Sequence[Message],
-        tools: Sequence[Mapping[str, Any]],
+        toolset: Toolset | None,
         variables: Mapping[str, Any],
+        abilities: TemplateAbilities,
         continue_final: bool,
         clock: Clock,
     ) -> RenderedChat:
-        reasoning = self.format.reasoning
-        return self.template.render(
-            messages,
-            tools,
-            variables,
+        render = partial(
+            self.template.render,
+            variables=variables,
             continue_final=continue_final,
-            fit=self._fit,
-            # Templates find past reasoning by these, and a reply may be begun with one.
-            assistants_markers=(reasoning.open, reasoning.close) if reasoning else (),
+            fit=partial(self._fit, abilities),
+            reasoning_markers=self._reasoning_markers,
             clock=clock,
         )
+        tools: Sequence[Tool] = ()
+        if toolset:
+            tools = self._tool_fitter.fit(toolset.tools) if abilities.tools else toolset.callable_tools
+        rendered = render(messages, tools)
 
-    def _fit(self, context: dict[str, Any]) -> dict[str, Any]:
-        abilities = self._abilities
+        skeleton = Skeleton(self.template.source)
+        bare_tools = [skeleton_of_tool(tool, skeleton) for tool in tools]
+        bare = render(skeleton.of_messages(messages, self._reasoning_markers), bare_tools)
+        if fault := skeleton.fault(rendered.text, bare.text):
+            raise TemplateError(f"the chat template {fault}", param="messages")
+        return rendered
+
+    def _fit(self, abilities: TemplateAbilities, context: dict[str, Any]) -> dict[str, Any]:
         tools = context["tools"] or []
         form = self.format.calls[0] if self.format.calls else PLAIN
-        messages = self._spelt(fit_messages(context["messages"], tools, abilities, form))
-        if not (tools and abilities.tools):
-            tools = [] if abilities.needs_tool_list else None
-        return context | {"messages": messages, "tools": tools}
+        messages = fit_tied(context["messages"], tools, abilities, form, self._reasoning_markers)
+        return context | self._spelt(messages, tools if abilities.tools else (), abilities)
 
-    def _spelt(self, messages: Sequence[Message]) -> list[dict[str, Any]]:
-        return [spell_message(message, self._abilities) for message in messages]
+    @staticmethod
+    def _spelt(messages: Sequence[Message], tools: Sequence[Tool], abilities: TemplateAbilities) -> dict[str, Any]:
+        no_tools: list[Tool] | None = [] if abilities.needs_tool_list else None
+        return {"messages": spell_messages(messages, abilities), "tools": tools or no_tools}
 
-    def _fit_variables(self, variables: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
-        """Reasoning is switched under the template's own names. Also returns the variables that have no effect."""
-        template = self.template
-        fitted = dict(variables)
-        honoured = set()
-        wanted = _wants_reasoning(variables)
-        if wanted is not None:
-            fitted = {name: wanted for name in _THINKING_SWITCHES if template.uses(name)} | fitted
-            if self.format.reasoning or not wanted or template.uses("thinking"):
-                honoured.add("enable_thinking")
-        if variables.get("reasoning_effort") == "none":
-            honoured.add("reasoning_effort")
-            if not re.search("""["']none["']""", template.source):
-                fitted["reasoning_effort"] = "low"
-        unused = [
-            name for name in variables if name in ("messages", "tools") or not (name in honoured or template.uses(name))
-        ]
-        return fitted, unused
+    def _ask(self, variables: Mapping[str, Any], tools: Sequence[Tool] = ()) -> str:
+        return self.template.probe({**variables, **self._spelt([probes.QUESTION], tools, self._abilities)})
 
     def _transcribe(self, messages: Sequence[Message]) -> str:
-        fitted = self._spelt(fit_messages(messages, (), self._abilities))
-        asks = messages[-1]["role"] != "assistant"
-        return self.template.probe({"messages": fitted, "tools": probes.TOOLS, "add_generation_prompt": asks})
+        spelt = self._spelt(fit_messages(messages, (), self._abilities), probes.TOOLS, self._abilities)
+        return self.template.probe(spelt | {"add_generation_prompt": messages[-1]["role"] != "assistant"})
 
     def _writes(self, word: str, message: Message) -> bool:
         return self._abilities.calls and word in self._transcribe([probes.QUESTION, message])
@@ -154,11 +151,3 @@ def _given_reasoning(markers: tuple[str, str]) -> ReasoningFormat:
         if not isinstance(marker, str) or not marker.strip():
             raise bad_field("reasoning_markers", marker, "must be text that is not blank")
     return ReasoningFormat(open=markers[0], close=markers[1], always=True)
-
-
-def _wants_reasoning(variables: Mapping[str, Any]) -> bool | None:
-    """None if the caller has not said."""
-    if isinstance(switch := variables.get("enable_thinking"), bool):
-        return switch
-    effort = variables.get("reasoning_effort")
-    return None if effort is None else bool(effort != "none")

@@ -6,18 +6,46 @@ import hashlib
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import takewhile
+from dataclasses import replace
 from typing import Any
 
+from trimtab.text import conversation
+from trimtab.text.conversation import joined, with_content, with_name_in_content
 from trimtab.text.formats.description import CallFormat
 from trimtab.text.formats.known import PLAIN
-from trimtab.text.messages import Message, MessageCall, developer_as_system
+from trimtab.text.messages import Message, MessageCall, Role, developer_as_system
 from trimtab.text.probes import TemplateAbilities
 
 # Of a template that knows no tools, or of an upstream whose template is out of reach.
 WITHOUT_TOOLS = TemplateAbilities(tools=False, calls=False, results=False)
 _NINE_CHARACTERS = re.compile("[A-Za-z0-9]{9}")
 _FILLER = " "  # For a turn that a template insists on. Some refuse an empty one.
+# What to do without where a template fails a chat, the least missed first.
+_RETREATS: tuple[dict[str, Any], ...] = (
+    {"needs_user": True},
+    {"several_systems": False, "later_system": False, "shows_names": frozenset()},
+    {"needs_results": True},
+    {"any_role_order": False},
+    {"system": False},
+    {"parallel_calls": False, "text_with_calls": "before"},
+    {"tools": False},
+    {"results": False},
+    {"calls": False, "results": False},
+    {"turns": False},
+)
+
+
+def ever_plainer(abilities: TemplateAbilities) -> Iterator[TemplateAbilities]:
+    """These abilities, and then each retreat from them: alone, and along with all those before it."""
+    tried = [abilities]
+    plainest = abilities
+    yield abilities
+    for retreat in _RETREATS:
+        plainest = replace(plainest, **retreat)
+        for plainer in (replace(abilities, **retreat), plainest):
+            if plainer not in tried:
+                tried.append(plainer)
+                yield plainer
 
 
 def fit_messages(
@@ -27,50 +55,70 @@ def fit_messages(
     form: CallFormat = PLAIN,
 ) -> list[Message]:
     """`form` is how the model writes calls, for where the template does not."""
-    fitted = _with_call_ids(developer_as_system(messages), abilities)
+    return fit_tied(conversation.with_results_tied(developer_as_system(messages)), tools, abilities, form)
+
+
+def fit_tied(
+    messages: Sequence[Message],
+    tools: Sequence[Mapping[str, Any]],
+    abilities: TemplateAbilities,
+    form: CallFormat,
+    reasoning_markers: Sequence[str] = (),
+) -> list[Message]:
+    """As `fit_messages`, for messages whose results are tied to their calls."""
+    if not abilities.turns:
+        abilities = replace(abilities, calls=False, results=False, shows_names=frozenset())
+    fitted = [
+        message
+        if message["role"] in abilities.shows_names or "tool_call_id" in message
+        else with_name_in_content(message, reasoning_markers)
+        for message in messages
+    ]
+    if abilities.needs_results:
+        fitted = conversation.with_every_call_answered(fitted)
+    fitted = _with_fitting_ids(fitted, abilities)
     if not abilities.calls:
         fitted = [_with_calls_as_text(message, form) for message in fitted]
-    else:
-        if not abilities.parallel_calls:
-            fitted = list(_one_call_at_a_time(fitted))
-        if abilities.text_with_calls == "before":
-            fitted = list(_with_text_before_calls(fitted))
+    elif not abilities.parallel_calls:
+        fitted = list(_one_call_at_a_time(fitted))
     fitted = _with_systems_placed(fitted, abilities)
-    fitted = _with_results_placed(fitted, abilities)
+    fitted = conversation.with_results_as_user(
+        fitted, lambda result: not abilities.results or (abilities.calls and "tool_call_id" not in result)
+    )
     if not abilities.any_role_order:
-        fitted = _taking_turns(fitted)
+        fitted = _with_repeats_joined(fitted)
+    if abilities.text_with_calls != "beside":
+        fitted = list(_with_text_before_calls(fitted, as_a_turn=abilities.text_with_calls == "a turn before"))
+    if not abilities.turns:
+        fitted = _as_a_transcript(fitted)
+    if abilities.needs_user:
+        fitted = _with_user_first(fitted)
+    if not abilities.any_role_order:
+        fitted = list(_taking_turns(fitted))
     if tools and not abilities.tools:
         # In the first message, whatever its role: some templates have no system turn.
-        fitted[0] = _with_content(fitted[0], _describe_tools(tools, form), fitted[0]["content"])
+        fitted[0] = with_content(fitted[0], _describe_tools(tools, form), fitted[0]["content"])
     return fitted
 
 
-def spell_message(message: Message, abilities: TemplateAbilities) -> dict[str, Any]:
+def spell_messages(messages: Sequence[Message], abilities: TemplateAbilities) -> list[dict[str, Any]]:
     """With the keys and types that the template reads."""
+    return [_spelt(message, place, abilities) for place, message in enumerate(messages)]
+
+
+def _spelt(message: Message, place: int, abilities: TemplateAbilities) -> dict[str, Any]:
     spelt: dict[str, Any] = dict(message)
-    if "reasoning_content" in spelt:
-        spelt[abilities.reasoning_key] = spelt.pop("reasoning_content")
+    if message["content"] == _FILLER:
+        spelt["place"] = place  # Mistral Nemo's lists the tools at every message that equals the user's last.
+    if "reasoning_content" in spelt or (abilities.needs_reasoning and message["role"] == "assistant"):
+        spelt[abilities.reasoning_key] = spelt.pop("reasoning_content", "")
     if "tool_calls" in spelt and abilities.arguments_as_text:
         spelt["tool_calls"] = list(map(_with_arguments_as_text, spelt["tool_calls"]))
-    if "tool_calls" in spelt and abilities.null_content:
-        spelt["content"] = spelt["content"] or None
+    if "tool_calls" in spelt and abilities.null_content and not message["content"]:
+        spelt["content"] = None
+    elif message["role"] in abilities.needs_parts:
+        spelt["content"] = [{"type": "text", "text": message["content"]}]
     return spelt
-
-
-def completed_tool(tool: Mapping[str, Any]) -> dict[str, Any]:
-    """With the optional fields that some templates take for granted."""
-    function = {"description": "", **tool["function"]}
-    parameters = {"type": "object", "properties": {}, "required": [], **function.get("parameters", {})}
-    if isinstance(parameters["properties"], Mapping):
-        parameters["properties"] = {
-            key: {"description": "", **(schema if isinstance(schema, Mapping) else {})}
-            for key, schema in parameters["properties"].items()
-        }
-    return {**tool, "function": {**function, "parameters": parameters}}
-
-
-def _with_content(message: Message, *paragraphs: str, separator: str = "\n\n") -> Message:
-    return {**message, "content": separator.join(filter(None, paragraphs))}
 
 
 def _with_arguments_as_text(call: MessageCall) -> dict[str, Any]:
@@ -78,28 +126,15 @@ def _with_arguments_as_text(call: MessageCall) -> dict[str, Any]:
     return {**call, "function": {**call["function"], "arguments": arguments}}
 
 
-def _with_call_ids(messages: Sequence[Message], abilities: TemplateAbilities) -> list[Message]:
-    """Every call gets an id that the template takes, and every result the id and the name of its call.
-
-    An id depends only on what comes before it, so that a longer chat still begins with the same prompt.
-    """
+def _with_fitting_ids(messages: Sequence[Message], abilities: TemplateAbilities) -> list[Message]:
+    calls = (call for message in messages for call in message.get("tool_calls", ()))
+    ids = {call["id"]: _fitting_id(call, index, abilities) for index, call in enumerate(calls)}
     fitted = []
-    unanswered: list[tuple[str | None, MessageCall]] = []  # Each call with the id that it came with.
-    count = 0
     for message in messages:
         if "tool_calls" in message:
-            unanswered = [
-                (call.get("id"), {**call, "id": _fitting_id(call, index, abilities)})
-                for index, call in enumerate(message["tool_calls"], count)
-            ]
-            count += len(unanswered)
-            message = {**message, "tool_calls": [call for _, call in unanswered]}
-        elif message["role"] == "tool" and unanswered:
-            _, call = unanswered.pop(_answered_by(message, unanswered))
-            message = {**message, "tool_call_id": call["id"], "name": call["function"]["name"]}
-        elif message["role"] == "tool":  # It answers no call.
-            message = message.copy()
-            message.pop("tool_call_id", None)
+            message = {**message, "tool_calls": [{**call, "id": ids[call["id"]]} for call in message["tool_calls"]]}
+        elif "tool_call_id" in message:
+            message = {**message, "tool_call_id": ids[message["tool_call_id"]]}
         fitted.append(message)
     return fitted
 
@@ -107,17 +142,9 @@ def _with_call_ids(messages: Sequence[Message], abilities: TemplateAbilities) ->
 def _fitting_id(call: MessageCall, index: int, abilities: TemplateAbilities) -> str:
     if abilities.call_ids == "named":
         return f"functions.{call['function']['name']}:{index}"
-    call_id: str = call.get("id") or f"call{index:05}"
-    if abilities.call_ids == "nine characters" and not _NINE_CHARACTERS.fullmatch(call_id):
-        return hashlib.sha256(call_id.encode()).hexdigest()[:9]
-    return call_id
-
-
-def _answered_by(result: Message, calls: Sequence[tuple[str | None, MessageCall]]) -> int:
-    """The call with the result's id; else the first to the tool that it names; else the first."""
-    by_id = [index for index, (given, _) in enumerate(calls) if given and given == result.get("tool_call_id")]
-    by_name = [index for index, (_, call) in enumerate(calls) if call["function"]["name"] == result.get("name")]
-    return (by_id or by_name or [0])[0]
+    if abilities.call_ids == "nine characters" and not _NINE_CHARACTERS.fullmatch(call["id"]):
+        return hashlib.sha256(call["id"].encode()).hexdigest()[:9]
+    return call["id"]
 
 
 def _with_calls_as_text(message: Message, form: CallFormat) -> Message:
@@ -125,91 +152,80 @@ def _with_calls_as_text(message: Message, form: CallFormat) -> Message:
         return message
     rest = message.copy()
     calls = rest.pop("tool_calls")
-    return _with_content(rest, message["content"], form.write(calls), separator="\n")
+    return with_content(rest, message["content"], form.write(calls), separator="\n")
 
 
 def _one_call_at_a_time(messages: Sequence[Message]) -> Iterator[Message]:
     """Each call in a message of its own, followed by its result."""
-    position = 0
-    while position < len(messages):
-        message = messages[position]
-        position += 1
-        calls = message.get("tool_calls", ())
-        if len(calls) < 2:
+    results = {message["tool_call_id"]: message for message in messages if "tool_call_id" in message}
+    moved = set()
+    for message in messages:
+        calls = message.get("tool_calls", [])
+        if len(calls) < 2 and message.get("tool_call_id") not in moved:
             yield message
             continue
-        results = list(takewhile(lambda later: later["role"] == "tool", messages[position:]))
-        position += len(results)
         for call in calls:
             yield {**message, "tool_calls": [call]}
             message = {"role": "assistant", "content": ""}
-            if result := next((result for result in results if result.get("tool_call_id") == call["id"]), None):
-                results.remove(result)
-                yield result
-        yield from results
+            if call["id"] in results and call is not calls[-1]:  # The last one's is in its place.
+                moved.add(call["id"])
+                yield results[call["id"]]
 
 
-def _with_text_before_calls(messages: Sequence[Message]) -> Iterator[Message]:
+def _with_text_before_calls(messages: Sequence[Message], *, as_a_turn: bool) -> Iterator[Message]:
     for message in messages:
         if "tool_calls" in message and message["content"].strip():
             yield {"role": message["role"], "content": message["content"]}
-        yield _with_content(message) if "tool_calls" in message else message
+            if as_a_turn:
+                yield _filler("user")
+        yield with_content(message) if "tool_calls" in message else message
 
 
 def _with_systems_placed(messages: Sequence[Message], abilities: TemplateAbilities) -> list[Message]:
     """System messages at the start become one. Any that the template has no place for is the user's to say."""
-    leading = list(takewhile(lambda message: message["role"] == "system", messages))
-    fitted = leading
-    if len(leading) > 1 and not abilities.several_systems:
-        fitted = [_with_content(leading[0], *(message["content"] for message in leading))]
-    has_place = abilities.system and (abilities.system_in_tool_loop or messages[-1]["role"] != "tool")
-    if not has_place:
-        fitted = [message | {"role": "user"} for message in fitted]
-    displaced = bool(leading) and not has_place  # Whether the last message was a system message.
-    for message in messages[len(leading) :]:
-        is_displaced = message["role"] == "system" and not abilities.later_system
-        if is_displaced:
-            message = message | {"role": "user"}
-        if (is_displaced or displaced) and message["role"] == fitted[-1]["role"] == "user":
-            fitted[-1] = _with_content(fitted[-1], fitted[-1]["content"], message["content"])
-        else:
-            fitted.append(message)
-        displaced = is_displaced
-    return fitted
+    fitted = list(messages) if abilities.several_systems else conversation.with_systems_joined(messages)
+    if not abilities.system or (messages[-1]["role"] == "tool" and not abilities.system_in_tool_loop):
+        return conversation.with_systems_as_user(fitted)
+    return fitted if abilities.later_system else conversation.with_late_systems_as_user(fitted)
 
 
-def _with_results_placed(messages: Sequence[Message], abilities: TemplateAbilities) -> list[Message]:
-    """A result becomes the user's where the template shows none, or where it answers no call."""
+def _with_repeats_joined(messages: Sequence[Message]) -> list[Message]:
     fitted: list[Message] = []
     for message in messages:
-        if message["role"] != "tool" or (abilities.results and ("tool_call_id" in message or not abilities.calls)):
-            fitted.append(message)
-            continue
-        text = f"Tool result: {message['content']}"
-        if fitted and fitted[-1]["role"] == "user":
-            fitted[-1] = _with_content(fitted[-1], fitted[-1]["content"], text, separator="\n")
-        else:
-            fitted.append({"role": "user", "content": text})
+        repeats = fitted and fitted[-1]["role"] == message["role"] and "tool_calls" not in fitted[-1]
+        fitted.append(
+            joined(fitted.pop(), message) if repeats and message["role"] in ("user", "assistant") else message
+        )
     return fitted
 
 
-def _taking_turns(messages: Sequence[Message]) -> list[Message]:
+def _with_user_first(messages: Sequence[Message]) -> list[Message]:
+    systems = conversation.leading_systems(messages)
+    rest = messages[len(systems) :]
+    return list(messages) if rest and rest[0]["role"] == "user" else [*systems, _filler("user"), *rest]
+
+
+def _taking_turns(messages: Sequence[Message]) -> Iterator[Message]:
     """The user speaks first, and then each in turn. Calls and their results do not count as turns."""
-    fitted: list[Message] = []
     last_speaker = "assistant"
     for message in messages:
         role = message["role"]
-        repeats_role = bool(fitted) and fitted[-1]["role"] == role
-        if role in ("user", "assistant") and repeats_role and "tool_calls" not in fitted[-1]:
-            previous = fitted.pop()
-            message = _with_content(previous | message, previous["content"], message["content"])
-            last_speaker = "user" if role == "assistant" else "assistant"
         if role in ("user", "assistant") and "tool_calls" not in message:
             if role == last_speaker:
-                fitted.append({"role": "user" if role == "assistant" else "assistant", "content": _FILLER})
+                yield _filler("user" if role == "assistant" else "assistant")
             last_speaker = role
-        fitted.append(message)
-    return fitted
+        yield message
+
+
+def _filler(role: Role) -> Message:
+    return {"role": role, "content": _FILLER}
+
+
+def _as_a_transcript(messages: Sequence[Message]) -> list[Message]:
+    """One message of the user's holds the chat. An assistant's that ends it stays, since it may be continued."""
+    end = len(messages) - (messages[-1]["role"] == "assistant")
+    lines = [f"{message['role'].title()}: {message['content']}" for message in messages[:end]]
+    return [{"role": "user", "content": "\n\n".join(lines) or _FILLER}, *messages[end:]]
 
 
 def _describe_tools(tools: Sequence[Mapping[str, Any]], form: CallFormat) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, get_args
 
 from trimtab.text.messages import Message, MessageCall, Role
 
@@ -36,6 +36,10 @@ class TemplateAbilities:
     """What a template shows without failing. The defaults leave a chat as it is."""
 
     needs_tool_list: bool = False  # Even an empty one.
+    needs_parts: frozenset[Role] = frozenset()  # The roles whose content it reads only as a list of parts.
+    shows_names: frozenset[Role] = frozenset(get_args(Role))  # The roles whose speaker it names.
+    turns: bool = True  # Else it is given one message.
+    needs_user: bool = False  # To speak first.
     system: bool = True
     several_systems: bool = True
     later_system: bool = True
@@ -44,12 +48,14 @@ class TemplateAbilities:
     tools: bool = True
     calls: bool = True
     results: bool = True
+    needs_results: bool = False  # For every call.
     parallel_calls: bool = True
     # Where the text goes that an assistant wrote along with its calls.
-    text_with_calls: Literal["beside", "before", "nowhere"] = "beside"
+    text_with_calls: Literal["beside", "before", "a turn before"] = "beside"
     arguments_as_text: bool = False
     null_content: bool = False  # It shows calls only where the content is null.
     call_ids: Literal["any", "nine characters", "named"] = "any"
+    needs_reasoning: bool = False  # In each of the assistant's messages, even if empty.
     reasoning_key: str = _REASONING_KEYS[0]
 
 
@@ -75,26 +81,48 @@ _SECOND_QUESTION = said("user", "probed_follow_up")
 _ANSWER = said("assistant", ANSWER_TEXT)
 
 
-def find_abilities(render: Render, spell: Callable[[Message, TemplateAbilities], object]) -> TemplateAbilities:
-    """`spell` gives a message the keys and types that some abilities call for."""
+def find_abilities(
+    render: Render, spell: Callable[[Sequence[Message], TemplateAbilities], object]
+) -> TemplateAbilities:
+    """`spell` gives messages the keys and types that some abilities call for."""
     abilities = TemplateAbilities()
 
     def text_of(messages: Sequence[Message], tools: object = None) -> str:
-        spelt = [spell(message, abilities) for message in messages]
+        spelt = spell(messages, abilities)
         return render({"messages": spelt, "tools": tools or ([] if abilities.needs_tool_list else None)})
 
     def shows(*messages: Message, tools: object = None) -> bool:
         text = text_of(messages, tools)
         return all(message["content"] in text for message in messages)
 
-    if not shows(QUESTION):
-        abilities = TemplateAbilities(needs_tool_list=True)
-        if not shows(QUESTION):
-            return TemplateAbilities()
+    def adopt_if_it_helps(change: Mapping[str, Any], *messages: Message, tools: object = None) -> None:
+        nonlocal abilities
+        if not shows(*messages, tools=tools):
+            unchanged = abilities
+            abilities = replace(abilities, **change)
+            abilities = abilities if shows(*messages, tools=tools) else unchanged
+
+    def try_parts(role: Role, *messages: Message, tools: object = None) -> None:
+        adopt_if_it_helps({"needs_parts": abilities.needs_parts | {role}}, *messages, tools=tools)
+
+    for needs_tool_list in (False, True):
+        abilities = TemplateAbilities(needs_tool_list=needs_tool_list)
+        try_parts("user", QUESTION)
+        if shows(QUESTION):
+            break
+    else:
+        return TemplateAbilities()
     system = said("system", "probed_system")
+    try_parts("system", system, QUESTION)
+    try_parts("assistant", QUESTION, _ANSWER, _SECOND_QUESTION)
+    adopt_if_it_helps({"needs_reasoning": True}, QUESTION, _ANSWER, _SECOND_QUESTION)
+    chats = {"system": [system, QUESTION], "user": [QUESTION], "assistant": [QUESTION, _ANSWER, _SECOND_QUESTION]}
+    chats["tool"] = [QUESTION, _ANSWER, said("tool", "probed_result")]
+    named = {role: text_of([each | {"name": f"probed_{each['role']}_name"} for each in chats[role]]) for role in chats}
     developer = said("system", "probed_developer")
     abilities = replace(
         abilities,
+        shows_names=frozenset(role for role in get_args(Role) if f"probed_{role}_name" in named.get(role, "")),
         system=shows(system, QUESTION),
         several_systems=shows(system, developer, QUESTION),
         later_system=shows(system, QUESTION, _ANSWER, developer, _SECOND_QUESTION),
@@ -116,8 +144,10 @@ def find_abilities(render: Render, spell: Callable[[Message, TemplateAbilities],
             break
     else:
         abilities = replace(known, calls=False)
+        try_parts("tool", QUESTION, _ANSWER, _result(), tools=TOOLS)
         return replace(abilities, results=shows(QUESTION, _ANSWER, _result(), tools=TOOLS))
 
+    try_parts("tool", *loop, tools=TOOLS)
     abilities = replace(abilities, results=shows(*loop, tools=TOOLS))
     abilities = replace(abilities, system_in_tool_loop="probed_system" in text_of([system, *loop], TOOLS))
     foreign_call = calling()
@@ -139,6 +169,10 @@ def find_abilities(render: Render, spell: Callable[[Message, TemplateAbilities],
     text = text_of([QUESTION, preamble, *rest], TOOLS)
     if "probed_preamble" not in text or "value_a" not in text:
         before = shows(QUESTION, said("assistant", "probed_preamble"), calling(), *rest, tools=TOOLS)
-        abilities = replace(abilities, text_with_calls="before" if before else "nowhere")
+        abilities = replace(abilities, text_with_calls="before" if before else "a turn before")
     two_calls = text_of([QUESTION, calling(2), _result(0), _result(1)], TOOLS)
-    return replace(abilities, parallel_calls=two_calls.count("value_a") > 1)
+    # Kimi's templates name a result after the oldest call that has none, in whichever turn that was.
+    second_call = calling() | {"tool_calls": calling(2)["tool_calls"][1:]}
+    skipping = text_of([QUESTION, calling(), _SECOND_QUESTION, second_call, _result(1)], TOOLS)
+    misnamed = FIRST_TOOL in skipping.partition("probed_result_1")[0].rpartition("value_c")[2]
+    return replace(abilities, parallel_calls=two_calls.count("value_a") > 1, needs_results=misnamed)

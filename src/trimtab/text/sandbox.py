@@ -21,6 +21,11 @@ from jinja2.visitor import NodeTransformer
 
 MOST_SECONDS = 10.0  # Of processor time. Some honest templates are quadratic in the number of messages.
 MOST_CHARACTERS = 100_000_000  # In all the values made. An item of a list counts as eight.
+_TAKE_A_WIDTH = ("center", "ljust", "rjust", "zfill", "expandtabs", "indent", "tojson", "batch", "slice")
+
+
+class RunawayError(Exception):
+    pass
 
 
 class _Meter:
@@ -31,14 +36,14 @@ class _Meter:
 
     def require(self, size: int) -> None:
         if size > self._left:
-            raise jinja2.TemplateError("it uses too much memory")
+            raise RunawayError("it uses too much memory")
 
     def charge(self, size: int) -> None:
         self.require(size)
         self._left -= size
         self._charges += 1
         if self._charges % 16 == 0 and time.thread_time() > self._deadline:
-            raise jinja2.TemplateError("it takes too long")
+            raise RunawayError("it takes too long")
 
 
 _meter: ContextVar[_Meter] = ContextVar("meter")
@@ -63,7 +68,6 @@ def _made(_: Context, value: Any) -> Any:
 
 @jinja2.pass_context
 def _passed(_: Context, value: Any) -> Any:
-    """A number given to a function may be a width to pad to."""
     if isinstance(value, int):
         _meter.get().require(value)
     return value
@@ -80,6 +84,10 @@ def _through(name: str, node: nodes.Node) -> nodes.Filter:
     return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno)
 
 
+def _name_called(node: nodes.Call | nodes.Filter) -> str:
+    return node.name if isinstance(node, nodes.Filter) else getattr(node.node, "attr", "")
+
+
 class _Metering(NodeTransformer):
     def generic_visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> nodes.Node:
         call = node.call if isinstance(node, nodes.CallBlock) else None
@@ -90,7 +98,7 @@ class _Metering(NodeTransformer):
             node.iter = _through("_looped", node.iter)
         elif isinstance(node, nodes.Output):
             node.nodes = [_through("_made", child) for child in node.nodes]
-        elif isinstance(node, nodes.Call | nodes.Filter):
+        elif isinstance(node, nodes.Call | nodes.Filter) and _name_called(node) in _TAKE_A_WIDTH:
             node.args = [_through("_passed", argument) for argument in node.args]
             for keyword in node.kwargs:
                 keyword.value = _through("_passed", keyword.value)
