@@ -53,6 +53,7 @@ class Context:
         for index in range(batch):
             self._batch.n_seq_id[index] = 1
         self._columns = self._batch.token, self._batch.pos, self._batch.seq_id[:batch], self._batch.logits
+        self._weights = weights
         self._vocab_size = weights.vocab_size
         self._window = llama.llama_model_n_swa(weights.handle)
         self.sequences = sequences
@@ -80,7 +81,9 @@ class Context:
                 index += 1
         batch.n_tokens = index
         forget_errors()
-        if status := llama.llama_decode(self._handle, batch):
+        with self._weights.unchanged():
+            status = llama.llama_decode(self._handle, batch)
+        if status:
             cause = "the KV cache is full" if status == _NO_ROOM else last_error()
             raise GenerationError(f"llama.cpp could not evaluate the tokens: {cause}")
         address = ctypes.addressof(llama.llama_get_logits(self._handle).contents)

@@ -10,15 +10,17 @@ import re
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
 import llama_cpp
 
+from trimtab.engines.llamacpp.mapping import ModelFiles
 from trimtab.engines.llamacpp.sampling_keys import sampling_fields
 from trimtab.engines.protocol import ModelInfo
-from trimtab.errors import EmbeddingModelError, ModelError, UnavailableError, UnsupportedModelError
+from trimtab.errors import EmbeddingModelError, ModelError, UnavailableError, UnsupportedModelError, WeightsChangedError
 from trimtab.text.tokenizer import Tokenizer
 
 llama: Any = llama_cpp  # Its annotations describe Python values, where ctypes takes and gives pointers.
@@ -65,7 +67,7 @@ def wants_gpu(device: str) -> bool:
     return has_gpu and device != "cpu"
 
 
-class _Lease:
+class _Owner:
     """Frees a model when the last reference to it goes."""
 
     def __init__(self, handle: object) -> None:
@@ -88,17 +90,32 @@ class Weights:
             params.split_mode = llama.LLAMA_SPLIT_MODE_NONE
             params.main_gpu = int(index)
         paths = (ctypes.c_char_p * len(files))(*map(os.fsencode, files))
-        forget_errors()
-        self.handle = llama.llama_model_load_from_splits(paths, len(files), params)
+        try:
+            watched = ModelFiles(files)
+            if not watched.mapped:
+                params.load_mode = llama.LLAMA_LOAD_MODE_NONE
+            with watched.unchanged():
+                forget_errors()
+                self.handle = llama.llama_model_load_from_splits(paths, len(files), params)
+                self._owner = _Owner(self.handle) if self.handle else None
+        except OSError as error:
+            raise ModelError(f"cannot read {error.filename or files[0]}: {error.strerror}") from None
+        except WeightsChangedError as error:
+            raise ModelError(str(error)) from None
         if not self.handle:
             cause = last_error()
             advice = "It needs a newer llama.cpp" if "unknown" in cause else "If it is damaged, delete it and try again"
             raise ModelError(f"llama.cpp cannot load {files[0].resolve()}: {cause}. {advice}.")
-        self._lease: _Lease | None = _Lease(self.handle)
+        self._mapped_files = watched if watched.mapped else None
         self._vocab = llama.llama_model_get_vocab(self.handle)
 
     def close(self) -> None:
-        self._lease = None
+        self._owner = None
+        self._mapped_files = None
+
+    def unchanged(self) -> AbstractContextManager[None]:
+        """Every forward pass belongs inside it."""
+        return self._mapped_files.unchanged() if self._mapped_files else nullcontext()
 
     def check_causal(self) -> None:
         """llama.cpp also loads embedding, translation and diffusion models, and would abort on decoding them."""
@@ -180,8 +197,8 @@ class Weights:
         return pieces
 
     def encode(self, text: str, parse_special: bool) -> list[int]:
-        lease = self._lease  # Held until this returns, should another thread close the model meanwhile.
-        if lease is None:
+        owner = self._owner  # Held until this returns, should another thread close the model meanwhile.
+        if owner is None:
             raise UnavailableError("the model is closed")
         data = text.encode()
         size = len(data) + 8

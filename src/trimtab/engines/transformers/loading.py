@@ -30,8 +30,8 @@ def folder_for(model: str, options: EngineOptions) -> Path:
             raise ModelError(
                 f"{model} is for the llamacpp engine. transformers takes a Hub id or a checkpoint's folder."
             )
-        folder = hub.cached_snapshot(model)
-        if folder is None or not checkpoint.is_whole(folder):
+        folder = hub.cached_snapshot(model, checkpoint.is_whole)
+        if folder is None:
             return checkpoint.fetch(model, hub.list_files(model), check)
     check(folder)
     return folder
@@ -60,7 +60,15 @@ def load_network(folder: Path, device: torch.device, options: EngineOptions) -> 
             if (folder / "modules.json").is_file():
                 raise EmbeddingModelError(folder)
             raise ModelError(f"{folder} lacks {len(missing)} of its model's tensors, such as {missing[0]}")
-        return network.to(device).eval()
+        return detach_from_files(network.to(device).eval())
+
+
+def detach_from_files(network: Any) -> Any:
+    """A tensor that needed no conversion is a view of its mapped file, and would change if that were overwritten."""
+    for tensor in (*network.parameters(), *network.buffers()):
+        if not tensor.untyped_storage().resizable():  # PyTorch does not own the memory.
+            tensor.data = tensor.data.clone()
+    return network
 
 
 def load_text_side(folder: Path, network: Any, options: EngineOptions) -> tuple[Tokenizer, ModelInfo]:
