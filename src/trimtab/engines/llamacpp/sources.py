@@ -12,6 +12,8 @@ from trimtab.errors import ModelError, RequestError, TrimtabError
 
 _SPLIT = re.compile(r"-\d{5}-of-(?P<count>\d{5})\.gguf$")
 _PREFERRED = ("Q4_K_M", "Q8_0")  # Where a repository has several and the user names none.
+# Projectors, importance matrices and draft heads. In capitals, "MTP" marks a whole model that has such a head.
+_NOT_A_MODEL = re.compile(r"(?i:mmproj)|imatrix|(?<![a-z])(mtp|eagle3|dflash|dspark)-")
 
 
 def gguf_for(model: str, dtype: str = "auto") -> list[Path]:
@@ -26,13 +28,16 @@ def gguf_for(model: str, dtype: str = "auto") -> list[Path]:
     if ":" in model and not path.is_dir():
         name, _, quant = model.rpartition(":")
     folder = Path(name).expanduser()
-    if not folder.is_dir():
+    if folder.is_dir():
+        names = hub.files_in(folder)
+    else:
         folder = _from_hub(name, quant, dtype)
-    if chosen := _choose(_listing(folder), quant, dtype, name):
+        names = hub.files_at_commit(folder) or hub.files_in(folder)
+    if chosen := _choose(names, quant, dtype, name):
         return _checked_paths(folder, chosen)
     from trimtab.engines.llamacpp.importer import import_checkpoint
 
-    return [import_checkpoint(folder, dtype, title=Path(name).resolve().name)]
+    return [import_checkpoint(folder, dtype, title=hub.title_of(name))]
 
 
 def parts_of(name: str) -> list[str]:
@@ -46,26 +51,30 @@ def parts_of(name: str) -> list[str]:
 
 def choose_gguf(names: Sequence[str], quant: str, source: str) -> list[str]:
     """The parts of the one model among some files that `quant` names, or none if there is no GGUF to choose from."""
-    ggufs = [name for name in names if name.endswith(".gguf") and "mmproj" not in name.lower()]  # No vision parts.
-    models = sorted({parts_of(name)[0] for name in ggufs})
-    if not models and not quant:
+    ggufs = sorted({parts_of(name)[0] for name in names if name.endswith(".gguf")})
+    if quant in names and quant.endswith(".gguf"):
+        return parts_of(quant)
+    models = [name for name in ggufs if not _NOT_A_MODEL.search(name.rpartition("/")[2])]
+    if not quant and (not ggufs or (not models and "config.json" in names)):
         return []
-    candidates = [quant] if quant else _PREFERRED
-    for candidate in candidates:
-        matches = [name for name in models if _has_quantisation(name, candidate)]
+    for candidate in [quant] if quant else _PREFERRED:
+        matches = _with_quantisation(models, candidate)
         if len(matches) == 1:
             return parts_of(matches[0])
     if len(models) == 1 and not quant:
         return parts_of(models[0])
-    problem = f"no single GGUF file for {quant!r}" if quant else "several GGUF files"
-    advice = f"Put a quantisation or a file after a colon: {', '.join(models)}" if models else "It has none at all"
-    raise ModelError(f"{source} has {problem}. {advice}.")
+    problem = "no single GGUF file " + (f"for {quant!r}" if quant else "that its name alone can mean")
+    advice = f"Put a quantisation or a file after a colon: {', '.join(models or ggufs)}"
+    raise ModelError(f"{source} has {problem}. {advice if ggufs else 'It has none at all'}.")
 
 
-def _has_quantisation(name: str, quant: str) -> bool:
-    """As in model-Q4_K_M.gguf, model-Q4_K_M-00001-of-00002.gguf or Q4_K_M/model.gguf; or `quant` is the file's name."""
-    tag = rf"(^|[-._/]){re.escape(quant)}(\.gguf$|-\d{{5}}-of-|/)"
-    return name == quant or re.search(tag, name, re.IGNORECASE) is not None
+def _with_quantisation(names: Sequence[str], quant: str) -> list[str]:
+    """As in m-Q4_K_M.gguf, m-Q4_K_M-00001-of-00002.gguf or Q4_K_M/m.gguf; failing those, as in m-Q4_K_M-imat.gguf."""
+    for ending in (r"\.gguf$|-\d{5}-of-|/", r"[-.]"):
+        tag = re.compile(rf"(^|[-._/]){re.escape(quant)}({ending})", re.IGNORECASE)
+        if matches := list(filter(tag.search, names)):
+            return matches
+    return []
 
 
 def _choose(names: Sequence[str], quant: str, dtype: str, source: str) -> list[str]:
@@ -79,10 +88,6 @@ def _choose(names: Sequence[str], quant: str, dtype: str, source: str) -> list[s
 
 def _dtype_error(dtype: str, source: str) -> RequestError:
     return RequestError(f"dtype={dtype!r}: is for checkpoints; {source} is GGUF, whose type is fixed", param="dtype")
-
-
-def _listing(folder: Path) -> list[str]:
-    return [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
 
 
 def _checked_paths(folder: Path, names: Sequence[str]) -> list[Path]:
@@ -100,8 +105,7 @@ def _checked_paths(folder: Path, names: Sequence[str]) -> list[Path]:
 
 def _from_hub(repo: str, quant: str, dtype: str) -> Path:
     """A snapshot with all that the model needs. A whole one in the cache is used without asking the Hub."""
-    cached = hub.cached_snapshot(repo)
-    if cached is not None and _is_whole(cached, quant, dtype):
+    if cached := hub.cached_snapshot(repo, lambda snapshot: _is_whole(snapshot, quant, dtype)):
         return cached
     names = hub.list_files(repo)
     if chosen := _choose(names, quant, dtype, repo):
@@ -109,12 +113,15 @@ def _from_hub(repo: str, quant: str, dtype: str) -> Path:
     return checkpoint.fetch(repo, names, lambda folder: check_importable(folder, names))
 
 
-def _is_whole(folder: Path, quant: str, dtype: str) -> bool:
-    names = _listing(folder)
+def _is_whole(snapshot: Path, quant: str, dtype: str) -> bool:
+    """The choice is among all of the repository's files, so that it does not depend on what else was downloaded."""
+    present = hub.files_in(snapshot)
+    listed = hub.files_at_commit(snapshot)
     try:
-        chosen = _choose(names, quant, dtype, "")
+        chosen = _choose(listed or present, quant, dtype, "")
     except TrimtabError:
         return False
     if not chosen:
-        return checkpoint.is_whole(folder)
-    return set(chosen) <= set(names)
+        return checkpoint.is_whole(snapshot)
+    is_certain = bool(listed or quant or _with_quantisation(chosen, _PREFERRED[0]))
+    return is_certain and set(chosen) <= set(present)
