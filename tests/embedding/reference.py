@@ -1,10 +1,12 @@
 """What sentence-transformers makes of some texts. With that package installed, running this module writes it again."""
 
+import tempfile
 from pathlib import Path
 
 import numpy as np
 
-MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+from tests.embedding.variants import MINILM, VARIANTS, write_variant
+
 VECTORS = Path(__file__).with_name("minilm.npy")
 TEXTS = [
     "The cat sits on the mat.",
@@ -15,8 +17,17 @@ TEXTS = [
     "",
     "Rain falls on the hills. " * 80,  # Past the 256 tokens at which it is cut.
 ]
+VARIANT_VECTORS = Path(__file__).with_name("variants.npz")
+VARIANT_TEXTS = [TEXTS[2], " Naïve Title[SEP]Its [MASK] abstract.\n", ""]
+EVERY = 8  # Only every so many values of a variant's vectors are stored.
 
 if __name__ == "__main__":
     from sentence_transformers import SentenceTransformer
 
     np.save(VECTORS, SentenceTransformer(MINILM, device="cpu").encode(TEXTS))
+    vectors = {}
+    for name, variant in VARIANTS.items():
+        with tempfile.TemporaryDirectory() as folder:
+            model = SentenceTransformer(str(write_variant(Path(folder), variant.files)), device="cpu")
+            vectors[name] = model.encode(VARIANT_TEXTS, **variant.options)[:, ::EVERY]
+    np.savez_compressed(VARIANT_VECTORS, **vectors)

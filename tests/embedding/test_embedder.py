@@ -7,9 +7,9 @@ from gguf import PoolingType
 
 from tests.conftest import SMOL
 from tests.embedding.reference import MINILM, TEXTS, VECTORS
+from tests.embedding.variants import modules
 from tests.engines import tiny
 from trimtab import ModelError, RequestError, UnavailableError, load, load_embedder
-from trimtab.engines.embedding.recipe import checkpoint_folder
 from trimtab.engines.llamacpp.sources import gguf_for
 from trimtab.server.limits import Limits
 from trimtab.server.opening import local_backend
@@ -36,6 +36,7 @@ def test_the_vectors_are_those_of_sentence_transformers(options, tolerance):
 def test_a_gguf_file_embeds_with_its_own_vocabulary(minilm):
     with load_embedder(minilm.engine.info.files[0], threads=1, context=256) as embedder:
         np.testing.assert_allclose(embedder.embed(TEXTS, truncate=True), EXPECTED, atol=1e-3)
+        assert embedder.engine.tokenize("a [SEP] b") == minilm.engine.tokenize("a [SEP] b")
 
 
 def test_a_decoder_that_pools_its_last_token_agrees_on_both_engines(tmp_path, monkeypatch):
@@ -46,7 +47,7 @@ def test_a_decoder_that_pools_its_last_token_agrees_on_both_engines(tmp_path, mo
         gguf.GGUFWriter, "add_name", lambda self, name: add_name(self, name) or self.add_pooling_type(PoolingType.LAST)
     )
     [file] = gguf_for(str(folder), "float32")
-    (folder / "modules.json").write_text('[{"type": "Pooling", "path": "1_Pooling"}]')
+    (folder / "modules.json").write_text(json.dumps(modules("Normalize")))
     (folder / "1_Pooling").mkdir()
     (folder / "1_Pooling/config.json").write_text('{"pooling_mode": "lasttoken"}')
     texts = ["the rain in the north", "hills", "the rain falls"]
@@ -71,10 +72,22 @@ def test_fewer_dimensions_are_the_first_and_still_a_unit_vector(minilm):
     np.testing.assert_allclose(minilm.embed(TEXTS[0], dimensions=32), first / np.linalg.norm(first), atol=1e-6)
 
 
-def test_a_markers_name_and_half_an_emoji_are_text(minilm):
-    separator = minilm.engine.tokenize("")[-1]
-    assert minilm.engine.tokenize("a [SEP] b").count(separator) == 1
-    assert minilm.embed("a \ud83d").shape == (384,)
+def test_half_an_emoji_is_a_question_mark(minilm):
+    assert np.array_equal(minilm.embed("a \ud83d"), minilm.embed("a ?"))
+
+
+def test_a_text_is_measured_in_tokens_however_many_characters_it_has(minilm):
+    assert np.array_equal(minilm.embed("cat" + " " * 300_000 + "dog"), minilm.embed("cat dog"))
+    with pytest.raises(RequestError, match="has more than 256 tokens"):
+        minilm.embed("rain " * 300_000)
+    assert np.array_equal(minilm.embed("rain " * 300_000, truncate=True), minilm.embed("rain " * 254))
+
+
+def test_an_embedder_that_is_loaded_to_cut_does_so_unless_told_not_to():
+    with load_embedder(MINILM, threads=1, truncate=True) as embedder:
+        np.testing.assert_allclose(embedder.embed(TEXTS[-1]), EXPECTED[-1], atol=1e-3)
+        with pytest.raises(RequestError, match="482 tokens"):
+            embedder.embed(TEXTS[-1], truncate=False)
 
 
 @pytest.mark.parametrize(
@@ -84,6 +97,8 @@ def test_a_markers_name_and_half_an_emoji_are_text(minilm):
         (["a", 5], {}, r"texts\[1\]=5"),
         (None, {}, "must be a string or a list"),
         ("a", {"dimensions": 385}, "from 1 to 384"),
+        ("a", {"truncate": "false"}, "must be true or false"),
+        ("a", {"prompt_name": "topic"}, "one of this model's prompts: query, document"),
     ],
 )
 def test_bad_input_is_named(minilm, texts, options, words):
@@ -104,43 +119,3 @@ def test_each_kind_of_model_is_refused_as_the_other(minilm):
             load(source, threads=1)
     with pytest.raises(ModelError, match="not an embedding model"):
         load_embedder(SMOL, threads=1)
-
-
-@pytest.fixture
-def edited(tmp_path, monkeypatch):
-    """The checkpoint with one file replaced."""
-    monkeypatch.setenv("TRIMTAB_CACHE", str(tmp_path / "imports"))
-
-    def edit(name, content):
-        source = checkpoint_folder(MINILM)
-        folder = tmp_path / "edited"
-        (folder / "1_Pooling").mkdir(parents=True)
-        for path in filter(lambda path: path.is_file(), (*source.iterdir(), source / "1_Pooling/config.json")):
-            (folder / path.relative_to(source)).symlink_to(path.resolve())
-        (folder / name).unlink()
-        (folder / name).write_text(json.dumps(content))
-        return folder
-
-    return edit
-
-
-def test_both_engines_follow_the_checkpoints_pooling(edited):
-    folder = edited("1_Pooling/config.json", {"pooling_mode_cls_token": True, "pooling_mode_mean_tokens": False})
-    vectors = []
-    for engine in ("llamacpp", "transformers"):
-        with load_embedder(folder, engine=engine, threads=1) as embedder:
-            vectors.append(embedder.embed(TEXTS[0]))
-    np.testing.assert_allclose(*vectors, atol=1e-3)
-    assert vectors[0] @ EXPECTED[0] < 0.9
-
-
-@pytest.mark.parametrize(
-    ("name", "content", "words"),
-    [
-        ("1_Pooling/config.json", {"pooling_mode": "max"}, "asks for the pooling"),
-        ("modules.json", [{"type": "sentence_transformers.models.Dense", "path": "2_Dense"}], "Dense module"),
-    ],
-)
-def test_a_recipe_that_cannot_be_followed_is_refused(edited, name, content, words):
-    with pytest.raises(ModelError, match=words):
-        load_embedder(edited(name, content))

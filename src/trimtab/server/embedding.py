@@ -11,7 +11,7 @@ import numpy as np
 
 from trimtab.apis.route import Call, ServedModel
 from trimtab.backends.local.worker import TURN_SECONDS
-from trimtab.core.embeddings import EmbeddingRequest, Embeddings, check_dimensions
+from trimtab.core.embeddings import EmbeddingRequest, Embeddings
 from trimtab.embedder import Embedder
 from trimtab.errors import OverloadedError, RequestError
 from trimtab.server.backend import Batch
@@ -54,11 +54,8 @@ class EmbeddingBackend:
             raise OverloadedError(f"the queue is full, at {self._limits.queue} requests ({flag_for('queue')})")
         self._requests += 1
         try:
-            check_dimensions(request.dimensions, self._embedder.dimensions)
-            texts = await asyncio.to_thread(
-                self._embedder.tokenize, request.texts, request.field, truncate=request.truncate
-            )
-            passes = self._embedder.passes(texts, request.dimensions)
+            tokenized = await asyncio.to_thread(self._embedder.tokenize, request)
+            passes = self._embedder.passes(request, tokenized)
             rows = []
 
             def take_turn() -> bool:
@@ -77,7 +74,7 @@ class EmbeddingBackend:
                 pass
         finally:
             self._requests -= 1
-        return Embeddings(np.concatenate(rows), sum(map(len, texts)))
+        return Embeddings(np.concatenate(rows), sum(map(len, tokenized.texts)))
 
     def gauges(self) -> Mapping[str, float]:
         running = min(self._requests, 1)

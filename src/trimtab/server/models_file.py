@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from trimtab.core.durations import seconds_in
+from trimtab.core.embeddings import check_truncate
 from trimtab.errors import RequestError, bad_field, brief
 from trimtab.knobs import Knobs
 from trimtab.knobs.names import nearest, parse_key
@@ -17,7 +18,7 @@ from trimtab.settings.reading import FORMATS, load_preset
 from trimtab.text.files import read_text
 
 _VERSION = 1
-_KEYS = ("model", "preset", "knobs", "keep_alive", *OPTIONS)
+_KEYS = ("model", "preset", "knobs", "keep_alive", "truncate", *OPTIONS)
 SUFFIXES = (".yaml", ".yml", ".toml", ".json")
 
 
@@ -79,8 +80,11 @@ def _spec(name: object, entry: object, folder: Path, *, strict: bool) -> ModelSp
     if preset := given.pop("preset", None):
         knobs = knobs.over(load_preset(_preset_beside(folder, preset), strict=strict))
     keep_alive = seconds_in(given.pop("keep_alive"), "keep_alive") if "keep_alive" in given else None
+    truncate = given.pop("truncate", None)
+    if truncate is not None:
+        check_truncate(truncate)
     source = counted_from(folder, given.pop("model"))
-    spec = ModelSpec(name, source, _load_options(given, folder), knobs, keep_alive)
+    spec = ModelSpec(name, source, _load_options(given, folder), knobs, keep_alive, truncate=truncate)
     spec.check()
     return spec
 

@@ -106,7 +106,7 @@ def pool_of(
 
 
 def _is_embedding_checkpoint(source: str) -> bool:
-    from trimtab.engines.embedding.recipe import has_recipe  # A gateway does without the Hub's client.
+    from trimtab.engines.embedding.sources import has_recipe  # A gateway does without the Hub's client.
 
     try:
         return has_recipe(source)
@@ -130,7 +130,7 @@ def _embedding(spec: ModelSpec, limits: Limits, engine_thread: Executor | None, 
     options = {key: value for key, value in spec.options.items() if key in inspect.signature(load_embedder).parameters}
     if spec.shares_context:
         options.pop("context", None)  # It was meant for the language models beside it.
-    embedder = stack.enter_context(load_embedder(spec.source, **options))
+    embedder = stack.enter_context(load_embedder(spec.source, truncate=bool(spec.truncate), **options))
     embedder.name = spec.name
     engine_thread = engine_thread or stack.enter_context(new_engine_thread())
     return EmbeddingBackend(embedder, engine_thread, limits, strict=spec.strict)

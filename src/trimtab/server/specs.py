@@ -32,8 +32,11 @@ class ModelSpec:
     keep_alive: float | None = None  # Seconds.
     strict: bool = False
     shares_context: bool = False  # Whether its context is from a flag that is for several models.
+    truncate: bool | None = None  # Whether a text to embed is cut to the context, if its request does not say.
 
-    def over(self, options: Mapping[str, Any], knobs: Knobs, *, strict: bool, several: bool) -> ModelSpec:
+    def over(
+        self, options: Mapping[str, Any], knobs: Knobs, *, strict: bool, several: bool, truncate: bool = False
+    ) -> ModelSpec:
         """With the command's flags filling in what it leaves unset."""
         return replace(
             self,
@@ -41,6 +44,7 @@ class ModelSpec:
             knobs=self.knobs.over(knobs),
             strict=strict,
             shares_context=several and "context" not in self.options,
+            truncate=truncate if self.truncate is None else self.truncate,
         )
 
     def check(self) -> None:
@@ -67,7 +71,9 @@ def spec_of_data(name: str, data: Mapping[str, Any]) -> ModelSpec:
     options = {key: data[key] for key in OPTIONS if key in data and key != "trust_remote_code"}
     if not isinstance(data.get("model"), str) or not isinstance(data.get("knobs"), dict):
         raise RequestError(f"the recording does not say how to load {brief(name)}")
-    return ModelSpec(name, data["model"], options, Knobs(**data["knobs"]), shares_context="shares_context" in data)
+    knobs = Knobs(**data["knobs"])
+    # A text that was recorded had either fitted or been cut.
+    return ModelSpec(name, data["model"], options, knobs, shares_context="shares_context" in data, truncate=True)
 
 
 def specs_of_arguments(arguments: Sequence[str], *, local: bool = True) -> list[ModelSpec]:
@@ -94,10 +100,14 @@ def with_paths_from(folder: Path, options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def counted_from(folder: Path, name: str) -> str:
-    """A path, made absolute. What is not there stays as it is, since it may be a Hub id."""
-    path = os.path.normpath(folder / os.path.expanduser(name))  # noqa: PTH111 - it never raises.
-    is_path = name.startswith(("./", "../")) or _exists(path)
-    return path if is_path else name
+    """A path, made absolute. What is not there stays as it is, if it may be a Hub id."""
+
+    def absolute(name: str) -> str:
+        return os.path.normpath(folder / os.path.expanduser(name))  # noqa: PTH111 - it never raises.
+
+    place = name.rpartition(":")[0] or name  # A folder may have a quantisation after it.
+    is_path = place.startswith(("./", "../")) or place.endswith(".gguf") or _exists(absolute(place))
+    return absolute(name) if is_path or _exists(absolute(name)) else name
 
 
 def _exists(path: str) -> bool:

@@ -16,11 +16,20 @@ from trimtab.engines.checkpoint import SAFETENSORS, read_json
 from trimtab.engines.embedding.recipe import Recipe, read_recipe
 from trimtab.errors import ModelError, UnsupportedModelError
 
-_POOLING = {"mean": gguf.PoolingType.MEAN, "cls": gguf.PoolingType.CLS, "lasttoken": gguf.PoolingType.LAST}
-_PLAIN = {"model_type": "bert", "hidden_act": "gelu", "position_embedding_type": "absolute"}
+_POOLING: dict[str | None, gguf.PoolingType] = {
+    "mean": gguf.PoolingType.MEAN,
+    "cls": gguf.PoolingType.CLS,
+    "lasttoken": gguf.PoolingType.LAST,
+}
+_PLAIN = {"model_type": "bert", "hidden_act": "gelu", "position_embedding_type": "absolute", "is_decoder": False}
 _UNUSED = ("pooler.", "cls.", "embeddings.position_ids")
 _ALWAYS_FLOAT32 = ("position_embd.weight", "token_types.weight")  # llama.cpp adds these without converting them.
 _MARKERS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
+_NORMALIZER = {  # Each setting's name on the normalizer, and its default.
+    "do_lower_case": ("lowercase", True),
+    "strip_accents": ("strip_accents", None),
+    "tokenize_chinese_chars": ("handle_chinese_chars", True),
+}
 
 
 def _unsupported(reason: str) -> UnsupportedModelError:
@@ -38,6 +47,22 @@ def check_importable(folder: Path) -> None:
     for name in (SAFETENSORS, "tokenizer.json"):
         if not (folder / name).is_file():
             raise _unsupported(f"this one has no {name}")
+    if (folder / "adapter_config.json").is_file():
+        raise _unsupported("this one has an adapter")
+
+
+def check_tokenizer(folder: Path, tokenizer: Any) -> None:
+    """transformers builds BERT's normalizer from tokenizer_config.json, whatever tokenizer.json says."""
+    settings = read_json(folder / "tokenizer_config.json", optional=True)
+    if str(settings.get("tokenizer_class") or "Bert").startswith("Bert"):
+        for key, (attribute, default) in _NORMALIZER.items():
+            if getattr(tokenizer.normalizer, attribute, "absent") != settings.get(key, default):
+                raise _unsupported(f"this one's tokenizer.json and tokenizer_config.json disagree on {key}")
+
+
+def pooling_type(recipe: Recipe) -> gguf.PoolingType:
+    """NONE where llama.cpp cannot pool as the recipe says, and so must give every token's vector."""
+    return _POOLING.get(recipe.pooling and recipe.pooling.sole_mode, gguf.PoolingType.NONE)
 
 
 def write_gguf(folder: Path, target: Path, kind: str, title: str) -> None:
@@ -69,7 +94,7 @@ def _describe(writer: gguf.GGUFWriter, config: Mapping[str, Any], recipe: Recipe
     writer.add_layer_norm_eps(config.get("layer_norm_eps", 1e-12))
     writer.add_token_type_count(config.get("type_vocab_size", 2))
     writer.add_causal_attention(False)
-    writer.add_pooling_type(_POOLING[recipe.pooling])
+    writer.add_pooling_type(pooling_type(recipe))
 
 
 def _add_vocabulary(writer: gguf.GGUFWriter, model: Mapping[str, Any], size: int) -> None:

@@ -11,7 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from trimtab.engines.embedding.recipe import checkpoint_folder, has_recipe, read_recipe
+from trimtab.engines import hub
+from trimtab.engines.embedding.recipe import Recipe, module_files, read_recipe
+from trimtab.engines.embedding.sources import checkpoint_folder, has_recipe
 from trimtab.engines.llamacpp import library
 from trimtab.engines.llamacpp.importer import cached_import
 from trimtab.engines.llamacpp.sources import gguf_for
@@ -28,22 +30,21 @@ class LlamaCppEmbedding:
 
     def __init__(self, model: str, options: EngineOptions) -> None:
         self._tokenizer: Any = None  # A checkpoint's own. llama.cpp's WordPiece differs from it on some scripts.
+        self.recipe = Recipe()
         if has_recipe(model):
-            folder = checkpoint_folder(model)
-            recipe = read_recipe(folder)
-            self._weights = Weights([_imported(folder, options.dtype, Path(model).resolve().name)], options.device)
-            self._tokenizer = recipe.prepared(_read_tokenizer(folder / "tokenizer.json"))
-            self.context = options.context_for(recipe.context)
+            files = [self._import(checkpoint_folder(model), options.dtype, hub.title_of(model))]
         else:
-            self._weights = Weights(gguf_for(model, options.dtype), options.device)
-            self.context = options.context_for(self._weights.trained_context)
-        weights = self._weights
+            files = gguf_for(model, options.dtype)
+        self._weights = weights = Weights(files, options.device)
+        self.context = options.context_for(self.recipe.context or weights.trained_context)
         self.info = weights.info
-        if not weights.pools:
+        self._own_pooling = None if weights.pools else self.recipe.pooling  # Where llama.cpp does not pool.
+        if not (weights.pools or self._own_pooling):
             raise ModelError(f"{model} is not an embedding model: it does not say how to pool its tokens")
         device = "gpu" if weights.on_gpu else "cpu"
         self.runtime = Runtime(self.name, library.build(), device, self.info.quantization)
-        self.dimensions: int = llama.llama_model_n_embd_out(weights.handle)
+        self._width: int = llama.llama_model_n_embd_out(weights.handle)
+        self.dimensions = self._width * (len(self._own_pooling.modes) if self._own_pooling else 1)
         # The texts beside it in a pass move a vector's last bits.
         self.batch_size = 1 if options.repeatable and not weights.on_gpu else _BATCH_SIZE
         self._handle = self._new_context(options.thread_count())
@@ -56,21 +57,31 @@ class LlamaCppEmbedding:
             return list(self._tokenizer.encode(text).ids)
         data = text.encode()
         vocabulary = llama.llama_model_get_vocab(self._weights.handle)
-        size = -llama.llama_tokenize(vocabulary, data, len(data), None, 0, True, False)
+        size = -llama.llama_tokenize(vocabulary, data, len(data), None, 0, True, True)
         tokens = (ctypes.c_int32 * size)()
-        llama.llama_tokenize(vocabulary, data, len(data), tokens, size, True, False)
+        llama.llama_tokenize(vocabulary, data, len(data), tokens, size, True, True)
         return list(tokens)
 
-    def embed(self, texts: Sequence[Sequence[int]]) -> NDArray[np.float32]:
+    def embed(self, texts: Sequence[Sequence[int]], prompt_length: int) -> NDArray[np.float32]:
         passes: list[list[Sequence[int]]] = [[]]
         for text in texts:
             if sum(map(len, passes[-1])) + len(text) > self.context:
                 passes.append([])
             passes[-1].append(text)
-        return np.concatenate(list(map(self._evaluate, passes)))
+        return np.concatenate([self._evaluate(together, prompt_length) for together in passes])
 
     def close(self) -> None:
         self._free()
+
+    def _import(self, folder: Path, dtype: str, title: str) -> Path:
+        from trimtab.engines.embedding import bert
+
+        recipe = read_recipe(folder)
+        bert.check_importable(folder)
+        self._tokenizer = _read_tokenizer(folder / "tokenizer.json")
+        bert.check_tokenizer(folder, self._tokenizer)
+        self.recipe = recipe.prepare(self._tokenizer)
+        return cached_import(folder, _TYPES[dtype], title, bert.write_gguf, module_files(folder))
 
     def _new_context(self, threads: int) -> Any:
         params = llama.llama_context_default_params()
@@ -87,7 +98,7 @@ class LlamaCppEmbedding:
             raise ModelError(f"llama.cpp cannot hold {self.context} tokens: {last_error()}. Try a smaller context.")
         return handle
 
-    def _evaluate(self, texts: Sequence[Sequence[int]]) -> NDArray[np.float32]:
+    def _evaluate(self, texts: Sequence[Sequence[int]], prompt_length: int) -> NDArray[np.float32]:
         batch = self._batch
         index = 0
         for sequence, text in enumerate(texts):
@@ -102,8 +113,14 @@ class LlamaCppEmbedding:
         if memory := llama.llama_get_memory(self._handle):  # Only a causal model has a cache.
             llama.llama_memory_clear(memory, False)
         forget_errors()
-        if llama.llama_decode(self._handle, batch):
+        with self._weights.unchanged():
+            status = llama.llama_decode(self._handle, batch)
+        if status:
             raise GenerationError(f"llama.cpp could not evaluate the tokens: {last_error()}")
+        if self._own_pooling:
+            states = np.ctypeslib.as_array(llama.llama_get_embeddings(self._handle), (index, self._width))
+            by_text = np.split(states, np.cumsum([len(text) for text in texts[:-1]], dtype=int))
+            return np.array([self._own_pooling.pool(rows, prompt_length) for rows in by_text])
         rows = [llama.llama_get_embeddings_seq(self._handle, sequence) for sequence in range(len(texts))]
         return np.array([np.ctypeslib.as_array(row, (self.dimensions,)) for row in rows], np.float32)
 
@@ -112,14 +129,6 @@ def _free(context: object, batch: object, weights: Weights) -> None:
     llama.llama_batch_free(batch)
     llama.llama_free(context)
     weights.close()
-
-
-def _imported(folder: Path, dtype: str, title: str) -> Path:
-    from trimtab.engines.embedding import bert
-
-    bert.check_importable(folder)
-    pooling_files = [path.relative_to(folder).as_posix() for path in sorted(folder.glob("*Pooling/config.json"))]
-    return cached_import(folder, _TYPES[dtype], title, bert.write_gguf, pooling_files)
 
 
 def _read_tokenizer(path: Path) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,11 @@ import transformers
 from numpy.typing import NDArray
 
 from trimtab.engines.checkpoint import weight_paths
-from trimtab.engines.embedding.recipe import checkpoint_folder, read_recipe
+from trimtab.engines.embedding.recipe import read_recipe
+from trimtab.engines.embedding.sources import checkpoint_folder
 from trimtab.engines.protocol import EngineOptions, ModelInfo, Runtime
-from trimtab.engines.transformers.loading import device_for, explained
+from trimtab.engines.transformers.loading import detach_from_files, device_for, explained
+from trimtab.errors import ModelError
 
 _BATCH_SIZE = 32
 
@@ -25,6 +28,7 @@ class TransformersEmbedding:
         folder = checkpoint_folder(model)
         recipe = read_recipe(folder)
         self.context = options.context_for(recipe.context)
+        assert recipe.pooling
         self._pooling = recipe.pooling
         self._threads = options.thread_count()
         self._device = device_for(options.device)
@@ -35,11 +39,12 @@ class TransformersEmbedding:
         trusted = options.trust_remote_code
         with explained(folder):
             source: Any = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trusted)
-            self._tokenizer = recipe.prepared(source.backend_tokenizer)
-            network: Any = transformers.AutoModel.from_pretrained(folder, dtype=dtype, trust_remote_code=trusted)
-            self._network = network.to(self._device).eval()
+            self._tokenizer = source.backend_tokenizer
+            self.recipe = recipe.prepare(self._tokenizer)
+            network = _load_network(folder, dtype, trusted=trusted)
+            self._network = detach_from_files(network.to(self._device).eval())
         self._padding = source.pad_token_id or 0
-        self.dimensions: int = network.config.hidden_size
+        self.dimensions: int = network.config.hidden_size * len(self._pooling.modes)
         self.info = ModelInfo(
             architecture=network.config.model_type,
             quantization=str(network.dtype).removeprefix("torch."),
@@ -52,7 +57,7 @@ class TransformersEmbedding:
     def tokenize(self, text: str) -> list[int]:
         return list(self._tokenizer.encode(text).ids)
 
-    def embed(self, texts: Sequence[Sequence[int]]) -> NDArray[np.float32]:
+    def embed(self, texts: Sequence[Sequence[int]], prompt_length: int) -> NDArray[np.float32]:
         torch.set_num_threads(self._threads)
         width = max(map(len, texts))
         ids = torch.tensor([[*text, *[self._padding] * (width - len(text))] for text in texts], device=self._device)
@@ -60,13 +65,21 @@ class TransformersEmbedding:
         mask = torch.arange(width, device=self._device) < lengths[:, None]
         with torch.inference_mode():
             states = self._network(input_ids=ids, attention_mask=mask.long()).last_hidden_state.float()
-            if self._pooling == "mean":
-                pooled = (states * mask[..., None]).sum(dim=1) / lengths[:, None]
-            elif self._pooling == "cls":
-                pooled = states[:, 0]
-            else:
-                pooled = states[torch.arange(len(texts)), lengths - 1]
-        return np.asarray(pooled.cpu(), np.float32)
+            if self._pooling.sole_mode == "mean":  # On the device, since the commonest.
+                return np.asarray(((states * mask[..., None]).sum(dim=1) / lengths[:, None]).cpu(), np.float32)
+        by_text = zip(states.cpu().numpy(), texts, strict=True)
+        return np.array([self._pooling.pool(rows[: len(text)], prompt_length) for rows, text in by_text])
 
     def close(self) -> None:
         self._network = None
+
+
+def _load_network(folder: Path, dtype: str, *, trusted: bool) -> Any:
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trusted)
+    has_decoder = type(config).is_encoder_decoder or config.is_encoder_decoder
+    auto: Any = transformers.AutoModelForTextEncoding if has_decoder else transformers.AutoModel
+    network, report = auto.from_pretrained(folder, dtype=dtype, trust_remote_code=trusted, output_loading_info=True)
+    # transformers would fill them with random numbers. BERT's pooler is never used.
+    if missing := sorted(key for key in report["missing_keys"] if not key.startswith("pooler.")):
+        raise ModelError(f"{folder} lacks {len(missing)} of its model's tensors, such as {missing[0]}")
+    return network
