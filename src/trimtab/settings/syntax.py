@@ -11,6 +11,7 @@ from trimtab.errors import brief
 from trimtab.settings.mistakes import invalid
 from trimtab.settings.modelfile import INSTRUCTIONS
 from trimtab.settings.scalars import whole_number
+from trimtab.text.files import without_duplicates
 
 JSON = "JSON"
 YAML = "YAML"
@@ -56,18 +57,9 @@ def parse(text: str, syntax: str) -> dict[str, Any]:
 
 def _json(text: str) -> Any:
     try:
-        return json.loads(text, object_pairs_hook=_without_duplicates, parse_int=whole_number)
+        return json.loads(text, object_pairs_hook=without_duplicates, parse_int=whole_number)
     except json.JSONDecodeError as error:
         raise invalid(JSON, error.msg, text, error.lineno, error.colno) from None
-
-
-def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    mapping: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in mapping:
-            raise ValueError(f"{key:.100}: appears twice, as {brief(mapping[key])} and {brief(value)}; keep one")
-        mapping[key] = value
-    return mapping
 
 
 def _yaml(text: str) -> Any:

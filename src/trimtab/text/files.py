@@ -5,9 +5,9 @@ from __future__ import annotations
 import io
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO, TypeVar
+from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar
 
-from trimtab.errors import RequestError
+from trimtab.errors import RequestError, brief
 
 if TYPE_CHECKING:
     from pydantic import BaseModel
@@ -36,6 +36,16 @@ def read_stream(stream: BinaryIO, name: str) -> str:
         raise RequestError(f"{name}: is not UTF-8 or UTF-16 text; save it as UTF-8") from None
 
 
+def without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """For `json.loads`, which would let the last of two keys win."""
+    mapping: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in mapping:
+            raise ValueError(f"{key:.100}: appears twice, as {brief(mapping[key])} and {brief(value)}; keep one")
+        mapping[key] = value
+    return mapping
+
+
 def read_description(path: str | Path, shape: type[Shape], **defaults: object) -> Shape:
     """A JSON or TOML file, checked against a pydantic model."""
     import tomllib  # Here, since every command imports this module.
@@ -44,7 +54,8 @@ def read_description(path: str | Path, shape: type[Shape], **defaults: object) -
 
     text = read_text(path)
     try:
-        fields = tomllib.loads(text) if Path(path).suffix.lower() == ".toml" else json.loads(text)
+        is_toml = Path(path).suffix.lower() == ".toml"
+        fields = tomllib.loads(text) if is_toml else json.loads(text, object_pairs_hook=without_duplicates)
         return shape.model_validate(defaults | fields if isinstance(fields, dict) else fields)
     except ValidationError as error:
         faults = (": ".join([*map(str, fault["loc"]), fault["msg"]]) for fault in error.errors())
