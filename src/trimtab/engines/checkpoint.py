@@ -12,6 +12,7 @@ from trimtab.errors import ModelError
 
 SAFETENSORS = "model.safetensors"
 PICKLED = "pytorch_model.bin"
+TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
 _SETTINGS_SUFFIXES = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".py")
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tokenizer_config.json")
 
@@ -28,6 +29,17 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise ModelError(f"{path} must hold a JSON object")
     return value
+
+
+def chat_templates(folder: Path) -> dict[str, str]:
+    """By name. As in transformers, those in files of their own replace all that tokenizer_config.json holds."""
+    paths = {name: folder / file for name, file in TEMPLATE_FILES.items()}
+    if in_files := {name: path.read_text(encoding="utf-8") for name, path in paths.items() if path.is_file()}:
+        return in_files
+    given = read_json(folder / "tokenizer_config.json", optional=True).get("chat_template") or {}
+    if isinstance(given, list):
+        return {entry["name"]: entry["template"] for entry in given if "name" in entry}
+    return {"default": given} if isinstance(given, str) else given
 
 
 def weight_files(folder: Path, unsharded: str = SAFETENSORS) -> list[str]:
@@ -61,7 +73,8 @@ def fetch(repo: str, names: Collection[str], check: Callable[[Path], None]) -> P
     """Download a checkpoint that has these files. `check` may refuse it by its settings, before the weights come."""
     if "config.json" not in names:
         raise ModelError(f"{repo} is not a checkpoint: it has no config.json")
-    folder = hub.download(repo, [name for name in names if "/" not in name and name.endswith(_SETTINGS_SUFFIXES)])
+    settings = [name for name in names if "/" not in name and name.endswith(_SETTINGS_SUFFIXES)]
+    folder = hub.download(repo, settings + [name for name in names if name == TEMPLATE_FILES["tool_use"]])
     check(folder)
     weights = weights_among(names, folder)
     if not weights:

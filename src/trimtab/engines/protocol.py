@@ -79,6 +79,7 @@ class ModelInfo:
     quantization: str = ""
     parameters: int = 0
     chat_template: str | None = None
+    tool_template: str | None = None  # For chats with tools, where the model has one apart.
     template_tokens: Mapping[str, str] = field(default_factory=dict)  # Such as "bos_token", for the template.
     generation_config: Mapping[str, Any] = field(default_factory=dict)  # Under transformers' names.
     sampling: Mapping[str, Any] = field(default_factory=dict)  # A GGUF file's own, under llama-server's names.

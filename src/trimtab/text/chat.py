@@ -52,6 +52,9 @@ class ChatTemplate:
         self._tokenizer = tokenizer
         self._token_names = token_names
 
+    def with_source(self, source: str) -> ChatTemplate:
+        return ChatTemplate(source, self._tokenizer, self._token_names)
+
     def uses(self, variable: str) -> bool:
         return variable in self._template.names
 

@@ -42,15 +42,22 @@ class ChatPrompt(NamedTuple):
 
 
 class ChatBuilder:
-    """What is given of `chat_format` replaces what is derived. `reasoning_markers` make the model always reason."""
+    """What is given of `chat_format` replaces what is derived. `reasoning_markers` make the model always reason.
+
+    `tool_source` is a template that chats with tools get instead. It has a builder, and so a format, of its own.
+    """
 
     def __init__(
         self,
         template: ChatTemplate,
         chat_format: ChatFormat | None = None,
         reasoning_markers: tuple[str, str] | None = None,
+        tool_source: str | None = None,
     ) -> None:
         self.template = template
+        self.with_tools = self
+        if tool_source:
+            self.with_tools = ChatBuilder(template.with_source(tool_source), chat_format, reasoning_markers)
         self._abilities = probes.find_abilities(template.probe, spell_messages)
         self._tool_fitter = ToolFitter(template.source, lambda tools: self._ask({}, tools))
         fields = dict(derive_format(template.source, self._transcribe, self._abilities))
@@ -63,7 +70,7 @@ class ChatBuilder:
         self._reasoning_markers = (reasoning.open, reasoning.close) if reasoning else ()
 
         self.has_unknown_calls = not self.format.calls and self._writes("value_a", probes.calling())
-        if self.has_unknown_calls:
+        if self.has_unknown_calls and not tool_source:
             _log.warning(UNKNOWN_CALLS)
         thinking = probes.calling() | {"reasoning_content": "probed_thought"}
         if not self.format.reasoning and self._writes("probed_thought", thinking):
@@ -79,6 +86,8 @@ class ChatBuilder:
         date: str | None = None,
     ) -> ChatPrompt:
         """The prompt holds every text of the messages and tools, but past reasoning. If none can, it raises."""
+        if toolset and self.with_tools is not self:
+            return self.with_tools.build(messages, toolset, variables, continue_final=continue_final, date=date)
         if continue_final and "tool_calls" in messages[-1]:
             raise RequestError("the last message has tool calls, so it cannot be continued", param="messages")
         toolset = toolset and toolset.listed

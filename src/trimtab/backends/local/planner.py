@@ -54,14 +54,14 @@ class Planner:
         self._phrases = lru_cache(maxsize=4)(lambda phrases: Phrases(phrases, index()) if phrases else None)
         self._tables = SharedWork[TokenTables]()
         self._grammars = SharedWork[Grammar | None](size=4)
-        self._format = self.chat.format if self.chat else ChatFormat()
-        self._calls = CallCompiler(self._format, self.tokenizer)
-        self._markup = self._control_tokens_in(self._format.markers)
-        call_texts = [text for form in forms_read(self._format) for text in form.texts]
-        self._markup_with_tools = self._markup | self._control_tokens_in(call_texts)
+        plain, with_tools = (self.chat.format, self.chat.with_tools.format) if self.chat else (ChatFormat(),) * 2
+        self._reasoning = plain.reasoning or with_tools.reasoning
+        self._calls = CallCompiler(with_tools, self.tokenizer)
+        self._markup = self._control_tokens_in(plain.markers)
+        call_texts = [text for form in forms_read(with_tools) for text in form.texts]
+        self._markup_with_tools = self._control_tokens_in([*with_tools.markers, *call_texts])
         self.check(self.defaults)
-        reasoning = self._format.reasoning
-        for marker in (reasoning.open, reasoning.close) if reasoning else ():
+        for marker in (self._reasoning.open, self._reasoning.close) if self._reasoning else ():
             if len(self.tokenizer.encode_markup(marker)) > _LONGEST_MARKER:
                 raise bad_field("reasoning_markers", marker, f"must be text of 1 to {_LONGEST_MARKER} tokens")
 
@@ -71,7 +71,7 @@ class Planner:
 
     @property
     def stages(self) -> tuple[str, ...]:
-        return (REASONING, ANSWER) if self._format.reasoning else ()
+        return (REASONING, ANSWER) if self._reasoning else ()
 
     def check(self, knobs: Knobs) -> None:
         """Raise KnobError for knobs that this model cannot take."""
@@ -169,11 +169,12 @@ class Planner:
         plan.prompt = prompt.rendered.tokens(self.tokenizer)
         plan.tools = chat.tools
         plan.warnings += prompt.warnings
-        if self.chat.has_unknown_calls and chat.tools and chat.tools.choice == AUTO and not plan.knobs.constraint:
+        builder = self.chat.with_tools if chat.tools else self.chat
+        if builder.has_unknown_calls and chat.tools and chat.tools.choice == AUTO and not plan.knobs.constraint:
             plan.warnings.append(UNKNOWN_CALLS)
 
-        reply_format = self._format
-        reasoning = self._format.reasoning
+        reply_format = builder.format
+        reasoning = reply_format.reasoning
         stage = reasoning.stage_after(text) if reasoning else None
         if chat.continue_final and stage != REASONING:  # The reply is past its headers.
             reply_format = ChatFormat(calls=reply_format.calls, markup=reply_format.all_markup)

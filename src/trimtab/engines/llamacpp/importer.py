@@ -11,14 +11,15 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from trimtab.engines.checkpoint import weight_files
+from trimtab.engines.checkpoint import TEMPLATE_FILES, weight_files
+from trimtab.engines.contents import hash_of
 from trimtab.engines.llamacpp.architecture import check_importable
 from trimtab.errors import ModelError
 from trimtab.folders import cache_folder
 
 _VERSION = 1  # Raise it when an import would come out differently.
 _TYPES = {"auto": "Q8_0", "float32": "F32", "float16": "F16", "bfloat16": "BF16"}
-_SETTINGS = ("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
+_SETTINGS = ("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json")
 _log = logging.getLogger(__name__)
 
 
@@ -37,7 +38,8 @@ def cached_import(
     folder: Path, kind: str, title: str, write: Callable[[Path, Path, str, str], None], also_reads: Sequence[str] = ()
 ) -> Path:
     """The checkpoint's GGUF file, written now if the cache lacks it. The file appears whole or not at all."""
-    target = cache_folder() / f"{title}-{_fingerprint(folder, also_reads)}-{kind}.gguf"
+    fingerprint = _fingerprint(folder, also_reads)
+    target = cache_folder() / f"{title}-{fingerprint}-{kind}.gguf"
     if target.is_file():
         return target
     try:
@@ -46,6 +48,8 @@ def cached_import(
             if not target.is_file():  # Another process may have written it meanwhile.
                 with _atomically(target) as partial:
                     write(folder, partial, kind, title)
+                    if _fingerprint(folder, also_reads) != fingerprint:
+                        raise ModelError(f"{folder} changed while it was imported; try again")
     except OSError as error:
         raise ModelError(
             f"cannot write the imported model to {target.parent}: {error.strerror or error}. "
@@ -55,9 +59,12 @@ def cached_import(
 
 
 def _fingerprint(folder: Path, also_reads: Sequence[str]) -> str:
-    paths = [(folder / name).resolve() for name in (*weight_files(folder), *_SETTINGS, *also_reads)]
-    stamps = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in paths if path.is_file()]
-    return hashlib.sha256(repr((_VERSION, stamps)).encode()).hexdigest()[:16]
+    names = (*weight_files(folder), *_SETTINGS, *TEMPLATE_FILES.values(), *also_reads)
+    try:
+        hashes = [(name, hash_of(folder / name)) for name in names if (folder / name).is_file()]
+    except OSError as error:
+        raise ModelError(f"cannot read {error.filename or folder}: {error.strerror}") from None
+    return hashlib.sha256(repr((_VERSION, hashes)).encode()).hexdigest()[:16]
 
 
 @contextmanager

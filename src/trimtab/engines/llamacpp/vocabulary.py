@@ -12,7 +12,7 @@ from typing import Any
 import gguf
 import tokenizers
 
-from trimtab.engines.checkpoint import read_json
+from trimtab.engines.checkpoint import chat_templates, read_json
 from trimtab.engines.llamacpp.architecture import unsupported
 from trimtab.engines.llamacpp.weights import Weights
 from trimtab.errors import ModelError
@@ -35,7 +35,7 @@ class Vocabulary:
     bos: int | None
     eos: int | None
     adds_bos: bool
-    chat_template: str | None
+    chat_templates: Mapping[str, str]
     splitter: str | None = None  # None for SentencePiece.
     adds_space: bool = False
 
@@ -55,8 +55,7 @@ class Vocabulary:
             writer.add_eos_token_id(self.eos)
         writer.add_add_bos_token(self.adds_bos)
         writer.add_add_space_prefix(self.adds_space)
-        if self.chat_template:
-            writer.add_chat_template(self.chat_template)
+        writer.add_chat_template([{"name": name, "template": text} for name, text in self.chat_templates.items()])
 
 
 def checked_vocabulary(folder: Path, config: Mapping[str, Any], scratch: Path) -> Vocabulary:
@@ -114,18 +113,9 @@ def _candidates(folder: Path, config: Mapping[str, Any], source: Any) -> Iterato
         bos=bos,
         eos=id_of("eos"),
         adds_bos=bos is not None and (settings.get("add_bos_token") is True or source.encode("a").ids[0] == bos),
-        chat_template=_chat_template(folder, settings),
+        chat_templates=chat_templates(folder),
     )
     if byte_fallback:
         yield from (replace(vocabulary, adds_space=adds_space) for adds_space in (True, False))
     else:
         yield from (replace(vocabulary, splitter=splitter) for splitter in _SPLITTERS)
-
-
-def _chat_template(folder: Path, settings: Mapping[str, Any]) -> str | None:
-    if (folder / "chat_template.jinja").is_file():
-        return (folder / "chat_template.jinja").read_text(encoding="utf-8")
-    template = settings.get("chat_template")
-    if isinstance(template, list):
-        return next((entry["template"] for entry in template if entry.get("name") == "default"), None)
-    return template
