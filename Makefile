@@ -1,13 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --disable-pip-version-check --quiet --constraint constraints.txt
-# llama.cpp is built with Trimtab's edits, or without them if LLAMA=stock. The choice is remembered.
-LLAMA ?= $(if $(wildcard .venv/llama-stock),stock,edited)
 NATIVE := $(wildcard $(addprefix src/trimtab/engines/llamacpp/native/,*.cmake *.h))
 
 .PHONY: serve test lint test-oldest test-peers test-processors test-trained test-vllm test-gpu sweep bench docs constraints
 
-serve: .venv/llama-$(LLAMA)  ## Serve MODEL (by default a small one) with the flags in ARGS.
+serve: .venv/llama  ## Serve MODEL (by default a small one) with the flags in ARGS.
 	$(BIN)/trimtab serve $(MODEL) $(ARGS)
 
 test: lint  ## The linters and the quick suite, on the real model.
@@ -63,12 +61,11 @@ $(BIN)/pip:
 	$(INSTALL) --editable .
 	@touch $@
 
-.venv/llama-edited .venv/llama-stock: .venv/installed $(NATIVE)
-	PIP_CONSTRAINT=constraints.txt $(BIN)/trimtab build-engine $(if $(filter stock,$(LLAMA)),--stock)
-	@rm -f .venv/llama-*
+.venv/llama: .venv/installed $(NATIVE)
+	PIP_CONSTRAINT=constraints.txt $(BIN)/trimtab build-engine
 	@touch $@
 
-.venv/tested: .venv/llama-$(LLAMA)
+.venv/tested: .venv/llama
 	$(INSTALL) --editable '.[llamacpp,transformers,dev]'
 	@touch $@
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from bench import report
 from trimtab import Knobs, Model, Tokenizer
-from trimtab.engines.protocol import ModelInfo
+from trimtab.engines.protocol import ModelInfo, Runtime
 
 VOCABULARY = 49_152
 USUAL = {"prompt": 1000, "output": 200, "stop list": 4, "bias list": 300}
@@ -14,7 +14,8 @@ TEMPLATE = "{% for message in messages %}{{ message.role }}: {{ message.content 
 
 
 class IdleEngine:
-    name, slots, context, chunk, repeatable = "idle", 4, 2**17, 128, True
+    name, slots, context, chunk = "idle", 4, 2**17, 128
+    runtime = Runtime(name, repeatability="batch-invariant")
     info = ModelInfo(chat_template=TEMPLATE)
 
     def __init__(self):

@@ -5,7 +5,7 @@
         model.engine.reply = lambda text: "B" if "second" in text else "A"
         model.engine.reply = None                                   # Noise, which depends on the whole history.
         model.engine.logits = lambda tokens: row                    # Or the logits themselves.
-        model.engine.fault = lambda call: call.kind == "decode" and GenerationError("the KV cache is full")
+        model.engine.fault = lambda call: call.kind == "copy" and GenerationError("the KV cache is full")
         with model.engine.held(): ...                               # No evaluation returns meanwhile.
 
 A reply goes on from the longest end of the text so far that begins it, and is followed by an end token.
@@ -56,32 +56,28 @@ def small_tokenizer(words=WORDS, controls=CONTROLS, bos=None):
 
 
 class Call(NamedTuple):
-    kind: str  # "decode" for lone tokens, "prefill" for any other pass, "truncate" or "copy".
+    kind: str  # "decode" for lone tokens with any drafts, "prefill" for any other pass, "truncate" or "copy".
     slots: tuple[int, ...]
     tokens: tuple[int, ...] = ()
 
 
 class ScriptedEngine:
-    """Like llama.cpp, its noise differs if a token was evaluated alone, and its logits last until the next call.
+    """Like the edited llama.cpp, its noise depends on the tokens alone, and its logits last until the next call.
 
-    With `batch_invariant`, its noise depends on the tokens alone, and it is given drafts.
+    With another `repeatability`, its noise also depends on the shape of the pass in which each token was evaluated.
     `close` fails if it was ever driven against the protocol.
     """
 
     name = "scripted"
 
-    def __init__(
-        self, reply="Hello there", *, slots=4, context=1024, chunk=32, tokenizer=None, repeatable=True, **info
-    ):
-        self.batch_invariant = info.pop("batch_invariant", False)
-        if self.batch_invariant:
-            self.runtime = Runtime(self.name, repeatability="batch-invariant", rewinds=True)
+    def __init__(self, reply="Hello there", *, slots=4, context=1024, chunk=32, tokenizer=None, **info):
+        self.runtime = Runtime(self.name, repeatability=info.pop("repeatability", "batch-invariant"), rewinds=True)
         self.reply, self.logits, self.fault, self.delay = reply, None, None, 0.0
-        self.slots, self.context, self.chunk, self.repeatable = slots, context, chunk, repeatable
+        self.slots, self.context, self.chunk = slots, context, chunk
         self.tokenizer = tokenizer or small_tokenizer()
         self.info = ModelInfo(**{"architecture": "scripted", "chat_template": CHATML, **info})
         self.calls, self.closed, self.can_truncate = [], False, True
-        self.cache = [[] for _ in range(slots)]  # For each slot: each token, and whether it was evaluated alone.
+        self.cache = [[] for _ in range(slots)]  # For each slot: each token, and the shape of its pass.
         self.waiting = threading.Event()  # Set while a call is being held.
         self._open, self._violations, self._lent = threading.Event(), [], np.zeros(0)
         self._open.set()
@@ -94,6 +90,11 @@ class ScriptedEngine:
         finally:
             self._open.set()
 
+    def break_reply(self, error):
+        """Fail every reply after its first token."""
+        first = self.tokenizer.encode(self.reply)[0]
+        self.fault = lambda call: first in call.tokens and error
+
     def evaluated(self, kind="prefill"):
         """How many tokens have gone through calls of one kind."""
         return sum(len(call.tokens) for call in self.calls if call.kind == kind)
@@ -102,18 +103,20 @@ class ScriptedEngine:
         return self.tokenizer.decode(token for token, _ in self.cache[slot])
 
     def passes(self, runs):
-        """As llama.cpp does: only if it need not be repeatable does a longer run share a pass."""
-        groups = [[run] for run in runs if len(run.tokens) > 1] + [[run for run in runs if len(run.tokens) == 1]]
-        return list(filter(None, groups if self.repeatable and not self.batch_invariant else [runs]))
+        return [runs] if runs else []
 
     def evaluate(self, runs):
         slots, tokens = tuple(run.slot for run in runs), tuple(token for run in runs for token in run.tokens)
-        self._require(len(self.passes(runs)) == 1 and len(set(slots)) == len(slots), f"a pass of {runs}")
+        self._require(0 < len(set(slots)) == len(slots), f"a pass of {runs}")
         self._require(all(0 < run.outputs <= len(run.tokens) <= self.chunk for run in runs), f"the sizes of {runs}")
-        self._enter(Call("decode" if len(tokens) == len(runs) else "prefill", slots, tokens))
+        decodes = all(run.outputs == len(run.tokens) and (run.start or run.outputs == 1) for run in runs)
+        self._enter(Call("decode" if decodes else "prefill", slots, tokens))
+        if self.delay:  # For each token of a draft too, so that drafts make a slow reply no faster.
+            time.sleep(self.delay * max(run.outputs for run in runs))
         histories = []
+        shape = False if self.runtime.repeatability == "batch-invariant" else (len(runs), len(tokens))
         for slot, start, given, outputs in runs:
-            self._append(slot, start, given, alone=len(given) == 1 and not self.batch_invariant)
+            self._append(slot, start, given, shape)
             histories += [self.cache[slot][: start + len(given) - back] for back in reversed(range(outputs))]
         return np.split(self._lend(histories), np.cumsum([run.outputs for run in runs])[:-1])
 
@@ -145,16 +148,14 @@ class ScriptedEngine:
             self.waiting.set()
             self._open.wait()
             self.waiting.clear()
-        if call.tokens and self.delay:
-            time.sleep(self.delay)
         if self.fault and (error := self.fault(call)):
             raise error
 
-    def _append(self, slot, start, tokens, *, alone):
+    def _append(self, slot, start, tokens, shape):
         self._require(start == len(self.cache[slot]), f"slot {slot} holds {len(self.cache[slot])} tokens, not {start}")
         self._require(start + len(tokens) <= self.context, f"slot {slot} overflows")
         self._require(all(type(token) is int and 0 <= token < len(self.tokenizer) for token in tokens), f"ids {tokens}")
-        self.cache[slot] += [(token, alone) for token in tokens]
+        self.cache[slot] += [(token, shape) for token in tokens]
 
     def _lend(self, histories):
         self._lent = np.array([self._row(history) for history in histories], np.float32)

@@ -60,9 +60,9 @@ def bad_field(where: str, value: object, rule: str) -> RequestError:
 
 
 class ContextLengthError(RequestError):
-    """The prompt leaves no room in the context. `prompt_tokens` is a lower bound, for one too long to tokenize."""
+    """The prompt leaves no room in the context. `prompt_tokens` is None for one that was not counted."""
 
-    def __init__(self, message: str, *, prompt_tokens: int = 0, context: int = 0) -> None:
+    def __init__(self, message: str, *, prompt_tokens: int | None = None, context: int = 0) -> None:
         super().__init__(message, param="prompt", code="context_length_exceeded")
         self.prompt_tokens = prompt_tokens
         self.context = context

@@ -24,7 +24,7 @@ from trimtab.core.events import Choice, Result
 from trimtab.core.fingerprint import digest, engine_setup, fingerprint_of
 from trimtab.core.messages import checked_messages
 from trimtab.core.request import Chat, Request
-from trimtab.engines.protocol import Engine, runtime_of
+from trimtab.engines.protocol import Engine
 from trimtab.errors import TrimtabWarning, bad_field
 from trimtab.knobs import Knobs
 from trimtab.sampling.sampler import Sampler
@@ -71,7 +71,7 @@ class Model:
         self.engine = engine
         self.tokenizer = engine.tokenizer
         self.context = engine.context
-        self.runtime = runtime_of(engine)
+        self.runtime = engine.runtime
         _log.info("%s runs on %s", name, self.runtime)
         info = engine.info
         tokenizer = engine.tokenizer
@@ -90,6 +90,7 @@ class Model:
             InfillBuilder(self.infill_template, tokenizer) if self.infill_template else None,
             strict,
             why_no_drafts=drafter.why_off,
+            runtime=engine.runtime,
         )
         self.setup = engine_setup(info, self.runtime, engine.context) | {
             "repeatability": self.runtime.repeatability,

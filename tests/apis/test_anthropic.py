@@ -203,7 +203,7 @@ def test_a_fault_is_named_by_its_place(client, fields, named):
 
 
 def test_the_client_raises_on_a_broken_stream(wire, client):
-    wire.engine.fault = lambda call: call.kind == "decode" and GenerationError("the KV cache is full")
+    wire.engine.break_reply(GenerationError("the KV cache is full"))
     with pytest.raises(anthropic.APIStatusError, match="the KV cache is full"):
         list(client.messages.create(**ASKED, stream=True))
 

@@ -11,7 +11,7 @@ TEXT = "one two three four five six seven"
 
 @pytest.fixture(scope="module")
 def drafting():
-    with wired(reply=TEXT, batch_invariant=True) as wire:
+    with wired(reply=TEXT) as wire:
         yield wire
 
 

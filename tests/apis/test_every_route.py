@@ -84,7 +84,7 @@ def test_a_trace_and_logprobs_are_reported(wire, name):
 
 
 def test_a_stream_that_breaks_ends_with_an_error_in_the_apis_shape(wire, name):
-    wire.engine.fault = lambda call: call.kind == "decode" and GenerationError("the KV cache is full")
+    wire.engine.break_reply(GenerationError("the KV cache is full"))
     path, body = with_knobs(name)
     assert wire.send_json(path, body).status_code == 500
     text = wire.send_json(path, body | {"stream": True}).text

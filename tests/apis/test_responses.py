@@ -76,7 +76,7 @@ def test_logprobs_come_when_included(client):
 
 
 def test_the_client_raises_on_a_broken_stream(wire, client):
-    wire.engine.fault = lambda call: call.kind == "decode" and GenerationError("the KV cache is full")
+    wire.engine.break_reply(GenerationError("the KV cache is full"))
     with pytest.raises(openai.APIError, match="the KV cache is full"):
         list(client.responses.create(model="scripted", input="a", stream=True))
 

@@ -20,7 +20,7 @@ NETWORKS = {
     "bart": {"decoder_layers": 2, "decoder_attention_heads": 4, "is_encoder_decoder": False},
 }
 KINDS = [
-    *(f"{engine}-{kind}" for engine in ("llamacpp", "llamacpp_fast") for kind in ("llama", "gemma2", "mamba")),
+    *(f"llamacpp-{kind}" for kind in ("llama", "gemma2", "mamba")),
     *(f"transformers-{kind}" for kind in ("llama", *NETWORKS)),
 ]
 RECURRENT = ("mamba", "lfm2")
@@ -30,11 +30,11 @@ RECURRENT = ("mamba", "lfm2")
 def engine(request, checkpoint, opened, tmp_path):
     name, kind = request.param.split("-")
     if kind == "llama":
-        return opened(checkpoint, engine=name.removesuffix("_fast"), repeatable=name != "llamacpp_fast")
+        return opened(checkpoint, engine=name)
     if name == "transformers":
         tiny.write_network(tmp_path / kind, kind, **tiny.SIZES | NETWORKS[kind])
         return opened(tmp_path / kind)
-    return opened(tiny.write_gguf(tmp_path / kind, kind), repeatable=name == "llamacpp")
+    return opened(tiny.write_gguf(tmp_path / kind, kind))
 
 
 every_kind = pytest.mark.parametrize("engine", KINDS, indirect=True)
@@ -96,20 +96,17 @@ def test_runs_of_any_lengths_may_be_evaluated_together(engine):
 
 
 @pytest.mark.parametrize(
-    ("repeatable", "held", "lengths", "expected"),
+    ("held", "lengths", "expected"),
     [
-        (True, 9, (1, 3, 1, 3), [[1], [3], [0, 2]]),
-        (False, 9, (1, 3, 1, 3), [[1, 3, 0, 2]]),
-        (False, 0, (20, 20, 20, 20), [[0, 1, 2, 3]]),
-        (False, 0, (100, 100, 1, 1), [[0], [1], [2, 3]]),
-        (False, 900, (1, 30, 1, 1), [[1], [0, 2, 3]]),
+        (9, (1, 3, 1, 3), [[1, 3, 0, 2]]),
+        (0, (20, 20, 20, 20), [[0, 1, 2, 3]]),
+        (0, (100, 100, 1, 1), [[0], [1], [2, 3]]),
+        (900, (1, 30, 1, 1), [[1], [0, 2, 3]]),
     ],
 )
-def test_stock_llamacpp_mixes_runs_only_where_it_may_and_gains(
-    checkpoint, opened, monkeypatch, repeatable, held, lengths, expected
-):
+def test_stock_llamacpp_mixes_runs_only_where_it_gains(checkpoint, opened, monkeypatch, held, lengths, expected):
     monkeypatch.setattr(library, "edits", lambda: library.STOCK)
-    engine = opened(checkpoint, repeatable=repeatable)
+    engine = opened(checkpoint, repeatable=False)
     groups = engine.passes([Run(slot, held, [1] * length) for slot, length in enumerate(lengths)])
     assert [[run.slot for run in group] for group in groups] == expected
 

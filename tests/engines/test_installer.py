@@ -35,15 +35,13 @@ def test_an_upgrade_compiles_afresh_and_warns_of_seeds(pip_calls, monkeypatch, c
     assert "a stored seed may give other text" in caplog.text
 
 
-@pytest.mark.parametrize(
-    ("edits", "gpu", "stock"), [(native.digest(), None, False), ("stock", None, True), ("stock", "cuda", False)]
-)
-def test_a_library_that_is_as_wanted_or_for_a_gpu_is_kept(pip_calls, monkeypatch, edits, gpu, stock):
+@pytest.mark.parametrize(("edits", "gpu"), [(native.digest(), None), ("stock", "cuda")])
+def test_a_library_that_is_as_wanted_or_for_a_gpu_is_kept(pip_calls, monkeypatch, edits, gpu):
     installed(monkeypatch, edits, gpu)
-    installer.install(stock=stock)
+    installer.install()
     assert not any("--force-reinstall" in call for call in pip_calls)
     monkeypatch.setenv("CMAKE_ARGS", "-DGGML_CUDA=on")
-    installer.install(stock=stock)
+    installer.install()
     assert any("--force-reinstall" in call for call in pip_calls)
 
 

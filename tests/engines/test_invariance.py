@@ -1,6 +1,7 @@
 """With Trimtab's edits, llama.cpp's logits are the same to the bit however the tokens are grouped and cached."""
 
 import logging
+import threading
 
 import numpy as np
 import pytest
@@ -9,9 +10,10 @@ from tests.conftest import SMOL
 from tests.engines import tiny
 from tests.engines.groupings import SIZES, assert_batch_invariant, prefilled
 from trimtab import Knobs
+from trimtab.engines import isolation
 from trimtab.engines.llamacpp import invariance, library, native, opening
 from trimtab.engines.llamacpp.sources import gguf_for
-from trimtab.engines.llamacpp.stock import StockEngine
+from trimtab.engines.llamacpp.weights import llama
 from trimtab.engines.protocol import Run
 
 pytestmark = pytest.mark.skipif(not library.is_edited(), reason="llama.cpp was built without the edits")
@@ -91,8 +93,24 @@ def test_a_setting_that_fails_its_probe_gives_way_to_the_next(checkpoint, opened
     monkeypatch.setattr(opening, "LlamaCppEngine", lambda *a, **how: tried.append(how) or engine_class(*a, **how))
     engine = opened(checkpoint)
     assert [how["repack"] for how in tried] == [True, False]
-    assert engine.repeatable
-    assert isinstance(engine, StockEngine) == (failures == 2)
+    assert (engine.runtime.repeatability == "batch-invariant") == (failures == 1)
+
+
+@pytest.mark.parametrize("enough", [True, False])
+def test_a_library_without_the_edits_is_tried_in_isolation(checkpoint, opened, monkeypatch, caplog, enough):
+    monkeypatch.setattr(library, "edits", lambda: library.STOCK)
+    if not enough:
+        monkeypatch.setattr(isolation, "_logits", lambda engine, length, crowded: np.array([crowded]))
+    runtime = opened(checkpoint).runtime
+    assert runtime.repeatability == ("isolated" if enough else "none")
+    assert ("trimtab build-engine" in runtime.why_unrepeatable) == ("trimtab build-engine" in caplog.text) != enough
+
+
+def test_loading_leaves_no_team_of_threads_with_the_caller(checkpoint, opened, monkeypatch):
+    threads, decode = set(), llama.llama_decode
+    monkeypatch.setattr(llama, "llama_decode", lambda *given: threads.add(threading.current_thread()) or decode(*given))
+    opened(checkpoint)
+    assert [thread.is_alive() for thread in threads] == [False]
 
 
 def test_every_generated_logprob_is_its_echo_score(smol):

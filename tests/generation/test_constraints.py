@@ -28,7 +28,7 @@ def calls_of(result):
 
 
 def test_forced_tokens_take_one_step(scripted):
-    model = scripted(None)
+    model = scripted(None, draft="off")
     result = model.complete(">>", Knobs(regex=FORM, seed=1))
     assert re.fullmatch(FORM, result.text)
     assert (result.output_tokens, result.choices[0].finish.cause) == (17, "constraint")

@@ -10,7 +10,7 @@ from tests.conftest import SMOL
 from tests.engines import tiny
 from tests.generation.conftest import HI
 from tests.scripted import THINKING_CHATML, ScriptedEngine, small_tokenizer
-from trimtab import Knobs, ModelError, RequestError, TrimtabError, TrimtabWarning, load, register_step
+from trimtab import Knobs, ModelError, RequestError, TrimtabError, load, register_step
 from trimtab.backends.local.drafts import drafter, lookup
 from trimtab.backends.local.drafts.lookup import Corpus, Replies
 from trimtab.backends.local.drafts.policy import Offer, PassCosts, draft_lengths
@@ -113,7 +113,7 @@ def eager(monkeypatch):
 def test_any_request_gives_what_it_would_without_drafts(scripted, monkeypatch, counted, eager, source, seed):
     def model(draft):
         markers = {"chat_template": THINKING_CHATML, "reasoning_markers": ("<think>", "</think>")}
-        made = scripted(None, batch_invariant=True, context=96, draft=draft, **markers)
+        made = scripted(None, context=96, draft=draft, **markers)
         repetitive(made.engine)
         return made
 
@@ -139,7 +139,7 @@ def test_any_request_gives_what_it_would_without_drafts(scripted, monkeypatch, c
     assert not any(drafted for drafted, _ in counted)
     if source == "right or wrong":
         monkeypatch.setattr(drafter.Drafter, "propose", corrupted)
-    small = repetitive(ScriptedEngine(None, batch_invariant=True, context=80), salt=1)
+    small = repetitive(ScriptedEngine(None, context=80), salt=1)
     drafting = model(small if source == "model" else "lookup")
     assert [outcome(stream) for stream in [start(drafting, *request) for request in requests]] == expected
     drafted, accepted = map(sum, zip(*counted, strict=True))
@@ -147,8 +147,6 @@ def test_any_request_gives_what_it_would_without_drafts(scripted, monkeypatch, c
 
 
 def test_the_real_model_rewrites_with_the_same_logprobs(smol, eager):
-    if smol.planner.why_no_drafts:
-        pytest.skip(smol.planner.why_no_drafts)
     prompt = "def area(width, height):\n    return width * height\n\n" * 2 + "def volume("
     knobs = Knobs(temperature=0.7, seed=2, max_tokens=24, logprobs=2)
     drafted = smol.complete(prompt, knobs)
@@ -162,14 +160,14 @@ def test_a_model_that_drafts_for_itself_is_nearly_always_right(tmp_path, monkeyp
     monkeypatch.setenv("TRIMTAB_CACHE", str(tmp_path))
     folder = tiny.write_llama(tmp_path / "tiny")
     with load(folder, context=128, threads=1, draft=folder, **options) as model:
-        drafts = counts(model.complete("the rain", Knobs(seed=1, max_tokens=60, ignore_eos=True)))
+        drafts = counts(model.complete("the rain", Knobs(max_tokens=60, ignore_eos=True)))
     assert drafts.accepted > 40
 
 
 @pytest.mark.parametrize("where", ["prompt", "prediction", "suffix", "file"])
 def test_a_copy_with_edits_takes_few_passes(scripted, eager, where):
     reply = "@" + PASSAGE.replace("w10 ", "").replace("w84", "w84 added").replace("w13", "x13")
-    model = scripted(reply, batch_invariant=True, infill=True)
+    model = scripted(reply, infill=True)
     result = {
         "prompt": lambda: model.complete(f"{PASSAGE}>"),
         "prediction": lambda: model.complete(">", prediction=PASSAGE),
@@ -181,14 +179,14 @@ def test_a_copy_with_edits_takes_few_passes(scripted, eager, where):
 
 
 def test_earlier_replies_serve_their_own_caller_alone(scripted, eager):
-    model = scripted("".join(map(chr, range(63, 123))), batch_invariant=True)
+    model = scripted("".join(map(chr, range(63, 123))))
     accepted = [counts(model._start(Request(">", caller=Caller(user=user))).result()).accepted for user in "aba"]
     assert accepted[:2] == [0, 0]
     assert accepted[2] > 50
 
 
 def test_a_draft_keeps_to_the_grammar_and_takes_in_forced_tokens(scripted, eager):
-    model = scripted("abcdefgh=forced;ijklmnop", batch_invariant=True)
+    model = scripted("abcdefgh=forced;ijklmnop")
     result = model.complete(">", Knobs(regex="[a-z]{8}=forced;[a-z]+"), prediction="abcdefgh!ijklmnop")
     passes = [bytes(call.tokens) for call in model.engine.calls if call.tokens and max(call.tokens) < 256]
     assert result.text == "abcdefgh=forced;ijklmnop"
@@ -199,16 +197,8 @@ def test_a_draft_keeps_to_the_grammar_and_takes_in_forced_tokens(scripted, eager
 @pytest.mark.filterwarnings("ignore::trimtab.TrimtabWarning")
 @pytest.mark.parametrize("draft", ["lookup", "off"])
 def test_a_predictions_counts_follow_from_the_texts(scripted, draft):
-    result = scripted("abcXefg", batch_invariant=True, draft=draft).complete(">", prediction="abcdefghi")
+    result = scripted("abcXefg", draft=draft).complete(">", prediction="abcdefghi")
     assert (counts(result).prediction_accepted, counts(result).prediction_rejected) == (6, 3)
-
-
-def test_where_drafts_would_change_the_text_they_are_off_and_asking_says_why(scripted):
-    model = scripted(PASSAGE)
-    with pytest.warns(TrimtabWarning, match="prediction does nothing, since drafts would change a seed's text"):
-        assert counts(model.complete(">", prediction=PASSAGE)).drafted == 0
-    with pytest.raises(RequestError, match=r"would change a seed's text.*--no-repeatable"):
-        scripted(draft="lookup")
 
 
 def test_a_cache_that_cannot_rewind_is_named(tmp_path):
@@ -218,9 +208,9 @@ def test_a_cache_that_cannot_rewind_is_named(tmp_path):
 
 
 def test_a_wrong_draft_model_is_named(scripted, tmp_path, monkeypatch):
-    other = ScriptedEngine(tokenizer=small_tokenizer(words=[f"w{n}" for n in range(600)]), batch_invariant=True)
+    other = ScriptedEngine(tokenizer=small_tokenizer(words=[f"w{n}" for n in range(600)]))
     with pytest.raises(RequestError, match="another vocabulary"):
-        scripted(batch_invariant=True, draft=other)
+        scripted(draft=other)
     monkeypatch.setenv("TRIMTAB_CACHE", str(tmp_path))
     with pytest.raises(RequestError, match="draft='lokup'"):
         scripted(draft="lokup")
@@ -229,9 +219,9 @@ def test_a_wrong_draft_model_is_named(scripted, tmp_path, monkeypatch):
 
 
 def test_a_failing_draft_model_fails_no_request(scripted, eager, caplog):
-    small = ScriptedEngine(batch_invariant=True)
+    small = ScriptedEngine()
     small.fault = lambda call: call.tokens and OSError("broken")
-    assert scripted(batch_invariant=True, draft=small).complete(">").text == "Hello there"
+    assert scripted(draft=small).complete(">").text == "Hello there"
     assert "Drafting failed" in caplog.text
 
 
@@ -239,7 +229,12 @@ def test_a_step_of_ones_own_is_called_once_for_each_token(scripted, eager):
     calls = []
     register_step("counting")(lambda logits, history: calls.append(len(history.output)))
     try:
-        model = scripted("abcdefgh", batch_invariant=True, draft=ScriptedEngine("abcdefgh", batch_invariant=True))
+        model = scripted(
+            "abcdefgh",
+            draft=ScriptedEngine(
+                "abcdefgh",
+            ),
+        )
         model.complete(">", Knobs(order=["counting"]))
     finally:
         del CUSTOM_STEPS["counting"]

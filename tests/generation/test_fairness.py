@@ -8,6 +8,7 @@ import pytest
 
 from tests.scripted import ScriptedEngine
 from trimtab import Knobs
+from trimtab.backends.local.drafts.drafter import Drafter
 from trimtab.backends.local.job import Job, one_call
 from trimtab.backends.local.planner import Planner
 from trimtab.backends.local.scheduler import Scheduler
@@ -31,7 +32,7 @@ class Simulation:
             return evaluate(runs)
 
         engine.evaluate = timed
-        self.scheduler = Scheduler(engine, lambda: self.now)
+        self.scheduler = Scheduler(engine, lambda: self.now, Drafter(engine, "off"))
         self._planner = Planner(engine.tokenizer, engine.context)
         self._chance = random.Random(0)
 
@@ -109,13 +110,12 @@ def test_long_prompts_that_take_turns_are_not_prefilled_again_for_every_short_ch
     assert simulation.engine.evaluated() == 2 * 200
 
 
-@pytest.mark.parametrize("repeatable", [True, False], ids=["separate passes", "shared passes"])
 @pytest.mark.parametrize(("per_pass", "per_token"), [(0.01, 0.002), (0.3, 0.05), (0.02, 0.0002)])
 @pytest.mark.parametrize(
     "large", [{"length": 1500}, {"length": 1500, "prompts": 2}, {"length": 30, "prompts": 40}], ids=str
 )
-def test_prefill_pauses_a_stream_for_a_few_gaps_at_most(large, per_pass, per_token, repeatable):
-    simulation = Simulation(per_pass, per_token, repeatable=repeatable)
+def test_prefill_pauses_a_stream_for_a_few_gaps_at_most(large, per_pass, per_token):
+    simulation = Simulation(per_pass, per_token)
     stream = simulation.call(max_tokens=2000)
     simulation.run_until(lambda: len(stream) > 10)
     usual = median(gaps(times(stream, Delta)))
@@ -125,7 +125,7 @@ def test_prefill_pauses_a_stream_for_a_few_gaps_at_most(large, per_pass, per_tok
 
 
 def test_a_prompt_keeps_most_of_the_time_when_decoding_has_become_slower():
-    simulation = Simulation(per_pass=0.01, per_token=0.01, slots=16, repeatable=False)
+    simulation = Simulation(per_pass=0.01, per_token=0.01, slots=16)
     stream = simulation.call(max_tokens=2000)
     simulation.run_until(lambda: len(stream) > 10)
     simulation.call(n=14, max_tokens=2000)
@@ -140,7 +140,8 @@ def test_a_call_that_has_the_model_to_itself_is_prefilled_in_whole_chunks():
     simulation = Simulation()
     events = simulation.call(prompts=3, length=512, max_tokens=20)
     simulation.run_until(lambda: len(times(events, Finish)) == 3)
-    assert {len(call.tokens) for call in simulation.engine.calls if call.kind == "prefill"} == {128}
+    prefills = [call for call in simulation.engine.calls if call.kind == "prefill"]
+    assert [len(call.tokens) - len(call.slots) + 1 for call in prefills] == [128] * 12  # Less the decoded tokens.
 
 
 def test_choices_that_end_at_once_do_not_all_start_in_one_step():

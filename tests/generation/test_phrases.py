@@ -67,7 +67,7 @@ def test_the_start_of_a_phrase_may_end_the_text(scripted):
 
 
 def test_work_is_bounded_when_every_start_leads_to_a_phrase(scripted):
-    model = prefers(scripted(), lambda text: string.ascii_lowercase if text[-1] in ">?" else "-?")
+    model = prefers(scripted(draft="off"), lambda text: string.ascii_lowercase if text[-1] in ">?" else "-?")
     phrases = [letter + "-" * 20 for letter in string.ascii_lowercase]
     result = model.complete(">", Knobs(banned_phrases=phrases, max_tokens=100))
     assert "-" * 20 not in result.text

@@ -6,9 +6,10 @@ from functools import partial
 import numpy as np
 import pytest
 
-from tests.generation.conftest import HI, eventually, together
+from tests.generation.conftest import eventually, together
 from tests.scripted import ScriptedEngine
 from trimtab import GenerationError, Knobs, Result, SamplingError, TrimtabError
+from trimtab.backends.local.drafts.drafter import Drafter
 from trimtab.backends.local.job import Job
 from trimtab.backends.local.planner import Planner
 from trimtab.backends.local.scheduler import Scheduler
@@ -23,7 +24,7 @@ class Manual:
 
     def __init__(self, **options):
         self.engine = ScriptedEngine(None, **options)
-        self.scheduler = Scheduler(self.engine, clock=lambda: 0.0)
+        self.scheduler = Scheduler(self.engine, lambda: 0.0, Drafter(self.engine, "off"))
 
     def add(self, prompt, knobs=SHORT):
         events = []
@@ -37,14 +38,14 @@ class Manual:
 
 
 def test_requests_share_decode_steps(scripted):
-    model = scripted(None, slots=3)
+    model = scripted(None, slots=3, draft="off")
     streams = together(model, *(partial(model.stream_complete, prompt, SHORT) for prompt in ("aa", "bb", "cc", "dd")))
     assert [stream.result().output_tokens for stream in streams] == [6] * 4
     assert [len(call.slots) for call in model.engine.calls if call.kind == "decode"] == [3] * 5 + [1] * 5
 
 
-def test_prompts_forced_tokens_and_draws_share_a_pass_if_the_engine_lets_them():
-    manual = Manual(repeatable=False)
+def test_prompts_forced_tokens_and_draws_share_a_pass():
+    manual = Manual()
     manual.add("aa", SHORT.replace(regex="[ab]cde[0-9]+"))
     manual.add("bb")
     manual.step()
@@ -54,20 +55,19 @@ def test_prompts_forced_tokens_and_draws_share_a_pass_if_the_engine_lets_them():
     assert [(len(call.slots), len(call.tokens)) for call in passes] == [(2, 2 + 2), (3, 4 + 1 + 3)]
 
 
-@pytest.mark.parametrize(("repeatable", "evaluated"), [(True, 2), (False, 1)])
-def test_a_keystroke_costs_a_second_token_only_to_be_repeatable(scripted, repeatable, evaluated):
-    model = scripted(None, repeatable=repeatable)
+def test_a_keystroke_costs_one_token(scripted):
+    model = scripted(None)
     starts = [model.complete(LONG_PROMPT[:length], Knobs(max_tokens=1)).start for length in (50, 51, 52)]
-    assert [start.prompt_tokens - start.cached_tokens for start in starts] == [50, evaluated, evaluated]
+    assert [start.prompt_tokens - start.cached_tokens for start in starts] == [50, 1, 1]
 
 
 @pytest.mark.parametrize("length", range(2, 20))
-def test_a_prompt_goes_in_chunks_and_never_a_token_alone(scripted, length):
+def test_a_prompt_goes_in_chunks(scripted, length):
     model = scripted(chunk=4)
-    model.complete(LONG_PROMPT[:length])
-    chunks = [call.tokens for call in model.engine.calls if call.kind == "prefill"]
+    model.complete(LONG_PROMPT[:length], max_tokens=1)
+    chunks = [call.tokens for call in model.engine.calls if call.tokens]
     assert sum(chunks, ()) == tuple(LONG_PROMPT[:length].encode())
-    assert min(map(len, chunks)) >= 2
+    assert all(len(chunk) == 4 for chunk in chunks[:-1])
 
 
 @pytest.mark.parametrize("n", [1, 3])
@@ -91,18 +91,19 @@ def test_a_shared_prefix_is_not_evaluated_again(scripted):
     model = scripted(None)
     assert model.complete(LONG_PROMPT, SHORT).start.cached_tokens == 0
     assert model.complete(LONG_PROMPT + "123", SHORT).start.cached_tokens == 100
-    assert model.complete(LONG_PROMPT, SHORT).start.cached_tokens == 98
-    assert model.engine.evaluated() == 100 + 3 + 2
+    assert model.complete(LONG_PROMPT, SHORT).start.cached_tokens == 99
+    assert model.engine.evaluated() == 100 + 3
 
 
 @pytest.mark.parametrize("endings", [["", "", ""], ["111", "22", "3333"]])
 def test_prompts_that_arrive_together_share_what_they_have_in_common(scripted, endings):
-    model, prompts = scripted(None), [LONG_PROMPT + ending for ending in endings]
+    model, prompts = scripted(None, draft="off"), [LONG_PROMPT + ending for ending in endings]
     results = [
         stream.result() for stream in together(model, *(partial(model.stream_complete, p, SHORT) for p in prompts))
     ]
-    assert model.engine.evaluated() == 100 + (len("".join(endings)) or 2 + 2)
-    assert model.engine.evaluated() == sum(result.prompt_tokens - result.start.cached_tokens for result in results)
+    evaluated = sum(len(call.tokens) for call in model.engine.calls) - 3 * 5  # Less the replies.
+    assert evaluated == 100 + (len("".join(endings)) or 1 + 1)
+    assert evaluated == sum(result.prompt_tokens - result.start.cached_tokens for result in results)
     assert [result.text for result in results] == [scripted(None).complete(prompt, SHORT).text for prompt in prompts]
 
 
@@ -132,7 +133,6 @@ def test_choices_come_from_one_evaluation_however_many_slots(scripted, slots):
 
 @pytest.mark.parametrize("can_truncate", [True, False])
 def test_a_seed_gives_the_same_text_amid_any_traffic(scripted, can_truncate):
-    """The engine's noise changes if a token is evaluated alone in one run and with others in the next."""
     chance = random.Random(5)
     extras = [{}, {"n": 3}, {"regex": "ab[a-z]cde[0-9]+"}, {"token_healing": True}, {"logprobs": 1}]
     extras += [{"banned_phrases": [a + b for a in "abcdef" for b in "abcdefghijklm"]}]
@@ -158,7 +158,7 @@ def test_shared_passes_give_each_request_its_own_rows_amid_traffic_and_faults(sc
         result = stream.result()
         return result.start.prompt, [choice.tokens for choice in result.choices]
 
-    chance, alone, model = random.Random(8), exact(), exact(repeatable=False, slots=5, chunk=8)
+    chance, alone, model = random.Random(8), exact(), exact(slots=5, chunk=8)
     extras = [{}, {"n": 3}, {"regex": "ab[a-z]cde[0-9]+"}, {"regex": "[ab]cd[ef]gh", "logprobs": 1}, {"logprobs": 2}]
     requests = [(LONG_PROMPT[: chance.randint(1, 40)], SHORT.replace(**chance.choice(extras))) for _ in range(80)]
     expected = [outcome(alone.stream_complete(*request, echo=True)) for request in requests]
@@ -167,37 +167,10 @@ def test_shared_passes_give_each_request_its_own_rows_amid_traffic_and_faults(sc
     assert any(call.kind == "prefill" and len(call.slots) > 2 for call in model.engine.calls)
 
 
-def test_a_reply_serves_the_next_prompt_only_if_repeatability_is_given_up(scripted):
-    for repeatable, cached in ((True, 100), (False, 105)):
-        model = scripted("123456", repeatable=repeatable)
-        model.complete(LONG_PROMPT, SHORT)
-        assert model.complete(LONG_PROMPT + "123456>>", SHORT).start.cached_tokens == cached
-
-
-def test_idle_time_readies_a_chats_next_turn_without_changing_it(scripted):
-    model, knobs = scripted(None, chunk=5), Knobs(seed=3, max_tokens=40, allowed_tokens=list(b"abcdxyz"))
-    model.worker.works_when_idle = True
-    first = model.chat(HI, knobs)
-    eventually(lambda: model.engine.evaluated() >= first.prompt_tokens + 39)
-    turns = [*HI, {"role": "assistant", "content": first.text}, *HI]
-    second = model.chat(turns, knobs)
-    assert second.start.cached_tokens >= first.prompt_tokens + 39
-    assert second.text == scripted(None).chat(turns, knobs).text
-
-
-def test_idle_work_yields_to_a_request_and_survives_a_fault(scripted):
-    model, arrived = scripted("x" * 200), []
-
-    def interrupt(call):
-        if call.kind == "prefill" and set(call.tokens) == {ord("x")} and not arrived:
-            arrived.append(model.stream_complete("now", SHORT))
-            return GenerationError("out of memory")
-        return None
-
-    model.worker.works_when_idle, model.engine.fault = True, interrupt
-    model.chat(HI)
-    eventually(lambda: arrived)
-    assert arrived[0].result().text == "xxxxxx"
+def test_a_reply_serves_the_next_prompt(scripted):
+    model = scripted("123456")
+    model.complete(LONG_PROMPT, SHORT)
+    assert model.complete(LONG_PROMPT + "123456>>", SHORT).start.cached_tokens == 105
 
 
 @pytest.mark.parametrize("prompt", ["abc", LONG_PROMPT])
@@ -232,7 +205,7 @@ def test_an_engine_fault_fails_only_the_request_concerned(scripted, kind, error,
 
 
 def test_a_fault_in_a_shared_pass_spares_the_other_prompts_and_replies(scripted):
-    manual = Manual(repeatable=False)
+    manual = Manual()
     manual.engine.fault = lambda call: ord("?") in call.tokens and GenerationError("a fault")
     knobs = SHORT.replace(banned_tokens=[ord("?")])
     _, replying = manual.add("first", knobs)

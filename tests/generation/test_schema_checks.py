@@ -85,7 +85,7 @@ def test_drafts_change_nothing(scripted, seed):
     knobs = Knobs(json_schema=record("a", "b", a=SET, b=SET), seed=seed, temperature=3, max_tokens=150)
     wanted = '{"a": ["oak", "elm", "oak", "elm"], "b": ["oak", "elm", "oak", "elm"]}'
     messages = [{"role": "user", "content": wanted}]
-    drafted, plain = (wanting(scripted(batch_invariant=True, draft=draft), wanted) for draft in ("lookup", "off"))
+    drafted, plain = (wanting(scripted(draft=draft), wanted) for draft in ("lookup", "off"))
     assert drafted.chat(messages, knobs).text == plain.chat(messages, knobs).text
 
 
@@ -97,14 +97,14 @@ def test_a_failure_deep_in_a_recursive_union_is_found_at_once(scripted):
 
 
 def test_a_valid_value_costs_no_redraw(scripted):
-    model = wanting(scripted(), '["oak", "elm"]')
+    model = wanting(scripted(draft="off"), '["oak", "elm"]')
     assert model.chat(HI, json_schema=SET, temperature=0).text == '["oak", "elm"]'
     assert model.engine.evaluated("decode") < len('["oak", "elm"]')
 
 
 def test_only_the_value_at_fault_is_drawn_again_and_only_its_holder_is_held(scripted):
     schema = record("name", "tags", "note", name=STRING, tags=SET, note=STRING)
-    model = wanting(scripted(), '{"name": "Al", "tags": ["oak", "elm", "oak"], "note": "Hi"}')
+    model = wanting(scripted(draft="off"), '{"name": "Al", "tags": ["oak", "elm", "oak"], "note": "Hi"}')
     text = model.chat(HI, json_schema=schema, temperature=0).text
     assert text.startswith('{"name": "Al", "tags": ["oak", "elm", "') and '"oak"]' not in text
 
@@ -133,7 +133,7 @@ def test_a_list_ends_when_no_new_item_is_left(scripted):
 
 @pytest.mark.parametrize("items", [{"type": "boolean"}, {**STRING, "not": {"pattern": ""}}], ids=["finite", "endless"])
 def test_with_no_way_the_work_is_bounded_and_the_error_names_the_place(scripted, items):
-    model = scripted(None)
+    model = scripted(None, draft="off")
     schema = record("flags", flags={**SET, "items": items, "minItems": 3})
     with pytest.raises(SamplingError, match=r"satisfies the schema: flags\[\] keeps failing (uniqueItems|not)"):
         model.chat(HI, json_schema=schema, logit_bias=closing(model), seed=0)

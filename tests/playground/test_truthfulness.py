@@ -207,7 +207,7 @@ def test_one_of_several_models_is_chosen_and_everything_follows_it(visit):
 
 def test_the_drafts_acceptance_is_the_servers_own_count(visit, monkeypatch):
     monkeypatch.setattr(PassCosts, "seconds", lambda self, rows: 1.0)
-    with scripted_model("@abcdefghijXlmnopq", batch_invariant=True) as model, serve(model) as url:
+    with scripted_model("@abcdefghijXlmnopq") as model, serve(model) as url:
         page = visit(url)
         page.get_by_label("Message 1", exact=True).fill("abcdefghijklmnopq")
         set_knobs(page, n=2)

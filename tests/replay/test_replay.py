@@ -2,7 +2,7 @@ import json
 import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 
 import httpx
@@ -102,7 +102,7 @@ def test_the_fingerprint_follows_what_can_change_a_text():
             return model.system_fingerprint
 
     assert fingerprint() == fingerprint(slots=1, name="other")
-    changes = [{}, {"preset": Knobs(top_k=2)}, {"context": 99}, {"chat_template": "x"}, {"repeatable": False}]
+    changes = [{}, {"preset": Knobs(top_k=2)}, {"context": 99}, {"chat_template": "x"}, {"repeatability": "none"}]
     assert len({fingerprint(**change) for change in changes}) == len(changes)
 
 

@@ -10,7 +10,7 @@ LONG = {"prompt": "Say:", "max_tokens": 900}
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_dropped_request_stops_within_two_steps_whether_running_or_queued(rig, stream):
-    server = rig(None, slots=1)
+    server = rig(None, slots=1, draft="off")
     server.engine.delay = 0.02
     with server.send_unread(TEXT, LONG | {"stream": stream}) as running:
         wait_until(lambda: server.engine.evaluated("decode"))

@@ -20,7 +20,7 @@ def test_an_engine_error_is_a_500_with_its_cause_and_the_server_goes_on(rig):
 
 def test_a_stream_that_breaks_ends_with_an_error_and_no_finish(rig):
     server = rig()
-    server.engine.fault = lambda call: call.kind == "decode" and GenerationError("the KV cache is full")
+    server.engine.break_reply(GenerationError("the KV cache is full"))
     *chunks, last = [json.loads(line[5:]) for line in server.complete(stream=True).text.split("\n\n") if line]
     assert "".join(chunk["choices"][0]["text"] for chunk in chunks) == "Hello"
     assert not any(chunk["choices"][0]["finish_reason"] for chunk in chunks)

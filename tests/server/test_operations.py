@@ -25,14 +25,14 @@ def test_metrics_count_tokens_cache_hits_and_time(rig):
         server.complete(prompt="0123456789")
     wait_until(lambda: server.metric("requests_total", route=TEXT, status="200") == 2)
     counts = [server.metric(f"{kind}_tokens_total") for kind in ("prompt", "cached", "output")]
-    assert counts == [20, 8, 6]
+    assert counts == [20, 9, 6]
     assert server.metric("time_to_first_token_seconds_count") == server.metric("time_per_token_seconds_count") == 2
     assert server.metric("sampling_seconds_total") > 0 < server.metric("engine_seconds_total")
 
 
 def test_metrics_count_drafts(rig, monkeypatch):
     monkeypatch.setattr(PassCosts, "seconds", lambda self, rows: 1.0)
-    server = rig("@abcdefghijXlmnopq", batch_invariant=True)
+    server = rig("@abcdefghijXlmnopq")
     server.complete(prompt="abcdefghijklmnopq>", max_tokens=30)
     assert 5 < server.metric("accepted_draft_tokens_total") < server.metric("drafted_tokens_total")
 

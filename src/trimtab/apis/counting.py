@@ -24,6 +24,8 @@ def count_prompt(request: Request, served: ServedModel, **head: str) -> Work | C
         try:
             return {**head, "input_tokens": model.count_tokens(request)}
         except ContextLengthError as error:  # Clients count so as to learn just this.
+            if error.prompt_tokens is None:
+                raise
             return {**head, "input_tokens": error.prompt_tokens}
 
     return Work([request], count)

@@ -49,6 +49,7 @@ FIELDS = {row.name: row for row in _ROWS}
 HARMLESS = (
     *("api_type", "api_server", "include_reasoning", "max_tokens_second", "num_ctx", "truncation_length"),
     *USER_FIELDS,
+    "metadata",
 )
 # A front end hides these for a server that ignores them, so its user could not act on a refusal.
 _EVEN = "the penalty is even across its window"

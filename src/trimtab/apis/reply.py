@@ -46,9 +46,9 @@ def timestamp(seconds: float | None = None) -> str:
 def too_long(error: TrimtabError, with_counts: str, without: str) -> str:
     """An error's message. For a prompt past the context, it opens with the words by which an API's clients know that.
 
-    `with_counts` has places for `tokens` and `context`. An upstream's error comes without them.
+    `with_counts` has places for `tokens` and `context`. An upstream's error, or a huge prompt's, comes without them.
     """
-    if isinstance(error, ContextLengthError):
+    if isinstance(error, ContextLengthError) and error.prompt_tokens:
         return f"{with_counts.format(tokens=error.prompt_tokens, context=error.context)}: {error}"
     return f"{without}: {error}" if error.code == "context_length_exceeded" else str(error)
 

@@ -2,17 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Annotated
-
-from trimtab.cli.flags import option
 from trimtab.cli.loading import log_to_stderr
 
 
-def build_engine(
-    stock: Annotated[
-        bool, option("--stock", help="Leave its kernels as they are, to keep a stored seed's text.")
-    ] = False,
-) -> None:
+def build_engine() -> None:
     """Compile and install llama.cpp, edited so that seeds repeat at its full speed.
 
     CMAKE_ARGS is passed on, as for a GPU.
@@ -20,4 +13,4 @@ def build_engine(
     from trimtab.engines.llamacpp.installer import install
 
     log_to_stderr("%(message)s")
-    install(stock=stock)
+    install()

@@ -9,7 +9,7 @@ from numbers import Integral
 import numpy as np
 from numpy.typing import NDArray
 
-from trimtab.engines.protocol import ModelInfo, Run
+from trimtab.engines.protocol import ModelInfo, Run, Runtime
 from trimtab.errors import GenerationError, brief
 from trimtab.text.tokenizer import Tokenizer
 
@@ -18,7 +18,7 @@ class CheckedEngine(ABC):
     """An `Engine` that knows what each slot holds. Its subclasses see only calls that make sense."""
 
     name: str
-    repeatable = False
+    runtime: Runtime
 
     def __init__(self, tokenizer: Tokenizer, info: ModelInfo, slots: int, context: int, chunk: int) -> None:
         self.tokenizer = tokenizer

@@ -95,7 +95,7 @@ class Runtime:
     """How a model is run. `repeatability` says when its logits are the same to the bit:
 
     - "batch-invariant": in any batch, however the tokens were grouped or cached;
-    - "scheduled": in any batch, as long as the scheduler keeps to the rules of a stock llama.cpp;
+    - "isolated": for a sequence that has passes of its own, with its tokens grouped alike each time;
     - "none": only if the same requests come in the same order.
     """
 
@@ -103,20 +103,19 @@ class Runtime:
     build: str = ""  # The engine's version, and whatever else of it decides the last bits.
     device: str = "cpu"
     quantization: str = ""
-    repeatability: Literal["batch-invariant", "scheduled", "none"] = "none"
+    repeatability: Literal["batch-invariant", "isolated", "none"] = "none"
     rewinds: bool = False  # Whether the last tokens of a pass can be forgotten at no cost.
     checkpoints: bool = False  # Whether the engine is a `CheckpointingEngine`, and needs to be for this model.
-    paces_prefill: bool = True  # Whether small chunks of a prompt are cheap enough to keep streams flowing with.
-    advice: str = ""  # How to get a faster kind of repeatability, if there is a way.
+    why_unrepeatable: str = ""  # If repeatability was asked for, and cannot be had.
 
     def __str__(self) -> str:
         seeds = {
             "batch-invariant": "batch-invariant, so seeds repeat at full speed",
-            "scheduled": "seeds repeat, at a cost in speed",
+            "isolated": "a request that names its seed gets passes of its own, and repeats",
             "none": "a seed's text may depend on other requests",
         }
         details = ", ".join(filter(None, (self.device, self.quantization)))
-        return f"{self.engine} ({details}): {seeds[self.repeatability]}. {self.advice}".rstrip()
+        return f"{self.engine} ({details}): {seeds[self.repeatability]}."
 
 
 class Run(NamedTuple):
@@ -141,7 +140,7 @@ class Engine(Protocol):
     slots: int
     context: int
     chunk: int  # The most tokens in one run.
-    repeatable: bool  # Whether its logits are the same to the bit, if the scheduler keeps to its rules.
+    runtime: Runtime
 
     def passes(self, runs: Sequence[Run]) -> list[list[Run]]:
         """Group runs of different slots into calls of `evaluate`. Runs of several tokens come first, in their order."""
@@ -164,10 +163,3 @@ class CheckpointingEngine(Engine, Protocol):
 
     def checkpoint_within(self, slot: int, length: int) -> int:
         """The length at the slot's last checkpoint that is not past this one, or 0."""
-
-
-def runtime_of(engine: Engine) -> Runtime:
-    """The engine's `runtime`. It need not have one."""
-    repeatability: Literal["scheduled", "none"] = "scheduled" if engine.repeatable else "none"
-    plain = Runtime(engine.name, quantization=engine.info.quantization, repeatability=repeatability)
-    return getattr(engine, "runtime", plain)

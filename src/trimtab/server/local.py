@@ -62,7 +62,6 @@ class LocalBackend:
         )
 
     async def start(self) -> None:
-        self._model.worker.works_when_idle = True
         self._model.planner.snapshots = SnapshotStore()
         self._model.planner.grammar_seconds = self._limits.grammar_seconds
         self._warming = asyncio.create_task(self._warm_up_constraints())

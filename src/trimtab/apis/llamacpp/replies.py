@@ -61,7 +61,7 @@ def error_shape(error: TrimtabError) -> Json:
     if error.code == "context_length_exceeded":
         shaped["type"] = "exceed_context_size_error"
         shaped["message"] = f"the request exceeds the available context size: {error}"
-    if isinstance(error, ContextLengthError):
+    if isinstance(error, ContextLengthError) and error.prompt_tokens:
         shaped |= {"n_prompt_tokens": error.prompt_tokens, "n_ctx": error.context}
     return {"error": shaped}
 

@@ -50,8 +50,11 @@ class Pacer:
     def has_time(self) -> bool:
         return not self._decodes_only and self._clock() < self._deadline
 
-    def grant(self, wanted: int, position: int, *, scoring: bool, beside: int) -> int:
-        """How many of the tokens from `position` on to prefill in this step, `beside` those that it already has."""
+    def grant(self, wanted: int, position: int, *, scoring: bool, beside: int, whole: bool) -> int:
+        """How many of the tokens from `position` on to prefill in this step, `beside` those that it already has.
+
+        A chunk that must stay `whole` gets all or none.
+        """
         if self._decodes_only:
             return 0
         weight = _weight(position, scoring)
@@ -64,6 +67,8 @@ class Pacer:
             affordable -= (beside + affordable) % ROW_GROUP
             least = 0 if self._granted else _LEAST_CHUNK
             tokens = min(wanted, max(affordable, least))
+        if tokens and whole:
+            tokens = wanted
         if tokens:
             self._deadline -= tokens * token_seconds
             self._granted.append((tokens, weight))

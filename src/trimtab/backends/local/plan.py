@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
+from trimtab.backends.local.cache_identity import CacheIdentity
 from trimtab.backends.local.phrases import Phrases
 from trimtab.backends.local.snapshots import SnapshotStore
 from trimtab.backends.local.tool_grammar import OptionalCalls
@@ -58,6 +60,13 @@ class Plan:
     reasoning: ReasoningPlan | None = None
     phrases: Phrases | None = None
     snapshots: SnapshotStore | None = None  # Where traced positions are kept.
+    preamble: int = 0  # How many of the prompt's first tokens hold only its leading system messages and tools.
+    # It names its seed, on an engine whose logits depend on the batch. So it gets passes of its own, and no drafts.
+    isolated: bool = False
+
+    @cached_property
+    def cache_identity(self) -> CacheIdentity:
+        return CacheIdentity.of(self.request.caller, self.preamble)
 
     @property
     def constrained(self) -> bool:

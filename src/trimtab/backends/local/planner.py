@@ -8,12 +8,15 @@ from functools import cache, lru_cache, partial
 
 from trimtab.backends.local.phrases import Phrases
 from trimtab.backends.local.plan import Plan, ReasoningPlan
+from trimtab.backends.local.slots import common_length
 from trimtab.backends.local.snapshots import SnapshotStore
 from trimtab.backends.local.tool_grammar import CallCompiler
 from trimtab.constraints.grammar import COMPILE_SECONDS, Grammar, compile_grammar, parts_of
+from trimtab.core.callers import Caller
 from trimtab.core.precedence import check_fit, effective_knobs, refuse_warnings
 from trimtab.core.request import Chat, Request
 from trimtab.core.stages import ANSWER_ONLY, reasoning_budget, total_limit
+from trimtab.engines.protocol import Runtime
 from trimtab.errors import ContextLengthError, KnobError, RequestError, bad_field
 from trimtab.knobs import CONSTRAINTS, Knobs
 from trimtab.knobs.sharing import SharedWork
@@ -26,10 +29,12 @@ from trimtab.text.healing import Healer
 from trimtab.text.infill.builder import InfillBuilder
 from trimtab.text.infill.prompt import Infill
 from trimtab.text.piece_index import PieceIndex
+from trimtab.text.preamble import render_preamble
 from trimtab.text.reasoning import ANSWER, REASONING
 from trimtab.text.tokenizer import Tokenizer
 from trimtab.text.tools import AUTO, REQUIRED
 
+_ALWAYS_COUNTED = 2**20  # Characters. So many are tokenized in about a second.
 _LONGEST_MARKER = 32  # Tokens. A marker is evaluated in one piece.
 
 
@@ -46,6 +51,7 @@ class Planner:
     grammar_seconds: int = COMPILE_SECONDS
     snapshots: SnapshotStore | None = None  # A server sets this, for its playground.
     why_no_drafts: str = ""
+    runtime: Runtime | None = None
 
     def __post_init__(self) -> None:
         self._healer = Healer(self.tokenizer)
@@ -99,16 +105,24 @@ class Planner:
         tunes_reasoning = request.knobs.stage_keys(REASONING) or request.knobs.reasoning_budget_tokens
         if tunes_reasoning and not isinstance(request.prompt, Chat):
             warnings.append("only a chat has a reasoning stage, so the reasoning knobs do nothing here")
-        self._check_length(len(plan.prompt), f"is {len(plan.prompt)} tokens", output=0 if request.evaluate_only else 1)
+        self._check_length(len(plan.prompt), output=0 if request.evaluate_only else 1)
         plan.limit = min(total_limit(knobs) or self.context, self.context - len(plan.prompt))
         plan.phrases = self._phrases(answer.banned_phrases)
         plan.snapshots = self.snapshots
         self._plan_grammar(plan)
         plan.room = self.context - len(plan.prompt)
+        self._plan_repeatability(plan)
         self._plan_prediction(plan)
         if self.strict:
             refuse_warnings(warnings)
         return plan
+
+    def _plan_repeatability(self, plan: Plan) -> None:
+        names_seed = plan.request.knobs.seed is not None or self.defaults.seed is not None
+        if names_seed and self.runtime:
+            plan.isolated = self.runtime.repeatability == "isolated"
+            if self.runtime.why_unrepeatable:
+                plan.warnings.append(f"seed may not give the same text again, since {self.runtime.why_unrepeatable}")
 
     def _plan_prediction(self, plan: Plan) -> None:
         text = plan.request.prediction
@@ -117,8 +131,8 @@ class Planner:
         if text:
             # No reply could reach what lies beyond the context.
             plan.prediction = self.tokenizer.encode(text[: self.context * self.tokenizer.longest_piece])[: self.context]
-            if self.why_no_drafts:
-                plan.warnings.append(f"prediction does nothing, since {self.why_no_drafts}")
+            if why := "on this engine drafts would change a seed's text" if plan.isolated else self.why_no_drafts:
+                plan.warnings.append(f"prediction does nothing, since {why}")
 
     def _tables_for(self, knobs: Knobs) -> TokenTables:
         make = partial(TokenTables, knobs, len(self.tokenizer), self.tokenizer)
@@ -132,14 +146,17 @@ class Planner:
         names = self.tokenizer.special_pattern.findall(" ".join(texts))
         return frozenset(token for token in map(self.tokenizer.find, names) if token is not None)
 
-    def _check_length(self, tokens: int, size: str, output: int = 0) -> None:
+    def _check_length(self, tokens: int, output: int) -> None:
         if tokens + output > self.context:
-            message = f"the prompt {size}, which leaves no room in a context of {self.context} tokens"
+            message = f"the prompt is {tokens} tokens, which leaves no room in a context of {self.context} tokens"
             raise ContextLengthError(message, prompt_tokens=tokens, context=self.context)
 
     def _check_characters(self, count: int) -> None:
-        """Refuse what cannot fit however it is tokenized, without tokenizing it."""
-        self._check_length(count // self.tokenizer.longest_piece, f"is {count} characters")
+        """Refuse a huge text that cannot fit however it is tokenized. It goes uncounted."""
+        least = count // self.tokenizer.longest_piece
+        if count > _ALWAYS_COUNTED and least > self.context:
+            message = f"the prompt is at least {least} tokens, which leaves no room in a context of {self.context}"
+            raise ContextLengthError(message, context=self.context)
 
     def _raw_prompt(self, prompt: object) -> list[int]:
         if isinstance(prompt, str):
@@ -167,6 +184,9 @@ class Planner:
         text = prompt.rendered.text
         self._check_characters(len(text))
         plan.prompt = prompt.rendered.tokens(self.tokenizer)
+        if plan.request.caller != Caller():  # A library's calls all have one caller.
+            preamble = render_preamble(self.chat, chat.messages, chat.tools, chat.variables, prompt.date)
+            plan.preamble = common_length(plan.prompt, preamble.tokens(self.tokenizer))
         plan.tools = chat.tools
         plan.warnings += prompt.warnings
         builder = self.chat.with_tools if chat.tools else self.chat

@@ -15,12 +15,10 @@ from trimtab.backends.local.drafts.speculation import Speculation
 from trimtab.backends.local.job import Job
 from trimtab.backends.local.pacing import Pacer
 from trimtab.backends.local.sequence import Sequence
-from trimtab.backends.local.slots import Slot
-from trimtab.backends.local.stock import slots_for
+from trimtab.backends.local.slots import Slot, Slots
 from trimtab.backends.local.writer import describe
 from trimtab.core.events import Finish, Start
-from trimtab.core.request import Chat
-from trimtab.engines.protocol import Engine, Run, runtime_of
+from trimtab.engines.protocol import Engine, Run
 from trimtab.errors import GenerationError, TrimtabError
 from trimtab.sampling.logprobs import raw_logprobs
 from trimtab.sampling.native import Logits
@@ -63,10 +61,9 @@ class Scheduler:
         self.queue = FairQueue()
         self.timings = Timings()
         self._engine = engine
-        self._slots = slots_for(engine)
+        self._slots = Slots(engine)
         self._drafter = drafter or Drafter(engine)
         self._pacer = Pacer(clock)
-        self._paces = runtime_of(engine).paces_prefill
         self._tasks: list[_ChoiceTask] = []
         self._oldest_first = False
 
@@ -78,10 +75,11 @@ class Scheduler:
         """Admit, evaluate a chunk of prompts, and give each running choice a token. Returns whether work remains."""
         for task in [task for task in self._tasks if task.job.over]:
             self._retire(task)
-        self._pacer.begin(shared=self._paces and self._is_shared())
+        self._pacer.begin(shared=self._is_shared())
         self._admit()
-        decodes_only = all(task.sequence for task in self._tasks)
-        if decodes_only:  # Beside a prompt, a draft would only take rows from it.
+        # Beside a prompt, a draft would only take rows from it. Beside an isolated choice, its pass cannot be timed.
+        may_draft = all(task.sequence and not task.job.plan.isolated for task in self._tasks)
+        if may_draft:
             self._drafter.propose([task.speculation for task in self._tasks if task.speculation])
         replies = self._reply_runs()
         rows = sum(len(run.tokens) for run in replies.values())
@@ -90,15 +88,11 @@ class Scheduler:
         tasks = {task.slot.index: task for task in planned}
         drafts = any(task.speculation and task.speculation.draft for task in replies)
         with self._pacer.evaluating(decodes=bool(replies), drafts=drafts):
-            for runs in self._engine.passes(list(planned.values())):
+            for runs in self._passes(planned):
                 self._evaluate(runs, tasks)
-        if decodes_only and self.timings.engine > engine_seconds:
+        if may_draft and self.timings.engine > engine_seconds:
             self._drafter.timed(len(replies), rows, self.timings.engine - engine_seconds)
         return bool(self._tasks or self.queue)
-
-    def work_ahead(self) -> bool:
-        """For when there is nothing else to do. Returns whether more of this remains."""
-        return self._slots.work_ahead()
 
     def add(self, jobs: Iterable[Job]) -> None:
         self.queue.add(jobs)
@@ -127,14 +121,13 @@ class Scheduler:
                 return
 
     def _start(self, job: Job) -> None:
-        prompt = job.plan.prompt
-        task = _ChoiceTask(job, job.next_choice, self._slots.take(prompt, self._reusable(job)))
+        task = _ChoiceTask(job, job.next_choice, self._slots.take(job.plan, self._reusable(job)))
         self._tasks.append(task)
         job.next_choice += 1
         if job.logits is None:
             job.started = time.monotonic()
             job.cached = task.slot.length
-        elif task.slot.length == len(prompt):
+        elif task.slot.length == len(job.plan.prompt):
             self._begin(task)
             self._report(task)
 
@@ -154,11 +147,12 @@ class Scheduler:
                 continue
             job = task.job
             start = task.slot.length
-            left = len(job.plan.prompt) - start
-            granted = self._pacer.grant(
-                self._slots.before_checkpoint(task.slot, min(left, budget)), start, scoring=job.scoring, beside=beside
-            )
-            if size := self._slots.prefill_size(left, granted):
+            wanted = self._slots.next_chunk(task.slot, job.plan)
+            if job.plan.isolated and wanted > budget:
+                continue
+            if size := self._pacer.grant(
+                min(wanted, budget), start, scoring=job.scoring, beside=beside, whole=job.plan.isolated
+            ):
                 budget -= size
                 beside += size
                 outputs = size if job.scoring else 1
@@ -173,8 +167,8 @@ class Scheduler:
         self._slots.save_if_due(slot)
         if job.logits is not None:
             return True
-        coming = (other.job.plan.prompt[: run.start + len(run.tokens)] for other, run in runs.items())
-        ready = self._slots.catch_up(slot, job.plan.prompt, self._reusable(job), coming)
+        coming = (other.slot.after(run.tokens, other.job.plan) for other, run in runs.items())
+        ready = self._slots.catch_up(slot, job.plan, self._reusable(job), coming)
         job.cached = max(job.cached + slot.length - held, 0)
         return ready
 
@@ -185,7 +179,7 @@ class Scheduler:
             return len(plan.prompt)
         if plan.scores_prompt or not plan.request.reuse_cache:
             return 0
-        return self._slots.most_reusable(plan.prompt)
+        return len(plan.prompt) - 1  # The logits after the last are needed.
 
     def _reply_runs(self) -> dict[_ChoiceTask, Run]:
         replying = [task for task in self._tasks if task.sequence]
@@ -196,11 +190,16 @@ class Scheduler:
         sequence = task.speculation.sequence
         draft = task.speculation.draft
         slot = task.slot
-        self._slots.rewind(slot, len(task.job.plan.prompt) + sequence.evaluated)
+        self._slots.rewind(slot, task.job.plan, len(task.job.plan.prompt) + sequence.evaluated)
         self._slots.save_if_due(slot)
         pending = sequence.pending
         outputs = len(pending) if sequence.wants_every_row else 1
         return Run(slot.index, slot.length, pending + draft, outputs + len(draft))
+
+    def _passes(self, runs: dict[_ChoiceTask, Run]) -> list[list[Run]]:
+        shared = [run for task, run in runs.items() if not task.job.plan.isolated]
+        isolated = [[run] for task, run in runs.items() if task.job.plan.isolated]
+        return self._engine.passes(shared) + isolated
 
     def _evaluate(self, runs: list[Run], tasks: dict[int, _ChoiceTask]) -> None:
         runs = [run for run in runs if not tasks[run.slot].job.over]
@@ -218,7 +217,7 @@ class Scheduler:
         self.timings.engine += time.perf_counter() - began
         for run in runs:  # All first, since a failure below empties the slots of its job.
             task = tasks[run.slot]
-            self._slots.record(task.slot, run.tokens, prefill=task.sequence is None)
+            task.slot.append(run.tokens, task.job.plan)
         for run, rows in zip(runs, results, strict=True):
             task = tasks[run.slot]
             self._attempt(task.job, self._advance if task.sequence else self._after_chunk, task, rows)
@@ -287,12 +286,7 @@ class Scheduler:
         self._tasks.remove(task)
         sequence = task.sequence
         self.queue.release(task.job, generated=len(sequence.tokens) if sequence else 0)
-        repeated: list[int] = []
-        # A chat's next turn repeats the reply, unless it has reasoning, which templates leave out.
-        chatting = isinstance(task.job.plan.request.prompt, Chat)
-        if chatting and sequence and sequence.writer.finished and not sequence.writer.reasoning_count:
-            repeated = sequence.tokens
-        self._slots.release(task.slot, repeated)
+        self._slots.release(task.slot)
 
     def _end(self, job: Job, error: TrimtabError | None) -> None:
         if not job.over:

@@ -7,7 +7,7 @@ import gc
 import logging
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Executor
 from contextlib import suppress
 from weakref import WeakSet
@@ -16,7 +16,6 @@ from trimtab.backends.local.job import Job
 from trimtab.backends.local.scheduler import Scheduler
 from trimtab.errors import UnavailableError
 
-_QUIET = 0.05  # Seconds without a request, after which idle work begins.
 TURN_SECONDS = 0.02  # On a shared thread. Turns of one step would slow a small model to the pace of a large one.
 _log = logging.getLogger(__name__)
 
@@ -28,9 +27,8 @@ class Worker:
     team of OpenMP's threads, of which a second would make each of them sleep at every barrier.
     """
 
-    def __init__(self, scheduler: Scheduler, *, works_when_idle: bool = False) -> None:
+    def __init__(self, scheduler: Scheduler) -> None:
         self.scheduler = scheduler
-        self.works_when_idle = works_when_idle
         self.engine_thread: Executor | None = None
         self.has_died = False  # Of a fault that was no one request's.
         self._arrivals: list[Job] = []
@@ -109,45 +107,24 @@ class Worker:
                 job.sink(error)
 
     def _loop(self) -> None:
-        wait: float | None = None  # How long to wait for a request before going on without one.
         busy = False
         while True:
-            if wait != 0 or self._arrivals or self._stopping:
+            if not busy or self._arrivals or self._stopping:
                 with self._changed:
-                    self._changed.wait_for(lambda: self._arrivals or self._stopping, wait)
+                    self._changed.wait_for(lambda: self._arrivals or self._stopping)
                     if self._stopping:
                         return
-                    busy = self._collect() or busy
-            if busy:
-                busy = self._take_turn(self.scheduler.step)
-                idle_wait = _QUIET if self.works_when_idle else None
-                wait = 0 if busy else idle_wait
-            else:
-                wait = 0 if self._work_ahead() else None
+                    self._collect()
+            busy = self.engine_thread.submit(self._take_turn).result() if self.engine_thread else self.scheduler.step()
 
-    def _take_turn(self, step: Callable[[], bool]) -> bool:
-        """`step` returns whether there is more to do."""
-        if self.engine_thread is None:
-            return step()
-        return self.engine_thread.submit(self._steps_of_a_turn, step).result()
-
-    def _steps_of_a_turn(self, step: Callable[[], bool]) -> bool:
+    def _take_turn(self) -> bool:
+        """Returns whether there is more to do."""
         deadline = time.monotonic() + TURN_SECONDS
-        while step():
+        while self.scheduler.step():
             if self._arrivals or self._stopping or time.monotonic() > deadline:
                 return True
         return False
 
-    def _collect(self) -> bool:
-        arrivals = self._arrivals
+    def _collect(self) -> None:
+        self.scheduler.add(self._arrivals)
         self._arrivals = []
-        if arrivals:
-            self.scheduler.add(arrivals)
-        return bool(arrivals)
-
-    def _work_ahead(self) -> bool:
-        try:
-            return self._take_turn(self.scheduler.work_ahead)
-        except Exception:
-            _log.exception("Evaluating a reply ahead of its next turn failed")
-            return False

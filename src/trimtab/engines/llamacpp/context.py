@@ -23,22 +23,15 @@ _PARTIAL = llama.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
 
 
 class Context:
-    """When `separate`, flash attention is off and no sequence shares cells, so a position is always at one address."""
-
-    def __init__(self, weights: Weights, sequences: int, length: int, batch: int, threads: int, *, separate: bool):
+    def __init__(self, weights: Weights, sequences: int, length: int, batch: int, threads: int) -> None:
         params = llama.llama_context_default_params()
-        blocks = math.ceil(length / _CELL_PADDING)
-        if separate and blocks % 2 == 0:
-            blocks += 1  # Values are stored transposed, and rows a power of two apart evict each other.
-        params.n_ctx = blocks * _CELL_PADDING * sequences
+        params.n_ctx = math.ceil(length / _CELL_PADDING) * _CELL_PADDING * sequences
         params.n_seq_max = sequences
         params.n_batch = params.n_ubatch = batch  # One micro-batch for each call: it never splits off a lone token.
         params.n_threads = params.n_threads_batch = threads
-        params.kv_unified = not separate
-        params.swa_full = separate  # Else a sliding-window layer keeps little more than its window, as in llama-server.
+        params.kv_unified = True
+        params.swa_full = False  # A sliding-window layer keeps little more than its window, as in llama-server.
         params.offload_kqv = params.op_offload = weights.on_gpu
-        if separate:
-            params.flash_attn_type = llama.LLAMA_FLASH_ATTN_TYPE_DISABLED
         forget_errors()
         self._handle = llama.llama_init_from_model(weights.handle, params)
         if not self._handle:
@@ -60,11 +53,7 @@ class Context:
         self.rewinds = not (
             llama.llama_model_is_recurrent(weights.handle) or llama.llama_model_is_hybrid(weights.handle)
         )
-        self._slides = bool(self._window) and not separate
-        self.needs_checkpoints = self._slides or not self.rewinds
-        # A saved state is only the cells in use, where `seq_cp` between separate caches copies all that there are.
-        # But it leaves out what has slid from a window, which a copy that is then cut back would need.
-        self.moves_states = separate and not self._window
+        self.needs_checkpoints = bool(self._window) or not self.rewinds
 
     def evaluate(self, runs: Sequence[Run]) -> Sequence[NDArray[np.float32]]:
         """One batch, in which a run's slot is its sequence. Returns each run's logits, valid until the next call."""
@@ -93,35 +82,26 @@ class Context:
         """Returns how many tokens remain: `length` if it can, else the checkpoint's, else none."""
         if length and self._cut(sequence, length):
             return length
-        if checkpoint and self._load(sequence, checkpoint.state, _PARTIAL) and self._cut(sequence, checkpoint.length):
+        if checkpoint and self._load(sequence, checkpoint.state) and self._cut(sequence, checkpoint.length):
             return checkpoint.length
         llama.llama_memory_seq_rm(self._memory, sequence, -1, -1)
         return 0
 
     def copy(self, source: int, target: int) -> None:
-        if self.moves_states:
-            self.restore(target, self.save(source))
-            return
         llama.llama_memory_seq_cp(self._memory, source, target, -1, -1)
         # llama.cpp never reuses a cell that two sequences share, and a window's cache has none to spare.
-        if self._slides and not self._load(target, self.save(source, partial=True), _PARTIAL):
+        if self._window and not self._load(target, self.save(source)):
             raise GenerationError(f"llama.cpp could not write a slot: {last_error()}")
 
-    def save(self, sequence: int, *, partial: bool = False) -> NDArray[np.uint8]:
-        """A `partial` state is only what cannot be cut back."""
-        flags = _PARTIAL if partial else 0
-        state = np.empty(llama.llama_state_seq_get_size_ext(self._handle, sequence, flags), np.uint8)
-        if not llama.llama_state_seq_get_data_ext(self._handle, _pointer(state), len(state), sequence, flags):
+    def save(self, sequence: int) -> NDArray[np.uint8]:
+        """Only what cannot be cut back."""
+        state = np.empty(llama.llama_state_seq_get_size_ext(self._handle, sequence, _PARTIAL), np.uint8)
+        if not llama.llama_state_seq_get_data_ext(self._handle, _pointer(state), len(state), sequence, _PARTIAL):
             raise GenerationError(f"llama.cpp could not read a slot: {last_error()}")
         return state
 
-    def restore(self, sequence: int, state: NDArray[np.uint8]) -> None:
-        self.truncate(sequence, 0)
-        if not self._load(sequence, state, 0):
-            raise GenerationError(f"llama.cpp could not write a slot: {last_error()}")
-
-    def _load(self, sequence: int, state: NDArray[np.uint8], flags: int) -> bool:
-        return bool(llama.llama_state_seq_set_data_ext(self._handle, _pointer(state), len(state), sequence, flags))
+    def _load(self, sequence: int, state: NDArray[np.uint8]) -> bool:
+        return bool(llama.llama_state_seq_set_data_ext(self._handle, _pointer(state), len(state), sequence, _PARTIAL))
 
     def _cut(self, sequence: int, length: int) -> bool:
         if not llama.llama_memory_seq_rm(self._memory, sequence, length, -1):

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from trimtab.engines.cache_checkpoints import Checkpoint, Checkpoints
 from trimtab.engines.checked import CheckedEngine
+from trimtab.engines.isolation import with_isolation_tried
 from trimtab.engines.llamacpp import invariance, library
 from trimtab.engines.llamacpp.context import Context
 from trimtab.engines.llamacpp.weights import Weights
@@ -30,19 +31,12 @@ _TILED_SCORE_COST = 12  # where a score against another slot's key costs this ma
 
 
 class LlamaCppEngine(CheckedEngine):
-    """With `probe`, it finds out whether it is repeatable. `meanwhile` is called while the cache is cleared."""
+    """`meanwhile` is called while the cache is cleared."""
 
     name = "llamacpp"
-    _separate_caches = False
 
     def __init__(
-        self,
-        files: Sequence[Path],
-        options: EngineOptions,
-        meanwhile: Callable[[], object],
-        *,
-        repack: bool,
-        probe: bool,
+        self, files: Sequence[Path], options: EngineOptions, meanwhile: Callable[[], object], *, repack: bool
     ) -> None:
         with ExitStack() as stack:
             weights = stack.enter_context(closing(Weights(files, options.device, repack=repack)))
@@ -52,7 +46,7 @@ class LlamaCppEngine(CheckedEngine):
 
             def open_context() -> Context:
                 sizes = options.slots, context, chunk + options.slots, options.thread_count()
-                return stack.enter_context(closing(Context(weights, *sizes, separate=self._separate_caches)))
+                return stack.enter_context(closing(Context(weights, *sizes)))
 
             with ThreadPoolExecutor(1) as pool:
                 opening = pool.submit(open_context)  # Mostly the clearing of its caches, which needs no GIL.
@@ -60,7 +54,7 @@ class LlamaCppEngine(CheckedEngine):
                 meanwhile()
             self._native = opening.result()
             self._checkpoints = Checkpoints(options.slots)
-            self._skips_other_slots = library.is_edited() and not weights.on_gpu
+            self.has_edited_kernels = library.is_edited() and not weights.on_gpu
             device = options.device.replace("auto", "gpu") if weights.on_gpu else "cpu"
             self.runtime = Runtime(
                 self.name,
@@ -70,30 +64,28 @@ class LlamaCppEngine(CheckedEngine):
                 rewinds=self._native.rewinds,
                 checkpoints=self._native.needs_checkpoints,
             )
-            if probe:
+            if options.repeatable:
                 self.runtime = on_a_passing_thread(self._probe)
-            self.repeatable = self.runtime.repeatability != "none"
             self._resources = stack.pop_all()
 
     def checkpoint(self, slot: int) -> None:
         self._check_slot(slot)
         length = len(self._held[slot])
         if self._native.needs_checkpoints and length > self.checkpoint_within(slot, length):
-            self._checkpoints.add(slot, Checkpoint(length, self._native.save(self._sequence_of(slot), partial=True)))
+            self._checkpoints.add(slot, Checkpoint(length, self._native.save(slot)))
 
     def checkpoint_within(self, slot: int, length: int) -> int:
         return self._checkpoints.longest_within(slot, length)
 
-    def _sequence_of(self, slot: int) -> int:
-        return slot
-
     def _probe(self) -> Runtime:
-        if invariance.ignores_grouping(self._native, len(self.tokenizer)):
+        if self.has_edited_kernels and invariance.ignores_grouping(self._native, len(self.tokenizer)):
             return replace(self.runtime, repeatability="batch-invariant")
-        return self.runtime
+        needs_edits = self.runtime.device == "cpu" and not self.has_edited_kernels
+        remedy = "run `trimtab build-engine`" if needs_edits else "use one slot"
+        return with_isolation_tried(self, self.chunk, remedy)  # A whole chunk, to reach the kernels that work in tiles.
 
     def _mixes(self, runs: Sequence[Run]) -> bool:
-        if self._skips_other_slots:
+        if self.has_edited_kernels:  # Their attention skips the other slots' keys.
             return True
         tokens = sum(len(run.tokens) for run in runs)
         keys = sum(run.start + len(run.tokens) for run in runs)
@@ -109,12 +101,12 @@ class LlamaCppEngine(CheckedEngine):
 
     def _truncate(self, slot: int, length: int) -> int:
         self._checkpoints.drop_after(slot, length)
-        kept = self._native.truncate(self._sequence_of(slot), length, self._checkpoints.latest(slot))
+        kept = self._native.truncate(slot, length, self._checkpoints.latest(slot))
         self._checkpoints.drop_after(slot, kept)
         return kept
 
     def _copy(self, source: int, target: int) -> None:
-        self._native.copy(self._sequence_of(source), self._sequence_of(target))
+        self._native.copy(source, target)
         self._checkpoints.copy(source, target)
 
     def _free(self) -> None:

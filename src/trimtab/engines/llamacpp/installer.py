@@ -13,7 +13,7 @@ from collections.abc import Iterable
 from importlib import metadata
 from importlib.util import find_spec
 
-from trimtab.engines.llamacpp.native import STOCK, cmake_arguments, digest
+from trimtab.engines.llamacpp.native import cmake_arguments, digest
 from trimtab.errors import TrimtabError
 
 _PACKAGE = "llama-cpp-python"
@@ -23,12 +23,12 @@ _LOG_TAIL = 40
 _log = logging.getLogger(__name__)
 
 
-def install(*, stock: bool = False) -> None:
+def install() -> None:
     """Compiles only if that would change something. A build that fails leaves the installed library as it was."""
     if find_spec("pip") is None:
         raise TrimtabError("this needs pip in the environment; run `python -m ensurepip` first")
     pinned, others = _requirements()
-    wanted = STOCK if stock else digest()
+    wanted = digest()
     may_keep = pinned == f"{_PACKAGE}=={_installed_version()}" and not os.environ.get("CMAKE_ARGS")
     if may_keep and _installed_edits() == wanted:
         _log.info("llama.cpp is up to date.")
@@ -46,11 +46,8 @@ def _compile(pinned: str, edits: str) -> None:
             f"compiling llama.cpp needs a C++ compiler, and {compiler} is not on the PATH. "
             "Install one (Debian and Ubuntu: apt install g++; macOS: xcode-select --install), or name yours in CXX."
         )
-    if edits != STOCK and _installed_version():
-        _log.warning(
-            "This replaces your llama.cpp with a build whose logits differ in their last bits, so a stored seed may "
-            "give other text. To stay on stock, or go back, run `trimtab build-engine --stock` or `make LLAMA=stock`."
-        )
+    if _installed_version():
+        _log.warning("This replaces your llama.cpp, so a stored seed may give other text.")
     _log.info("Compiling llama.cpp, which takes a few minutes.")
     arguments = ";".join(["-DLLAVA_BUILD=OFF", *cmake_arguments(edits)])
     # pip keys its cache of wheels by the source alone, so it would reuse one that was built otherwise.

@@ -8,10 +8,8 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable
 
-from trimtab.engines.llamacpp import library
 from trimtab.engines.llamacpp.engine import LlamaCppEngine
 from trimtab.engines.llamacpp.sources import gguf_for
-from trimtab.engines.llamacpp.stock import StockEngine
 from trimtab.engines.llamacpp.weights import wants_gpu
 from trimtab.engines.protocol import EngineOptions
 
@@ -19,15 +17,12 @@ _log = logging.getLogger(__name__)
 
 
 def open_llamacpp(model: str, options: EngineOptions, meanwhile: Callable[[], object]) -> LlamaCppEngine:
-    on_gpu = wants_gpu(options.device)
+    wants_gpu(options.device)  # A GPU that is not there is refused before a download.
     files = gguf_for(model, options.dtype)
-    if on_gpu or not options.repeatable:  # A GPU's kernels change with the batch regardless.
-        return LlamaCppEngine(files, options, meanwhile, repack=True, probe=False)
-    if library.is_edited():
-        for repack in (True, False):  # Some processors repack for kernels that the edits do not reach, such as AMX.
-            engine = LlamaCppEngine(files, options, meanwhile, repack=repack, probe=True)
-            if engine.repeatable:
-                return engine
-            engine.close()
-            _log.info("This model is not batch-invariant on this processor with repack=%s; loading it again.", repack)
-    return StockEngine(files, options, meanwhile)
+    engine = LlamaCppEngine(files, options, meanwhile, repack=True)
+    if options.repeatable and engine.has_edited_kernels and engine.runtime.repeatability != "batch-invariant":
+        # Some processors repack for kernels that the edits do not reach, such as AMX.
+        engine.close()
+        _log.info("This model is not batch-invariant on this processor with repacked weights; loading it again.")
+        return LlamaCppEngine(files, options, meanwhile, repack=False)
+    return engine

@@ -15,6 +15,7 @@ import transformers
 from numpy.typing import NDArray
 
 from trimtab.engines.checked import CheckedEngine
+from trimtab.engines.isolation import with_isolation_tried
 from trimtab.engines.protocol import EngineOptions, ModelInfo, Run, Runtime
 from trimtab.engines.threads import on_a_passing_thread
 from trimtab.engines.transformers import loading
@@ -43,7 +44,10 @@ def open_transformers(model: str, options: EngineOptions) -> TransformersEngine:
         raise ModelError(f"transformers loads {model}, but cannot run it: {error!r}") from error
     if not abilities.caches:
         _log.warning("%s cannot keep a cache for each slot, so every token evaluates the whole text again.", model)
-    return make(options.slots, context, abilities)
+    engine = make(options.slots, context, abilities)
+    if options.repeatable:
+        engine.runtime = on_a_passing_thread(lambda: with_isolation_tried(engine, PROBE_LENGTH, "use a GGUF file"))
+    return engine
 
 
 class TransformersEngine(CheckedEngine):

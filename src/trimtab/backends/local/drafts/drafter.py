@@ -16,7 +16,7 @@ from trimtab.backends.local.drafts.policy import PassCosts, draft_lengths
 from trimtab.backends.local.drafts.speculation import Speculation
 from trimtab.backends.local.job import Job
 from trimtab.core.events import Drafts, Finish
-from trimtab.engines.protocol import LOOKUP_DRAFTS, NO_DRAFTS, Engine, runtime_of
+from trimtab.engines.protocol import LOOKUP_DRAFTS, NO_DRAFTS, Engine
 from trimtab.errors import RequestError, bad_field
 
 _log = logging.getLogger(__name__)
@@ -28,7 +28,7 @@ class Drafter:
     def __init__(self, engine: Engine, source: str | Engine | None = None) -> None:
         if isinstance(source, str) and source not in (LOOKUP_DRAFTS, NO_DRAFTS):
             raise bad_field("draft", source, f'must be "{LOOKUP_DRAFTS}", "{NO_DRAFTS}", or an engine')
-        obstacle = _obstacle(engine)
+        obstacle = "" if engine.runtime.rewinds else "its cache cannot rewind, as a wrong draft needs"
         if obstacle and source not in (None, NO_DRAFTS):
             raise RequestError(f"this model cannot draft: {obstacle}", param="draft")
         self.why_off = "drafts are turned off" if source == NO_DRAFTS else obstacle
@@ -76,13 +76,3 @@ class Drafter:
             prompt, prediction = self._corpora[job]
             choice.lookup = Lookup(prompt, self._replies.to(job.plan.request.caller), prediction)
         return choice.lookup
-
-
-def _obstacle(engine: Engine) -> str:
-    runtime = runtime_of(engine)
-    if runtime.repeatability == "scheduled":
-        remedy = "run `trimtab build-engine`, or give" if runtime.advice else "give"
-        return f"drafts would change a seed's text on this build of the engine; {remedy} --no-repeatable"
-    if not runtime.rewinds:
-        return "its cache cannot rewind, as a wrong draft needs"
-    return ""

@@ -8,8 +8,9 @@ from statistics import median_low
 
 import numpy as np
 
+from trimtab.backends.local.cache_identity import CacheIdentity
 from trimtab.backends.local.slots import common_length
-from trimtab.engines.protocol import Engine, Run, runtime_of
+from trimtab.engines.protocol import Engine, Run
 from trimtab.errors import RequestError, SamplingError
 from trimtab.sampling.sampler import Sampler
 
@@ -23,6 +24,7 @@ class DraftModel:
         _check_fits(engine, target)
         self._engine = engine
         self._held: list[list[int]] = [[] for _ in range(engine.slots)]
+        self._identities = [CacheIdentity()] * engine.slots
         self._timings: deque[float] = deque(maxlen=9)
         self._known = min(len(engine.tokenizer), len(target.tokenizer))
         self._logits = np.full(len(target.tokenizer), -np.inf, np.float32)
@@ -35,12 +37,14 @@ class DraftModel:
     def token_seconds(self) -> float:
         return median_low(self._timings) if self._timings else 0.0
 
-    def draft(self, slot: int, text: list[int], sampler: Sampler, count: int) -> list[int]:
+    def draft(self, slot: int, text: list[int], identity: CacheIdentity, sampler: Sampler, count: int) -> list[int]:
         """Up to `count` tokens after `text`. None while it catches up on a long one, a chunk at each call."""
         engine = self._engine
         if max(text) >= self._known:
             return []
-        held = engine.truncate(slot, min(common_length(self._held[slot], text), len(text) - 1))
+        allowed = self._identities[slot].shared_length(identity)
+        held = engine.truncate(slot, min(common_length(self._held[slot], text), allowed, len(text) - 1))
+        self._identities[slot] = identity
         self._held[slot] = text[:held]
         if len(text) - held > engine.chunk:
             self._evaluate(slot, text[held : held + engine.chunk])
@@ -82,7 +86,7 @@ def _check_fits(engine: Engine, target: Engine) -> None:
     differs = any(ours.pieces[token] != theirs.pieces[token] for token in ordinary)
     if differs or abs(len(ours) - len(theirs)) > _MOST_PADDING:
         raise RequestError("the draft model has another vocabulary; choose one of the same family", param="draft")
-    if not runtime_of(engine).rewinds:
+    if not engine.runtime.rewinds:
         raise RequestError("the draft model's cache cannot rewind, as a wrong draft needs", param="draft")
     if engine.slots < target.slots:
         raise RequestError(f"the draft model needs {target.slots} slots, like the model itself", param="draft")

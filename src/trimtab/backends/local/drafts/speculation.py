@@ -59,8 +59,9 @@ class Speculation:
         if self._model is None:
             self.draft = self._looked_up[:length]
         elif length:
-            text = sequence.plan.prompt + sequence.tokens[: sequence.evaluated] + sequence.pending
-            self.draft = self._model.draft(self._slot, text, sequence.fork_sampler(), length)
+            plan = sequence.plan
+            text = plan.prompt + sequence.tokens[: sequence.evaluated] + sequence.pending
+            self.draft = self._model.draft(self._slot, text, plan.cache_identity, sequence.fork_sampler(), length)
         else:
             self._model_acceptance.record(_MODEL_PRIOR)  # So that it is tried again after a bad spell.
 
