@@ -169,6 +169,7 @@ class Weights:
             quantization=description.split(" ", 2)[-1],
             parameters=llama.llama_model_n_params(self.handle),
             chat_template=self.metadata("tokenizer.chat_template"),
+            tool_template=self.metadata("tokenizer.chat_template.tool_use"),
             template_tokens={
                 name: llama.llama_vocab_get_text(self._vocab, token).decode(errors="replace")
                 for name, token in ids.items()

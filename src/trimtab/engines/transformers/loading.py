@@ -84,6 +84,7 @@ def load_text_side(folder: Path, network: Any, options: EngineOptions) -> tuple[
         quantization=str(network.dtype).removeprefix("torch."),
         parameters=network.num_parameters(),
         chat_template=template.get("default") if isinstance(template, dict) else template,
+        tool_template=template.get("tool_use") if isinstance(template, dict) else None,
         template_tokens={name: text for name, text in source.special_tokens_map.items() if isinstance(text, str)},
         generation_config=checkpoint.read_json(folder / "generation_config.json", optional=True),
         files=checkpoint.weight_paths(folder),
