@@ -5,10 +5,11 @@ from __future__ import annotations
 import hashlib
 import json
 import platform
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from trimtab.engines.contents import hash_of
 from trimtab.engines.protocol import ModelInfo, Runtime
 from trimtab.version import VERSION
 
@@ -38,8 +39,12 @@ def engine_setup(info: ModelInfo, runtime: Runtime, context: int) -> dict[str, A
     }
 
 
-def _weights_digest(files: Iterable[Path]) -> str:
-    """Of each file's size and of evenly spaced samples. Training changes them all, and reading every byte is slow."""
+def _weights_digest(files: Sequence[Path]) -> str:
+    """The first half is all that older recordings hold of the weights, and the second covers every byte."""
+    return f"{_digest_of_samples(files)}-{digest(list(map(hash_of, files)))}"
+
+
+def _digest_of_samples(files: Sequence[Path]) -> str:
     hashed = hashlib.sha256()
     for path in files:
         size = path.stat().st_size

@@ -15,7 +15,15 @@ from typing import Protocol
 
 from trimtab.apis.route import ServedModel
 from trimtab.core.durations import FOREVER, seconds_in
-from trimtab.errors import ModelError, OverloadedError, RequestError, TrimtabError, UnavailableError, brief
+from trimtab.errors import (
+    ModelError,
+    OverloadedError,
+    RequestError,
+    TrimtabError,
+    UnavailableError,
+    WeightsChangedError,
+    brief,
+)
 from trimtab.server.backend import Backend
 from trimtab.server.limits import Limits, flag_for
 
@@ -50,6 +58,7 @@ class OneModel:
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
+        self._lost_its_weights = False
 
     def listing(self) -> Sequence[ServedModel]:
         return [self._backend.served]
@@ -59,19 +68,24 @@ class OneModel:
 
     @asynccontextmanager
     async def using(self, name: str | None, keep_alive: object) -> AsyncIterator[Backend]:
-        yield self._backend
+        try:
+            yield self._backend
+        except WeightsChangedError:
+            self._lost_its_weights = True
+            raise
 
     async def unload(self, name: str | None) -> None:
         pass
 
     def gauges(self) -> Mapping[str, Mapping[str, float]]:
-        return {self._backend.served.name: self._backend.gauges()}
+        failure = {"failed": 1} if self._lost_its_weights else {}
+        return {self._backend.served.name: {**self._backend.gauges(), **failure}}
 
     async def start(self) -> None:
         await self._backend.start()
 
     async def ready(self) -> bool:
-        return await self._backend.ready()
+        return not self._lost_its_weights and await self._backend.ready()
 
     async def close(self) -> None:
         await self._backend.close()
@@ -134,8 +148,10 @@ class ModelPool:
         if name is None or len(models) == 1:
             return models[0]
         exact = [model for model in models if model.name == name]
-        for model in exact or [model for model in models if model.answers_to(name)]:
-            return model
+        tagged = [model for model in models if f"{model.name}:latest" == name]
+        matches = exact or tagged or [model for model in models if model.answers_to(name)]
+        if len(matches) == 1:  # Two names may differ only in case.
+            return matches[0]
         message = f"the model {brief(name)} was not found; this server has {', '.join(self._models)}"
         raise RequestError(message, param="model", code="model_not_found", status=404)
 
@@ -155,6 +171,9 @@ class ModelPool:
             await asyncio.shield(residency.loading)
             assert residency.backend
             yield residency.backend
+        except WeightsChangedError:
+            self._retire(residency)  # The next request loads what the file holds then.
+            raise
         finally:
             self._leave(residency)
 
