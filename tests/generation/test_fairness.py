@@ -44,7 +44,7 @@ class Simulation:
             for _ in range(prompts):
                 request = Request(self._chance.choices(range(97, 123), k=length), Knobs(temperature=0, **knobs))
                 jobs.append(Job(self._planner.plan(request), lambda event: events.append((self.now, event))))
-        self.scheduler.add(jobs)
+        self.scheduler.waiting.add(jobs)
         return events
 
     def run_until(self, condition):

@@ -36,7 +36,7 @@ def test_closing_a_stream_ends_its_loop_and_its_work(scripted):
     assert len([stream.close() for _ in stream]) == 1
     with pytest.raises(GenerationError, match="closed"):
         stream.result()
-    eventually(lambda: not model.worker.scheduler.busy_slots)
+    eventually(lambda: not len(model.worker.scheduler.running))
     assert model.engine.evaluated("decode") < 1000
 
 

@@ -29,7 +29,7 @@ class Manual:
     def add(self, prompt, knobs=SHORT):
         events = []
         job = Job(Planner(self.engine.tokenizer, self.engine.context).plan(Request(prompt, knobs)), events.append)
-        self.scheduler.add([job])
+        self.scheduler.waiting.add([job])
         return job, events
 
     def step(self, count=1):
@@ -183,7 +183,7 @@ def test_cancelling_frees_every_slot_in_one_step(prompt):
     queued.cancel()
     manual.engine.calls.clear()
     assert not manual.scheduler.step()
-    assert (manual.scheduler.busy_slots, manual.engine.calls, events) == (0, [], [])
+    assert (len(manual.scheduler.running), manual.engine.calls, events) == (0, [], [])
 
 
 @pytest.mark.parametrize("kind", ["prefill", "decode"])
@@ -247,7 +247,7 @@ def test_random_faults_never_change_another_requests_text(scripted):
         except TrimtabError as error:
             assert str(error) == "a fault"
     assert 20 < served < 80
-    eventually(lambda: model.worker.scheduler.busy_slots == 0)
+    eventually(lambda: len(model.worker.scheduler.running) == 0)
 
 
 def test_a_failing_reader_fails_alone(scripted):

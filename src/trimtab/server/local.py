@@ -69,7 +69,7 @@ class LocalBackend:
     async def _warm_up_constraints(self) -> None:
         """The first constraint indexes the vocabulary, holding the GIL. Better in a lull than beside a stream."""
         await asyncio.sleep(_LULL)
-        while self._waiting() or self._model.worker.scheduler.busy_slots:
+        while self._waiting() or self._model.worker.scheduler.running:
             await asyncio.sleep(_LULL)
         self._planners.submit(compile_grammar, Knobs(regex="a"), self._model.tokenizer)
 
@@ -100,7 +100,7 @@ class LocalBackend:
         return {
             "failed": worker.has_died,
             "waiting": self._waiting(),
-            "running": worker.scheduler.busy_slots,
+            "running": len(worker.scheduler.running),
             "engine_seconds": worker.scheduler.timings.engine,
             "sampling_seconds": worker.scheduler.timings.sampling,
         }

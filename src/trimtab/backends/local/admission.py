@@ -68,9 +68,6 @@ class FairQueue:
             call.generated = 0
             self._line.move_to_end(job.call_id)
 
-    def clear(self) -> None:
-        self._line.clear()
-
     def _drop_finished(self, call_id: int) -> None:
         jobs = self._line[call_id].jobs
         while jobs and not _is_waiting(jobs[0]):

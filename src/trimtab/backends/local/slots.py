@@ -67,6 +67,7 @@ def common_length(left: Sequence[int], right: Sequence[int]) -> int:
 
 class Slots:
     def __init__(self, engine: Engine) -> None:
+        self.chunk = engine.chunk
         self._engine = engine
         self._clock = itertools.count(1)
         self._slots = [Slot(index) for index in range(engine.slots)]
@@ -112,7 +113,7 @@ class Slots:
 
     def next_chunk(self, slot: Slot, plan: Plan) -> int:
         """The most tokens of the prompt that the slot's next pass may take."""
-        ends = [len(plan.prompt), slot.length + self._engine.chunk, *slot.planned_checkpoints]
+        ends = [len(plan.prompt), slot.length + self.chunk, *slot.planned_checkpoints]
         return min(end for end in ends if end > slot.length) - slot.length
 
     def save_if_due(self, slot: Slot) -> None:
@@ -131,7 +132,7 @@ class Slots:
             return
         while slot.length < length:
             start = slot.length
-            end = min(start + self._engine.chunk, length)
+            end = min(start + self.chunk, length)
             if plan.isolated:  # In the passes that it had: the prompt's chunks, and then each token alone.
                 end = max(min(end, len(plan.prompt)), start + 1)
             self._engine.evaluate([Run(slot.index, start, tokens[start:end])])
@@ -148,7 +149,7 @@ class Slots:
         return self._whole_chunks(min(length, slot.isolated_length))
 
     def _whole_chunks(self, length: int) -> int:
-        return length - length % self._engine.chunk
+        return length - length % self.chunk
 
     def _surely_kept(self, slot: Slot, length: int) -> int:
         """How many tokens remain, at the least, of a slot that is cut to this length."""

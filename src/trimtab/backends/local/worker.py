@@ -9,7 +9,6 @@ import threading
 import time
 from collections.abc import Sequence
 from concurrent.futures import Executor
-from contextlib import suppress
 from weakref import WeakSet
 
 from trimtab.backends.local.job import Job
@@ -77,7 +76,7 @@ class Worker:
             self._thread.join()
 
     def _unstarted(self) -> list[Job]:
-        return [job for job in (*self.scheduler.queue, *self._arrivals) if not job.over and not job.next_choice]
+        return [job for job in (*self.scheduler.waiting, *self._arrivals) if not job.over and not job.next_choice]
 
     def _unavailable(self) -> UnavailableError:
         cause = "the model's generation thread has died; the log says why" if self.has_died else "the model is closed"
@@ -91,20 +90,13 @@ class Worker:
             _log.exception("The generation thread has died, so its model takes no more requests")
         with self._changed:
             self._stopping = True
-        self._fail_unfinished()
+        self.scheduler.running.clear()
+        for job in list(self._jobs):
+            job.end(self._unavailable())
         atexit.unregister(self.stop)
         if self._abandoned:
             del self.scheduler
             gc.collect()  # Reference cycles hold the weights, and the collector cannot see how large those are.
-
-    def _fail_unfinished(self) -> None:
-        error = self._unavailable()
-        with suppress(Exception):  # The scheduler may be what has failed.
-            self.scheduler.fail_all(error)
-        for job in [job for job in self._jobs if not job.over]:
-            job.cancel()
-            with suppress(Exception):  # One reader's failure must not leave the others waiting.
-                job.sink(error)
 
     def _loop(self) -> None:
         busy = False
@@ -126,5 +118,5 @@ class Worker:
         return False
 
     def _collect(self) -> None:
-        self.scheduler.add(self._arrivals)
+        self.scheduler.waiting.add(self._arrivals)
         self._arrivals = []
