@@ -150,8 +150,9 @@ class Model:
         if not isinstance(variables, Mapping | None):
             raise bad_field("variables", variables, "must map names to values")
         toolset = Toolset.checked(tools, tool_choice, parallel_tool_calls)
-        chat = Chat(checked_messages(_as_messages(messages)), toolset, variables or {}, continue_final)
-        return self._start(Request(chat, _with_values(knobs, values), prediction=prediction))
+        noted: list[str] = []
+        chat = Chat(checked_messages(_as_messages(messages), noted), toolset, variables or {}, continue_final)
+        return self._start(Request(chat, _with_values(knobs, values), warnings=tuple(noted), prediction=prediction))
 
     def stream_infill(
         self,

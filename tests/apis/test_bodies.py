@@ -51,6 +51,32 @@ BLOCKS = [
     {"role": "assistant", "content": [{"type": "thinking", "thinking": "a"}, {"type": "tool_use", "name": "weather"}]},
     {"role": "user", "content": [{"type": "tool_result", "content": [{"type": "text", "text": "a"}]}]},
 ]
+DOCUMENT = {"type": "document", "source": {"type": "content", "content": [{"type": "text", "text": "a"}]}}
+OTHER_BLOCKS = [
+    {"role": "user", "content": [DOCUMENT, {"type": "search_result", "title": "a", "content": "b"}]},
+    {"role": "system", "content": [{"type": "tool_addition", "tool": {"type": "t", "definition": {"name": "a"}}}]},
+    {
+        "role": "assistant",
+        "content": [
+            {"type": "server_tool_use", "id": "s", "name": "web_fetch", "input": {}},
+            {"type": "web_fetch_tool_result", "tool_use_id": "s", "content": {"content": DOCUMENT}},
+        ],
+    },
+]
+OTHER_ITEMS = [
+    {"type": "tool_search_output", "call_id": "s", "tools": [{"type": "shell", "environment": {"type": "local"}}]},
+    {"type": "mcp_call", "id": "m", "name": "a", "server_label": "b", "arguments": "{}", "output": "c"},
+    {"type": "shell_call", "call_id": "c", "action": {"commands": ["a"]}},
+    {"type": "shell_call_output", "call_id": "c", "output": [{"stdout": "a"}]},
+    {"type": "configuration_update", "tools": {"remove": [{"type": "shell"}]}, "text": {"format": {"type": "text"}}},
+    {"role": "user", "content": [{"type": "input_file", "filename": "a", "file_data": "data:text/plain,a"}]},
+]
+OTHER_MESSAGES = [
+    {"role": "user", "content": [{"type": "file", "file": {"file_data": "YQ=="}}, {"type": "image_url"}]},
+    {"role": "assistant", "function_call": {"name": "a"}, "reasoning_details": [{"text": "a"}], "audio": {"id": "a"}},
+    {"role": "assistant", "tool_calls": [{"custom": {"name": "a", "input": "b"}}]},
+    {"role": "function", "name": "a", "content": "b"},
+]
 CUSTOM = {"type": "custom", "name": "b", "format": {"type": "grammar", "syntax": "regex", "definition": "a"}}
 # Sound bodies with as many nested fields as each route has.
 RICH = [
@@ -61,9 +87,13 @@ RICH = [
     ("/v1/chat/completions", CHATS | {"tool_choice": {"type": "function", "function": {"name": "weather"}}}),
     ("/v1/chat/completions", {"messages": ASK, "response_format": SCHEMA, "chat_template_kwargs": {"a": 1}}),
     ("/v1/chat/completions", {"messages": ASK, "samplers": ["top_k"], "logprobs": True, "top_logprobs": 2}),
+    ("/v1/chat/completions", {"messages": OTHER_MESSAGES, "samplers": ["top_k"], "functions": [{"name": "a"}]}),
+    ("/v1/chat/completions", {"messages": OTHER_MESSAGES, "tools": [{"type": "custom", "custom": {"name": "a"}}]}),
     ("/v1/chat/completions", {"messages": ASK, "guided_choice": ["a"], "include_stop_str_in_output": True}),
     ("/v1/completions", {"prompt": [[1], [2, 3]], "echo": True, "logprobs": 1, "structured_outputs": {"regex": "a"}}),
     ("/v1/responses", {"input": ITEMS, "tools": [{"type": "function", **WEATHER}], "include": [], "instructions": "a"}),
+    ("/v1/responses/input_tokens", {"input": [*ITEMS, *OTHER_ITEMS], "tools": [{"type": "shell"}]}),
+    ("/v1/messages/count_tokens", {"messages": OTHER_BLOCKS, "tools": [{"type": "bash_20250124", "name": "bash"}]}),
     ("/v1/responses", {"input": "a", "text": {"format": SCHEMA}, "reasoning": {"effort": "low"}, "metadata": {"a": 1}}),
     ("/completion", {"prompt": ["a", 1], "logit_bias": [["a", 1]], "n_probs": 1, "response_fields": ["timings/a"]}),
     (

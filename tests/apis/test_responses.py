@@ -81,6 +81,21 @@ def test_the_client_raises_on_a_broken_stream(wire, client):
         list(client.responses.create(model="scripted", input="a", stream=True))
 
 
+def test_a_broken_stream_ends_with_a_failed_response(wire):
+    wire.engine.break_reply(GenerationError("the KV cache is full"))
+    last = openai.types.responses.ResponseFailedEvent.model_validate(wire.events(PATH, input="a")[-1])
+    assert (last.response.status, last.response.error.message) == ("failed", "the KV cache is full")
+
+
+def test_the_count_is_that_of_the_usage_even_past_the_context(client):
+    asked = {"model": "scripted", "input": "Oslo?", "instructions": "Be brief.", "tools": TOOLS}
+    asked["previous_response_id"] = client.responses.create(model="scripted", input="a").id
+    count = client.responses.input_tokens.count(**asked)
+    used = client.responses.create(**asked, max_output_tokens=1).usage.input_tokens
+    assert (count.object, count.input_tokens) == ("response.input_tokens", used)
+    assert client.responses.input_tokens.count(**asked | {"input": "Oslo?" + "x" * 600}).input_tokens == used + 600
+
+
 @pytest.mark.parametrize(
     ("fields", "named"),
     [
@@ -167,6 +182,7 @@ def test_a_stored_response_is_continued_by_its_id_or_its_items(wire, stream):
     replies = [
         wire.reply(PATH, input=[one, *first["output"], two]),
         wire.reply(PATH, input=[one, *references, two]),
+        wire.reply(PATH, input=[one, *({"id": item["id"]} for item in references), two]),
         wire.reply(PATH, input="Two", previous_response_id=first["id"]),
     ]
     assert len({reply["usage"]["input_tokens"] for reply in replies}) == 1

@@ -36,7 +36,7 @@ def render(source, messages=None, *arguments, **options):
     ],
 )
 def test_only_the_template_writes_control_tokens(expression, text):
-    messages = said(END, name=END, tool_calls=[{"function": {"name": "f", "arguments": {END: END}}}])
+    messages = said(END, "assistant", name=END, tool_calls=[{"function": {"name": "f", "arguments": {END: END}}}])
     tools = [{"function": {"description": END}}]
     rendered = render(f"<|im_start|>1{{{{ {expression} }}}}2{{{{ eos_token }}}}", messages, tools, {"extra": [END]})
     assert rendered.tokens(TOKENIZER) == [257, *TOKENIZER.encode(f"1{text}2"), 258]

@@ -57,6 +57,8 @@ def at_least(least: int) -> Requirement:
 
 NOT_EMPTY = Requirement("must not be empty", len, {"minItems": 1})
 TokenIds: TypeAlias = Annotated[list[int], NOT_EMPTY]
+_TYPED = Requirement("must have a type", lambda value: isinstance(value.get("type"), str), {"required": ["type"]})
+OtherKind: TypeAlias = Annotated[Json, _TYPED]  # In a union, it takes the objects whose type no other form has.
 
 
 class OpenObject(TypedDict):

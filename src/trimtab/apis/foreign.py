@@ -51,10 +51,14 @@ HARMLESS = (
     *USER_FIELDS,
     "metadata",
 )
-# A front end hides these for a server that ignores them, so its user could not act on a refusal.
 _EVEN = "the penalty is even across its window"
 _NO_GUIDANCE = "there is no classifier-free guidance"
+_ELSEWHERE = Unsupported("this route has no place for it, so the model would not see it", ("", []))
 UNSUPPORTED = {
+    # Where other APIs and routes take text or tools.
+    **dict.fromkeys(("system", "system_prompt", "instructions", "messages", "documents"), _ELSEWHERE),
+    **dict.fromkeys(("tools", "tool_prompt"), _ELSEWHERE),
+    # A front end hides these for a server that ignores them, so its user could not act on a refusal.
     "rep_pen_slope": Unsupported(_EVEN, (0, 1), optional=True),
     "rep_pen_decay": Unsupported(_EVEN, (0,), optional=True),
     "skew": Unsupported("there is no such step", (0,), optional=True),

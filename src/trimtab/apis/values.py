@@ -15,7 +15,7 @@ ONE_CHOICE = Unsupported("this API's reply holds one choice", (1,))
 NO_BEAMS = "there is no beam search"
 NO_WATERMARK = Unsupported("text is never watermarked", (False,))
 NO_ADAPTERS = Unsupported("merge the adapter into the model, and serve that", ([],))
-ONLY_TEXT = Unsupported("only text is read and written", ([], ""))
+ONLY_TEXT = Unsupported("the model is text only", ([], ""))
 BEST_OF = Unsupported("ask for several choices with logprobs, and pick one", (1,))
 
 

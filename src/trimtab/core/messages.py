@@ -3,77 +3,174 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, get_args
 
-from trimtab.errors import RequestError, bad_field
+from trimtab.core.content import AUDIO, IMAGE, Content, Unseen
+from trimtab.errors import bad_field
 from trimtab.text.messages import FunctionCall, Message, MessageCall, Role
+from trimtab.text.tools import TEXT_ARGUMENT
 
 ROLES: tuple[Role, ...] = get_args(Role)
-TEXT_PARTS = ("text", "input_text", "output_text")
-_PASSED_ON: dict[str, Literal["name", "tool_call_id", "reasoning_content"]] = {
+_LABELS: dict[str, Literal["name", "tool_call_id"]] = {
     "name": "name",
+    "tool_name": "name",
     "tool_call_id": "tool_call_id",
-    "reasoning_content": "reasoning_content",
-    "reasoning": "reasoning_content",
-    "thinking": "reasoning_content",
 }
+_THINKING_PARTS = ("thinking", "reasoning", "redacted_thinking")
+_MOST_PLACES = 3  # That a warning names.
 
 
-def checked_messages(messages: object) -> list[Message]:
-    """Each message gets a known role and a string as content; a tool call gets an object as arguments."""
+def checked_messages(messages: object, warnings: list[str] | None = None) -> list[Message]:
+    """Each message gets a known role and a string as content; a tool call gets an object as arguments.
+
+    What the model cannot see, such as an image, is refused in the user's last turn. Anywhere else it would end the
+    conversation for good, so it becomes a note and adds to `warnings`, if there is such a list to say so in.
+    """
     if not isinstance(messages, list | tuple) or not messages:
         raise bad_field("messages", messages, "must be a list of one or more messages")
-    return [_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+    checked = []
+    unseen: list[Unseen] = []
+    in_last_turn: list[Unseen] = []
+    for index, given in enumerate(messages):
+        content = Content()
+        checked.append(message := _message(given, content, f"messages[{index}]"))
+        unseen += content.unseen
+        if message["role"] in ("user", "tool"):
+            in_last_turn = content.unseen if message["role"] == "user" else []
+    for what, where, value in unseen if warnings is None else in_last_turn:
+        raise bad_field(where, value, f"the model is text only, and cannot be shown {what}")
+    if warnings is not None:
+        warnings += _warnings_of(unseen)
+    return checked
 
 
-def _message(message: object, where: str) -> Message:
+def _warnings_of(unseen: Sequence[Unseen]) -> list[str]:
+    warnings = []
+    for what in dict.fromkeys(each.what for each in unseen):
+        places = [each.where.removesuffix(".type") for each in unseen if each.what == what]
+        more = f" and {len(places) - _MOST_PLACES} more" if len(places) > _MOST_PLACES else ""
+        warnings.append(
+            f"the model is text only, so a note stands for {what} at {', '.join(places[:_MOST_PLACES])}{more}"
+        )
+    return warnings
+
+
+def _message(message: object, content: Content, where: str) -> Message:
+    """`content` is empty, and gathers all that the message says."""
     if hasattr(message, "model_dump"):  # A reply from the openai client, sent back as it came.
         message = message.model_dump(exclude_none=True)
     if not isinstance(message, Mapping):
         raise bad_field(where, message, "must be an object with a role and content")
-    role = message.get("role")
+    role = "tool" if message.get("role") == "function" else message.get("role")
     if not isinstance(role, str) or role not in ROLES:
         raise bad_field(f"{where}.role", role, f"must be one of {', '.join(ROLES)}")
-    for key in ("images", "audio", "function_call"):
-        if message.get(key):
-            raise RequestError(f"{where}.{key} is not supported", param=f"{where}.{key}")
-    content = message.get("content")
-    if content is None and role != "assistant":
-        raise bad_field(f"{where}.content", content, "is required")
-    checked: Message = {"role": role, "content": _whole_characters(_text(content, f"{where}.content"))}
-    for key, own_key in _PASSED_ON.items():
-        if (value := message.get(key)) is not None:
-            if not isinstance(value, str):
-                raise bad_field(f"{where}.{key}", value, "must be a string")
-            checked[own_key] = checked.get(own_key) or _whole_characters(value)
-    if calls := message.get("tool_calls"):
-        if not isinstance(calls, list | tuple):
-            raise bad_field(f"{where}.tool_calls", calls, "must be a list")
-        checked["tool_calls"] = [_call(call, f"{where}.tool_calls[{index}]") for index, call in enumerate(calls)]
+    if message.get("content") is None and role not in ("assistant", "tool"):
+        raise bad_field(f"{where}.content", None, "is required")
+
+    reasoning = _reasoning(message, where)
+    if reasoning and role != "assistant":  # A template shows only the assistant's.
+        content.texts.append(reasoning)
+    _gather(message, content, where)
+    checked: Message = {"role": role, "content": _whole_characters(content.text)}
+    if reasoning is not None and role == "assistant":
+        checked["reasoning_content"] = _whole_characters(reasoning)
+    for key, own_key in _LABELS.items():
+        if label := _optional_string(message, key, where):
+            checked.setdefault(own_key, _whole_characters(label))
+    if calls := _calls(message, where):
+        if role != "assistant":
+            raise bad_field(f"{where}.role", role, 'must be "assistant", since the message calls a tool')
+        checked["tool_calls"] = calls
     return checked
 
 
-def _text(content: object, where: str) -> str:
-    if content is None or isinstance(content, str):
-        return content or ""
-    if not isinstance(content, Sequence):
-        raise bad_field(where, content, "must be a string or a list of text parts")
-    texts = []
-    for index, part in enumerate(content):
-        kind = part.get("type") if isinstance(part, Mapping) else None
-        if kind not in TEXT_PARTS:
-            raise bad_field(f"{where}[{index}].type", kind, "is not supported; only text is")
-        if not isinstance(part.get("text"), str):
-            raise bad_field(f"{where}[{index}].text", part.get("text"), "must be a string")
-        texts.append(part["text"])
-    return "\n".join(texts)
+def _gather(message: Mapping[str, Any], content: Content, where: str) -> None:
+    given = message.get("content")
+    if isinstance(given, list | tuple):
+        for index, part in enumerate(given):
+            if not _is_thinking(part):
+                content.add_part(part, f"{where}.content[{index}]")
+    else:
+        content.add(given, f"{where}.content")
+    if (refusal := _optional_string(message, "refusal", where)) not in content.texts:
+        content.add(refusal, f"{where}.refusal")
+    if images := message.get("images"):
+        content.add_unseen(IMAGE, f"{where}.images", images)
+    if audio := message.get("audio"):
+        if isinstance(audio, Mapping) and audio.get("transcript"):
+            content.add(audio["transcript"], f"{where}.audio.transcript")
+        else:
+            content.add_unseen(AUDIO, f"{where}.audio", audio)
+
+
+def _optional_string(holder: Mapping[str, Any], key: str, where: str) -> str | None:
+    if not isinstance(value := holder.get(key), str | None):
+        raise bad_field(f"{where}.{key}", value, "must be a string")
+    return value
+
+
+def _is_thinking(part: object) -> bool:
+    return isinstance(part, Mapping) and part.get("type") in _THINKING_PARTS
+
+
+def _reasoning(message: Mapping[str, Any], where: str) -> str | None:
+    """Under every name that clients have for it. The lists are OpenRouter's and LiteLLM's."""
+    spellings = [_optional_string(message, key, where) for key in ("reasoning_content", "reasoning", "thinking")]
+    for key in ("content", "reasoning_details", "thinking_blocks"):
+        parts = message.get(key)
+        thoughts = [
+            Content().add(part.get(name), f"{where}.{key}[{index}].{name}").text
+            for index, part in enumerate(parts if isinstance(parts, list | tuple) else ())
+            if (_is_thinking(part) if key == "content" else isinstance(part, Mapping))
+            for name in ("thinking", "text", "summary")
+        ]
+        spellings.append("".join(thoughts) or None)
+    given = [text for text in spellings if text is not None]
+    return without_repeats(given) if given else None
+
+
+def without_repeats(texts: Iterable[str]) -> str:
+    """Joined, but for any that only says again what those before it say."""
+    joined = ""
+    for text in texts:
+        if _squeezed(text) not in _squeezed(joined):
+            joined = f"{joined}\n\n{text}" if joined else text
+    return joined
+
+
+def _squeezed(text: str) -> str:
+    return "".join(text.split())
+
+
+def _calls(message: Mapping[str, Any], where: str) -> list[MessageCall]:
+    given = message.get("tool_calls") or ()
+    if not isinstance(given, list | tuple):
+        raise bad_field(f"{where}.tool_calls", given, "must be a list")
+    calls = [_call(call, f"{where}.tool_calls[{index}]") for index, call in enumerate(given)]
+    if message.get("function_call"):  # As OpenAI had it before there were tools.
+        function = _function(message["function_call"], f"{where}.function_call")
+        if function not in [call["function"] for call in calls]:
+            calls.append({"type": "function", "function": function})
+    return calls
 
 
 def _call(call: object, where: str) -> MessageCall:
-    function = call.get("function") if isinstance(call, Mapping) else None
-    if not isinstance(call, Mapping) or not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+    if not isinstance(call, Mapping) or not (call.get("function") or call.get("custom")):
         raise bad_field(where, call, "must hold a function with a name")
+    if isinstance(custom := call.get("custom"), Mapping):
+        arguments = {TEXT_ARGUMENT: custom.get("input", "")}
+        function = _function({"name": custom.get("name"), "arguments": arguments}, f"{where}.custom")
+    else:
+        function = _function(call.get("function"), f"{where}.function")
+    if isinstance(call.get("id"), str):
+        return {"id": _whole_characters(call["id"]), "type": "function", "function": function}
+    return {"type": "function", "function": function}
+
+
+def _function(function: object, where: str) -> FunctionCall:
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        raise bad_field(where, function, "must be an object with a name")
     arguments = function.get("arguments") or {}
     if isinstance(arguments, Mapping):
         try:
@@ -81,26 +178,37 @@ def _call(call: object, where: str) -> MessageCall:
         except (TypeError, ValueError, RecursionError):
             arguments = None
     if not isinstance(arguments, str):
-        raise bad_field(f"{where}.function.arguments", function["arguments"], "must be a JSON object")
-    checked: FunctionCall = {"name": _whole_characters(function["name"]), "arguments": _arguments(arguments)}
-    if isinstance(call.get("id"), str):
-        return {"id": _whole_characters(call["id"]), "type": "function", "function": checked}
-    return {"type": "function", "function": checked}
+        raise bad_field(f"{where}.arguments", function["arguments"], "must be a JSON object")
+    return {"name": _whole_characters(function["name"]), "arguments": _arguments(_whole_characters(arguments))}
 
 
 def _arguments(text: str) -> dict[str, Any]:
-    """A model wrote them, so they may be cut off, or no JSON at all. What there is of them is kept."""
+    """A model wrote them, so they may be cut off, or no JSON at all. If no object holds all of them, they stay text."""
     try:
         # By way of text again, since an escape may spell half a character.
-        value = json.loads(_whole_characters(json.dumps(json.loads(text), ensure_ascii=False)))
+        value = json.loads(
+            _whole_characters(json.dumps(json.loads(text, object_pairs_hook=_object), ensure_ascii=False))
+        )
     except (ValueError, RecursionError):
-        from pydantic_core import from_json  # Here, so that commands start without it.
+        value = _completed(text)
+    return value if isinstance(value, dict) else {TEXT_ARGUMENT: text}
 
-        try:
-            value = from_json(_whole_characters(text), allow_partial="trailing-strings")
-        except ValueError:
-            value = None
-    return value if isinstance(value, dict) else {"input": _whole_characters(text)}
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(value := dict(pairs)) < len(pairs):
+        raise ValueError("a key is repeated")
+    return value
+
+
+def _completed(text: str) -> object:
+    """The value that JSON which was cut off begins, or None if that would leave some of it out."""
+    from pydantic_core import from_json  # Here, so that commands start without it.
+
+    try:
+        value = from_json(text, allow_partial="trailing-strings")
+    except ValueError:
+        return None
+    return value if _squeezed(json.dumps(value, ensure_ascii=False)).startswith(_squeezed(text).rstrip(",")) else None
 
 
 def _whole_characters(text: str) -> str:

@@ -8,33 +8,22 @@ from typing import Annotated, Any, Literal, Required
 
 from typing_extensions import TypedDict
 
-from trimtab.apis.anthropic.blocks import TextBlock, Turn, read_messages
+from trimtab.apis.anthropic.blocks import SystemTurn, TextBlock, Turn, read_messages
 from trimtab.apis.anthropic.knobs import BUDGET, MESSAGES, PATH
 from trimtab.apis.anthropic.replies import AnthropicMessage, MessageReply, error_shape
+from trimtab.apis.anthropic.tools import AnthropicTool, offer
 from trimtab.apis.body import NOT_EMPTY, Body, GeneratingBody, Json
 from trimtab.apis.counting import count_prompt
-from trimtab.apis.openai.routes import OtherTool, ends_with_assistant_text
+from trimtab.apis.openai.routes import ends_with_assistant_text
 from trimtab.apis.reading import ParsedKnobs
 from trimtab.apis.route import Call, Route, ServedModel, Work, with_any_of
 from trimtab.apis.tools import OfferedTools
 from trimtab.core.request import Chat, Request
+from trimtab.errors import bad_field
 from trimtab.text.reasoning import REASONING
 from trimtab.text.tools import Toolset
 
 _MODES = {"auto": "auto", "any": "required", "none": "none"}
-
-
-class ClientTool(TypedDict, total=False):
-    type: Literal["custom"]
-    name: Required[str]
-    description: str
-    input_schema: Json
-    input_examples: list[Json]
-    strict: bool
-    cache_control: Any
-    defer_loading: Any  # There is no tool search, so every tool is shown from the start.
-    eager_input_streaming: Any
-    allowed_callers: Any
 
 
 class ToolChoice(TypedDict, total=False):
@@ -57,9 +46,9 @@ class OutputConfig(TypedDict, total=False):
 
 
 class MessagesBody(GeneratingBody, total=False):
-    messages: Required[Annotated[list[Turn], NOT_EMPTY]]
+    messages: Required[Annotated[list[Turn | SystemTurn], NOT_EMPTY]]
     system: str | list[TextBlock]
-    tools: list[ClientTool | OtherTool]
+    tools: list[AnthropicTool]
     tool_choice: ToolChoice
     thinking: Thinking
     output_config: OutputConfig
@@ -83,8 +72,12 @@ def _count_tokens(body: Body, served: ServedModel) -> Work | Call:
 
 
 def _request(body: Body, fields: MessagesBody, served: ServedModel) -> Request:
-    messages = read_messages(fields.get("system", ""), fields["messages"], body.warnings)
-    toolset = _toolset(body, fields)
+    _refuse_held_conversations(body)
+    offered = OfferedTools(body, schema_key="input_schema")
+    for index, tool in enumerate(fields.get("tools", ())):
+        offer(offered, f"tools[{index}]", tool)
+    messages = read_messages(fields.get("system", ""), fields["messages"], offered, body.warnings)
+    toolset = _toolset(offered, fields)
     parsed = MESSAGES.read(body)
     if served.local and not served.stages:
         parsed = _without_thinking(parsed, fields)
@@ -97,10 +90,25 @@ def _request(body: Body, fields: MessagesBody, served: ServedModel) -> Request:
     return request
 
 
+def _refuse_held_conversations(body: Body) -> None:
+    thread = body.fields.get("thread")
+    if isinstance(thread, dict) and thread.get("type") != "create":
+        raise bad_field("thread", thread, "is not supported: no thread is kept, so send the whole conversation")
+    if (compaction := body.fields.get("compaction")) is not None:
+        raise bad_field("compaction", compaction, "is not supported: ask for a summary in a message")
+
+
+def _effort(fields: MessagesBody) -> str | None:
+    """A system message's stands in for the request's."""
+    holders: list[Any] = [fields, *fields["messages"]]
+    efforts = [holder.get("output_config", {}).get("effort") for holder in holders]
+    return next(filter(None, reversed(efforts)), None)
+
+
 def _thinking(parsed: ParsedKnobs, fields: MessagesBody, served: ServedModel) -> Json:
     """The chat template's variables. Unless it is asked for, thinking is off, so that `content[0]` is the text."""
     kind = fields.get("thinking", {}).get("type")
-    effort = fields.get("output_config", {}).get("effort")
+    effort = _effort(fields)
     if kind == "disabled":
         return {"enable_thinking": False}
     variables: Json = {"reasoning_effort": effort} if effort else {}
@@ -119,16 +127,7 @@ def _without_thinking(parsed: ParsedKnobs, fields: MessagesBody) -> ParsedKnobs:
     return parsed
 
 
-def _toolset(body: Body, fields: MessagesBody) -> Toolset | None:
-    offered = OfferedTools(body, schema_key="input_schema")
-    tool: Any
-    for index, tool in enumerate(fields.get("tools", ())):
-        if tool.get("type", "custom") == "custom":
-            function = {"name": tool["name"], "description": tool.get("description")}
-            function |= {"parameters": tool.get("input_schema"), "strict": tool.get("strict")}
-            offered.add(f"tools[{index}]", function | {"examples": tool.get("input_examples")})
-        else:
-            offered.skip(tool["type"])
+def _toolset(offered: OfferedTools, fields: MessagesBody) -> Toolset | None:
     choice = fields.get("tool_choice", {"type": "auto"})
     mode = _MODES.get(choice["type"]) or {"name": choice.get("name")}
     return offered.toolset(mode, parallel=not choice.get("disable_parallel_tool_use"))

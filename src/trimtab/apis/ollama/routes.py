@@ -10,9 +10,11 @@ from typing_extensions import TypedDict
 
 from trimtab.apis.body import Body, GeneratingBody, Json, ModelBody
 from trimtab.apis.ollama.context import read_context
-from trimtab.apis.ollama.knobs import GENERATE, MESSAGE_KEYS
+from trimtab.apis.ollama.knobs import GENERATE
 from trimtab.apis.ollama.replies import OllamaLine, OllamaReply, error_shape
-from trimtab.apis.openai.routes import FunctionTool, PastCall, TextPart, ends_with_assistant_text
+from trimtab.apis.openai.chat_tools import FunctionTool
+from trimtab.apis.openai.formats import with_instruction
+from trimtab.apis.openai.routes import AnyMessage, Parts, ends_with_assistant_text
 from trimtab.apis.reply import compact, timestamp
 from trimtab.apis.route import Call, Route, ServedModel
 from trimtab.apis.writing import write_knobs
@@ -47,19 +49,16 @@ class OllamaGenerateBody(_OllamaBody, total=False):
     context: list[int]
 
 
-class OllamaMessage(TypedDict, total=False):
+class OllamaMessage(AnyMessage, total=False):
     role: Required[str]
-    content: str | list[TextPart]
-    thinking: str
-    tool_calls: list[PastCall]
+    content: str | Parts
     tool_name: str
-    tool_call_id: str
-    images: Any  # Refused, unless empty.
 
 
 class OllamaChatBody(_OllamaBody, total=False):
     messages: list[OllamaMessage]
     tools: list[FunctionTool]
+    system: str  # Some front ends send it beside the same text as a message.
 
 
 class ShowBody(ModelBody, total=False):
@@ -84,21 +83,20 @@ def generate(body: Body, served: ServedModel) -> Call:
     fills = bool(suffix) or at_end_of_file
     if fills and raw:
         raise bad_field("suffix", suffix, "cannot be combined with raw or template")
+    for name in ("system", "context") if fields.get("raw") else ():
+        if value := fields.get(name):
+            raise bad_field(name, value, "cannot be combined with raw, whose prompt is all that the model is shown")
+    turns = _turns(fields)
     prompt: Prompt
-    turns: list[Message] = []
-    if fills or raw:
-        prompt = Infill(text, suffix or "") if fills else text
-        unused = ["system", "think", "context"]
-    elif _chats(served):
-        turns = _turns(fields)
-        prompt = Chat(turns, None, _thinking(fields, served))
-        unused = []
+    if fills or raw or not _chats(served):
+        earlier = "".join(turn["content"] + ("\n\n" if turn["role"] == "system" else "") for turn in turns[:-1])
+        prompt = Infill(earlier + text, suffix or "") if fills else earlier + text
     else:
-        turns = [turn for turn in _turns(fields) if turn["role"] != "system"]
-        prompt = "".join(turn["content"] for turn in turns)
-        unused = ["system", "think"]
-    body.warnings += [f"{name} does nothing, since no chat template is applied" for name in unused if fields.get(name)]
-    return _call(body, fields, served, prompt, OllamaReply(served.name, chat=False, turns=turns))
+        prompt = Chat(turns, None, _thinking(fields, served))
+    if fields.get("think") and not isinstance(prompt, Chat):
+        body.warnings.append("think does nothing, since no chat template is applied")
+    reply = OllamaReply(served.name, chat=False, turns=() if fills or raw else turns)
+    return _call(body, fields, served, prompt, reply)
 
 
 def _turns(fields: OllamaGenerateBody) -> list[Message]:
@@ -111,7 +109,9 @@ def _turns(fields: OllamaGenerateBody) -> list[Message]:
 
 def chat(body: Body, served: ServedModel) -> Call:
     fields = body.read(OllamaChatBody)
-    messages = checked_messages(list(map(_message, fields.get("messages", []))))
+    messages = checked_messages(list(map(_message, fields.get("messages", []))), body.warnings)
+    if not any(fields.get("system", "") in message["content"] for message in messages):
+        messages = with_instruction(messages, fields["system"])
     continuing = ends_with_assistant_text(messages)
     prompt = Chat(messages, Toolset.checked(fields.get("tools")), _thinking(fields, served), continuing)
     return _call(body, fields, served, prompt, OllamaReply(served.name, chat=True))
@@ -134,8 +134,8 @@ def _chat_or_load(body: Body, served: ServedModel) -> Call | Json:
 
 
 def _message(message: OllamaMessage) -> Json:
-    renamed = {MESSAGE_KEYS.get(key, key): value for key, value in message.items() if value != ""}
-    return {"content": "", **renamed, "role": message["role"].lower()}
+    given = {key: value for key, value in message.items() if value != ""}
+    return {"content": "", **given, "role": message["role"].lower()}
 
 
 def _chats(served: ServedModel) -> bool:

@@ -9,25 +9,23 @@ from typing import Annotated, Any, Literal, Required, TypeAlias
 
 from typing_extensions import TypedDict
 
-from trimtab.apis.body import NOT_EMPTY, Body, GeneratingBody, Json, ModelBody, Requirement, TokenIds
+from trimtab.apis.body import NOT_EMPTY, Body, GeneratingBody, Json, ModelBody, OtherKind, TokenIds
 from trimtab.apis.dialect import Dialect
+from trimtab.apis.openai.chat_tools import ToolFields, read_tools
+from trimtab.apis.openai.formats import format_description, with_instruction
 from trimtab.apis.openai.knobs import CHAT, CHAT_PATH, COMPLETIONS, COMPLETIONS_PATH
-from trimtab.apis.openai.replies import ChatReply, Completion, CompletionReply, error_shape
+from trimtab.apis.openai.replies import Completion, CompletionReply, error_shape
 from trimtab.apis.reply import timestamp
 from trimtab.apis.route import Call, Route, ServedModel
-from trimtab.apis.tools import OfferedTools
 from trimtab.core.messages import checked_messages
 from trimtab.core.request import Chat, Prompt
 from trimtab.errors import RequestError, bad_field, brief
 from trimtab.text.infill.prompt import Infill
 from trimtab.text.messages import Message
-from trimtab.text.tools import Toolset
 
 MODELS_PATH = "/v1/models"
 _NEW_REPLY = "the last message is the assistant's, and got a new reply; to continue it, set continue_final_message"
-_THINKING_PARTS = ("thinking", "reasoning", "redacted_thinking")
 Prompts: TypeAlias = str | TokenIds | Annotated[list[str | TokenIds], NOT_EMPTY]
-ToolMode: TypeAlias = Literal["auto", "none", "required"]
 
 
 class TextPart(TypedDict, total=False):
@@ -41,7 +39,7 @@ class ThinkingPart(TypedDict, total=False):
     """As Anthropic's and Mistral's models write one, and as clients send it back to any other."""
 
     type: Required[Literal["thinking", "reasoning", "redacted_thinking"]]
-    thinking: str | list[TextPart]
+    thinking: str | list[TextPart | OtherKind]
     text: str
     signature: Any
     data: Any
@@ -53,6 +51,9 @@ class RefusalPart(TypedDict, total=False):
     refusal: Required[str]
 
 
+Parts: TypeAlias = list[TextPart | ThinkingPart | RefusalPart | OtherKind]
+
+
 class CalledFunction(TypedDict, total=False):
     name: Required[str]
     arguments: str | Json
@@ -60,16 +61,22 @@ class CalledFunction(TypedDict, total=False):
     parsed_arguments: Any
 
 
+class CalledCustomTool(TypedDict, total=False):
+    name: Required[str]
+    input: str
+
+
 class PastCall(TypedDict, total=False):
     id: Any
     type: Any
     index: Any
-    function: Required[CalledFunction]
+    function: CalledFunction
+    custom: CalledCustomTool
     provider_specific_fields: Any
     extra_content: Any
 
 
-class _AnyMessage(TypedDict, total=False):
+class AnyMessage(TypedDict, total=False):
     name: str
     tool_call_id: str
     tool_calls: list[PastCall]
@@ -77,63 +84,32 @@ class _AnyMessage(TypedDict, total=False):
     reasoning: str
     thinking: str
     refusal: str
-    # These three are refused unless they are empty.
+    reasoning_details: Any
+    thinking_blocks: Any
     images: Any
     audio: Any
     function_call: Any
     # A client sends these back when it appends a reply to the conversation as it came.
     annotations: Any
     parsed: Any
-    reasoning_details: Any
-    thinking_blocks: Any
     provider_specific_fields: Any
     cache_control: Any
 
 
-class InputMessage(_AnyMessage, total=False):
+class InputMessage(AnyMessage, total=False):
     role: Required[Literal["system", "developer", "user"]]
-    content: Required[str | list[TextPart]]
+    content: Required[str | Parts]
 
 
-class ToolMessage(_AnyMessage, total=False):
-    role: Required[Literal["tool"]]
-    content: str | list[TextPart] | None
+class ToolMessage(AnyMessage, total=False):
+    role: Required[Literal["tool", "function"]]
+    content: str | Parts | None
 
 
-class AssistantMessage(_AnyMessage, total=False):
+class AssistantMessage(AnyMessage, total=False):
     role: Required[Literal["assistant"]]
-    content: str | list[TextPart | ThinkingPart | RefusalPart] | None
-
-
-class FunctionTool(TypedDict, total=False):
-    type: Literal["function"]
-    function: Required[Json]  # All of it is shown to the model.
-    cache_control: Any
-
-
-OtherTool: TypeAlias = Annotated[
-    Json,
-    Requirement("must have a type", lambda tool: isinstance(tool.get("type"), str), {"required": ["type"]}),
-]
-
-
-class FunctionName(TypedDict, total=False):
-    name: str
-
-
-class NamedTool(FunctionName, total=False):
-    type: str
-    function: FunctionName
-
-
-class AllowedTools(TypedDict, total=False):
-    mode: Literal["auto", "required"]
-    tools: Required[list[NamedTool]]
-
-
-class AllowedChoice(TypedDict):
-    type: Required[Literal["allowed_tools"]]
-    allowed_tools: Required[AllowedTools]
+    content: str | Parts | None
+    prefix: bool  # Mistral's way to have it continued.
 
 
 class StreamOptions(TypedDict, total=False):
@@ -152,11 +128,8 @@ class _OpenAIBody(GeneratingBody, total=False):
     prediction: Prediction
 
 
-class ChatBody(_OpenAIBody, total=False):
+class ChatBody(_OpenAIBody, ToolFields, total=False):
     messages: Required[Annotated[list[InputMessage | AssistantMessage | ToolMessage], NOT_EMPTY]]
-    tools: list[FunctionTool | OtherTool]
-    tool_choice: ToolMode | NamedTool | AllowedChoice
-    parallel_tool_calls: bool
     reasoning_effort: str
     chat_template_kwargs: Json
     continue_final_message: bool
@@ -172,19 +145,20 @@ class CompletionsBody(_OpenAIBody, total=False):
 def chat(body: Body, served: ServedModel, dialect: Dialect = CHAT, *, continues_unasked: bool = False) -> Call:
     """With `continues_unasked`, a last message of the assistant's is continued unless the body says otherwise."""
     fields = body.read(ChatBody)
-    messages = checked_messages(list(map(_plain_message, fields["messages"])))
+    messages = checked_messages(fields["messages"], body.warnings)
+    messages = with_instruction(messages, format_description(body.fields.get("response_format")))
     variables = dict(fields.get("chat_template_kwargs", {}))
     if effort := fields.get("reasoning_effort"):
         variables["reasoning_effort"] = effort
     continuing = fields.get("continue_final_message", False)
     if ends_with_assistant_text(messages) and not {"continue_final_message", "add_generation_prompt"} & fields.keys():
-        continuing = continues_unasked
+        continuing = continues_unasked or bool(fields["messages"][-1].get("prefix"))
         if not continuing:
             body.warnings.append(_NEW_REPLY)
     if fields.get("add_generation_prompt") == continuing:
         raise bad_field("add_generation_prompt", continuing, "must be the opposite of continue_final_message")
-    prompt = Chat(messages, _toolset(body, fields), variables, continuing)
-    reply = ChatReply(served.name, include_usage=_includes_usage(fields))
+    toolset, reply = read_tools(body, fields, served.name, include_usage=_includes_usage(fields))
+    prompt = Chat(messages, toolset, variables, continuing)
     requests = dialect.read(body).requests([prompt], prediction=_prediction(fields))
     return Call(requests, reply, fields.get("stream", False))
 
@@ -193,42 +167,11 @@ def ends_with_assistant_text(messages: Sequence[Message]) -> bool:
     return messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
 
 
-def _plain_message(message: Any) -> Json:
-    """A thinking part becomes the message's reasoning, and a refusal its text."""
-    content = message.get("content") or message.get("refusal", "")
-    if isinstance(content, str):
-        return {**message, "content": content}
-    thoughts = [part for part in content if part["type"] in _THINKING_PARTS]
-    reasoning = "".join(text_of(part.get("thinking") or part.get("text", "")) for part in thoughts)
-    texts = [part for part in content if part["type"] not in _THINKING_PARTS]
-    return {"reasoning_content": reasoning or None, **message, "content": text_of(texts)}
-
-
-def text_of(content: str | list[Json]) -> str:
-    """Of a string, or of text and refusal parts."""
-    if isinstance(content, str):
-        return content
-    return "\n".join(part["text"] if "text" in part else part["refusal"] for part in content)
-
-
-def _toolset(body: Body, fields: ChatBody) -> Toolset | None:
-    offered = OfferedTools(body)
-    tool: Any
-    for index, tool in enumerate(fields.get("tools", ())):
-        if tool.get("type", "function") == "function":
-            offered.add(f"tools[{index}].function", tool["function"])
-        else:
-            offered.skip(tool["type"])
-    choice: Any = fields.get("tool_choice")
-    if isinstance(choice, dict) and (allowed := choice.get("allowed_tools")):
-        offered.keep_only([tool.get("function", tool).get("name") for tool in allowed["tools"]])
-        choice = allowed.get("mode")
-    return offered.toolset(choice, fields.get("parallel_tool_calls"))
-
-
 def completions(body: Body, served: ServedModel, dialect: Dialect = COMPLETIONS) -> Call:
     fields = body.read(CompletionsBody)
     prompts = listed_prompts(fields["prompt"], served)
+    if format_description(form := body.fields.get("response_format")):
+        raise bad_field("response_format", form, "has a description, and a raw prompt has no place for one")
     echo = fields.get("echo", False)
     if (suffix := fields.get("suffix")) is not None:
         if echo or not all(isinstance(prompt, str) for prompt in prompts):

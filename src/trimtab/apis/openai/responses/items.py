@@ -1,20 +1,24 @@
-"""The items of a conversation in the Responses API: their types, keeping them, and how they become a chat."""
+"""The items of a conversation in the Responses API: their types, and how they become a chat."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import json
 from typing import Any, Literal, Required, TypeAlias
 
 from typing_extensions import TypedDict
 
-from trimtab.apis.body import Json
-from trimtab.apis.openai.responses.replies import ResponseObject
-from trimtab.apis.openai.responses.tools import CUSTOM_ARGUMENT, flat_name
-from trimtab.apis.openai.routes import RefusalPart, text_of
-from trimtab.apis.store import Store
-from trimtab.core.messages import checked_messages
-from trimtab.errors import RequestError, brief
-from trimtab.text.messages import Message
+from trimtab.apis.body import Json, OtherKind
+from trimtab.apis.history import History, flat_name
+from trimtab.apis.openai.responses.builtin_tools import BUILTIN_TOOLS
+from trimtab.apis.openai.responses.tools import ResponsesTool, ResponsesTools, ToolUpdate
+from trimtab.apis.openai.routes import RefusalPart
+from trimtab.core.content import Content, holds_text, payload_of
+from trimtab.core.messages import without_repeats
+from trimtab.errors import bad_field
+from trimtab.text.tools import TEXT_ARGUMENT
+
+_RESULTS = ("result", "results", "output", "outputs", "error", "tools")  # Where a hosted call has what came of it.
+_ORDINARY_STATES = (None, "completed")
 
 
 class ItemText(TypedDict, total=False):
@@ -24,6 +28,9 @@ class ItemText(TypedDict, total=False):
     logprobs: Any
     parsed: Any
     prompt_cache_breakpoint: Any
+
+
+Part: TypeAlias = ItemText | RefusalPart | OtherKind
 
 
 class ReasoningText(TypedDict, total=False):
@@ -39,7 +46,7 @@ class _AnyItem(TypedDict, total=False):
 class MessageItem(_AnyItem, total=False):
     type: Literal["message"]
     role: Required[Literal["system", "developer", "user", "assistant", "tool"]]
-    content: Required[str | list[ItemText | RefusalPart]]
+    content: Required[str | list[Part]]
     phase: Any
 
 
@@ -66,7 +73,34 @@ class OutputItem(_AnyItem, total=False):
     call_id: str
     name: str
     namespace: str
-    output: Required[str | list[ItemText]]
+    output: Required[str | list[Part]]
+    caller: Any
+
+
+class ToolsItem(_AnyItem, total=False):
+    type: Required[Literal["additional_tools", "tool_search_output"]]
+    tools: Required[list[ResponsesTool]]
+    role: Any
+    call_id: str
+    execution: Any
+
+
+class ReasoningOptions(TypedDict, total=False):
+    effort: str
+    context: Any  # Which past reasoning is shown is the chat template's to say.
+
+
+class TextOptions(TypedDict, total=False):
+    format: Json
+
+
+class UpdateItem(_AnyItem, total=False):
+    """Its settings stand in for the request's own."""
+
+    type: Required[Literal["configuration_update"]]
+    reasoning: ReasoningOptions
+    text: TextOptions
+    tools: ToolUpdate
 
 
 class ItemReference(TypedDict):
@@ -74,85 +108,101 @@ class ItemReference(TypedDict):
     id: Required[str]
 
 
-Item: TypeAlias = MessageItem | ReasoningItem | CallItem | OutputItem | ItemReference | Json
+Item: TypeAlias = MessageItem | ReasoningItem | CallItem | OutputItem | ToolsItem | UpdateItem | ItemReference | Json
 
 
-def keep(store: Store, response: ResponseObject, conversation: Sequence[Json]) -> bool:
-    """Each response holds its whole conversation, so that it outlives those before it."""
-    kept = store.put(response["id"], {"response": response, "conversation": [*conversation, *response["output"]]})
-    for item in response["output"] if kept else ():
-        store.put(item["id"], {"item": item})
-    return kept
+class ItemReader:
+    """Reads items into `history`, and the tools among them into `tools`."""
+
+    def __init__(self, tools: ResponsesTools) -> None:
+        self.history = History()
+        self.effort: str | None = None
+        self.format: Json | None = None
+        self._tools = tools
+
+    def read(self, item: Json, where: str) -> None:
+        history = self.history
+        match item.get("type", "message"):
+            case "message":
+                self._say(item["role"], Content().add(item["content"], f"{where}.content"))
+            case "reasoning":
+                self._think(item)
+            case "function_call":
+                history.call(item.get("call_id"), _name(item), item.get("arguments"))
+            case "custom_tool_call":
+                history.call(item.get("call_id"), _name(item), {TEXT_ARGUMENT: item.get("input", "")})
+            case "function_call_output" | "custom_tool_call_output":
+                content = Content().add(item["output"], f"{where}.output")
+                history.answer(item.get("call_id"), content, _name(item) if "name" in item else None)
+            case "additional_tools":
+                for index, tool in enumerate(item["tools"]):
+                    self._tools.add(tool, f"{where}.tools[{index}]")
+            case "tool_search_output":
+                found = [self._tools.found(tool, f"{where}.tools[{index}]") for index, tool in enumerate(item["tools"])]
+                history.answer(item.get("call_id"), Content([text for texts in found for text in texts]))
+            case "configuration_update":
+                self.effort = item.get("reasoning", {}).get("effort", self.effort)
+                self.format = item.get("text", {}).get("format", self.format)
+                self._tools.update(item.get("tools", {}), f"{where}.tools")
+            case "current_time_reminder" | "reasoning_deadline":
+                self._say("developer", Content().add_record(payload_of(item), where))
+            case "compaction_trigger":
+                raise bad_field(f"{where}.type", item["type"], "is not supported: ask for a summary in a message")
+            case str(kind) if kind.endswith("_call_output") or kind in ("program_output", "mcp_approval_response"):
+                identity = item.get("call_id") or item.get("approval_request_id") or item.get("id")
+                history.answer(identity, _outcome(payload_of(item), item, where))
+            case str(kind) if _is_other_call(item, kind):
+                self._other_call(item, where)
+            case _:
+                history.leave_out(item, where)
+
+    def _say(self, role: str, content: Content) -> None:
+        """An assistant's text joins the reasoning or the calls before it."""
+        last = self.history.open
+        if role != "assistant" or (last and last.content.texts and not last.tool_calls):
+            self.history.close()
+        self.history.message(role).content.add(content, "")
+
+    def _think(self, item: Json) -> None:
+        """Some clients send back only the summary."""
+        last = self.history.open
+        if last and (last.content.texts or last.tool_calls):
+            self.history.close()
+        texts = ["\n\n".join(part["text"] for part in item.get(key, ())) for key in ("content", "summary")]
+        self.history.think(without_repeats(texts))
+
+    def _other_call(self, item: Json, where: str) -> None:
+        """To a built-in tool, or to a hosted one, whose item holds its result too."""
+        name = item["type"].removesuffix("_call")
+        arguments: Any = payload_of(item)
+        results = {key: arguments.pop(key) for key in _RESULTS if key in arguments}
+        if name in BUILTIN_TOOLS:
+            arguments = arguments.get(BUILTIN_TOOLS[name].arguments_key, {})
+        elif name == "mcp":
+            name = flat_name(str(arguments.get("name")), arguments.get("server_label"))
+            arguments = arguments.get("arguments", {})
+        elif name == "image_generation" and results.get("result"):
+            results["result"] = {"type": "image"}
+        identity = item.get("call_id") or item.get("id")
+        self.history.call(identity, name, arguments if isinstance(arguments, str) else json.dumps(arguments))
+        if results or not ("call_id" in item or name in (*BUILTIN_TOOLS, "mcp_approval_request")):
+            self.history.answer(identity, _outcome(results, item, where))
 
 
-def recall(store: Store | None, identity: str, part: str, where: str, status: int = 400) -> Any:
-    """One `part` of what `keep` stored. `where` is the field that named it."""
-    stored = store.get(identity) if store else None
-    if stored is not None and part in stored:
-        return stored[part]
-    if store is None:
-        why = "this server stores nothing (--no-store)"
-    else:
-        why = "responses are kept in memory, until a restart or until newer ones need the room (--limit-stored-bytes)"
-    advice = "Send the whole conversation as input, with store set to false"
-    code = "previous_response_not_found" if where == "previous_response_id" else "not_found"
-    raise RequestError(
-        f"{where}: {brief(identity)} was not found; {why}. {advice}", param=where, code=code, status=status
-    )
+def _name(item: Json) -> str:
+    return flat_name(item["name"], item.get("namespace"))
 
 
-def resolved(items: Sequence[Any], store: Store | None) -> list[Json]:
-    """With each reference replaced by its item."""
-    return [
-        recall(store, item["id"], "item", f"input[{index}].id") if item.get("type") == "item_reference" else item
-        for index, item in enumerate(items)
-    ]
+def _is_other_call(item: Json, kind: str) -> bool:
+    is_call = kind.endswith("_call") or kind in ("program", "mcp_list_tools", "mcp_approval_request")
+    return is_call and ("call_id" in item or holds_text(payload_of(item)))
 
 
-def messages_of(items: Sequence[Json], warnings: list[str]) -> list[Message]:
-    """An assistant's reasoning, text and calls are items of their own here, and one message in a chat."""
-    messages: list[Json] = []
-    skipped: set[str] = set()
-    for item in items:
-        message = _message(item)
-        if message is None:
-            skipped.add(str(item["type"]))
-        elif messages and _continues(messages[-1], message):
-            messages[-1]["content"] += message["content"]
-            messages[-1].setdefault("tool_calls", []).extend(message.get("tool_calls", ()))
-        else:
-            messages.append(message)
-    if skipped:
-        warnings.append(f"items of the type {brief(sorted(skipped))[1:-1]} were left out of the conversation")
-    if not messages:
-        raise RequestError("input must hold at least one message", param="input")
-    return checked_messages(messages)
-
-
-def _continues(last: Json, message: Json) -> bool:
-    if last["role"] != "assistant" or message["role"] != "assistant" or "reasoning_content" in message:
-        return False
-    only_reasons = not last["content"] and not last.get("tool_calls")
-    return only_reasons or "tool_calls" in message or bool(last.get("tool_calls"))
-
-
-def _message(item: Json) -> Json | None:
-    """None for what only a hosted tool leaves behind, such as a web search."""
-    match item.get("type", "message"):
-        case "message":
-            return {"role": item["role"], "content": text_of(item["content"])}
-        case "reasoning":  # Some clients send back only the summary.
-            parts = item.get("content") or item.get("summary", ())
-            return {"role": "assistant", "content": "", "reasoning_content": "".join(part["text"] for part in parts)}
-        case "function_call":
-            return _call(item, item.get("arguments"))
-        case "custom_tool_call":
-            return _call(item, {CUSTOM_ARGUMENT: item.get("input", "")})
-        case "function_call_output" | "custom_tool_call_output":
-            return {"role": "tool", "tool_call_id": item.get("call_id"), "content": text_of(item["output"])}
-    return None
-
-
-def _call(item: Json, arguments: object) -> Json:
-    function = {"name": flat_name(item["name"], item.get("namespace")), "arguments": arguments}
-    return {"role": "assistant", "content": "", "tool_calls": [{"id": item.get("call_id"), "function": function}]}
+def _outcome(results: Json, item: Json, where: str) -> Content:
+    """The status is shown if it is news, or all that there is."""
+    status = item.get("status")
+    if status not in _ORDINARY_STATES or not results:
+        results = {"status": status, **results}
+    if results.keys() == {"output"}:
+        return Content().add_record(results["output"], f"{where}.output")
+    return Content().add_record(results, where)

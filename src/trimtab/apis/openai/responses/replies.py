@@ -12,9 +12,22 @@ from typing import Any, cast
 from typing_extensions import TypedDict
 
 from trimtab.apis.body import Json
-from trimtab.apis.openai.responses.tools import Origin, custom_input
-from trimtab.apis.reply import Notes, Progress, Reply, ScoredToken, Traced, notes, scored_token, server_event, traces
-from trimtab.core.events import Choice, Delta, Result, Start, Token
+from trimtab.apis.openai.custom_tools import custom_input
+from trimtab.apis.openai.responses.builtin_tools import BUILTIN_TOOLS
+from trimtab.apis.openai.responses.tools import Origin
+from trimtab.apis.reply import (
+    Notes,
+    Progress,
+    Reply,
+    ScoredToken,
+    Traced,
+    arguments_of,
+    notes,
+    scored_token,
+    server_event,
+    traces,
+)
+from trimtab.core.events import Choice, Delta, Result, Start, Token, ToolCall
 
 # The request's fields that a response repeats, and what it says where one is absent.
 _REPEATED: Json = {
@@ -32,7 +45,9 @@ _KINDS = {
     "message": ("msg", "output_text"),
     "function_call": ("fc", "function_call_arguments"),
     "custom_tool_call": ("ctc", "custom_tool_call_input"),
+    **{f"{name}_call": ("tc", "") for name in BUILTIN_TOOLS},  # These come whole.
 }
+_CUT_SHORT = "a tool call was left out, since its arguments are incomplete"
 
 
 class ResponseUsage(TypedDict):
@@ -51,7 +66,7 @@ class ResponseObject(Notes, Traced, total=False):
     created_at: int
     model: str
     store: bool
-    error: None
+    error: Json | None
     temperature: float
     top_p: float
     max_output_tokens: int | None
@@ -93,6 +108,8 @@ class _Item:
 
     def json(self, status: str) -> Json:
         head = {"id": self.id, "type": self.kind, "status": status}
+        if not self.streams_as:
+            return head | self.call
         if self.call:
             return head | self.call | self.payload()
         content = [] if status == "in_progress" else [self.part()]
@@ -128,6 +145,7 @@ class ResponseReply(Reply):
         }
         self._items: dict[str | int, _Item] = {}  # Calls go by their index, and the others by their kind.
         self._sequence = count()
+        self._holds_calls = False  # From the first that must come whole, so that they keep their order.
         self._unreported: list[Token] = []  # Tokens without text of the message's go out with its next piece.
 
     def whole(self, results: Sequence[Result]) -> ResponseObject:
@@ -135,12 +153,13 @@ class ResponseReply(Reply):
         choice = results[0].choices[0]
         if choice.reasoning:
             self._add("reasoning").pieces.append(choice.reasoning)
-        if choice.text or not choice.tool_calls:
+        calls = self._returnable(choice)
+        if choice.text or not calls:
             message = self._add("message")
             message.pieces.append(choice.text)
             message.logprobs += _logprobs(start, choice.tokens)
-        for index, call in enumerate(choice.tool_calls):
-            self._add(index, call_id=call.id, name=call.name).pieces.append(call.arguments)
+        for index, call in calls.items():
+            self._add_call(index, call).pieces.append(call.arguments)
         return self._finished(start, choice)
 
     def opening(self, numbers: range, start: Start) -> Iterator[str]:
@@ -154,65 +173,91 @@ class ResponseReply(Reply):
         if delta.text:
             yield from self._extend("message", delta.text, **self._reports(progress.start))
         for piece in delta.calls:
-            if piece.index not in self._items:
-                yield from self._open(piece.index, call_id=piece.id, name=piece.name)
-            if piece.arguments:
+            if piece.id is not None and piece.name is not None:
+                self._holds_calls |= self._origin(piece.name).kind in BUILTIN_TOOLS
+                if not self._holds_calls:
+                    yield from self._announce(self._add_call(piece.index, ToolCall(piece.id, piece.name, "")))
+            if piece.arguments and piece.index in self._items:
                 yield from self._extend(piece.index, piece.arguments)
 
     def closing(self, number: int, start: Start, choice: Choice) -> Iterator[str]:
-        if "message" not in self._items and not choice.tool_calls:
-            yield from self._open("message")
+        calls = self._returnable(choice)
+        for index, call in calls.items():
+            if index not in self._items:
+                yield from self._announce(self._add_call(index, call))
+                yield from self._extend(index, call.arguments)
+        if "message" not in self._items and not calls:
+            yield from self._announce(self._add("message"))
         if "message" in self._items:
             if any((reports := self._reports(start)).values()):
                 yield from self._extend("message", "", **reports)
             self._items["message"].logprobs += _logprobs(start, choice.tokens)
         response = self._finished(start, choice)
         for item, done in zip(self._items.values(), response["output"], strict=True):
-            if item.is_custom:  # Its text is known only once its arguments are whole.
-                yield self._event(f"{item.streams_as}.delta", **item.place, delta=done["input"])
-            if item.call:
-                yield self._event(f"{item.streams_as}.done", **item.place, name=done["name"], **item.payload())
-            else:
-                [part] = done["content"]
-                yield self._event(f"{item.streams_as}.done", **item.place, text=part["text"], logprobs=item.logprobs)
-                yield self._event("content_part.done", **item.place, part=part)
+            yield from self._conclude(item, done)
             yield self._event("output_item.done", output_index=item.index, item=done)
         yield self._event(response["status"], response=response)
 
     def failed(self, error: Json) -> str:
-        """With `error` nested as well, which is what makes the official client raise."""
-        return server_event(
-            {**error["error"], "type": "error", "sequence_number": next(self._sequence), **error}, "error"
-        )
+        """Two events: the official client raises on the first, whose `error` is nested too; Codex reads the second."""
+        fault = error["error"]
+        first = server_event({**fault, "type": "error", "sequence_number": next(self._sequence), **error}, "error")
+        cause = {"code": fault["code"] or "server_error", "message": fault["message"]}
+        response = self._response(self._starts[0], "failed", []) | {"error": cause, "store": False}
+        return first + self._event("failed", response=response)
+
+    def _conclude(self, item: _Item, done: Json) -> Iterator[str]:
+        if item.is_custom:  # Its text is known only once its arguments are whole.
+            yield self._event(f"{item.streams_as}.delta", **item.place, delta=done["input"])
+        if not item.call:
+            [part] = done["content"]
+            yield self._event(f"{item.streams_as}.done", **item.place, text=part["text"], logprobs=item.logprobs)
+            yield self._event("content_part.done", **item.place, part=part)
+        elif item.streams_as:
+            yield self._event(f"{item.streams_as}.done", **item.place, name=done["name"], **item.payload())
+
+    def _origin(self, name: str) -> Origin:
+        return self._origins.get(name, Origin(name))
+
+    def _returnable(self, choice: Choice) -> dict[int, ToolCall]:
+        """By their index. A built-in tool's arguments are an object, and a client would run half a command."""
+        return {
+            index: call
+            for index, call in enumerate(choice.tool_calls)
+            if self._origin(call.name).kind not in BUILTIN_TOOLS or arguments_of(call) is not None
+        }
 
     def _reports(self, start: Start) -> Json:
         tokens = self._unreported
         self._unreported = []
         return {"logprobs": _logprobs(start, tokens), **traces(tokens)}
 
-    def _add(self, key: str | int, **call: Any) -> _Item:
-        kind = str(key)
-        if call:
-            origin = self._origins.get(call["name"], Origin(call["name"]))
-            kind = "custom_tool_call" if origin.is_custom else "function_call"
-            call["name"] = origin.name
-            if origin.namespace:
-                call["namespace"] = origin.namespace
-        self._items[key] = _Item(kind, len(self._items), call)
-        return self._items[key]
+    def _add(self, kind: str) -> _Item:
+        self._items[kind] = _Item(kind, len(self._items))
+        return self._items[kind]
 
-    def _open(self, key: str | int, **call: object) -> Iterator[str]:
-        item = self._add(key, **call)
+    def _add_call(self, index: int, call: ToolCall) -> _Item:
+        origin = self._origin(call.name)
+        fields: Json
+        if origin.kind in BUILTIN_TOOLS:
+            fields = BUILTIN_TOOLS[origin.kind].item_fields(arguments_of(call) or {})
+        else:
+            fields = {"name": origin.name, **({"namespace": origin.namespace} if origin.namespace else {})}
+        kind = "custom_tool_call" if origin.kind == "custom" else f"{origin.kind}_call"
+        self._items[index] = _Item(kind, len(self._items), {"call_id": call.id, **fields})
+        return self._items[index]
+
+    def _announce(self, item: _Item) -> Iterator[str]:
         yield self._event("output_item.added", output_index=item.index, item=item.json("in_progress"))
         if not item.call:
             yield self._event("content_part.added", **item.place, part=item.part())
 
     def _extend(self, key: str | int, text: str, **more: object) -> Iterator[str]:
         if key not in self._items:
-            yield from self._open(key)
+            yield from self._announce(self._add(str(key)))
         item = self._items[key]
         item.pieces.append(text)
-        if not item.is_custom:
+        if item.streams_as and not item.is_custom:
             yield self._event(f"{item.streams_as}.delta", **item.place, delta=text, **more)
 
     def _event(self, name: str, /, **fields: object) -> str:
@@ -242,8 +287,10 @@ class ResponseReply(Reply):
             "output_tokens_details": {"reasoning_tokens": finish.reasoning_tokens},
             "total_tokens": start.prompt_tokens + finish.tokens,
         }
-        output = [*(item.json("completed") for item in earlier), last.json(status)]
+        output = [*(item.json("completed") for item in earlier), last.json(status if last.streams_as else "completed")]
         response = self._response(start, status, output) | {"usage": usage}
+        if len(self._returnable(choice)) < len(choice.tool_calls):
+            response.setdefault("warnings", []).append(_CUT_SHORT)
         if self._keep and not self._keep(response):
             response["store"] = False
             response.setdefault("warnings", []).append("the conversation is too large to store (--limit-stored-bytes)")

@@ -7,19 +7,19 @@ from typing import Any, Literal, NamedTuple, Required, TypeAlias
 
 from typing_extensions import TypedDict
 
-from trimtab.apis.body import Body, Json
-from trimtab.apis.openai.routes import FunctionName, OtherTool, ToolMode
-from trimtab.apis.tools import OfferedTools
-from trimtab.errors import bad_field
+from trimtab.apis.body import Body, Json, OtherKind
+from trimtab.apis.history import flat_name
+from trimtab.apis.openai.chat_tools import FunctionName, ToolMode
+from trimtab.apis.openai.custom_tools import InputGrammar, custom_parameters
+from trimtab.apis.openai.responses.builtin_tools import BUILTIN_TOOLS, runs_on_client
+from trimtab.apis.tools import OfferedTools, described
 from trimtab.text.tools import Toolset
-
-CUSTOM_ARGUMENT = "input"  # The one parameter of the function that stands for a custom tool.
 
 
 class _AnyTool(TypedDict, total=False):
     name: Required[str]
     description: str
-    defer_loading: Any  # There is no tool search, so every tool is shown from the start.
+    defer_loading: bool
     allowed_callers: Any
 
 
@@ -27,13 +27,11 @@ class FlatFunction(_AnyTool, total=False):
     type: Required[Literal["function"]]
     parameters: Json
     strict: bool
-    output_schema: Any
+    output_schema: Json
 
 
-class InputFormat(TypedDict, total=False):
+class InputFormat(InputGrammar, total=False):
     type: Required[Literal["text", "grammar"]]
-    syntax: Literal["lark", "regex"]
-    definition: str
 
 
 class CustomTool(_AnyTool, total=False):
@@ -52,6 +50,7 @@ class ChosenTool(TypedDict, total=False):
     type: str
     name: str
     namespace: str
+    server_label: str
     function: FunctionName  # As a chat has it.
 
 
@@ -61,8 +60,19 @@ class AllowedSet(TypedDict, total=False):
     tools: Required[list[ChosenTool]]
 
 
-ResponsesTool: TypeAlias = FlatFunction | CustomTool | Namespace | OtherTool
+ResponsesTool: TypeAlias = FlatFunction | CustomTool | Namespace | OtherKind
 ResponsesChoice: TypeAlias = ToolMode | AllowedSet | ChosenTool
+
+
+class ToolEntry(TypedDict, total=False):
+    definition: ResponsesTool
+    reference: ChosenTool
+
+
+class ToolUpdate(TypedDict, total=False):
+    replace: list[ToolEntry]
+    add: list[ToolEntry]
+    remove: list[ChosenTool]
 
 
 class Origin(NamedTuple):
@@ -70,21 +80,7 @@ class Origin(NamedTuple):
 
     name: str
     namespace: str | None = None
-    is_custom: bool = False
-
-
-def flat_name(name: str, namespace: str | None) -> str:
-    return f"{namespace.rstrip('_')}__{name}" if namespace else name
-
-
-def custom_input(arguments: str) -> str:
-    """The text of a call to a custom tool: as much as there is, if the call was cut short."""
-    from pydantic_core import from_json  # Here, so that commands start without it.
-
-    try:
-        return str(from_json(arguments, allow_partial="trailing-strings").get(CUSTOM_ARGUMENT, ""))
-    except (ValueError, AttributeError):
-        return arguments
+    kind: str = "function"
 
 
 def flattened(tools: object) -> object:
@@ -97,52 +93,95 @@ def flattened(tools: object) -> object:
     return list(map(flat, tools)) if isinstance(tools, list) else tools
 
 
-def read_tools(
-    body: Body, tools: Sequence[Any], choice: Any, parallel: bool | None
-) -> tuple[Toolset | None, dict[str, Origin]]:
-    """The functions to offer, and the origin of each by its name."""
-    offered = OfferedTools(body)
-    origins = {}
+class ResponsesTools:
+    """The request's own tools, and those that its items add, find and remove. `origins` go by the model's names."""
 
-    def offer(place: str, tool: Json, namespace: Json) -> None:
-        origin = Origin(tool["name"], namespace.get("name"), tool["type"] == "custom")
-        name = flat_name(origin.name, origin.namespace)
-        if name in origins:
-            raise bad_field(f"{place}.name", origin.name, "two tools have the same name")
-        origins[name] = origin
-        function = _as_function(tool, place, body) if origin.is_custom else tool
-        description = "\n".join(filter(None, (namespace.get("description"), function.get("description"))))
-        shown = {key: function.get(key) for key in ("parameters", "strict")}
-        offered.add(place, {"name": name, "description": description or None, **shown})
+    def __init__(self, body: Body, tools: Sequence[Any]) -> None:
+        self.origins: dict[str, Origin] = {}
+        self._warnings = body.warnings
+        self._offered = OfferedTools(body)
+        for index, tool in enumerate(tools):
+            for place, function, deferred in self._functions(tool, f"tools[{index}]"):
+                self._offered.add(place, function, deferred=deferred)
 
-    for index, tool in enumerate(tools):
+    def add(self, tool: Json, where: str) -> None:
+        for place, function, deferred in self._functions(tool, where):
+            self._offered.update(place, function, deferred=deferred)
+
+    def found(self, tool: Json, where: str) -> list[str]:
+        """The texts that stand for it in the result of a search."""
+        texts = []
+        for place, function, _ in self._functions(tool, where):
+            self._offered.update(place, function, deferred=True)
+            texts.append(self._offered.introduce(function["name"]))
+        return texts
+
+    def update(self, update: Json, where: str) -> None:
+        if "replace" in update:
+            self._offered.withdraw(self.origins)
+        for chosen in update.get("remove", ()):
+            self._offered.withdraw(self._names_in(chosen))
+        for key in ("replace", "add"):
+            for index, entry in enumerate(update.get(key, ())):
+                if "definition" in entry:
+                    self.add(entry["definition"], f"{where}.{key}[{index}].definition")
+                else:
+                    self._offered.restore(self._names_in(entry.get("reference", {})))
+
+    def toolset(self, choice: Any, parallel: bool | None) -> Toolset | None:
+        if isinstance(choice, dict) and "tools" in choice:
+            self._offered.keep_only([name for chosen in choice["tools"] for name in self._names_in(chosen)])
+            choice = choice.get("mode")
+        elif isinstance(choice, dict):
+            choice = {"type": choice.get("type"), "name": _name_in(choice)}
+        return self._offered.toolset(choice, parallel)
+
+    def _names_in(self, chosen: Json) -> list[str]:
+        if chosen.get("type") == "namespace":
+            return [name for name, origin in self.origins.items() if origin.namespace == chosen.get("name")]
+        return [_name_in(chosen)]
+
+    def _functions(self, tool: Json, where: str) -> list[tuple[str, Json, bool]]:
+        """Each with its place, and whether it is deferred."""
         if tool["type"] == "namespace":
-            for inner, member in enumerate(tool["tools"]):
-                offer(f"tools[{index}].tools[{inner}]", member, tool)
-        elif tool["type"] in ("function", "custom"):
-            offer(f"tools[{index}]", tool, {})
-        else:
-            offered.skip(tool["type"])
-    if isinstance(choice, dict) and "tools" in choice:
-        offered.keep_only(list(map(_name_in, choice["tools"])))
-        choice = choice.get("mode")
-    elif isinstance(choice, dict):
-        choice = choice | {"name": _name_in(choice)}
-    return offered.toolset(choice, parallel), origins
+            members = enumerate(tool["tools"])
+            return [self._function(member, f"{where}.tools[{index}]", tool) for index, member in members]
+        if tool["type"] in ("function", "custom"):
+            return [self._function(tool, where, {})]
+        if runs_on_client(tool):
+            return [self._function(_defined(tool), where, {})]
+        self._offered.skip(where, tool)
+        return []
+
+    def _function(self, tool: Json, where: str, namespace: Json) -> tuple[str, Json, bool]:
+        name = flat_name(tool["name"], namespace.get("name"))
+        self.origins[name] = Origin(tool["name"], namespace.get("name"), tool["type"])
+        parameters = tool.get("parameters")
+        if tool["type"] == "custom":
+            parameters = custom_parameters(tool.get("format", {}), where, self._warnings)
+        description = described(
+            namespace.get("description"), tool.get("description"), Returns=tool.get("output_schema")
+        )
+        function = {"name": name, "description": description, "parameters": parameters, "strict": tool.get("strict")}
+        return where, function, bool(tool.get("defer_loading") or namespace.get("defer_loading"))
+
+
+def _defined(tool: Json) -> Json:
+    """A built-in tool, with what a function has. A client's search may bring its own description and parameters."""
+    builtin = BUILTIN_TOOLS[tool["type"]]
+    environment = tool.get("environment")
+    skills = environment.get("skills") if isinstance(environment, dict) else None
+    return {
+        "type": tool["type"],
+        "name": tool["type"],
+        "description": described(tool.get("description") or builtin.description, Skills=skills),
+        "parameters": tool.get("parameters") or builtin.parameters,
+    }
 
 
 def _name_in(chosen: Json) -> str:
+    """A tool that has no name goes by its type."""
+    kind = chosen.get("type", "function")
+    if kind not in ("function", "custom"):
+        return str(kind)
     return flat_name(chosen.get("function", chosen).get("name", ""), chosen.get("namespace"))
-
-
-def _as_function(tool: Json, place: str, body: Body) -> Json:
-    form = tool.get("format", {})
-    text: Json = {"type": "string"}
-    if definition := form.get("definition"):
-        if form.get("syntax") == "regex":
-            text["pattern"] = f"^(?:{definition})$"
-        else:
-            text["description"] = f"Text that follows this Lark grammar:\n{definition}"
-            body.warnings.append(f"the Lark grammar in {place}.format is shown to the model, and not enforced")
-    parameters = {"type": "object", "properties": {CUSTOM_ARGUMENT: text}, "required": [CUSTOM_ARGUMENT]}
-    return {"description": tool.get("description"), "parameters": parameters}
