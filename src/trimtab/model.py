@@ -75,13 +75,15 @@ class Model:
         _log.info("%s runs on %s", name, self.runtime)
         info = engine.info
         tokenizer = engine.tokenizer
-        source = chat_template or info.chat_template
+        source = chat_template or info.chat_template or info.tool_template
+        tool_source = None if chat_template else info.tool_template
         self.infill_template = infill_template or detect_template(tokenizer, f"{name} {info.title}")
         if self.infill_template:
             _log.info("Infill template: %s (%s)", self.infill_template.name, "given" if infill_template else "detected")
         chat = None
         if source:
-            chat = ChatBuilder(ChatTemplate(source, tokenizer, info.template_tokens), chat_format, reasoning_markers)
+            template = ChatTemplate(source, tokenizer, info.template_tokens)
+            chat = ChatBuilder(template, chat_format, reasoning_markers, tool_source)
         self.planner = Planner(
             tokenizer,
             engine.context,
@@ -95,7 +97,7 @@ class Model:
         self.setup = engine_setup(info, self.runtime, engine.context) | {
             "repeatability": self.runtime.repeatability,
             "defaults": self.planner.defaults.to_dict(),
-            "chat_template": digest(source),
+            "chat_template": digest([source, tool_source] if tool_source else source),
             "chat_format": digest(repr(chat_format)),
             "infill_template": digest(repr(self.infill_template)),
             "reasoning_markers": list(reasoning_markers) if reasoning_markers else None,
