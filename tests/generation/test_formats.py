@@ -194,12 +194,12 @@ def test_a_model_without_a_format_is_held_to_the_schema_too(scripted, form):
     assert (result.text, calls_of(result)) == ("Done.", [("weather", {"city": "Oslo", "unit": "F"})])
 
 
-def test_under_auto_only_the_tool_that_cannot_be_enforced_is_warned_of(family):
+def test_under_auto_only_a_keyword_that_cannot_be_read_is_warned_of(family):
     tools = [
         *TOOLS,
         {"function": {"name": "odd", "parameters": {"$ref": "https://example.com/schema"}, "strict": True}},
     ]
-    with pytest.warns(TrimtabWarning, match="the arguments of odd are not enforced") as caught:
+    with pytest.warns(TrimtabWarning, match=r"in the tool odd, \$ref names .* so it is ignored") as caught:
         result = recite(
             family("glm"), "<tool_call>odd<arg_key>a</arg_key><arg_value>1</arg_value></tool_call>", tools=tools
         )

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from trimtab.constraints.grammar import GrammarError, Part, literal, schema_part
 from trimtab.errors import brief
 from trimtab.text.formats.description import PLACEHOLDER, ArgumentLayout, CallFormat
-from trimtab.text.formats.parameters import Schema, alternatives, is_bare_string, keywords_of, rerooted
+from trimtab.text.formats.parameters import Schema, alternatives, is_bare_string, json_openings, keywords_of, rerooted
 from trimtab.text.tokenizer import Tokenizer
 
 # The lexer takes the longest match and never goes back, so fixed text is matched a word or a sign at a time.
@@ -28,15 +28,17 @@ _DEEPEST = 4  # Values that nest further are written as JSON.
 class CallGrammarWriter:
     """The public methods return Lark expressions, and `parts` makes a grammar of some. They raise GrammarError."""
 
-    def __init__(self, schemas: Mapping[str, Schema], tokenizer: Tokenizer, *, parallel: bool) -> None:
+    def __init__(self, schemas: Mapping[str, Schema], tokenizer: Tokenizer, *, parallel: bool, lenient: bool) -> None:
         self._schemas = schemas
         self._tokenizer = tokenizer
         self._parallel = parallel
+        self._lenient = lenient
         self._rules: list[str] = []
         self._names: dict[str, str] = {}  # Of the rules made so far, by their text.
         self._schema_parts: dict[str, Part] = {}  # Likewise.
         self._parts: list[Part] = []
         self._arguments: dict[tuple[CallFormat, str], str] = {}
+        self._further_calls: dict[CallFormat, str] = {}
 
     def parts(self, branches: Iterable[str]) -> list[Part]:
         return [{"lark_grammar": "\n".join([f"start: {' | '.join(branches)}", *self._rules])}, *self._parts]
@@ -60,6 +62,10 @@ class CallGrammarWriter:
         arguments = self.json_arguments(name) if form.argument is None else self._arguments_of(form, name)
         return f"{arguments} {self._rest(form)}"
 
+    def call_to(self, form: CallFormat, name: str) -> str:
+        head = (form.open + form.head).replace("{name}", name)
+        return f"{self._fixed(head)} {self._arguments_of(form, name)} {self._rest(form)}"
+
     def json_arguments(self, name: str) -> str:
         return f'" "? {self._json(self._schemas[name], name)}'
 
@@ -80,7 +86,9 @@ class CallGrammarWriter:
         between = form.tail + form.separator
         if self._before_end_token(between) != between:
             return ending
-        return f"({self._call(form, between + form.head)})* {ending}"
+        if form not in self._further_calls:
+            self._further_calls[form] = self._rule([self._call(form, between + form.head)])
+        return f"{self._further_calls[form]}* {ending}"
 
     def _before_end_token(self, text: str) -> str:
         """The model draws its end token once the grammar is met, so none may stand in the grammar."""
@@ -142,13 +150,11 @@ class CallGrammarWriter:
 
         string_layout = ArgumentLayout.of(form.string_argument or form.argument)
         options = alternatives(schema, self._schemas[tool])
-        # The parser takes text that spells a list or an object for one, where the schema has either.
-        openings = "[{" if any(option.get("type") in ("array", "object") for option in options) else ""
         branches = []
         for option in options:
             is_untyped = not keywords_of(option)
             if is_bare_string(option) or is_untyped:
-                text = self._bare_string(option, string_layout.after_value, openings)
+                text = self._bare_string(option, string_layout.after_value, form.after_argument, json_openings(options))
                 branches.append(f"{heading(string_layout)} {text}")
             if not (is_bare_string(option) or is_untyped) or (is_untyped and form.string_argument):
                 own = string_layout if option.get("type") == "string" else layout
@@ -187,8 +193,8 @@ class CallGrammarWriter:
             return '("true" | "false" | "True" | "False")'
         return self._json(schema, tool)
 
-    def _bare_string(self, schema: Schema, closer: str, openings: str = "") -> str:
-        """Text that does not hold its closer, nor begin with one of `openings`; and then the closer."""
+    def _bare_string(self, schema: Schema, closer: str, following: Sequence[str] = (), openings: str = "") -> str:
+        """Text that does not begin with one of `openings`; and then the closer, which one of `following` follows."""
         least = schema.get("minLength", 0)
         most = schema.get("maxLength", "")
         body = f"/(?s:.{{{least},{most}}})/"
@@ -199,14 +205,14 @@ class CallGrammarWriter:
             body += f" & ({' | '.join(map(literal, values))})"
         elif openings:
             body += f" & ~(/\\s*/ ({' | '.join(map(literal, openings))}) {_ANY_TEXT})"
-        body += f" & ~({_ANY_TEXT} {literal(closer.strip())} {_ANY_TEXT})"
+        body += f" & ~({_closed_early(closer, following)})"
 
         # The closer is in the same terminal, as far as its first control token: nothing else could end the text.
         spelt = self._tokenizer.special_pattern.split(closer, maxsplit=1)[0]
-        ending = literal(spelt) if spelt else ""
-        if spelt.startswith("\n") and not (least or "enum" in schema):
-            ending = f'"\\n"? {literal(spelt[1:]) if spelt[1:] else ""}'
-        terminal = self._define("TEXT", f"({body}) {ending}")
+        text = f"({body}) {literal(spelt) if spelt else ''}"
+        if spelt.startswith("\n") and spelt[1:] and not (least or "enum" in schema):
+            text += f" | {literal(spelt[1:])}"  # An empty value need not have a line of its own.
+        terminal = self._define("TEXT", text)
         return f"{terminal} {self._fixed(closer.removeprefix(spelt))}"
 
     def _json(self, schema: Schema, tool: str, *, by_argument: bool = False) -> str:
@@ -218,7 +224,10 @@ class CallGrammarWriter:
             schema = {**rerooted(schema, "#/$defs/tool"), "$defs": {"tool": rerooted(nested, "#/$defs/tool")}}
         text = json.dumps(schema)
         if text not in self._schema_parts:
-            self._schema_parts[text] = {**schema_part(schema, tool), "name": f"json{len(self._parts)}"}
+            self._schema_parts[text] = {
+                **schema_part(schema, tool, lenient=self._lenient),
+                "name": f"json{len(self._parts)}",
+            }
             self._parts.append(self._schema_parts[text])
         part = self._schema_parts[text]
         if is_whole and tool not in part["whole"]:
@@ -247,6 +256,20 @@ class CallGrammarWriter:
             self._names[expression] = f"{kind}{len(self._rules)}"
             self._rules.append(f"{self._names[expression]}: {expression}")
         return self._names[expression]
+
+
+def _closed_early(closer: str, following: Sequence[str]) -> str:
+    """The texts in which the parser or the lexer would take a tag for the closer, and so no value may be.
+
+    A closer that begins a line in the format counts only there. The lexer goes by the one character after it.
+    """
+    tag = closer.strip()
+    before = f'({_ANY_TEXT} "\\n")?' if closer.startswith("\n") else _ANY_TEXT
+    if not (following and all(text.strip() for text in following)):
+        return f"{before} {literal(tag)} {_ANY_TEXT}"
+    texts = [closer.partition(tag)[2] + text for text in following]
+    starts = {literal(text[0]) for text in texts} | {f"/\\s*/ {literal(text.lstrip()[0])}" for text in texts}
+    return f"{before} {literal(tag)} (/\\s*/ | ({' | '.join(sorted(starts))}) {_ANY_TEXT})"
 
 
 def _why_not_listed(form: CallFormat, schema: Schema, *, checked: bool = False) -> str:

@@ -25,13 +25,15 @@ class TooComplexError(GrammarError):
     """Compiling it would stall or crash the process."""
 
 
-def schema_part(schema: Mapping[str, Any], tool: str | None = None) -> Part:
+def schema_part(schema: Mapping[str, Any], tool: str | None = None, *, lenient: bool = False) -> Part:
     """For the answer, or for some or all of a tool's arguments.
 
     Only a part's "whole" schemas are checked: that of the answer (None), and those of the tools that are named there.
     "by_argument" is set if the grammar also writes those arguments one by one, and so follows the schema more loosely.
+    If it is `lenient`, a keyword that cannot be read is left out, with a warning.
     """
-    return {"json_schema": schema, "tool": tool, "whole": [] if tool else [None], "by_argument": False}
+    whole = [] if tool else [None]
+    return {"json_schema": schema, "tool": tool, "whole": whole, "by_argument": False, "lenient": lenient}
 
 
 def parts_of(knobs: Knobs) -> list[Part]:

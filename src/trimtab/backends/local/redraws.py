@@ -54,7 +54,7 @@ class _HeldToken:
 class SchemaGuard:
     """Holds back the tokens of a value until it has passed. It keeps banned phrases out too, since it owns the rewinds.
 
-    `written` are the reply's tokens so far, which `writer` has had.
+    `written` are the tokens that `writer` has had, since the reply began or a call was dropped.
     """
 
     def __init__(self, plan: Plan, watchlist: Watchlist, sampler: Sampler, writer: Writer, written: list[int]) -> None:
@@ -108,6 +108,8 @@ class SchemaGuard:
     def _new_watcher(self) -> ReplyWatcher:
         """One that has read all the text so far, in the same pieces as before."""
         parser = self._plan.new_parser()
+        if parser and not self._before:  # It begins after a call that was dropped.
+            parser.in_reasoning = False
         watcher = ReplyWatcher(self._watchlist, parser, self._before)
         if parser and self._plan.constrained:
             parser.may_reason = False

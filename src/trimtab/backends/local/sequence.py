@@ -54,6 +54,7 @@ class Sequence:
         self._forced: list[int] = []  # The tokens that come next, whatever the logits say.
         self._phase = _Phase.UNDECIDED
         self._reasoning_start = 0  # How many tokens it took to open the reasoning.
+        self._dropped = 0  # How many tokens come up to the end of a call that was dropped.
         self._guard: PhraseGuard | SchemaGuard | None = None
         self._sampler: Sampler | None = None
 
@@ -154,7 +155,7 @@ class Sequence:
             least = knobs.min_output_tokens + self.writer.reasoning_count
             knobs = knobs.replace(min_output_tokens=least, max_output_tokens=None)
         self._phase = phase
-        self.writer.begin_answer()
+        self.writer.begin_answer(enforces_calls=phase is not _Phase.ANSWER)
         self._begin_sampler(knobs, self.plan.tables, grammar, self.plan.phrases)
 
     def _begin_sampler(
@@ -173,7 +174,7 @@ class Sequence:
             remember=partial(plan.snapshots.keep, plan.request.caller) if plan.snapshots else None,
         )
         if grammar and grammar.watchlist:
-            self._guard = SchemaGuard(plan, grammar.watchlist, self._sampler, self.writer, self.tokens)
+            self._guard = SchemaGuard(plan, grammar.watchlist, self._sampler, self.writer, self.tokens[self._dropped :])
         else:
             self._begin_guard(phrases)
 
@@ -212,8 +213,16 @@ class Sequence:
         unread = self.writer.partial_character + self._text_of(self.tokens[len(self.tokens) - held :])
         if entry := calls.enter(opening, unread):
             grammar, ends_reply = entry
-            self._release(everything=True)
-            self._begin_answer(grammar, _Phase.CALLS if ends_reply else _Phase.ARGUMENTS)
+            if ends_reply or not self.plan.constrained:  # No free text may follow under a constraint.
+                self._release(everything=True)
+                self._begin_answer(grammar, _Phase.CALLS if ends_reply else _Phase.ARGUMENTS)
+
+    def _call_again(self) -> None:
+        """Drop the held call, of which the client has seen nothing, and have it written anew under the grammar."""
+        assert self.plan.optional_calls is not None
+        name = self.writer.drop_held_call()
+        self._dropped = len(self.tokens)
+        self._begin_answer(self.plan.optional_calls.call_to(name), _Phase.CALLS)
 
     def _text_of(self, tokens: list[int]) -> bytes:
         return b"".join(self.writer.visible(tokens))
@@ -221,6 +230,12 @@ class Sequence:
     # Drawing.
 
     def _draw(self, logits: Logits) -> None:
+        if self.writer.holds_call and (self.writer.call_failed or int(logits.argmax()) in self._ending_tokens()):
+            self._release(everything=True)
+            if self.writer.holds_call:  # Those tokens may have completed it.
+                self._call_again()
+        if self.writer.finished:
+            return
         if self._phase is _Phase.UNDECIDED:
             self._draw_undecided(logits)
         elif self._phase is _Phase.REASONING and self._must_close(logits):
@@ -228,7 +243,7 @@ class Sequence:
         elif self._phase is _Phase.GAP:
             self._draw_in_gap(logits)
         else:
-            self._draw_next(logits, self._held_back() if self.plan.taken_back else ())
+            self._draw_next(logits, self._held_back())
 
     def _draw_undecided(self, logits: Logits) -> None:
         """The model reasons if it draws the opening marker. Its first draw that strays is made again, as the answer."""
@@ -290,10 +305,12 @@ class Sequence:
         self._force(())
 
     def _held_back(self) -> list[int]:
-        """The sampler counts the tokens that heal a prompt towards the minimum length, but they are not output."""
-        knobs = self.plan.knobs
-        if self.writer.count + (self._guard.held if self._guard else 0) >= knobs.min_output_tokens:
-            return []
+        """Nothing may end a call half-way. And the sampler takes the tokens that heal a prompt for output."""
+        count = self.writer.count + (self._guard.held if self._guard else 0)
+        is_too_short = self.plan.taken_back and count < self.plan.knobs.min_output_tokens
+        return self._ending_tokens() if is_too_short or self.writer.holds_call else []
+
+    def _ending_tokens(self) -> list[int]:
         return [*filter(self.writer.is_end, self.plan.end_tokens), *self.plan.tables.stop_tokens]
 
     def _budget_is_spent(self) -> bool:
@@ -394,6 +411,10 @@ class Sequence:
         if self._phase is _Phase.ARGUMENTS and self._sampler.finished:
             self._release(everything=True)
             self._begin_answer(None)
-        if self._sampler.finished or self._room() <= 0:
+        if self._sampler.finished:
             self._release(everything=True)
-            self.writer.finish("constraint" if self._sampler.finished else "length")
+        if self._sampler.finished and not self.writer.call_failed:
+            self.writer.finish("constraint")
+        elif self._room() <= 0:
+            self._release(everything=True)
+            self.writer.finish("length")

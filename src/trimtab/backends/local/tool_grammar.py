@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from trimtab.constraints.calls import CallGrammarWriter
 from trimtab.constraints.grammar import Grammar, GrammarError, Part, compile_parts, literal
+from trimtab.constraints.schemas.watching import Watchlist
 from trimtab.errors import RequestError
 from trimtab.text.formats.description import CallFormat, ChatFormat
 from trimtab.text.formats.known import PLAIN
@@ -18,6 +20,7 @@ from trimtab.text.tools import Toolset, arguments_schema
 
 _ANY_ARGUMENTS = {"type": "object"}
 _CACHED_TOOLSETS = 16
+_AGAIN = -1  # In a label, in place of the form that the model has opened.
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,13 @@ class OptionalCalls:
     grammar: Grammar
     forms: tuple[CallFormat, ...]  # The model's own.
     names: tuple[str, ...]
-    warnings: tuple[str, ...]
+    warnings: tuple[str, ...] = ()
+
+    def call_to(self, name: str) -> Grammar:
+        """The grammar of a whole call to this tool in the model's own form, and of the rest of the reply."""
+        grammar = _after_text(self.grammar, _label(_AGAIN, self.names.index(name)).encode())
+        assert grammar is not None
+        return grammar
 
     def enter(self, opening: CallOpening, pending: bytes) -> tuple[Grammar, bool] | None:
         """The grammar from here on, and whether the reply ends with it; or None if this can be no valid call.
@@ -54,13 +63,14 @@ class CallCompiler:
 
     def __init__(self, chat_format: ChatFormat, tokenizer: Tokenizer) -> None:
         self._format = chat_format
+        self._own = (*chat_format.calls, PLAIN)[0]
         self._tokenizer = tokenizer
         self._recent: dict[str, OptionalCalls] = {}  # An agent sends the same tools with every turn.
 
     def required(self, toolset: Toolset, seconds: int, *, otherwise: Sequence[Part] = (), header: str = "") -> Grammar:
         """Calls in the model's own form; or, given the parts of another constraint, either those or that."""
         schemas = {name: arguments_schema(name, function) for name, function in toolset.functions.items()}
-        own = (*self._format.calls, PLAIN)[0]
+        own = self._own
         # A schema that cannot be written argument by argument can still be enforced as JSON.
         for form in (own,) if own.argument is None else (own, PLAIN):
             writer = self._writer(toolset, schemas)
@@ -79,7 +89,7 @@ class CallCompiler:
         return self._compile(writer.parts([writer.answer(header, parts)]), seconds)
 
     def optional(self, toolset: Toolset, seconds: int) -> OptionalCalls:
-        """A tool whose schema cannot be enforced takes any arguments, and earns a warning."""
+        """No tool's schema is refused: where the grammar cannot enforce one, it takes any object, which is checked."""
         key = json.dumps([toolset.functions, toolset.parallel, seconds])
         calls = self._recent.pop(key, None) or self._compile_optional(toolset, seconds)
         self._recent = dict([*self._recent.copy().items(), (key, calls)][-_CACHED_TOOLSETS:])
@@ -87,41 +97,55 @@ class CallCompiler:
 
     def _compile_optional(self, toolset: Toolset, seconds: int) -> OptionalCalls:
         schemas: dict[str, Schema] = {}
-        faults: dict[str, Exception] = {}
+        warnings = []
         for name, function in toolset.functions.items():
             try:
                 schemas[name] = arguments_schema(name, function)
             except RequestError as error:
-                schemas[name] = _ANY_ARGUMENTS
-                faults[name] = GrammarError(str(error).removeprefix("tools: "))
+                schemas[name] = {**function["parameters"], **_ANY_ARGUMENTS}
+                warnings.append(f"{error}, so their type is ignored")
         try:
             grammar = self._compile_entries(toolset, schemas, seconds)
         except GrammarError:
-            faults |= self._faults_among(toolset, schemas, seconds)
             try:
-                grammar = self._compile_entries(toolset, schemas | dict.fromkeys(faults, _ANY_ARGUMENTS), seconds)
-            except GrammarError as error:  # They are too much only together.
-                faults = dict.fromkeys(schemas, error)
-                grammar = self._compile_entries(toolset, dict.fromkeys(schemas, _ANY_ARGUMENTS), seconds)
-        warnings = tuple(f"the arguments of {name} are not enforced: {fault}" for name, fault in faults.items())
-        return OptionalCalls(grammar, self._format.calls, tuple(schemas), warnings)
+                grammar = self._compile_checked(toolset, schemas, self._refused(toolset, schemas, seconds), seconds)
+            except GrammarError:  # They are too much only together.
+                grammar = self._compile_checked(toolset, schemas, list(schemas), seconds)
+        grammar = replace(grammar, warnings=(*warnings, *grammar.warnings))
+        return OptionalCalls(grammar, self._format.calls, tuple(schemas))
 
-    def _faults_among(self, toolset: Toolset, schemas: Mapping[str, Schema], seconds: int) -> dict[str, Exception]:
+    def _refused(self, toolset: Toolset, schemas: Mapping[str, Schema], seconds: int) -> list[str]:
         """Found by halving, since an agent may bring a hundred tools and each attempt starts a process."""
         try:
             self._compile_entries(toolset, schemas, seconds)
-        except GrammarError as error:
+        except GrammarError:
             if len(schemas) == 1:
-                return dict.fromkeys(schemas, error)
+                return list(schemas)
             items = list(schemas.items())
             first = dict(items[: len(items) // 2])
             second = dict(items[len(items) // 2 :])
-            return self._faults_among(toolset, first, seconds) | self._faults_among(toolset, second, seconds)
-        return {}
+            return self._refused(toolset, first, seconds) + self._refused(toolset, second, seconds)
+        return []
+
+    def _compile_checked(
+        self, toolset: Toolset, schemas: Mapping[str, Schema], checked: list[str], seconds: int
+    ) -> Grammar:
+        """The schemas of the `checked` tools are left wholly to the watchlist."""
+        from trimtab.constraints.schemas.enforcing import checks_alone  # Its libraries would slow every start.
+
+        grammar = self._compile_entries(toolset, {**schemas, **dict.fromkeys(checked, _ANY_ARGUMENTS)}, seconds)
+        checks = dict(grammar.watchlist.tools) if grammar.watchlist else {}
+        warnings = list(grammar.warnings)
+        for name in checked:
+            with suppress(RecursionError):  # Then the final check fails any call to it.
+                checks[name], more = checks_alone(schemas[name], name)
+                warnings += more
+        return replace(grammar, watchlist=Watchlist(None, checks), warnings=tuple(warnings))
 
     def _compile_entries(self, toolset: Toolset, schemas: Mapping[str, Schema], seconds: int) -> Grammar:
-        writer = self._writer(toolset, schemas)
+        writer = self._writer(toolset, schemas, lenient=True)
         entries = {_label(None, tool): writer.json_arguments(name) for tool, name in enumerate(schemas)}
+        entries |= {_label(_AGAIN, tool): writer.call_to(self._own, name) for tool, name in enumerate(schemas)}
         openers = set()
         for index, form in enumerate(self._format.calls):
             if not form.opener:
@@ -131,8 +155,8 @@ class CallCompiler:
                 entries[_label(index, None)] = writer.after_opener(form)
         return self._compile(writer.parts([f"{literal(label)} {rest}" for label, rest in entries.items()]), seconds)
 
-    def _writer(self, toolset: Toolset, schemas: Mapping[str, Schema]) -> CallGrammarWriter:
-        return CallGrammarWriter(schemas, self._tokenizer, parallel=toolset.parallel)
+    def _writer(self, toolset: Toolset, schemas: Mapping[str, Schema], *, lenient: bool = False) -> CallGrammarWriter:
+        return CallGrammarWriter(schemas, self._tokenizer, parallel=toolset.parallel, lenient=lenient)
 
     def _compile(self, parts: list[Part], seconds: int) -> Grammar:
         grammar = compile_parts(parts, self._tokenizer, seconds=seconds, takes_back=True)

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import codecs
 from collections.abc import Sequence
+from functools import partial
 
 from trimtab.backends.local.plan import Plan
 from trimtab.constraints.acceptor import Acceptor
+from trimtab.constraints.final_check import call_fault
 from trimtab.core.events import Cause, Event, Token
 from trimtab.core.output import OutputPipeline, needs_acceptor
 from trimtab.core.request import Chat
+from trimtab.errors import SamplingError
 from trimtab.sampling.sampler import Draw
 from trimtab.text.replies.calls import CallOpening
 from trimtab.text.tokenizer import Tokenizer
@@ -44,7 +47,12 @@ class Writer:
             acceptor = Acceptor(plan.answer_grammar)
             acceptor.advance(healed)
         self._parser = plan.new_parser()
-        self._output = OutputPipeline(index, plan.request, plan.knobs, parser=self._parser, acceptor=acceptor)
+        self._calls = self._parser.calls if self._parser else None
+        if self._calls and plan.tools and plan.optional_calls:
+            self._calls.fault_of = partial(call_fault, plan.tools)
+        self._output = OutputPipeline(
+            index, plan.request, plan.knobs, tools=plan.tools, parser=self._parser, acceptor=acceptor
+        )
 
         # SentencePiece spells a turn's first word with a space that is not part of the message.
         starts_turn = isinstance(plan.request.prompt, Chat) and not plan.request.prompt.continue_final
@@ -68,6 +76,15 @@ class Writer:
         return self._output.in_reasoning
 
     @property
+    def holds_call(self) -> bool:
+        """Whether the model is writing a call that no grammar enforces."""
+        return self._calls is not None and bool(self._calls.held) and not self._calls.enforced
+
+    @property
+    def call_failed(self) -> bool:
+        return self._calls is not None and self._calls.failed
+
+    @property
     def partial_character(self) -> bytes:
         return self._decoder.getstate()[0]
 
@@ -86,14 +103,24 @@ class Writer:
             hidden = max(hidden - len(piece), 0)
         return texts
 
-    def begin_answer(self) -> None:
+    def begin_answer(self, *, enforces_calls: bool) -> None:
         """What a constraint dictates from here on is the answer, whatever it looks like."""
+        if self._calls:
+            self._calls.enforced = enforces_calls
         if self._parser and self._plan.constrained:
             self._parser.may_reason = False
             self._decoder.reset()  # Part of a character that came with the closing marker.
 
     def take_call_opening(self) -> CallOpening | None:
         return self._parser.take_opening() if self._parser else None
+
+    def drop_held_call(self) -> str:
+        """Returns the name of its tool."""
+        assert self._parser and self._calls
+        name = self._calls.held[0].name or ""
+        self._parser.drop_held_call()
+        self._decoder.reset()
+        return name
 
     def write(self, draw: Draw, *, silent: bool = False) -> None:
         """A `silent` token is counted and reported, but adds no text."""
@@ -135,6 +162,8 @@ class Writer:
 
     def _collect(self, last_token: Token | None = None) -> None:
         if self._output.cause:
+            if fault := self._output.fault():
+                raise SamplingError(f"the reply cannot be finished: {fault}")
             self._output.finish(last_token)
             self.finished = True
         self.events += self._output.take()

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterable
+from functools import cache
 
-from trimtab.constraints.schemas.reading import Node, Schema
-from trimtab.constraints.schemas.rewriting import Rewriter
+from trimtab.constraints.schemas.patterns import Pattern
+from trimtab.constraints.schemas.reading import Document, Node, Schema
 from trimtab.constraints.schemas.shapes import Shape, schema_of_item, schemas_of_property
 from trimtab.constraints.schemas.validation import Validator
 
@@ -15,14 +17,13 @@ _UNIONS = ("anyOf", "oneOf")
 
 
 class Checks:
-    """Shared by all the outputs of one schema. Raises SchemaError."""
+    """Shared by all the outputs of one schema. `checked` are the nodes that have a keyword which the grammar lacks."""
 
-    def __init__(self, rewriter: Rewriter, label: str) -> None:
+    def __init__(self, document: Document, checked: Iterable[Node], label: str) -> None:
         self.label = label
-        rewriter.compile_patterns()
-        self._document = rewriter.document
-        self._pattern = rewriter.pattern
-        self._checked = set(rewriter.unenforced)
+        self._document = document
+        self._pattern = cache(Pattern)
+        self._checked = set(checked)
         self._leading = self._leading_to(self._checked)
         self._kinds: dict[Schema, frozenset[str]] = {}  # Of each branch of a union that leads to a check.
         for node in self._leading:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -59,6 +60,15 @@ def compile_with_schemas(parts: list[Part], attempt: Callable[[list[Part]], LLMa
     watchlist = _watchlist(list(schemas.values())) if unenforced else None
     warnings = [warning for schema in schemas.values() for warning in schema.warnings]
     return Compiled(matcher, rewritten, watchlist, unenforced, tuple(warnings[:_MOST_WARNINGS]))
+
+
+def checks_alone(schema: Mapping[str, Any], tool: str) -> tuple[Checks, list[str]]:
+    """For a tool whose grammar takes any object: checks of its whole schema, and warnings. Raises RecursionError."""
+    from trimtab.constraints.schemas.checks import Checks
+
+    document = read(schema, math.inf, lenient=True)
+    label = _label_of(tool)
+    return Checks(document, document.nodes[:1], label), [f"in {label}, {warning}" for warning in document.skipped]
 
 
 def _concede(schemas: list[_Schema], refusal: GrammarError, attempt: Callable[[list[Part]], LLMatcher]) -> None:
@@ -123,7 +133,7 @@ class _Schema:
         self._by_argument: bool = part["by_argument"]
         self._concessions: set[Concession] = set()
         with self.named_in_errors():
-            self._document = read(part["json_schema"], deadline)
+            self._document = read(part["json_schema"], deadline, lenient=part["lenient"])
             self._rewrite()
 
     def _rewrite(self) -> None:
@@ -161,7 +171,8 @@ class _Schema:
 
     @property
     def warnings(self) -> list[str]:
-        return [self._labelled(warning) for warning in self.rewriter.warnings] if self.whole else []
+        warnings = [*self._document.skipped, *self.rewriter.warnings]
+        return [self._labelled(warning) for warning in warnings] if self.whole else []
 
     @property
     def unenforced(self) -> str | None:
@@ -172,7 +183,8 @@ class _Schema:
         from trimtab.constraints.schemas.checks import Checks  # Few schemas need the validator, which is slow to load.
 
         with self.named_in_errors():
-            return Checks(self.rewriter, _label_of(tool))
+            self.rewriter.compile_patterns()
+            return Checks(self._document, self.rewriter.unenforced, _label_of(tool))
 
     @contextmanager
     def named_in_errors(self) -> Iterator[None]:

@@ -43,7 +43,8 @@ KEYWORDS_OF_TYPE = {
     },
 }
 _KEYWORDS = {"type", "enum", "$ref", *_HOLD_ONE, *_HOLD_LIST}.union(*KEYWORDS_OF_TYPE.values())
-_UNSUPPORTED = ("$dynamicRef", "$recursiveRef", "disallow")
+_DYNAMIC_REFERENCES = ("$dynamicRef", "$recursiveRef")
+_UNSUPPORTED = (*_DYNAMIC_REFERENCES, "disallow")
 
 
 class SchemaError(ValueError):
@@ -126,7 +127,7 @@ class _Reader:
         except SchemaError as error:
             if not self._lenient:
                 raise
-            self._skipped.append(str(error))
+            self._skipped.append(f"{error}, so it is ignored")
 
     def _schema(self, given: Any, path: str, resolver: Any) -> Schema:
         if isinstance(given, bool):
@@ -143,6 +144,9 @@ class _Reader:
         node.path = path
         self._nodes.append(node)
         keywords = _modernised(given)
+        for keyword in _DYNAMIC_REFERENCES:
+            if self._lenient and keyword in keywords and "$ref" not in keywords:
+                keywords["$ref"] = keywords.pop(keyword)  # They differ only in a schema that embeds others.
         if "type" in keywords:
             with self._skipping_faults():
                 node["type"] = _types(keywords.pop("type"), node.place_of("type"))

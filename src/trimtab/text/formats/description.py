@@ -101,6 +101,12 @@ class CallFormat(_Description):
         start = (self.open + self.head).lstrip()
         return not self.opener and start[0] in "{[" and not MARKER.match(start)
 
+    @cached_property
+    def after_argument(self) -> tuple[str, ...]:
+        """Each text that may follow an argument: the start of another, or the end of the call."""
+        layouts = map(ArgumentLayout.of, filter(None, (self.argument, self.string_argument)))
+        return (*(self.argument_separator + layout.before_key for layout in layouts), self.tail)
+
     @property
     def texts(self) -> list[str]:
         optional = (self.separator, self.argument, self.string_argument, self.quote)

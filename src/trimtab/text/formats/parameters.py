@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 Schema: TypeAlias = Mapping[str, Any]
@@ -59,6 +59,11 @@ def is_bare_string(schema: Schema) -> bool:
         and isinstance(schema.get("enum", []), list)
         and all(type(length) is int and length >= 0 for length in lengths)
     )
+
+
+def json_openings(options: Sequence[Schema]) -> str:
+    """The characters that no bare string may begin with, since the schema also has a list or an object here."""
+    return "[{" if any(option.get("type") in ("array", "object") for option in options) else ""
 
 
 def _split(schema: Schema, root: Schema) -> list[object] | None:

@@ -33,6 +33,11 @@ class CallOpening:
 
 
 class CallReader:
+    """Given `fault_of`, it streams a call only while that is `enforced` by a grammar. Any other is `held` until whole.
+
+    If that one is malformed or has a fault, it has `failed`, and nothing more is read.
+    """
+
     def __init__(
         self, cursor: TextCursor, chat_format: ChatFormat, toolset: Toolset, emit: Callable[[CallDelta], None]
     ) -> None:
@@ -40,6 +45,10 @@ class CallReader:
         self.cut_short = False  # A call has begun and is not complete.
         self.done = False  # The one call allowed is complete.
         self.opening: CallOpening | None = None  # Until someone takes it.
+        self.fault_of: Callable[[str, str], str | None] | None = None  # Of a tool's name and its arguments.
+        self.enforced = False
+        self.held: list[CallDelta] = []
+        self.failed = False
         self.forms = forms_read(chat_format)
         self._own_forms = chat_format.calls
         self._cursor = cursor
@@ -62,6 +71,12 @@ class CallReader:
                 cursor.position = start
         self.cut_short = self.cut_short or (yield from self._ends_in_head(forms))
         return False
+
+    def drop_held(self) -> None:
+        self.held.clear()
+        self.count -= 1
+        self.cut_short = self.failed = False
+        self.opening = None
 
     def _note_opener(self) -> Parsing[None]:
         start = self._cursor.position
@@ -137,7 +152,7 @@ class CallReader:
         else:
             schema = self._functions[name].get("parameters", {})
             complete = yield from ArgumentReader(cursor, form, schema, self._add_arguments).read()
-        self._end(complete=complete)
+        yield from self._end(complete=complete)
         if complete and form.before_wrapper is not None:
             yield from read_object(cursor, depth=1)  # It may have further keys, such as an id.
         cursor.commit()
@@ -173,14 +188,14 @@ class CallReader:
                 if (yield from cursor.take(f'{{"{key}"')):
                     cursor.position = wrapper_start
                     yield from read_object(cursor)
-                    if self._accept_whole(cursor.text[wrapper_start : cursor.position], form):
+                    if (yield from self._accept_whole(cursor.text[wrapper_start : cursor.position], form)):
                         cursor.commit()
                         return True
                     break
         cursor.position = start
         return False
 
-    def _accept_whole(self, source: str, form: CallFormat) -> bool:
+    def _accept_whole(self, source: str, form: CallFormat) -> Parsing[bool]:
         try:
             call = json.loads(source)
             # Without a marker, an object that merely has a name is no call.
@@ -195,20 +210,36 @@ class CallReader:
             return False
         self._begin(name)
         self._add_arguments(text)
-        self._end(complete=True)
+        yield from self._end(complete=True)
         return True
 
     def _begin(self, name: str) -> None:
         # Nine letters and digits, since Mistral's templates refuse any other id.
         call_id = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
-        self._emit(CallDelta(self.count, "", call_id, name))
+        self._add(CallDelta(self.count, "", call_id, name))
         self.count += 1
         self.cut_short = True
 
     def _add_arguments(self, text: str) -> None:
         if text:
-            self._emit(CallDelta(self.count - 1, text))
+            self._add(CallDelta(self.count - 1, text))
 
-    def _end(self, *, complete: bool) -> None:
+    def _add(self, piece: CallDelta) -> None:
+        self.held.append(piece)
+        if self.enforced or self.fault_of is None:
+            self._release()
+
+    def _release(self) -> None:
+        for piece in self.held:
+            self._emit(piece)
+        self.held.clear()
+
+    def _end(self, *, complete: bool) -> Parsing[None]:
+        if self.held and self.fault_of and not self._cursor.ended:
+            name = self.held[0].name or ""
+            self.failed = not complete or bool(self.fault_of(name, "".join(piece.arguments for piece in self.held)))
+        while self.failed:
+            yield
+        self._release()
         self.cut_short = not complete
         self.done = not (complete and self._parallel)

@@ -28,7 +28,8 @@ ReplyPart: TypeAlias = ReasoningPart | AnswerText | CallDelta
 class ReplyParser:
     """Feed text in, and get back its parts. Whatever turns out to be neither markup nor a call is the answer.
 
-    `constrained` is whether a grammar dictates the answer, which is then passed on with its blanks.
+    `constrained` is whether a grammar dictates the answer, which is then passed on whole: with its blanks, and with
+    whatever in it looks like markup or a call.
     """
 
     def __init__(
@@ -45,16 +46,16 @@ class ReplyParser:
         self._constrained = constrained
         self._cursor = TextCursor()
         self._parts: list[ReplyPart] = []
-        self._calls = CallReader(self._cursor, chat_format, toolset, self._parts.append) if toolset else None
+        self.calls = CallReader(self._cursor, chat_format, toolset, self._parts.append) if toolset else None
         self._cut_off = False
 
         # A model may call a tool without closing its reasoning first.
         own_forms = chat_format.calls if toolset and not constrained else ()
         self._openers = [form.opener for form in own_forms if MARKER.fullmatch(form.opener)]
-        forms = self._calls.forms if self._calls else ()
+        forms = self.calls.forms if self.calls else ()
         leads = [*chat_format.all_markup, *(form.open + form.head for form in forms if not form.starts_reply)]
         first_characters = "".join({re.escape(lead.lstrip()[0]) for lead in leads})
-        self._ordinary = re.compile(f"[^{first_characters}]*" if leads else "(?s).*")
+        self._ordinary = re.compile(f"[^{first_characters}]*" if leads and not constrained else "(?s).*")
         self._parsing = self._read()
 
     @property
@@ -64,25 +65,33 @@ class ReplyParser:
 
     @property
     def call_cut_short(self) -> bool:
-        return self._calls is not None and self._calls.cut_short
+        return self.calls is not None and self.calls.cut_short
 
     @property
     def done(self) -> bool:
         """Whether nothing more can belong to the reply, as after the one call that is allowed."""
-        return self._calls is not None and self._calls.done
+        return self.calls is not None and self.calls.done
 
     def take_opening(self) -> CallOpening | None:
         """The call that has opened since this was last asked."""
-        if self._calls is None:
+        if self.calls is None:
             return None
-        opening = self._calls.opening
-        self._calls.opening = None
+        opening = self.calls.opening
+        self.calls.opening = None
         return opening
+
+    def drop_held_call(self) -> None:
+        """Forget it, and whatever has come after it. The next text is read as the start of an answer."""
+        assert self.calls is not None
+        self.calls.drop_held()
+        self._cursor.position = len(self._cursor.text)
+        self._cursor.commit()
+        self._parsing = self._read()
 
     def feed(self, text: str) -> list[ReplyPart]:
         self._cursor.text += text
-        if self._calls and self._calls.opening:
-            self._calls.opening.written += text
+        if self.calls and self.calls.opening:
+            self.calls.opening.written += text
         next(self._parsing, None)
         parts = self._parts.copy()
         self._parts.clear()
@@ -133,7 +142,7 @@ class ReplyParser:
         return False
 
     def _take_calls(self, *, at_start: bool) -> Parsing[bool]:
-        return self._calls is not None and (yield from self._calls.read(at_start=at_start))
+        return self.calls is not None and (yield from self.calls.read(at_start=at_start))
 
     def _take_header(self, header: str) -> Parsing[bool]:
         if (yield from self._cursor.take(header)):
