@@ -23,6 +23,7 @@ _REFUSED = {
     ),
     **dict.fromkeys(("logprobs", "logprobs_mode"), "cannot be reported by generate; pass it output_logits=True"),
     **dict.fromkeys(("include_stop", "skip_special_tokens"), "concerns text, and generate returns token ids"),
+    "template_date": "concerns the prompt, which is rendered before generate",
     "stop": "cannot be cut from token ids; pass stop_strings to generate",
 }
 _NEED_OPTIONS = ("max_output_tokens", "n", "stop_token_ids", "ignore_eos")

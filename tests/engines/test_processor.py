@@ -86,6 +86,7 @@ def test_a_row_that_the_callers_criterion_ends_leaves_the_others_alone(pair):
 
 def test_knobs_that_need_the_loop_are_refused_by_name(pair):
     knobs = {"stop": "x", "banned_phrases": ["y"], "logprobs": 0, "token_healing": True, "talker_top_k": 3}
+    knobs["template_date"] = "2025-01-31"
     with pytest.raises(KnobError) as caught:
         KnobsProcessor(Knobs(**knobs), *pair)
     assert {fault.key for fault in caught.value.faults} == set(knobs)

@@ -29,6 +29,7 @@ def params_with(knobs=None, **fields):
     defaults = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "seed": None, "n": 1}
     defaults |= {"repetition_penalty": 1.0, "frequency_penalty": 0.0, "presence_penalty": 0.0}
     defaults |= {"logit_bias": None, "allowed_token_ids": None, "routed_experts_prompt_start": 0}
+    defaults |= {"stop_token_ids": [], "__post_init__": object}
     return SimpleNamespace(**defaults | {"extra_args": None if knobs is None else {"trimtab": knobs}} | fields)
 
 

@@ -1,15 +1,18 @@
 """The plug-in in a stand-in for vLLM, on the host and on the device. `make test-vllm` runs it in the real one."""
 
 import json
+import math
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from tests.gpu.conftest import DEVICE, INTERPRETED, needs_gpu, quiet_interpreter  # noqa: F401
 from tests.vllm.engine import CLOSE, END, OPEN, PLAIN, THINKING, TOKENIZER, Engine, Request, logits_after, params_with
-from trimtab import KnobError, Knobs, RequestError, Sampler
+from trimtab import KnobError, Knobs, RequestError, Sampler, Tokenizer
 from trimtab.sampling import gpu
-from trimtab.vllm import admission, wire
+from trimtab.vllm import admission, failures, wire
 
 PROMPT = [4, 5, 6, 4, 5, 7, 8, 4, 5, 9, 10]
 ON_DEVICE = {"top_p": 0.8, "repetition_penalty": 1.5, "presence_penalty": 1, "no_repeat_ngram_size": 2}
@@ -81,6 +84,32 @@ def test_a_row_with_no_token_left_ends_its_request_and_not_the_engine(engine_of)
     assert engine_of(PLAIN).generate([Request(params_with(knobs), [4])], 1) == [[END]]
 
 
+def test_a_row_of_nan_fails_its_request_and_no_other(engine_of, monkeypatch):
+    spare = len(TOKENIZER) - 1
+    broken = [*PROMPT, 4]
+    monkeypatch.setattr(
+        "tests.vllm.engine.logits_after", lambda text: logits_after(text) * (text[:12] != broken or math.nan)
+    )
+    knobs = Knobs(seed=1, logit_bias={spare: 50}, banned_tokens=[4])
+    requests = [Request(params_with(knobs, stop_token_ids=[5]), prompt) for prompt in (broken, PROMPT)]
+    outputs = engine_of(replace(PLAIN, spare_token=spare)).generate(requests, 1)
+    assert outputs == [[spare], alone(Knobs(seed=1, banned_tokens=[4, spare]), 1)]
+    assert requests[0].params.stop_token_ids == [5, spare]
+
+    ended = [SimpleNamespace(finish_reason="stop", stop_reason=reason) for reason in (spare, 5, None, "end")]
+    process_outputs = failures.reporting_failures(lambda _, outputs, when: outputs, {spare}, "error")
+    assert [output.finish_reason for output in process_outputs(None, ended, 0)] == ["error", "stop", "stop", "stop"]
+
+
+def test_the_token_that_tells_of_a_failure_is_one_that_no_text_needs():
+    def spare(*pieces):
+        tokenizer = Tokenizer([b"<end>", b"<odd>", b"<turn>", *pieces], list, end_tokens=[0], special=[0, 1, 2])
+        return failures.spare_token(tokenizer, "<turn>{{ message }}")
+
+    assert (spare(b"\xff", b"a"), spare(b"\xc3", b""), spare(b"a")) == (3, 4, 1)
+    assert failures.spare_token(TOKENIZER, "") is None
+
+
 def test_ids_without_a_logit_in_the_prompt_are_passed_over(engine_of):
     knobs = Knobs(seed=1, repetition_penalty=2, no_repeat_ngram_size=1)
     [output] = engine_of(PLAIN).generate([Request(params_with(knobs), [4, 2**30, 5])], 2)
@@ -120,6 +149,7 @@ def test_vllms_own_fields_count_once_and_below_the_knobs():
         ('{"banned_tokens": [16]}', "token 16 does not exist"),
         ('{"max_tokens": 5, "regex": "a"}', "set its structured_outputs.*set its max_tokens"),
         ('{"token_healing": true}', "token_healing=True: cannot be done"),
+        ('{"template_date": "2025-01-31"}', "template_date=.*cannot be done"),
         ('{"talker_top_k": 1}', "which this model lacks"),
         ('{"answer_max_tokens": 1}', "answer_max_tokens=1: cannot differ by stage"),
         ({"answer_dry_sequence_breakers": ["a" * 1025]}, "answer_dry_sequence_breakers.*at most 1024"),

@@ -44,6 +44,9 @@ def admit(params: Any, model: HostedModel) -> None:
         setattr(params, name, neutral)
     if params.n > 1 and knobs.seed is not None:
         params.seed = 0  # vLLM adds each choice's index to it, which is all that tells them apart in a worker.
+    if model.spare_token is not None:
+        params.stop_token_ids = list(dict.fromkeys([*(params.stop_token_ids or ()), model.spare_token]))
+        params.__post_init__()  # It derives the sets that vLLM's scheduler reads.
     if getattr(params, wire.GUARD_FIELD) == wire.GUARD_VALUE:
         setattr(params, wire.GUARD_FIELD, 0)
 

@@ -42,6 +42,9 @@ class DeviceSlots:
         jobs = torch.empty((rows, layout.JOB_WORDS.value), dtype=torch.int64, device=logits.device)
         batch = (ctx.expanded_idx_mapping, ctx.pos, ctx.expanded_local_pos, inputs)
         kernels.write_jobs[(rows,)](jobs, self._table, history, history.stride(0), *batch, closing, **launch.OPTIONS)
+        if self._model.spare_token is not None:
+            logits[:, self._model.spare_token].masked_fill_(jobs[:, layout.PROGRAM.value] != 0, -torch.inf)
         tokens = launch.draw(logits, jobs, edits=edits)
         grid = (rows, -(-vocab_size // kernels.BLOCK.value))
-        kernels.keep_only[grid](logits, logits.stride(0), vocab_size, tokens, self._model.end_token, **launch.OPTIONS)
+        failure = self._model.failure_token
+        kernels.keep_only[grid](logits, logits.stride(0), vocab_size, tokens, failure, **launch.OPTIONS)

@@ -52,6 +52,8 @@ class HostSlots:
             return
         self._catch_up([row for row in rows if not row.drafts])
         copied = logits[[row.number for row in rows]].cpu().numpy()
+        if self._model.spare_token is not None:
+            copied[:, self._model.spare_token] = -np.inf
         logits_of = dict(zip(rows, copied, strict=True))
         drawn: dict[int, int] = {}
         for drafts in range(max(row.drafts for row in rows) + 1):
@@ -94,7 +96,7 @@ class HostSlots:
         return sequence
 
     def _draw(self, sequences: Sequence[HostSequence], rows: Sequence[NDArray[np.float32]]) -> list[int]:
-        """An exception would stop the whole engine, so a row that fails gets the end token."""
+        """An exception would stop the whole engine, so a row that fails gets the failure token."""
         tokens: dict[HostSequence, int | None] = {}
         errors: list[SamplingError] = []
         plain = {}
@@ -113,12 +115,12 @@ class HostSlots:
             errors += error.errors.values()
         tokens.update(zip(plain, drawn, strict=True))
         for failure in errors:
-            _log.warning("A request is ended: %s", failure)
+            _log.warning("A request has failed: %s", failure)
         return [self._recorded(sequence, tokens.get(sequence)) for sequence in sequences]
 
     def _recorded(self, sequence: HostSequence, token: int | None) -> int:
         if token is None:
-            token = self._model.end_token
+            token = self._model.failure_token
             sequence.accept(token)
         else:
             sequence.record(token)

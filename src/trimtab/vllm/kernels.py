@@ -59,12 +59,12 @@ def write_jobs(
 
 @triton.jit
 def keep_only(
-    logits: tl.tensor, stride: tl.tensor, vocab_size: tl.tensor, tokens: tl.tensor, end_token: tl.tensor
+    logits: tl.tensor, stride: tl.tensor, vocab_size: tl.tensor, tokens: tl.tensor, failure: tl.tensor
 ) -> None:
-    """Mask all but each row's token, which leaves vLLM's sampler no choice. A row that failed gets the end token."""
+    """Mask all but each row's token, which leaves vLLM's sampler no choice. A row that failed gets `failure`."""
     row = tl.program_id(0).to(tl.int64)
     token = tl.load(tokens + row)
     if token != layout.SKIPPED:
         ids = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-        kept = ids == tl.where(token == layout.FAILED, end_token, token)
+        kept = ids == tl.where(token == layout.FAILED, failure, token)
         tl.store(logits + row * stride + ids, tl.where(kept, 0.0, -layout.INFINITY), ids < vocab_size)

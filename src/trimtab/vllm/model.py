@@ -20,6 +20,11 @@ class HostedModel:
     end_token: int
     tokenizer: Tokenizer | None = None
     markers: tuple[int, int] | None = None  # The tokens that open and close its reasoning.
+    spare_token: int | None = None  # It is never drawn, and so can tell the front end that a request has failed.
+
+    @property
+    def failure_token(self) -> int:
+        return self.end_token if self.spare_token is None else self.spare_token
 
     @property
     def stages(self) -> tuple[str, ...]:

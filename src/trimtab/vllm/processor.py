@@ -7,16 +7,22 @@ from typing import Any
 
 import torch
 from vllm.tokenizers import cached_tokenizer_from_config
+from vllm.v1.engine import FinishReason
+from vllm.v1.engine.output_processor import OutputProcessor
 from vllm.v1.worker.gpu.sample.logits_processor import LogitsProcessor
 
 from trimtab.errors import TrimtabError
 from trimtab.text.formats.derivation import reasoning_format
 from trimtab.text.tokenizer import Tokenizer
 from trimtab.vllm import admission
+from trimtab.vllm.failures import reporting_failures, spare_token
 from trimtab.vllm.model import HostedModel
 from trimtab.vllm.router import SlotRouter
 
 _MODELS: dict[str, HostedModel] = {}  # By vLLM's instance, of which a process may make several.
+_SPARE_TOKENS: set[int] = set()  # Theirs.
+
+OutputProcessor.process_outputs = reporting_failures(OutputProcessor.process_outputs, _SPARE_TOKENS, FinishReason.ERROR)
 
 
 class KnobsProcessor(LogitsProcessor):  # type: ignore[misc]
@@ -54,7 +60,9 @@ def _callers_config() -> Any:
 
 def _model_of(config: Any) -> HostedModel:
     if config.instance_id not in _MODELS:
-        _MODELS[config.instance_id] = _read_model(config)
+        model = _MODELS[config.instance_id] = _read_model(config)
+        if model.spare_token is not None:
+            _SPARE_TOKENS.add(model.spare_token)
     return _MODELS[config.instance_id]
 
 
@@ -63,10 +71,11 @@ def _read_model(config: Any) -> HostedModel:
     source = cached_tokenizer_from_config(config.model_config)
     end_token = getattr(source, "eos_token_id", None) or 0
     if not hasattr(source, "backend_tokenizer"):  # It has none, or one such as Mistral's own.
-        return HostedModel(vocab_size, end_token)
+        unknown = getattr(source, "unk_token_id", None)
+        return HostedModel(vocab_size, end_token, spare_token=None if unknown == end_token else unknown)
     tokenizer = Tokenizer.from_huggingface(source, vocab_size=vocab_size, end_tokens=[end_token])
     markers = _markers(config.reasoning_config, tokenizer, str(source.chat_template))
-    return HostedModel(vocab_size, end_token, tokenizer, markers)
+    return HostedModel(vocab_size, end_token, tokenizer, markers, spare_token(tokenizer, str(source.chat_template)))
 
 
 def _markers(reasoning: Any, tokenizer: Tokenizer, chat_template: str) -> tuple[int, int] | None:

@@ -30,6 +30,7 @@ VLLM_FIELDS = {
 }
 IMPOSSIBLE = {
     "token_healing": "vLLM does not let a plug-in change the prompt",
+    "template_date": "vLLM renders the chat template itself",
     "stop_at_suffix": "a plug-in does not see the suffix",
     "trace": "vLLM's replies have no place for it",
     "logprobs_mode": "vLLM reports the model's own log probabilities",
