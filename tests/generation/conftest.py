@@ -4,6 +4,7 @@ from contextlib import ExitStack
 import pytest
 
 from tests.scripted import scripted_model
+from tests.text.families import FAMILIES
 
 HI = [{"role": "user", "content": "Hi"}]
 
@@ -13,6 +14,17 @@ def scripted():
     """`scripted_model`, closed after the test, which also checks that its engine was driven lawfully."""
     with ExitStack() as stack:
         yield lambda *reply, **options: stack.enter_context(scripted_model(*reply, **options))
+
+
+@pytest.fixture
+def family(scripted):
+    def load(name, markers="control", more="", **options):
+        source = FAMILIES[name].template + more
+        return scripted(
+            None, chat_template=source, tokenizer=FAMILIES[name].tokenizer(markers), context=4096, **options
+        )
+
+    return load
 
 
 def together(model, *starts):

@@ -22,17 +22,6 @@ every_vocabulary = pytest.mark.parametrize("markers", ["control", "ordinary", "s
 THINKS = "{# <think> #}"
 
 
-@pytest.fixture
-def family(scripted):
-    def load(name, markers="control", more="", **options):
-        source = FAMILIES[name].template + more
-        return scripted(
-            None, chat_template=source, tokenizer=FAMILIES[name].tokenizer(markers), context=4096, **options
-        )
-
-    return load
-
-
 def recite(model, text, **options):
     """The reply of a model that wants to write just this text, and then to end."""
     script = [*model.tokenizer.encode(text, parse_special=True), model.tokenizer.end_tokens[-1]]

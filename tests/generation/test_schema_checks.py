@@ -125,6 +125,40 @@ def test_a_small_space_is_searched_to_its_end_against_any_bias(scripted, tempera
     assert sorted(json.loads(result.text)) == list(range(1, 13))
 
 
+DIGIT = {**INTEGER, "minimum": 0, "maximum": 9}
+SIX_DIGITS = {"type": "array", "items": DIGIT, "minItems": 6, "maxItems": 6}
+SEVENS = {"contains": {"const": 7}}
+RARE = {
+    "minContains": SIX_DIGITS | SEVENS | {"minContains": 3},
+    "all of them": SIX_DIGITS | SEVENS | {"minContains": 6},
+    "exactly": SIX_DIGITS | SEVENS | {"minContains": 3, "maxContains": 3},
+    "maxContains": SIX_DIGITS | {"contains": {"minimum": 2}, "minContains": 0, "maxContains": 1},
+    "words": {"type": "array", "items": STRING | {"maxLength": 6}, "contains": {"const": "needle"}, "minContains": 2},
+    "every digit": SIX_DIGITS | {"minItems": 10, "maxItems": 10, "uniqueItems": True},
+    "every letter": {**SET, "items": {"enum": list("abcdefghijklmnopqrstuvwxyz")}, "minItems": 26},
+    "a ranking": {**SET, "items": {**INTEGER, "minimum": 1, "maximum": 20}, "minItems": 20},
+    "both": SIX_DIGITS | {"uniqueItems": True, "contains": {"minimum": 7}, "minContains": 3},
+    "a back-reference": {**STRING, "pattern": r"^([a-z]{3})-\1$"},
+    "two of them": record("code", code={**STRING, "pattern": r"^([é\"a-c]{2,5})(\d\d)=\2\1!$"}),
+}
+
+
+@pytest.mark.parametrize("schema", RARE.values(), ids=RARE)
+@pytest.mark.parametrize("seeds", [2, pytest.param(40, marks=pytest.mark.sweep)])
+def test_a_value_that_chance_would_seldom_hit_on_is_always_found(scripted, schema, seeds):
+    model = scripted(None)
+    for reply in model.chat(HI, json_schema=schema, seed=0, n=seeds, logit_bias=closing(model)).choices:
+        assert reply.finish_reason == "stop"
+        judge(schema).validate(json.loads(reply.text))
+
+
+@pytest.mark.parametrize("name", ["minContains", "a back-reference"])
+def test_the_real_model_finds_them_too(smol, name):
+    for reply in smol.chat(HI, json_schema=RARE[name], seed=0, n=4, max_tokens=40).choices:
+        assert reply.finish_reason == "stop"
+        judge(RARE[name]).validate(json.loads(reply.text))
+
+
 def test_a_list_ends_when_no_new_item_is_left(scripted):
     schema = {**SET, "items": {"type": "boolean"}}
     result = wanting(scripted(), "[true, false, true, true]").chat(HI, json_schema=schema, temperature=0)

@@ -148,3 +148,12 @@ def test_reasoning_past_its_new_budget_is_not_redrawn():
         request = BASE | CHAT | {"reasoning_budget_tokens": 1}
         assert thinker.redraw(request, within).json()["token"] == "H"
         assert "at its budget" in thinker.redraw(request, past).json()["error"]["message"]
+
+
+def test_a_redraw_shows_the_models_own_probability_of_a_banned_phrase():
+    request = BASE | CHAT | {"banned_phrases": ["Hello"]}
+    with playground("Hello there") as greeter:
+        greeter.assert_redraws_exactly(request)
+        model, banned, *_ = greeter.redraw(request | {"top_k": 2}, greeter.traces(request)[0]).json()["steps"]
+        assert model["probabilities"][0] == pytest.approx(1)
+        assert (banned["name"], banned["probabilities"][0]) == ("banned_phrases", None)

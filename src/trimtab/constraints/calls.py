@@ -224,10 +224,9 @@ class CallGrammarWriter:
             schema = {**rerooted(schema, "#/$defs/tool"), "$defs": {"tool": rerooted(nested, "#/$defs/tool")}}
         text = json.dumps(schema)
         if text not in self._schema_parts:
-            self._schema_parts[text] = {
-                **schema_part(schema, tool, lenient=self._lenient),
-                "name": f"json{len(self._parts)}",
-            }
+            lenient = self._lenient and is_whole  # In a part, what cannot be read may be a reference to the rest.
+            part = schema_part(schema, tool, lenient=lenient)
+            self._schema_parts[text] = {**part, "name": f"json{len(self._parts)}"}
             self._parts.append(self._schema_parts[text])
         part = self._schema_parts[text]
         if is_whole and tool not in part["whole"]:

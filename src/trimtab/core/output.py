@@ -80,6 +80,7 @@ class OutputPipeline:
         self._events: list[Event] = []
         self._text = ""  # Of the answer, and in no event yet.
         self._waiting: deque[_WaitingToken] = deque()
+        self._unsettled_count = 0  # Tokens since the parser last held nothing.
         # Positions in the text that was written, in characters.
         self._received = 0
         self._passed_on = 0  # By the end markers.
@@ -101,6 +102,7 @@ class OutputPipeline:
     def count(self, tokens: int = 1, *, reasoning: bool = False) -> None:
         """Call it before `write`, also for tokens that have no text."""
         self.token_count += tokens
+        self._unsettled_count += tokens
         if reasoning or self.in_reasoning:
             self.reasoning_token_count += tokens
 
@@ -188,7 +190,11 @@ class OutputPipeline:
         was_reasoning = self._parser.in_reasoning
         self._route(self._parser.feed(text))
         if self._parser.in_reasoning and not was_reasoning:
-            self.reasoning_token_count = self.token_count  # The tokens of the opening marker belong to it.
+            self.reasoning_token_count += self._unsettled_count  # The tokens of the opening marker belong to it,
+        elif was_reasoning and not self._parser.in_reasoning and self._parser.call_ended_reasoning:
+            self.reasoning_token_count -= self._unsettled_count  # and those of a call's opener do not.
+        if (text and self._parser.settled == self._passed_on) or self._parser.in_reasoning != was_reasoning:
+            self._unsettled_count = 0
         if self.cause is None and self._parser.done:
             self._settled = self._received
             self.cause = "constraint"

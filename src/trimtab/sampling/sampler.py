@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import operator
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -20,6 +20,7 @@ from trimtab.knobs.steps import CUSTOM_STEPS
 from trimtab.sampling import native, noise
 from trimtab.sampling.breakers import BreakerTracker
 from trimtab.sampling.constraint import Constraint
+from trimtab.sampling.edits import Edit
 from trimtab.sampling.kernels import entries
 from trimtab.sampling.kernels.layout import DRAW, FILTERED, LOAD, NOT_RUN
 from trimtab.sampling.logprobs import Logprobs, logprobs_in, raw_logprobs
@@ -118,20 +119,20 @@ class Sampler:
                 return self._record(result)
         return self._record(self._run(row, self._step_count, DRAW)[0])
 
-    def draw(self, logits: Any, *, banned: Sequence[int] = (), penalties: Mapping[int, float] | None = None) -> Draw:
+    def draw(self, logits: Any, *, banned: Sequence[int] = (), edits: Sequence[Edit] = ()) -> Draw:
         """`sample`, with the log probabilities and trace that the knobs ask for.
 
-        `banned`, and `penalties` to subtract from some tokens' logits, are for this draw alone.
+        `banned` and `edits` are for this draw alone.
         """
         knobs = self.knobs
-        row = raw = native.as_row(logits, self.vocab_size)
-        if len(banned) or penalties:
-            row = raw.copy()
-            if penalties:
-                row[native.as_ids(penalties, self.vocab_size, "penalties")] -= list(penalties.values())
-            row[native.as_ids(banned, self.vocab_size, "banned")] = -np.inf
-        stages = self._stages(row) if knobs.trace else None
-        moment = self._remember_draw(row) if knobs.trace else ""
+        edits = list(filter(None, [Edit("banned", banned), *edits]))
+        rows = [native.as_row(logits, self.vocab_size)]
+        for edit in edits:
+            rows.append(edit.applied(rows[-1]))
+        raw = rows[0]
+        row = rows[-1]
+        stages = [*(self._survivors(earlier, 0) for earlier in rows[:-1]), *self._stages(row)] if knobs.trace else None
+        moment = self._remember_draw(raw, edits) if knobs.trace else ""
         if knobs.logprobs is not None and knobs.logprobs_mode == "processed":
             _, space, row = self._run(row, self._step_count, 0)
             token = self._record(entries.run(self._state.address, space.address, row, 0, 0, DRAW))
@@ -139,7 +140,26 @@ class Sampler:
         else:
             token = self.sample(row)
             logprobs = None if knobs.logprobs is None else raw_logprobs(raw, token, knobs.logprobs)
-        trace = replace(build_trace(self.steps, stages, knobs.trace, [token]), moment=moment) if stages else None
+        if stages is None:
+            return Draw(token, logprobs)
+        names = [*(edit.name for edit in edits), *self.steps]
+        return Draw(token, logprobs, replace(build_trace(names, stages, knobs.trace, [token]), moment=moment))
+
+    def force(self, token: int, logits: Logits) -> Draw:
+        """`accept`, with what the knobs ask to know. Where the steps left a choice, the trace ends with "forced"."""
+        knobs = self.knobs
+        logprobs = trace = None
+        if knobs.logprobs is not None:
+            certain = Logprobs(0.0, ((token, 0.0),)[: knobs.logprobs])
+            logprobs = raw_logprobs(logits, token, knobs.logprobs) if knobs.logprobs_mode == "raw" else certain
+        if knobs.trace:
+            names = list(self.steps)
+            stages = self._stages(logits)
+            if not np.array_equal(stages[-1][0], [token]):
+                names.append("forced")
+                stages.append((np.array([token]), np.ones(1)))
+            trace = replace(build_trace(names, stages, knobs.trace, [token]), moment=self._remember_draw(logits))
+        self.accept(token)
         return Draw(token, logprobs, trace)
 
     def redraw(self, snapshot: DrawSnapshot) -> Draw:
@@ -147,7 +167,7 @@ class Sampler:
         for token in snapshot.output.tolist():
             self.accept(token)
         self.feedback[:] += snapshot.drift
-        return self.draw(snapshot.logits)
+        return self.draw(snapshot.logits, edits=snapshot.edits)
 
     def probabilities(self, logits: Any) -> NDArray[np.float64]:
         """The distribution that the next draw would come from. Records nothing."""
@@ -218,14 +238,14 @@ class Sampler:
         """The masks and steps that are on, in the order in which they run."""
         return self._program.names
 
-    def _remember_draw(self, row: Logits) -> str:
+    def _remember_draw(self, row: Logits, edits: Sequence[Edit] = ()) -> str:
         if self._remember is None:
             return ""
         state = self._state
         prompt, inherited, output = np.split(state.history().copy(), [state.prompt_length, self._inherited])
         drift = self.feedback - state.arrays["feedback"][0]
         return self._remember(
-            DrawSnapshot(row.copy(), prompt, inherited, output, self._choice, self.knobs.stage, drift)
+            DrawSnapshot(row.copy(), prompt, inherited, output, self._choice, self.knobs.stage, drift, tuple(edits))
         )
 
     def _prepare(self) -> int:

@@ -31,7 +31,9 @@ class Trace:
     def cut_by(self, token: int) -> str | None:
         """The step that removed a candidate, or None if it survived."""
         index = self.tokens.index(token)
-        return next((step.name for step in self.steps if step.probabilities[index] is None), None)
+        if self.steps[-1].probabilities[index] is not None:  # A forced token may have been cut before.
+            return None
+        return next(step.name for step in self.steps if step.probabilities[index] is None)
 
 
 Survivors = tuple[NDArray[np.int64], NDArray[np.float64]]  # Ids in order, and their probabilities.

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate
 
 from trimtab.errors import SamplingError
+from trimtab.sampling.edits import Edit
 from trimtab.sampling.native import Logits
 from trimtab.sampling.sampler import Draw, Sampler
 from trimtab.text.piece_index import PieceIndex
@@ -38,7 +39,8 @@ class Phrases:
 class _Position:
     logits: Logits
     draw: Draw
-    banned: list[int]
+    edits: Sequence[Edit]  # The caller's.
+    banned: list[int] = field(default_factory=list)
     first_viable: list[int] | None = None  # What was banned when a draw first completed no phrase by itself.
     pinned: bool = False  # There is no other token to try.
 
@@ -62,10 +64,10 @@ class PhraseGuard:
     def held(self) -> int:
         return len(self._held)
 
-    def draw(self, logits: Logits, banned: Sequence[int]) -> tuple[int, int]:
+    def draw(self, logits: Logits, edits: Sequence[Edit]) -> tuple[int, int]:
         """Returns how many earlier tokens were taken back, and the token that follows those that are left."""
         before = len(self._held)
-        self._held.append(_Position(logits.copy(), self._sampler.draw(logits, banned=banned), list(banned)))
+        self._held.append(_Position(logits.copy(), self._sampler.draw(logits, edits=edits), edits))
         while True:
             text, ends = self._text()
             if (match := next(self._phrases.patterns.matches(text, ends[-2]), None)) is None:
@@ -109,9 +111,12 @@ class PhraseGuard:
         if len(banned) >= _ONE_BY_ONE:
             banned = list(self._phrases.completing(text_before).union(banned))
         try:
-            position.draw = self._sampler.draw(position.logits, banned=banned)
+            position.draw = self._draw_without(position, banned)
             position.banned = banned
         except SamplingError:  # Go back to an earlier token, so that a later one has to give way.
             banned = position.banned if position.first_viable is None else position.first_viable
-            position.draw = self._sampler.draw(position.logits, banned=banned)
+            position.draw = self._draw_without(position, banned)
             position.pinned = True
+
+    def _draw_without(self, position: _Position, banned: list[int]) -> Draw:
+        return self._sampler.draw(position.logits, edits=[*position.edits, Edit("banned_phrases", banned)])

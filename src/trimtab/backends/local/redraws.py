@@ -19,6 +19,7 @@ from trimtab.backends.local.reply_watcher import ReplyWatcher
 from trimtab.backends.local.writer import Writer
 from trimtab.constraints.schemas.watching import Violation, Watchlist
 from trimtab.errors import BadLogitsError, SamplingError
+from trimtab.sampling.edits import Edit
 from trimtab.sampling.native import Logits
 from trimtab.sampling.sampler import Draw, Sampler
 
@@ -27,8 +28,10 @@ _FREE_DRAWS = 512
 _DRAWS_PER_TOKEN = 8
 _FIRST_PENALTY = 4.0  # On a token's logit. It doubles with each failure, so that it soon outweighs any bias.
 _MOST_DOUBLINGS = 60
+_SUGGESTION_BONUS = 1000.0  # It outweighs the model and any bias, until that token too has failed several times.
 # After so many failures of one value, go one place further back. Past the last, go further at each failure.
 _WIDEN_AFTER = (4, 16, 24, 32)
+_REPAIR_EVERY = 4  # Failures of one value. The model has the other tries to itself.
 
 
 @dataclass
@@ -37,11 +40,19 @@ class _TriedPlace:
 
     banned: list[int] = field(default_factory=list)
     failures: Counter[int] = field(default_factory=Counter)
+    suggested: int | None = None  # The token that a repair has here.
     following: dict[int, _TriedPlace] = field(default_factory=dict)
 
     @property
-    def penalties(self) -> dict[int, float]:
-        return {token: _FIRST_PENALTY * 2 ** min(count - 1, _MOST_DOUBLINGS) for token, count in self.failures.items()}
+    def edit(self) -> Edit:
+        failures = self.failures.items()
+        penalties = {token: _FIRST_PENALTY * 2 ** min(count - 1, _MOST_DOUBLINGS) for token, count in failures}
+        if self.suggested is not None:
+            penalties[self.suggested] = penalties.get(self.suggested, 0) - _SUGGESTION_BONUS
+        return Edit("schema_checks", tuple(self.banned), penalties)
+
+    def after(self, token: int) -> _TriedPlace:
+        return self.following.setdefault(token, _TriedPlace())
 
 
 @dataclass
@@ -79,7 +90,7 @@ class SchemaGuard:
     def held(self) -> int:
         return len(self._held)
 
-    def draw(self, logits: Logits, banned: Sequence[int]) -> tuple[int, int | None]:
+    def draw(self, logits: Logits, edits: Sequence[Edit]) -> tuple[int, int | None]:
         """Returns how many earlier tokens were taken back, and the token that follows those that are left.
 
         After a failure the token is None: the caller evaluates the last token that is left again, and comes back.
@@ -88,11 +99,11 @@ class SchemaGuard:
         before = len(self._held)
         if self._first_logits is None:
             self._first_logits = logits.copy()  # No token of ours comes before it.
-        if (token := self._try(logits, banned)) is not None:
+        if (token := self._try(logits, edits)) is not None:
             return 0, token
         if self._texts:
             return before - len(self._held), None
-        while (token := self._try(self._first_logits, banned)) is None:
+        while (token := self._try(self._first_logits, edits)) is None:
             pass
         return before, token
 
@@ -132,24 +143,22 @@ class SchemaGuard:
         """Of the held token that has this byte of the reply, or else of the nearest."""
         return max(bisect_right(self._held, offset, key=lambda held: held.start) - 1, 0)
 
-    def _try(self, logits: Logits, banned: Sequence[int]) -> int | None:
+    def _try(self, logits: Logits, edits: Sequence[Edit]) -> int | None:
         """Draw a token and hold it; or take tokens back and return None."""
         self._draws += 1
         if self._draws > _FREE_DRAWS + _DRAWS_PER_TOKEN * self._longest:
             raise self._no_way()
         place = self._place
-        banned = [*banned, *place.banned]
-        if self._phrases:
-            banned += self._phrases.completing(self._recent_text(self._phrases))
+        phrase_ends = sorted(self._phrases.completing(self._recent_text(self._phrases))) if self._phrases else []
         try:
-            draw = self._sampler.draw(logits, banned=banned, penalties=place.penalties)
+            draw = self._sampler.draw(logits, edits=[*edits, Edit("banned_phrases", phrase_ends), place.edit])
         except SamplingError as error:
             if isinstance(error, BadLogitsError) or not (self._held or self._failures):
                 raise
             self._leave_dead_end()
             return None
         self._held.append(_HeldToken(place, draw, self._length))
-        self._place = place.following.setdefault(draw.token, _TriedPlace())
+        self._place = place.after(draw.token)
         is_end = self._writer.is_end(draw.token) or draw.token in self._plan.tables.stop_tokens
         text = b"" if is_end else self._writer.visible([held.draw.token for held in self._held])[-1]
         self._texts.append(text)
@@ -165,12 +174,29 @@ class SchemaGuard:
         earlier_failures = self._failures[violation.start]
         self._failures[violation.start] += 1
         reach = bisect_right(_WIDEN_AFTER, earlier_failures) + max(earlier_failures - _WIDEN_AFTER[-1], 0)
+        retry_from = violation.retry_from[min(reach, len(violation.retry_from) - 1)]
+        if violation.repair and self._failures[violation.start] % _REPAIR_EVERY == 0:
+            retry_from = self._suggest(violation.start, violation.repair)
         last = self._index_at(violation.end - 1)
-        first = min(self._index_at(violation.retry_from[min(reach, len(violation.retry_from) - 1)]), last)
+        first = min(self._index_at(retry_from), last)
         for held in self._held[first:last]:
             held.place.failures[held.draw.token] += 1
         self._ban(self._held[last])
         self._take_back_to(first)
+
+    def _suggest(self, start: int, repair: bytes) -> int:
+        """Favour the tokens of a text that has `repair` from this byte on. Returns where that text first differs."""
+        base = self._held[0].start
+        written = b"".join(self._texts[-len(self._held) :])
+        wanted = written[: start - base] + repair
+        differences = (index for index, byte in enumerate(wanted) if byte not in written[index : index + 1])
+        differs_at = base + next(differences, len(wanted))
+        held = self._held[self._index_at(differs_at)]
+        place = held.place
+        for token in self._plan.tokenizer.encode_exactly(wanted[held.start - base :].decode(errors="ignore")):
+            place.suggested = token
+            place = place.after(token)
+        return differs_at
 
     def _leave_dead_end(self) -> None:
         if not self._held:

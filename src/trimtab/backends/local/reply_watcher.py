@@ -104,4 +104,5 @@ class ReplyWatcher:
             start=self._start_in_reply(violation.start),
             end=last.start + violation.end - last.json_start if last.verbatim else last.end,
             retry_from=list(map(self._start_in_reply, violation.retry_from)),
+            repair=violation.repair if self._piece_at(violation.start).verbatim else b"",
         )

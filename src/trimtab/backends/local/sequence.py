@@ -16,12 +16,11 @@ from trimtab.constraints.grammar import Grammar
 from trimtab.core.events import Finish
 from trimtab.errors import RequestError, brief
 from trimtab.knobs import Knobs
-from trimtab.sampling.logprobs import Logprobs, raw_logprobs
+from trimtab.sampling.edits import Edit
 from trimtab.sampling.native import Logits
 from trimtab.sampling.sampler import Draw, Sampler
 from trimtab.sampling.snapshot import DrawSnapshot
 from trimtab.sampling.tables import TokenTables
-from trimtab.sampling.trace import Trace
 from trimtab.text.tools import REQUIRED
 
 _MOST_BLANKS = 2  # Tokens that may come before reasoning, or between it and a constrained answer.
@@ -96,6 +95,8 @@ class Sequence:
             self._accept_forced(rows[-1 - len(self._forced) :])
         if self._sampler is None:
             self._begin_reply()
+        if self.plan.optional_calls and self._phase is _Phase.ANSWER:
+            self._replace_broken_call(rows[-1])
         if not self.writer.finished:
             self._draw(rows[-1])
         if self._forced and not self.wants_every_row:
@@ -217,12 +218,18 @@ class Sequence:
                 self._release(everything=True)
                 self._begin_answer(grammar, _Phase.CALLS if ends_reply else _Phase.ARGUMENTS)
 
-    def _call_again(self) -> None:
-        """Drop the held call, of which the client has seen nothing, and have it written anew under the grammar."""
-        assert self.plan.optional_calls is not None
-        name = self.writer.drop_held_call()
-        self._dropped = len(self.tokens)
-        self._begin_answer(self.plan.optional_calls.call_to(name), _Phase.CALLS)
+    def _replace_broken_call(self, logits: Logits) -> None:
+        """Drop a held call that has failed, or that the model would break off, and have the grammar write it again."""
+        writer = self.writer
+        holds_phrase = isinstance(self._guard, PhraseGuard) and self._guard.held > 0  # Perhaps the end of a call.
+        would_end = (writer.holds_call or holds_phrase) and int(logits.argmax()) in self._ending_tokens()
+        if would_end:
+            self._release(everything=True)
+        if writer.call_failed or (would_end and writer.holds_call):
+            assert self.plan.optional_calls is not None
+            self._release(everything=True)
+            self._dropped = len(self.tokens)
+            self._begin_answer(self.plan.optional_calls.call_to(writer.drop_held_call()), _Phase.CALLS)
 
     def _text_of(self, tokens: list[int]) -> bytes:
         return b"".join(self.writer.visible(tokens))
@@ -230,12 +237,6 @@ class Sequence:
     # Drawing.
 
     def _draw(self, logits: Logits) -> None:
-        if self.writer.holds_call and (self.writer.call_failed or int(logits.argmax()) in self._ending_tokens()):
-            self._release(everything=True)
-            if self.writer.holds_call:  # Those tokens may have completed it.
-                self._call_again()
-        if self.writer.finished:
-            return
         if self._phase is _Phase.UNDECIDED:
             self._draw_undecided(logits)
         elif self._phase is _Phase.REASONING and self._must_close(logits):
@@ -268,7 +269,7 @@ class Sequence:
         self._begin_answer(grammar)
         # The answer must not take up the marker after all. A mere "<" may begin anything, though.
         is_telling = bool(written) or len(rest) == 1 or rest[0] in self.plan.tokenizer.special
-        self._draw_next(logits, rest[:1] if is_telling and not grammar else ())
+        self._draw_next(logits, [Edit("no_reasoning", rest[:1])] if is_telling and not grammar else ())
 
     def _draw_in_gap(self, logits: Logits) -> None:
         """A model is trained to leave a blank line after its reasoning, and answers worse if a grammar forbids that."""
@@ -289,10 +290,10 @@ class Sequence:
         with_blanks = after_tokens(grammar, tokens) if tools and tools.choice == REQUIRED else None
         return with_blanks or after_tokens(grammar, [token for token in tokens if self._text_of([token]).strip()])
 
-    def _draw_next(self, logits: Logits, banned: Ids[int]) -> None:
+    def _draw_next(self, logits: Logits, edits: Ids[Edit]) -> None:
         assert self._sampler is not None
         if self._guard:
-            taken_back, token = self._guard.draw(logits, banned)
+            taken_back, token = self._guard.draw(logits, edits)
             del self.tokens[len(self.tokens) - taken_back :]
             if token is None:  # The guard needs the logits after the last token that is left.
                 self.evaluated = len(self.tokens) - 1
@@ -300,15 +301,18 @@ class Sequence:
             self.evaluated = min(self.evaluated, len(self.tokens))
             self._append(token, None)
         else:
-            draw = self._sampler.draw(logits, banned=banned)
+            draw = self._sampler.draw(logits, edits=edits)
             self._append(draw.token, draw)
         self._force(())
 
-    def _held_back(self) -> list[int]:
+    def _held_back(self) -> list[Edit]:
         """Nothing may end a call half-way. And the sampler takes the tokens that heal a prompt for output."""
+        if self.writer.holds_call:
+            return [Edit("open_call", self._ending_tokens())]
         count = self.writer.count + (self._guard.held if self._guard else 0)
-        is_too_short = self.plan.taken_back and count < self.plan.knobs.min_output_tokens
-        return self._ending_tokens() if is_too_short or self.writer.holds_call else []
+        if self.plan.taken_back and count < self.plan.knobs.min_output_tokens:
+            return [Edit("min_output_tokens", self._ending_tokens())]
+        return []
 
     def _ending_tokens(self) -> list[int]:
         return [*filter(self.writer.is_end, self.plan.end_tokens), *self.plan.tables.stop_tokens]
@@ -361,16 +365,9 @@ class Sequence:
 
     def _accept(self, token: int, logits: Logits | None, *, silent: bool = False) -> None:
         assert self._sampler is not None
-        knobs = self.plan.knobs
-        scores: Logprobs | None = None
-        trace: Trace | None = None
-        if logits is not None and knobs.logprobs is not None:
-            certain = Logprobs(0.0, ((token, 0.0),)[: knobs.logprobs])
-            scores = raw_logprobs(logits, token, knobs.logprobs) if knobs.logprobs_mode == "raw" else certain
-        if logits is not None and knobs.trace:
-            trace = self._sampler.trace(logits, knobs.trace)
-        self._sampler.accept(token)
-        self._append(token, Draw(token, scores, trace), silent=silent)
+        if logits is None:
+            self._sampler.accept(token)
+        self._append(token, Draw(token) if logits is None else self._sampler.force(token, logits), silent=silent)
 
     # Writing, and ending.
 

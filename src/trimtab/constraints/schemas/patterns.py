@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 import string
-from collections.abc import Collection, Iterable
+from bisect import bisect_left
+from collections.abc import Collection, Iterable, Mapping
 from functools import cached_property
 
 import regex
@@ -15,6 +16,7 @@ _GROUP = r"\((?:\?(?:<?[=!]|P?<\w+>|[a-zA-Z-]*:))?"
 _REPEAT = r"\{[0-9]+(?:,[0-9]*)?\}"
 _TOKEN = re.compile(rf"\[(?:{_CLASS_ITEM.pattern})*+\]?|{_ESCAPE}|{_GROUP}|{_REPEAT}|.", re.DOTALL)
 _BACK_REFERENCE = re.compile(r"\\[1-9k]")
+_CAPTURING = re.compile(r"\((?:\?P?<\w+>)?")
 _LOOK_AROUND = ("(?=", "(?!", "(?<=", "(?<!")
 
 ANY_CHARACTER = r"[\s\S]"
@@ -26,6 +28,7 @@ _FOR_PYTHON = {"$": r"\Z", r"\b": r"(?a:\b)", r"\B": r"(?a:\B)"}
 _ASCII_SETS = {r"\d": "[0-9]", r"\D": "[^0-9]", r"\w": "[0-9A-Za-z_]", r"\W": "[^0-9A-Za-z_]"}
 
 _MATCH_SECONDS = 0.25  # Backtracking can take for ever, and it runs on the engine's thread.
+_MOST_REPAIRED = 256  # Characters. Each costs a match for every letter that the text has.
 _MOST_UNROLLED = 100_000  # The `regex` module writes out each repeat's least count.
 
 
@@ -43,8 +46,20 @@ class Pattern:
                 conditions.append(["^", "(?:", *tokens[2:end]])
                 tokens = ["^", *tokens[end:]]
         exact = [tokens, *conditions]
-        widened = [_widened(each, inner_anchors) for each in exact]
+        widened = [_widened(each, inner_anchors, self._groups) for each in exact]
         return ["".join(each) for each in widened], widened == exact
+
+    @cached_property
+    def _groups(self) -> dict[str, list[str]]:
+        """The tokens inside each group that a back-reference names, by that back-reference."""
+        tokens = self._tokens
+        starts = [index for index, token in enumerate(tokens) if _CAPTURING.fullmatch(token)]
+        references = {token for token in tokens if _BACK_REFERENCE.match(token)}
+        groups = {}
+        for number, start in enumerate(starts, 1):
+            for reference in references & {f"\\{number}", "\\k" + tokens[start].lstrip("(?P")}:
+                groups[reference] = tokens[start + 1 : _group_end(tokens, start) - 1]
+        return groups
 
     @cached_property
     def compiled(self) -> regex.Pattern[str]:
@@ -60,12 +75,29 @@ class Pattern:
         """Raises TimeoutError."""
         return self.compiled.search(text, timeout=_MATCH_SECONDS) is not None
 
+    def repaired(self, text: str) -> str | None:
+        """The longest start of a text that could yet match, and then what a back-reference dictates; if any does."""
+        if not self._groups:
+            return None
+        length = bisect_left(range(1, len(text) + 1), True, key=lambda length: not self._may_begin_with(text[:length]))
+        repaired = text[:length]
+        letters = {*repaired, *"".join(self._tokens)}
+        while len(repaired) < _MOST_REPAIRED and not self.matches(repaired):
+            possible = [letter for letter in letters if self._may_begin_with(repaired + letter)]
+            if len(possible) != 1:
+                break
+            repaired += possible[0]
+        return repaired
+
+    def _may_begin_with(self, text: str) -> bool:
+        return self.compiled.search(text, partial=True, timeout=_MATCH_SECONDS) is not None
+
     def matches_only(self, texts: Collection[str]) -> bool:
         """Whether it matches no other text. Any other is a prefix of one of these, or leaves one at some character."""
         prefixes = {text[:length] for text in texts for length in range(len(text) + 1)}
         alphabet = {*string.printable, "é", *"".join(self._tokens)}
         departures = (prefix + letter for prefix in prefixes for letter in alphabet if prefix + letter not in prefixes)
-        if any(self.compiled.search(text, partial=True, timeout=_MATCH_SECONDS) for text in departures):
+        if any(map(self._may_begin_with, departures)):
             return False
         return not any(self.matches(prefix) for prefix in prefixes if prefix not in texts)
 
@@ -165,7 +197,7 @@ def _outside_groups(tokens: list[str]) -> list[str]:
     return outside
 
 
-def _widened(tokens: list[str], inner_anchors: bool) -> list[str]:
+def _widened(tokens: list[str], inner_anchors: bool, groups: Mapping[str, list[str]]) -> list[str]:
     """Without what llguidance cannot compile. Each change can only add matches."""
     kept = []
     index = 0
@@ -174,6 +206,9 @@ def _widened(tokens: list[str], inner_anchors: bool) -> list[str]:
         is_inner_anchor = token in ("^", "$") and 0 < index < len(tokens) - 1
         if token in _LOOK_AROUND or token in (r"\b", r"\B") or (is_inner_anchor and not inner_anchors):
             kept.append(_EMPTY)
+        elif token in groups:  # What it repeats matches the group, wherever that stood.
+            inside = ["(?:" if _CAPTURING.fullmatch(each) else each for each in groups[token]]
+            kept += _widened(["(?:", *inside, ")"], False, {})
         elif _BACK_REFERENCE.match(token):
             kept.append(f"(?:{ANY_CHARACTER}*)")
         else:

@@ -6,8 +6,10 @@ Each keyword is passed on, or is replaced by some that allow the same values or 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Iterator
 from enum import Enum, auto
+from itertools import combinations
 from typing import Any, TypeAlias
 
 from trimtab.constraints.schemas.conditions import Conditions
@@ -39,7 +41,8 @@ _OUTWARD = {"minimum": -1, "exclusiveMinimum": -1, "maximum": 1, "exclusiveMaxim
 _EXACT = 2**53  # llguidance holds every number as a float64.
 _COMBINERS = ("$ref", "allOf", "anyOf", "oneOf")
 IN_PLACE = (*_COMBINERS, "if", "then", "else", "dependentSchemas")  # These apply more schemas to the same value.
-_CONTAINS_WITHIN = 8  # Items, among which the one that `contains` asks for must come.
+_MOST_OTHER_ITEMS = 7  # That may come before the last of those that `contains` asks for.
+_MOST_PLACEMENTS = 128
 _LONGEST_KEYS = 1000  # Characters in the listed keys that one pattern is compared with.
 
 
@@ -245,14 +248,12 @@ class Rewriter:
         if "contains" not in node:
             return
         least = node.get("minContains", 1)
-        if least > 1 or "maxContains" in node or not self._rewrites:
+        is_placed = self._rewrites and 0 < least <= _MOST_PLACEMENTS
+        if "maxContains" in node or (least and not is_placed):
             self._leave(node, "contains")
-        if least and self._rewrites:
-            # A check alone would wait for the model to hit on such an item by chance.
+        if is_placed:  # A check alone would wait for the model to hit on such items by chance.
             self.narrowed = True
-            wanted = self._schema(node["contains"])
-            places = range(_CONTAINS_WITHIN)
-            yield {"anyOf": [{"prefixItems": [*[True] * place, wanted], "minItems": place + 1} for place in places]}
+            yield {"anyOf": _placements(self._schema(node["contains"]), least)}
 
     def _property_names(self, node: Node) -> Iterator[Rewritten]:
         if "propertyNames" not in node:
@@ -329,6 +330,17 @@ class Rewriter:
         if keyword == "allOf":
             return {"allOf": result["allOf"][:1]}
         return {"anyOf" if keyword == "oneOf" else keyword: result[keyword]}
+
+
+def _placements(wanted: Rewritten, count: int) -> list[Rewritten]:
+    """Arrays with so many `wanted` items near their start: one for each way to place them, as far as those are few."""
+    lengths = range(count, count + _MOST_OTHER_ITEMS + 1)
+    length = max(each for each in lengths if math.comb(each, count) <= _MOST_PLACEMENTS)
+    arrays: list[Rewritten] = []
+    for places in combinations(range(length), count):
+        items = [wanted if place in places else True for place in range(places[-1] + 1)]
+        arrays.append({"prefixItems": items, "minItems": len(items)})
+    return arrays
 
 
 def _evaluates_every_key(node: Node) -> bool:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import ipaddress
 import json
+import math
 from collections.abc import Callable, Iterator
 from fractions import Fraction
+from functools import partial
 from typing import Any
 
 from jsonschema import Draft202012Validator, ValidationError, validators
@@ -13,6 +15,7 @@ from jsonschema import Draft202012Validator, ValidationError, validators
 from trimtab.constraints.schemas.formats import FORMATS
 from trimtab.constraints.schemas.patterns import Pattern
 from trimtab.constraints.schemas.reading import REFERENCE_PREFIX, Document, Node, Schema
+from trimtab.constraints.schemas.repairs import repaired_string, unused_item
 from trimtab.constraints.schemas.shapes import UNWRITTEN, identity, schema_of_item, schemas_of_property
 
 _MOST_STEPS = 200_000  # For one check, which runs on the engine's thread.
@@ -44,12 +47,14 @@ class Validator:
     """One output's checks against one document. A fault is the keyword that fails, or None."""
 
     def __init__(self, document: Document, pattern: Callable[[str], Pattern]) -> None:
+        self._document = document
         self._definitions = document.definitions
         self._pattern = pattern
         # By schema and by the value's identity. It holds the value too, so that no other can take that identity.
         self._errors: dict[tuple[Node, int], tuple[ValidationError | None, Any]] = {}
         self._faults_in_unfinished: dict[tuple[Node, int], str | None] = {}  # By schema and depth, for one check.
         self._steps = 0
+        self._repair: tuple[Any, Callable[[], str | None]] | None = None  # The last value to fail that may have one.
         self._identities: dict[int, tuple[Any, Any]] = {}
         table = {name.removeprefix(REFERENCE_PREFIX): schema for name, schema in document.definitions.items()}
         self._validator = self._validator_class()({"$defs": table})
@@ -78,6 +83,16 @@ class Validator:
                 error.validator = "false"
             self._errors[key] = (error, value)
         return self._errors[key][0]
+
+    def repair(self, value: Any) -> str | None:
+        """For a value that has just failed: the JSON of a better one, or the start of that, if any is known."""
+        return self._repair[1]() if self._repair and self._repair[0] is value else None
+
+    def _matches(self, source: str, text: str) -> bool:
+        matches = self._pattern(source).matches(text)
+        if not matches:
+            self._repair = text, partial(repaired_string, self._pattern(source), text)
+        return matches
 
     def _fault(self, schema: Schema, value: Any) -> str | None:
         error = self.first_error(schema, value)
@@ -119,7 +134,15 @@ class Validator:
         schema = schema_of_item(node, len(items) - 1)
         yield self._fault_so_far(schema, inner) if inner else self._fault(schema, items[-1])
         if node.get("uniqueItems") is True and not inner and self._has_repeats(items):
+            find = partial(unused_item, self._document, schema, items, lambda item: not self._fault(schema, item))
+            self._repair = items[-1], find
             yield "uniqueItems"
+        if "contains" in node and not inner:
+            found = sum(not self._fault(node["contains"], item) for item in items)
+            if found > node.get("maxContains", found):
+                yield "maxContains"
+            if found + node.get("maxItems", math.inf) - len(items) < node.get("minContains", 1):
+                yield "minContains"
 
     def _property_faults(self, node: Node, unfinished: list[Any]) -> Iterator[str | None]:
         members, *inner = unfinished
@@ -193,7 +216,7 @@ class Validator:
             "properties": members,
             "patternProperties": members,
             "additionalProperties": members,
-            "pattern": _keyword((str,), lambda source, text: self._pattern(source).matches(text)),
+            "pattern": _keyword((str,), self._matches),
             "format": _keyword((str,), self._has_format),
             "uniqueItems": _keyword((list,), lambda unique, items: not (unique is True and self._has_repeats(items))),
             # As the decimals that were written: in floats, 0.07 is no multiple of 0.01.

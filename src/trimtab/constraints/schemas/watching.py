@@ -45,6 +45,7 @@ class Violation(NamedTuple):
     start: int  # Where the value at fault begins, in bytes.
     end: int  # Where it became plain that it is.
     retry_from: list[int]  # Places from which to draw again: the nearest first, and then further back.
+    repair: bytes = b""  # What would do better, from `start` on, if that is known.
 
 
 @dataclass
@@ -182,7 +183,8 @@ class JsonWatcher:
             if fault in _MENDED_BY_MORE:
                 return self._violation(fault, start, [self._position - 1, content_start])
             if fault:
-                return self._violation(fault, start, [content_start])
+                repair = (self._validator.repair(value) or "").encode(errors="replace")
+                return self._violation(fault, start, [content_start])._replace(repair=repair)
         if closes_held:
             self.held_from = None
         if self._open:

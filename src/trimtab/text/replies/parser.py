@@ -41,6 +41,7 @@ class ReplyParser:
         constrained: bool = False,
     ) -> None:
         self.in_reasoning = in_reasoning
+        self.call_ended_reasoning = False
         self.may_reason = chat_format.reasoning is not None
         self._format = chat_format
         self._constrained = constrained
@@ -159,7 +160,8 @@ class ReplyParser:
             return
         self.in_reasoning = False
         self.may_reason = not self._constrained
-        if closer != close:
+        self.call_ended_reasoning = closer != close
+        if self.call_ended_reasoning:
             return
         if self._constrained:  # What shares a token with the marker was not drawn under the constraint.
             cursor.position = len(cursor.text)
