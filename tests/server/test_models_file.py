@@ -50,6 +50,16 @@ def test_paths_count_from_the_files_folder(read, tmp_path, file):
     ]
 
 
+def test_no_path_counts_from_the_working_folder(read, tmp_path, monkeypatch):
+    (tmp_path / "builds").mkdir()
+    (tmp_path / "builds/other.gguf").touch()
+    monkeypatch.chdir(tmp_path / "builds")
+    specs = read("models: {a: 'builds:Q8_0', b: 'owner/name@v1:m.gguf'}")
+    assert [spec.source for spec in specs] == [f"{tmp_path}/builds:Q8_0", "owner/name@v1:m.gguf"]
+    with pytest.raises(RequestError, match="no such file"):
+        read("models: {a: other.gguf}")
+
+
 def test_the_default_model_can_be_named(read):
     assert [spec.name for spec in read(YAML + "default: embed")] == ["embed", "chat"]
 

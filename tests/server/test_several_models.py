@@ -65,6 +65,15 @@ def fleet():
         yield lambda names="abc", most_loaded=3, keep_alive=300: Fleet(stack, names, most_loaded, keep_alive)
 
 
+def test_the_case_of_a_name_matters_only_where_it_tells_two_apart():
+    with ExitStack() as stack:
+        fleet = Fleet(stack, ["Owner/Chat", "code", "Code"], 3, FOREVER)
+        for name, found in {"owner/CHAT:Latest": "Owner/Chat", "Code:latest": "Code", "code": "code"}.items():
+            reply = fleet.http.post("/api/chat", json={"model": name, "messages": HI, "stream": False}).json()
+            assert (reply["message"]["content"], reply.get("warnings")) == (f"I am {found}", None)
+        assert fleet.post("CODE").status_code == 404
+
+
 def test_models_are_listed_without_loading_and_chosen_on_every_api(fleet):
     server = fleet()
     with openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused") as client:

@@ -16,6 +16,7 @@ from trimtab.folders import cache_folder
 _WORTH_CACHING = 2**24  # Bytes.
 _COARSEST_CLOCK = 2  # Seconds. Within a tick of a file system's clock, a second write can leave the same stamp.
 _HASH_LENGTH = 32
+_unsaved: dict[Path, str] = {}  # Entries that the cache could not take, as when it is read-only.
 
 
 def stamp_of(status: os.stat_result) -> tuple[int, ...]:
@@ -31,6 +32,8 @@ def hash_of(path: Path) -> str:
 def hash_of_open(file: FileIO) -> str:
     status = os.fstat(file.fileno())
     entry = cache_folder() / "hashes" / xxhash.xxh3_128_hexdigest(repr(stamp_of(status)).encode())
+    if entry in _unsaved:
+        return _unsaved[entry]
     with suppress(OSError, ValueError):
         if len(known := entry.read_text()) == _HASH_LENGTH:  # Else its writing was cut short.
             return known
@@ -38,7 +41,9 @@ def hash_of_open(file: FileIO) -> str:
     file.seek(0)
     hashed = hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
     if settled and status.st_size >= _WORTH_CACHING:
-        with suppress(OSError):  # The cache may be read-only.
+        try:
             entry.parent.mkdir(parents=True, exist_ok=True)
             entry.write_text(hashed)
+        except OSError:
+            _unsaved[entry] = hashed
     return hashed

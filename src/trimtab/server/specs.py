@@ -71,9 +71,7 @@ def spec_of_data(name: str, data: Mapping[str, Any]) -> ModelSpec:
     options = {key: data[key] for key in OPTIONS if key in data and key != "trust_remote_code"}
     if not isinstance(data.get("model"), str) or not isinstance(data.get("knobs"), dict):
         raise RequestError(f"the recording does not say how to load {brief(name)}")
-    knobs = Knobs(**data["knobs"])
-    # A text that was recorded had either fitted or been cut.
-    return ModelSpec(name, data["model"], options, knobs, shares_context="shares_context" in data, truncate=True)
+    return ModelSpec(name, data["model"], options, Knobs(**data["knobs"]), shares_context="shares_context" in data)
 
 
 def specs_of_arguments(arguments: Sequence[str], *, local: bool = True) -> list[ModelSpec]:
