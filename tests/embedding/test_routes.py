@@ -6,7 +6,7 @@ import pytest
 from langchain_openai import OpenAIEmbeddings
 
 from tests.embedding.reference import EVERY, MINILM, TEXTS, VARIANT_TEXTS, VARIANT_VECTORS, VECTORS
-from tests.embedding.variants import PROMPTS, WITH_PROMPTS, write_variant
+from tests.embedding.variants import NO_NORMALIZE, PROMPTS, WITH_PROMPTS, write_variant
 from tests.gateway import peers
 from tests.serving import serve
 from trimtab import Knobs
@@ -15,7 +15,7 @@ from trimtab.backends.gateway.address import KEY_VARIABLE
 from trimtab.server.embedding import EmbeddingBackend
 from trimtab.server.limits import Limits
 from trimtab.server.models_file import read_models_file
-from trimtab.server.opening import local_backend, new_engine_thread
+from trimtab.server.opening import gateway_models, local_backend, new_engine_thread
 from trimtab.server.specs import ModelSpec
 
 SHORT, LONG = TEXTS[:3], TEXTS[-1]
@@ -113,6 +113,26 @@ def test_a_models_entry_or_a_flag_may_ask_for_the_cut(tmp_path, entry, flag, sta
         for path, field in ROUTES:
             assert post(url, path, **{field: LONG}).status_code == status
             assert post(url, path, **{field: LONG}, truncate=False).status_code == 400
+
+
+def test_a_gateways_entry_may_ask_for_the_cut(direct_url):
+    spec = ModelSpec(MINILM, MINILM, truncate=True)
+    with gateway_models([spec], direct_url, "ollama", Limits()) as gateway, serve(gateway) as url:
+        assert post(url, "/v1/embeddings", input=LONG).json()["usage"]["prompt_tokens"] == 256
+        assert post(url, "/v1/embeddings", input=LONG, truncate=False).status_code == 400
+
+
+@pytest.mark.parametrize("dialect", ["openai", "ollama"])
+def test_a_gateway_leaves_unscaled_vectors_unscaled(tmp_path, dialect):
+    spec = ModelSpec("e", str(write_variant(tmp_path, NO_NORMALIZE)), {"threads": 1, "engine": "transformers"})
+    with (
+        local_backend(spec, None, limits=Limits()) as backend,
+        serve(backend) as upstream,
+        serve(Gateway(upstream, dialect)) as url,
+        np.load(VARIANT_VECTORS) as stored,
+    ):
+        vector = vector_in(post(url, "/v1/embeddings", input=VARIANT_TEXTS[0]).json())
+        np.testing.assert_allclose(vector[::EVERY], stored["no_normalize"][0], atol=1e-5)
 
 
 @pytest.fixture(scope="module")

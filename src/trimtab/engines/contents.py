@@ -39,7 +39,7 @@ def hash_of_open(file: FileIO) -> str:
             return known
     settled = time.time() - status.st_ctime > _COARSEST_CLOCK
     file.seek(0)
-    hashed = hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+    hashed = hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
     if settled and status.st_size >= _WORTH_CACHING:
         try:
             entry.parent.mkdir(parents=True, exist_ok=True)

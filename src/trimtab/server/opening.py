@@ -75,6 +75,7 @@ def _gateway_backend(
         infill_template=loading.read_infill_template(spec.options.get("infill_template")),
         chat_format=loading.read_chat_format(spec.options.get("chat_format")),
         strict=spec.strict,
+        truncate=bool(spec.truncate),
         most_running=limits.queue,
         grammar_seconds=limits.grammar_seconds,
         **options,

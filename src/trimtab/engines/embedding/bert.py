@@ -62,7 +62,7 @@ def check_tokenizer(folder: Path, tokenizer: Any) -> None:
 
 def pooling_type(recipe: Recipe) -> gguf.PoolingType:
     """NONE where llama.cpp cannot pool as the recipe says, and so must give every token's vector."""
-    return _POOLING.get(recipe.pooling and recipe.pooling.sole_mode, gguf.PoolingType.NONE)
+    return _POOLING.get(recipe.pooling.sole_mode if recipe.pooling else None, gguf.PoolingType.NONE)
 
 
 def write_gguf(folder: Path, target: Path, kind: str, title: str) -> None:
