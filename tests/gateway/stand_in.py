@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import pytest
 
-from tests.gateway import wire
+from tests.gateway import refusals, wire
 from trimtab import Knobs
 from trimtab.apis.route import Call
 from trimtab.backends.gateway import DIALECTS, Gateway
@@ -37,6 +37,10 @@ class Reply:
     headers: dict = field(default_factory=dict)
 
 
+def refusing(message, status=400):
+    return Reply([wire.line({"error": {"message": message}})], status)
+
+
 class Seen(NamedTuple):
     path: str
     body: dict
@@ -56,6 +60,7 @@ class StandIn(ThreadingHTTPServer):
         self.replies, self.seen, self.dropped = deque(), [], threading.Semaphore(0)
         self.connections = set()
         self.plugin = None  # What vLLM's plug-in says of itself.
+        self.rules = []  # Its model's, beside its API's: see refusals.py.
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=[0.002], daemon=True).start()
@@ -93,6 +98,8 @@ class _Handler(BaseHTTPRequestHandler):
         if refusal := wire.vllms_refusal(body, server.plugin):
             return self._send(Reply([wire.line({"error": {"message": refusal}})], 400))
         server.seen.append(Seen(self.path, body, dict(self.headers), self.client_address[1]))
+        if refusal := refusals.of(server.dialect, body, server.rules):
+            return self._send(refusing(refusal))
         reply = server.replies.popleft() if server.replies else Reply(list)
         chunks = reply.chunks
         if callable(chunks):

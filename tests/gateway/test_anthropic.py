@@ -13,7 +13,9 @@ from tests.serving import serve
 from trimtab import RequestError
 from trimtab.backends.gateway import Gateway
 from trimtab.backends.gateway.address import KEY_VARIABLE
+from trimtab.core.request import Chat
 from trimtab.errors import UpstreamError
+from trimtab.text.tools import Toolset
 
 AS_CLAUDE_CODE = {"thinking": {"type": "adaptive"}, "output_config": {"effort": "high"}}
 CHAT = "/v1/chat/completions"
@@ -43,6 +45,7 @@ def test_text_and_counts_come_through(chain):
         reply = chain.reply(CHAT, messages=ASK, max_tokens=9, stop=stop)
         assert (values_of("content", reply), reply["usage"]["prompt_tokens"]) == ([text], 31)
         assert not {"warnings", "seed"} & reply.keys()
+    assert chain.reply(PATH, messages=ASK, max_tokens=9, stop_sequences=["x", "ere"])["stop_sequence"] == "ere"
 
 
 def test_reasoning_and_calls_come_through(chain):
@@ -73,7 +76,7 @@ def test_its_headers_its_bare_calls_and_its_errors(monkeypatch, dialect):
     failure = {"type": "error", "error": {"type": "api_error", "message": "it broke"}}
     with StandIn(dialect) as upstream, Driver(upstream.url, dialect) as gateway:
         upstream.replies += [Reply(list(map(wire.event, each))) for each in (events, [events[0], failure])]
-        result = gateway.ask(HELLO)
+        result = gateway.ask(Chat(HELLO.messages, Toolset.checked([{"function": {"name": "now"}}])))
         assert (result.tool_calls[0].arguments, result.prompt_tokens, result.output_tokens) == ("{}", 7, 4)
         headers = upstream.seen[0].headers
         assert (headers["X-Api-Key"], headers["Anthropic-Version"]) == ("a-key-for-the-tests", "2023-06-01")

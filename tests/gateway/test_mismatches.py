@@ -3,15 +3,10 @@
 import pytest
 
 from tests.gateway import wire
-from tests.gateway.stand_in import HELLO, Reply, only
+from tests.gateway.stand_in import HELLO, only, refusing
 from trimtab import Knobs, RequestError, translate
-from trimtab.core.messages import checked_messages
 from trimtab.core.request import Chat, Request
 from trimtab.errors import UpstreamError
-
-
-def refusing(message):
-    return Reply([wire.line({"error": {"message": message}})], 400)
 
 
 def thinking(**variables):
@@ -44,11 +39,6 @@ def test_thinking_in_each_apis_own_words(upstream, connect, variables, field, va
     upstream.pages["/api/show"] = {"capabilities": ["completion", "thinking"]}
     assert connect().ask(thinking(**variables)).warnings == ()
     assert upstream.body[field] == value
-
-
-def test_only_vllm_is_left_to_place_a_developers_message(upstream, gateway, dialect):
-    gateway.ask(Chat(checked_messages([{"role": "developer", "content": "Be brief."}, *HELLO.messages])))
-    assert upstream.body["messages"][0]["role"] == ("developer" if dialect == "vllm" else "system")
 
 
 @only("vllm")

@@ -22,6 +22,7 @@ from trimtab import Knobs, Sampler
 from trimtab.apis.registry import DIALECTS
 from trimtab.backends.gateway import Gateway
 from trimtab.backends.gateway.address import KEY_VARIABLE
+from trimtab.core.callers import Caller
 from trimtab.core.request import Chat, Request
 from trimtab.engines.llamacpp.sources import gguf_for
 from trimtab.errors import UpstreamError
@@ -288,3 +289,73 @@ def test_draws_through_the_gateway_follow_the_distribution_of_the_local_model(ur
     assert drawn.keys() == here.keys()
     expected = [odds * draws / sum(here.values()) for odds in here.values()]
     assert chisquare([drawn[token] for token in here], expected).pvalue > 0.001
+
+
+@only("llamacpp")
+def test_a_reply_ends_before_llama_server_shifts_its_context(dialect, tmp_path, monkeypatch):
+    monkeypatch.setenv(KEY_VARIABLE, peers.KEY)
+    with (
+        peers.llama_server(gguf_for(SMOL)[0], tmp_path, "--context-shift") as peer,
+        Driver(peer.url, dialect) as gateway,
+    ):
+        for prompt in ("a " * 500, Chat([{"role": "user", "content": "a " * 475}])):
+            result = gateway.ask(prompt, max_tokens=40, ignore_eos=True)
+            assert (result.finish_reason, result.prompt_tokens + result.output_tokens) == ("length", peers.CONTEXT)
+
+
+@only("llamacpp")
+def test_a_reply_may_fill_the_context(gateway):
+    result = gateway.ask("a " * 500, max_tokens=40, ignore_eos=True)
+    assert (result.finish_reason, result.prompt_tokens + result.output_tokens) == ("length", peers.CONTEXT)
+
+
+@only("ollama")
+@pytest.mark.parametrize("spoken", ["ollama", "openai", "anthropic"])
+def test_ollama_drops_no_early_turn_whichever_dialect_is_named(url, spoken):
+    turns = [{"role": "user", "content": "a " * peers.CONTEXT}, {"role": "assistant", "content": "b"}, QUESTION[1]]
+    with Driver(url, spoken, model=peers.MODEL) as gateway, pytest.raises(UpstreamError) as raised:
+        gateway.ask(Chat(turns), max_tokens=1)
+    assert raised.value.code == "context_length_exceeded"
+
+
+@only("ollama")
+def test_ollama_applies_the_penalties_that_are_not_refused(gateway):
+    plain, penalised = (
+        gateway.ask(COUNTING, temperature=0, max_tokens=8, repetition_penalty=penalty).text for penalty in (1, 5)
+    )
+    assert plain != penalised
+
+
+def test_a_keyword_that_the_upstream_passes_over_fails_the_reply(gateway):
+    schema = {"type": "array", "items": {"const": 1}, "minItems": 2, "maxItems": 2, "uniqueItems": True}
+    with pytest.raises(UpstreamError, match="uniqueItems"):
+        gateway.ask(Chat(QUESTION), json_schema=schema, temperature=0, max_tokens=40)
+
+
+@only("llamacpp")
+def test_a_second_tenant_learns_nothing_from_llama_servers_cache(gateway):
+    def cached(tenant):
+        return gateway.send(Request(STORY, Knobs(max_tokens=1), caller=Caller(tenant))).start.cached_tokens
+
+    cached("one")
+    assert cached("one") > 100
+    assert [cached("two"), cached("two")] == [0, 0]
+
+
+@only("llamacpp")
+def test_a_template_that_refuses_much_gets_a_chat_that_it_takes(dialect, tmp_path, monkeypatch):
+    template = tmp_path / "template.jinja"
+    template.write_text(
+        "{% for m in messages %}"
+        "{% if m.role == 'system' and not loop.first %}{{ raise_exception('System message must be first') }}{% endif %}"
+        "{% if not loop.first and m.role == messages[loop.index0 - 1].role %}"
+        "{{ raise_exception('Conversation roles must alternate') }}{% endif %}"
+        "<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}<|im_start|>assistant\n"
+    )
+    monkeypatch.setenv(KEY_VARIABLE, peers.KEY)
+    system, user = QUESTION
+    with (
+        peers.llama_server(gguf_for(SMOL)[0], tmp_path, "--chat-template-file", template) as peer,
+        Driver(peer.url, dialect, strict=True) as gateway,
+    ):
+        assert "Paris" in gateway.ask(Chat([system, system, user, user, system]), temperature=0, max_tokens=30).text

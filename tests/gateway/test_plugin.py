@@ -23,6 +23,7 @@ def knobs_in(body):
 
 def test_sampling_goes_to_the_plugin_and_the_loop_to_vllm(upstream, connect):
     upstream.plugin = PLUGIN
+    upstream.texts = ["a"]
     gateway = connect()
     result = gateway.ask(HELLO, **SAMPLING, banned_tokens=[7], max_tokens=5, regex="a+", logprobs=1)
     assert result.warnings == ()

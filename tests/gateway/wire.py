@@ -3,7 +3,8 @@
 import json
 
 MODEL, CONTEXT, PROMPT_TOKENS = "stand-in", 4096, 7
-CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+CHAT, COMPLETIONS, MESSAGES = "/v1/chat/completions", "/v1/completions", "/v1/messages"
+MOST_OUTPUT = 2048  # Of the hosted models.
 DONE = b"data: [DONE]\n\n"
 
 
@@ -45,6 +46,8 @@ def pages(dialect):
         models["data"][0]["meta"] = {"n_vocab": 1000}
         props = {"default_generation_settings": {"n_ctx": CONTEXT}, "chat_template_caps": {"supports_tools": True}}
         return {"/health": {"status": "ok"}, "/props": props, "/v1/models": models}
+    if dialect == "anthropic":
+        return {"/v1/models": {"data": [{"id": MODEL, "max_input_tokens": CONTEXT, "max_tokens": MOST_OUTPUT}]}}
     if dialect != "openai":
         models["data"][0]["max_model_len"] = CONTEXT
     return {"/health": {}, "/v1/models": models, "/tokenize": {"count": PROMPT_TOKENS}}
@@ -62,6 +65,8 @@ def stream(path, body, texts, length=False):
     """The events that carry these tokens' texts, and then an end token unless the reply ends by `length`."""
     if path in (CHAT, COMPLETIONS):
         return list(_openai(path, body, texts, length))
+    if path == MESSAGES:
+        return list(map(event, _anthropic(texts, length)))
     writer = _tgi if path == "/generate_stream" else _ollama if path.startswith("/api/") else _llamacpp
     return list(writer(path, body, texts, length))
 
@@ -95,6 +100,32 @@ def _openai(path, body, texts, length):
     if options.get("include_usage"):
         yield event({"choices": [], "usage": usage(len(texts) + (not length))})
     yield DONE
+
+
+def _anthropic(texts, length):
+    counts = {"input_tokens": PROMPT_TOKENS - 1, "cache_read_input_tokens": 1, "output_tokens": 1}
+    yield {"type": "message_start", "message": {"usage": counts}}
+    for text in texts:
+        yield {"type": "content_block_delta", "index": 0, "delta": {"type": "text_delta", "text": text}}
+    ending = {"stop_reason": "max_tokens" if length else "end_turn"}
+    yield {"type": "message_delta", "delta": ending, "usage": {"output_tokens": len(texts) + (not length)}}
+    yield {"type": "message_stop"}
+
+
+def calls(dialect, *made):
+    """A function of a stream's events, which puts these calls, each a name and its arguments, in the text's place."""
+    if dialect == "ollama":
+        whole = [{"function": {"name": name, "arguments": arguments}} for name, arguments in made]
+        return lambda events: [line({"message": {"tool_calls": whole}}), events[-1]]
+    pieces = []
+    for index, (name, arguments) in enumerate(made):
+        function = {"name": name, "arguments": json.dumps(arguments)}
+        if dialect == "anthropic":
+            pieces.append(event({"index": index, "content_block": {"type": "tool_use", "id": "t", "name": name}}))
+            pieces.append(event({"index": index, "delta": {"partial_json": function["arguments"]}}))
+        else:
+            pieces.append(delta(tool_calls=[{"index": index, "id": f"id{index}", "function": function}]))
+    return lambda events: [events[0], *pieces, *events[-2 if dialect == "anthropic" else -3 :]]
 
 
 def _tgi(path, body, texts, length):

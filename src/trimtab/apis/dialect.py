@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 from trimtab.apis.body import Body, Json
 from trimtab.apis.reading import KnobReader, ParsedKnobs
-from trimtab.apis.rows import Field, Unsupported, as_is
+from trimtab.apis.rows import Caveat, Field, Unsupported, as_is
 from trimtab.knobs import Knobs
 from trimtab.knobs.steps import DEFAULT_ORDER
 
@@ -43,7 +43,8 @@ class Dialect:
     order: Sequence[str] | Callable[[Knobs], Sequence[str]] = DEFAULT_ORDER  # Its steps, as it runs them.
     fixed: Mapping[str, object] = field(default_factory=dict)  # Knobs that it holds at other than their defaults.
     derived: Callable[[Knobs], Json] = lambda knobs: {}  # Fields that depend on several knobs.
-    complete: Callable[[Json], None] = lambda body: None  # Adds what depends on the whole of a written body.
+    # Settles what depends on the whole of a written body, and gives each knob or part that this costs.
+    complete: Callable[[Json], Iterable[tuple[str, Caveat]]] = lambda body: ()
     has_stages: bool = False
     has_developer_role: bool = False  # If not, such messages are written as the system's.
     stream_path: str | None = None  # Where the route, and not a field, asks for a stream.

@@ -204,8 +204,8 @@ def notes(*starts: Start) -> Notes:
     noted: Notes = {}
     if starts[0].seed is not None:
         noted["seed"] = starts[0].seed
-    if date := getattr(starts[0].knobs, "template_date", None):
-        noted["template_date"] = date
+    if starts[0].knobs.template_date:
+        noted["template_date"] = starts[0].knobs.template_date
     if starts[0].fingerprint:
         noted["system_fingerprint"] = starts[0].fingerprint
     if starts[0].reports_knobs:
@@ -213,6 +213,11 @@ def notes(*starts: Start) -> Notes:
     if warnings := dict.fromkeys(warning for start in starts for warning in start.warnings):
         noted["warnings"] = list(warnings)
     return noted
+
+
+def late_warnings(start: Start) -> list[str]:
+    """For the end of a stream, by when a gateway knows what its upstream has not counted."""
+    return list(start.warnings) if start.uncounted else []
 
 
 def traces(tokens: Iterable[Token]) -> Traced:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -10,13 +11,18 @@ from functools import cache
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeAlias, TypeVar, cast
 
 from trimtab.apis.body import Json
+from trimtab.apis.dialect import Dialect
+from trimtab.apis.rows import Field
 from trimtab.apis.writing import Loss, Translation, write_request
+from trimtab.core.callers import Caller
 from trimtab.core.embeddings import EmbeddingRequest
 from trimtab.core.events import Token
+from trimtab.core.fingerprint import Setup
 from trimtab.core.request import Chat, Request
 from trimtab.engines.protocol import ModelInfo
 from trimtab.errors import ModelError, RequestError, UpstreamError, brief
 from trimtab.knobs import Knobs
+from trimtab.text.probes import TemplateAbilities
 from trimtab.text.tool_calls import CallDelta
 
 if TYPE_CHECKING:
@@ -27,27 +33,55 @@ Ending: TypeAlias = Literal["end_token", "stop_string", "length"]
 Fetch: TypeAlias = Callable[[str, Json | None], Awaitable[bytes]]  # A path, and for a POST its body.
 NOT_FOUND = "upstream_not_found"
 FORBIDDEN = "upstream_forbidden"
+# Servers, by the owner that they give their models.
+TRIMTAB = "trimtab"
+OLLAMA = "library"
+
+ANY_TEXT = "(?s:.*)"
+HOSTED_NAME = "[A-Za-z0-9_-]{1,64}"
+# An upstream's template is out of reach, so a chat is fitted to what many refuse, or drop without a word.
+UNSEEN_TEMPLATE = TemplateAbilities(
+    shows_names=frozenset(), needs_user=True, several_systems=False, later_system=False, needs_results=True
+)
 _MOST_LISTED = 20
 
 
 @dataclass(frozen=True)
 class UpstreamModel:
-    """What an upstream has said of its model."""
+    """What an upstream has said of its model: when it was asked, or in refusing a request."""
 
     name: str | None = None
     context: int | None = None
     slots: int | None = None
     vocab_size: int | None = None
-    knows_tools: bool = True
+    most_output: int | None = None  # It refuses a higher length limit.
+    server: str = ""  # The program, if it is one that is known to imitate hosted APIs.
+    setup: Setup = field(default_factory=dict)  # What else decides its texts.
     may_reason: bool = True
     has_plugin: bool = False  # Trimtab's own sampler runs inside it.
     stages: tuple[str, ...] = ()  # Those that can have knobs of their own.
     info: ModelInfo = field(default_factory=ModelInfo)
+    keeps_callers_apart: bool = False  # By `cache_salt`.
+
+    knows_tools: bool = True
+    abilities: TemplateAbilities = UNSEEN_TEMPLATE
+    takes_reasoning: bool = True  # In past messages.
+    takes_result_names: bool = True
+    tool_name: str = ANY_TEXT  # A pattern for those that it takes,
+    call_id: str = ANY_TEXT  # as is this.
+    needs_json_named: bool = False  # It gives any JSON only to a chat that has the word.
+    knows_only_max_tokens: bool = False  # And not `max_completion_tokens`.
+    refused: frozenset[str] = frozenset()  # Of `Upstream.may_refuse`.
+
+    def within_limit(self, knobs: Knobs) -> Knobs:
+        if self.most_output and (knobs.max_output_tokens or 0) > self.most_output:
+            return knobs.replace(max_output_tokens=max(self.most_output, knobs.min_output_tokens))
+        return knobs
 
 
 @dataclass(slots=True)
 class UpstreamEvent:
-    """One event of an upstream's stream. Counts are totals so far, and 0 where the event does not say."""
+    """One event of an upstream's stream. Counts are totals so far, and 0 or None where it does not say."""
 
     text: str = ""
     reasoning: str = ""
@@ -56,10 +90,13 @@ class UpstreamEvent:
     ending: Ending | None = None
     last_id: int | None = None  # The token that ended the text.
     prompt_tokens: int = 0
-    cached_tokens: int = 0
+    cached_tokens: int | None = None
     output_tokens: int = 0
     reasoning_tokens: int = 0
     closes: bool = False  # No event follows.
+    was_cut: bool = False  # The prompt was, or else the context is full.
+    fingerprint: str = ""
+    template_date: str | None = None
 
 
 class Upstream(ABC):
@@ -71,7 +108,11 @@ class Upstream(ABC):
     continues_unasked: ClassVar[bool] = False
     refuses_long_limits: ClassVar[bool] = False  # Where others cut a length limit to fit the context.
     most_stops: ClassVar[int] = 0  # So many stop strings are passed on; others are only matched here.
-    may_refuse: ClassVar[tuple[str, ...]] = ()  # Knobs, sent under their own names, that only some models take.
+    may_refuse: ClassVar[tuple[str, ...]] = ()  # Fields that only some models take. A knob's has the knob's name.
+    hints: ClassVar[tuple[str, ...]] = ()  # Fields, by their dotted paths, that only some requests may hold.
+    embedding_options: ClassVar[tuple[str, ...]] = ()  # Those of an `EmbeddingRequest` that few can be given.
+    may_skip_cache: ClassVar[bool] = False  # It honours `Request.reuse_cache`.
+    may_shift: ClassVar[bool] = False  # It may write on past its context, by dropping part of the prompt.
     # By which a request is judged while the upstream cannot be asked.
     at_best: ClassVar[UpstreamModel] = UpstreamModel()
 
@@ -82,12 +123,26 @@ class Upstream(ABC):
     @abstractmethod
     async def describe(self, model: str | None) -> UpstreamModel: ...
 
+    async def probe(self, remote: UpstreamModel) -> UpstreamModel:
+        """Add what only a trial request shows."""
+        return remote
+
     @abstractmethod
     def write(self, request: Request, remote: UpstreamModel, markers: Sequence[str]) -> Translation:
         """A request to stream one choice. `markers` are control tokens whose text must show in the stream."""
 
     @abstractmethod
     def read(self, outgoing: Translation, payload: bytes) -> UpstreamEvent: ...
+
+    def caller_fields(self, caller: Caller, remote: UpstreamModel, route: str | None) -> Json:
+        """For a caller that has a name. A server that has no salt passes over the field."""
+        if remote.server == TRIMTAB:
+            return {name: value for name, value in (("cache_salt", caller.tenant), ("user", caller.user)) if value}
+        return {"cache_salt": pseudonym(caller)}
+
+    def unsent_ending(self, chat: Chat, remote: UpstreamModel) -> str:
+        """Of a message that is continued. The model may write it again."""
+        return ""
 
     def write_embedding(self, request: EmbeddingRequest) -> tuple[str, Json]:
         """A path and a body."""
@@ -109,12 +164,15 @@ class Upstream(ABC):
         """For a stream that was left before it gave the count. 0 if there is no way to learn it."""
         return 0
 
-    async def check_health(self) -> None:
-        await self._fetch_if_offered(self.health_path)
+    async def answers_health_check(self) -> bool:
+        """False if it offers none. Raises if it is unwell."""
+        return await self._fetch_if_offered(self.health_path) is not None
 
-    def _translated(self, request: Request, remote: UpstreamModel, path: str | None = None) -> Translation:
+    def _translated(self, request: Request, remote: UpstreamModel, target: Dialect | None = None) -> Translation:
         prompt = request.prompt
-        target = self._api.target(path) if path else self._api.target_for(prompt)
+        target = target or self._api.target_for(prompt)
+        if remote.server == TRIMTAB and request.knobs.template_date:
+            target = _with_template_date(target)
         body, losses = write_request(request, target)
         if remote.name and "model" in target.parts:
             body["model"] = remote.name
@@ -141,6 +199,16 @@ class Upstream(ABC):
             if error.code not in (NOT_FOUND, FORBIDDEN):
                 raise
             return None
+
+
+@cache
+def _with_template_date(target: Dialect) -> Dialect:
+    return target.with_rows(Field("template_date"))
+
+
+def pseudonym(caller: Caller) -> str:
+    """One name for the tenant and the end user, for an upstream that has a place for one."""
+    return hashlib.sha256(f"{caller.tenant}:{caller.user}".encode()).hexdigest()
 
 
 def with_limit(request: Request, tokens: int | None) -> Request:

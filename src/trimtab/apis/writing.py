@@ -11,7 +11,7 @@ from trimtab.apis.body import Json
 from trimtab.apis.dialect import Dialect
 from trimtab.apis.prompts import DISPENSABLE, LACKS, kind_of, parts_of
 from trimtab.apis.rows import NULL, Field, LossKind, Several
-from trimtab.core.request import Request
+from trimtab.core.request import Chat, Request
 from trimtab.knobs import CONSTRAINTS, KNOBS, Knobs
 from trimtab.knobs.effect import SAMPLING_SWITCHES, is_idle, swapped
 from trimtab.knobs.knobs import ID_KNOBS
@@ -58,6 +58,8 @@ class Translation(NamedTuple):
 def write_request(request: Request, target: Dialect, *, with_prompt: bool = True) -> tuple[Json, list[Loss]]:
     """The prompt and the effective knobs. The model's name and `stream` are the caller's to add."""
     knobs = request.knobs.over(request.defaults)
+    if knobs.template_date and not isinstance(request.prompt, Chat):  # Only a chat template reads it.
+        knobs = knobs.replace(template_date=None)
     if request.evaluate_only:  # It is written in the place of the length limit.
         writer = _writer_with(knobs.replace(max_output_tokens=None), target)
         writer.losses = [loss for loss in writer.losses if loss.knob != "max_output_tokens"]
@@ -138,7 +140,8 @@ class _BodyWriter:
             self._compare_order(knobs, steps)
 
     def finish(self) -> tuple[Json, list[Loss]]:
-        self._target.complete(self.body)
+        for name, caveat in self._target.complete(self.body):
+            self._lose(name, caveat.kind, caveat.why)
         return self.body, self.losses
 
     def write_knob(self, name: str, knobs: Knobs) -> None:

@@ -8,8 +8,9 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar
 
+from trimtab.core.fingerprint import fingerprint_of
 from trimtab.text.tool_calls import CallDelta
 
 if TYPE_CHECKING:
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 Reason: TypeAlias = Literal["stop", "length", "tool_calls"]
 Cause: TypeAlias = Literal["end_token", "stop_string", "stop_token", "constraint", "length", "indent", "time"]
+Count: TypeAlias = Literal["prompt", "cached", "output", "reasoning", "prediction"]
 UNKNOWN_ID = -1  # Of a token from an upstream that reports no ids.
 
 
@@ -64,6 +66,9 @@ class Start:
     prompt_text: str = ""  # as is this.
     fingerprint: str = ""
     reports_knobs: bool = False  # Whether the reply is to show `knobs`.
+    # What a gateway's upstream did not count. Output and reasoning are then counted in chunks, and the rest are 0.
+    uncounted: frozenset[Count] = frozenset()
+    upstream_fingerprint: str = ""  # For this reply.
 
 
 @dataclass(frozen=True)
@@ -104,14 +109,17 @@ class Finish:
 
 
 Event: TypeAlias = Start | Delta | Finish
+SomeEvent = TypeVar("SomeEvent", bound=Event)
 
 
-def stamped(event: Event, fingerprint: str, *, reports_knobs: bool = False) -> Event:
+def stamped(event: SomeEvent, fingerprint: str, *, reports_knobs: bool = False) -> SomeEvent:
     """Adds what only the front end knows to each `Start`."""
     if isinstance(event, Start):
+        if event.upstream_fingerprint:
+            fingerprint = fingerprint_of({"gateway": fingerprint, "upstream": event.upstream_fingerprint})
         return replace(event, fingerprint=fingerprint, reports_knobs=reports_knobs)
     if isinstance(event, Finish) and event.start:
-        return replace(event, start=replace(event.start, fingerprint=fingerprint, reports_knobs=reports_knobs))
+        return replace(event, start=stamped(event.start, fingerprint, reports_knobs=reports_knobs))
     return event
 
 

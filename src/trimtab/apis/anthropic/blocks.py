@@ -11,7 +11,6 @@ from typing_extensions import TypedDict
 from trimtab.apis.anthropic.tools import AnthropicTool, offer
 from trimtab.apis.body import Json, OtherKind
 from trimtab.apis.history import History, flat_name
-from trimtab.apis.rows import Several
 from trimtab.apis.tools import OfferedTools
 from trimtab.core.content import Content, payload_of
 from trimtab.errors import bad_field
@@ -220,30 +219,3 @@ class _TurnReader:
 
 def _is_result(block: Json) -> bool:
     return bool(block["type"].endswith("tool_result"))
-
-
-def write_messages(messages: Sequence[Message]) -> Several:
-    """All system messages become `system`, and neighbours of one role one turn."""
-    turns: list[Json] = []
-    for message in messages:
-        if message["role"] == "system":
-            continue
-        role = "assistant" if message["role"] == "assistant" else "user"
-        if not turns or turns[-1]["role"] != role:
-            turns.append({"role": role, "content": []})
-        turns[-1]["content"] += _blocks_of(message)
-    system = "\n".join(message["content"] for message in messages if message["role"] == "system")
-    return Several(system=system or None, messages=turns)
-
-
-def _blocks_of(message: Message) -> list[Block]:
-    """Past reasoning is left out, since Anthropic takes back only what it has signed."""
-    if message["role"] == "tool":
-        identity = message.get("tool_call_id", "call_0")
-        return [{"type": "tool_result", "tool_use_id": identity, "content": message["content"]}]
-    blocks: list[Block] = [{"type": "text", "text": message["content"]}] if message["content"] else []
-    for index, call in enumerate(message.get("tool_calls", ())):
-        function = call["function"]
-        identity = call.get("id", f"call_{index}")
-        blocks.append({"type": "tool_use", "id": identity, "name": function["name"], "input": function["arguments"]})
-    return blocks

@@ -15,6 +15,7 @@ from trimtab.apis.reply import (
     ScoredToken,
     Traced,
     arguments_of,
+    late_warnings,
     notes,
     scored_token,
     server_event,
@@ -153,7 +154,8 @@ class MessageReply(Reply):
         stopped = _stopped(start, choice)
         delta: BlockDelta = {"stop_reason": stopped["stop_reason"], "stop_sequence": stopped["stop_sequence"]}
         last: AnthropicEvent = {"type": "message_delta", "delta": delta, "usage": _usage(start, choice.finish.tokens)}
-        yield server_event({**last, **_reports(start, choice)}, last["type"])
+        noted = {"warnings": warnings} if (warnings := late_warnings(start)) else {}
+        yield server_event({**last, **_reports(start, choice), **noted}, last["type"])
         yield _event({"type": "message_stop"})
 
     def failed(self, error: Json) -> str:
@@ -178,12 +180,6 @@ class MessageReply(Reply):
         if self._blocks[-1] == "thinking":
             yield self._extend("thinking", {"type": "signature_delta", "signature": _SIGNATURE})
         yield _event({"type": "content_block_stop", "index": len(self._blocks) - 1})
-
-
-class CountReply(Reply):
-    def whole(self, results: Sequence[Result]) -> Json:
-        warnings = {"warnings": list(results[0].warnings)} if results[0].warnings else {}
-        return {"input_tokens": results[0].prompt_tokens, **warnings}
 
 
 def _event(event: AnthropicEvent) -> str:

@@ -41,6 +41,7 @@ class LlamaCppChunk(TypedDict, total=False):
     completion_probabilities: list[ScoredToken] | None
     stop: bool
     stop_type: str | None
+    truncated: bool
     tokens_evaluated: int
     tokens_predicted: int
     timings: dict[str, float | None] | None
@@ -51,7 +52,6 @@ class LlamaCppMessage(LlamaCppChunk, Notes, Traced, total=False):
     model: str
     generation_settings: Json
     has_new_line: bool
-    truncated: bool
     stopping_word: str
     tokens_cached: int
 

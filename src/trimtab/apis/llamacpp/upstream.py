@@ -7,12 +7,14 @@ from dataclasses import replace
 
 from typing_extensions import TypedDict
 
+from trimtab.apis.llamacpp.knobs import COMPLETION
 from trimtab.apis.llamacpp.replies import LlamaCppChunk
 from trimtab.apis.openai.knobs import CHAT_PATH
 from trimtab.apis.openai.routes import MODELS_PATH
-from trimtab.apis.openai.upstream import ModelList, OpenAI, read_chunk
+from trimtab.apis.openai.upstream import ModelList, OpenAI, read_chunk, server_of
 from trimtab.apis.reply import token_of
 from trimtab.apis.upstream import (
+    TRIMTAB,
     Ending,
     UpstreamEvent,
     UpstreamModel,
@@ -23,6 +25,7 @@ from trimtab.apis.upstream import (
 )
 from trimtab.apis.writing import Translation
 from trimtab.core.events import Token
+from trimtab.core.fingerprint import digest
 from trimtab.core.request import Chat, Request
 from trimtab.engines.protocol import ModelInfo
 
@@ -40,14 +43,20 @@ class _TemplateCapabilities(TypedDict, total=False):
 class _Props(TypedDict, total=False):
     default_generation_settings: _SlotSettings
     total_slots: int | None
+    build_info: str | None
+    model_path: str | None
     chat_template: str | None
     chat_template_caps: _TemplateCapabilities
 
 
 class LlamaCpp(OpenAI):
+    server = "llamacpp"
     health_path = "/health"
     most_stops = 0
     may_refuse = ()
+    hints = ()
+    may_shift = True
+    may_skip_cache = True
     continues_unasked = True
 
     async def describe(self, model: str | None) -> UpstreamModel:
@@ -59,8 +68,13 @@ class LlamaCpp(OpenAI):
         else:
             name = choose_model(model, [entry["id"] for entry in listed])
             vocab_size = None
+        server = server_of(listed) or self.server
+        made_of = [props.get("model_path"), props.get("chat_template"), [entry.get("meta") for entry in listed]]
         return UpstreamModel(
             name,
+            server=server,
+            keeps_callers_apart=server == TRIMTAB,
+            setup={"upstream_version": props.get("build_info"), "upstream_files": digest(made_of)},
             context=props.get("default_generation_settings", {}).get("n_ctx") or None,
             slots=props.get("total_slots"),
             vocab_size=vocab_size,
@@ -94,7 +108,9 @@ class LlamaCpp(OpenAI):
             piece.ending = ending_of(chunk.get("stop_type"), _ENDINGS)
             if piece.ending is None:
                 raise broken("does not say why it ended")
-            piece.cached_tokens = int((chunk.get("timings") or {}).get("cache_n") or 0)
+            cached = (chunk.get("timings") or {}).get("cache_n")
+            piece.cached_tokens = None if cached is None else int(cached)
+            piece.was_cut = chunk.get("truncated", False) and outgoing.route == COMPLETION.path  # An infill may be.
         elif scored := chunk.get("completion_probabilities"):
             piece.tokens = list(map(token_of, scored))
         elif ids := chunk.get("tokens"):

@@ -10,7 +10,7 @@ from trimtab.apis.body import Json
 from trimtab.apis.dialect import Dialect
 from trimtab.apis.llamacpp import knobs as llamacpp
 from trimtab.apis.llamacpp.samplers import settle
-from trimtab.apis.rows import Field, Several, alias, approximate, implied, same
+from trimtab.apis.rows import Field, Several, alias, approximate, implied, impossible, same
 from trimtab.apis.values import ANY_OBJECT, ONE_CHOICE, ONLY_TEXT, ONLY_THINKING, read_length, switched_logprobs, whole
 from trimtab.text.messages import Message
 
@@ -93,3 +93,15 @@ CHAT = replace(
         Field("think", "chat_template_kwargs", write=_think, caveats=[ONLY_THINKING]),
     ),
 )
+_NOT_IN_ITS_OWN = impossible("runs this model on a sampler that lacks it, before version 0.30")
+# Its routes by path, for the models that it does not leave to llama.cpp.
+WITH_OWN_SAMPLER = {
+    dialect.path: dialect.with_rows(
+        *(
+            replace(dialect.knobs[knob], caveats=[_NOT_IN_ITS_OWN])
+            for knob in ("repetition_penalty", "frequency_penalty", "presence_penalty", "typical_p")
+        ),
+        order=("top_k", "temperature", "top_p", "min_p"),
+    )
+    for dialect in (GENERATE, CHAT)
+}

@@ -5,16 +5,21 @@ from __future__ import annotations
 import re
 import secrets
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Required
 
 from typing_extensions import TypedDict
 
 from trimtab.apis.body import Json
 from trimtab.apis.ollama.embeddings import EMBED_PATH, Embedded
+from trimtab.apis.ollama.knobs import WITH_OWN_SAMPLER
 from trimtab.apis.ollama.replies import OllamaCall, OllamaChunk
-from trimtab.apis.reply import compact, token_of
+from trimtab.apis.openai.routes import MODELS_PATH
+from trimtab.apis.openai.upstream import ModelList, server_of
+from trimtab.apis.reply import compact, encoded, token_of
 from trimtab.apis.upstream import (
     NOT_FOUND,
+    TRIMTAB,
     Ending,
     Upstream,
     UpstreamEvent,
@@ -32,10 +37,29 @@ from trimtab.errors import UpstreamError
 from trimtab.text.tool_calls import CallDelta
 
 _ENDINGS: dict[str, Ending] = {"stop": "end_token", "length": "length"}
+_REFUSES_LONG_PROMPTS_SINCE = (0, 12, 6)
+_OWN_SAMPLER_UNTIL = (0, 30)
+_OWN_SAMPLERS_FAMILIES = {
+    *("deepseek2", "deepseekocr", "gemma3", "gemma3n", "gemma4", "glm4moelite", "glmocr", "gptoss", "gpt-oss"),
+    *("laguna", "lfm2", "lfm2moe", "llama4", "mistral3", "mllama", "nemotron_h", "nemotron_h_moe", "nemotron_h_omni"),
+    *("olmo3", "qwen25vl", "qwen3", "qwen3moe", "qwen35", "qwen35moe", "qwen3next", "qwen3vl", "qwen3vlmoe"),
+}
+_LEAST_CONTEXT = 2048
+
+
+@dataclass(frozen=True)
+class _OllamaModel(UpstreamModel):
+    has_own_sampler: bool = False
+    cuts_prompts: bool = False  # Whatever it is told.
+
+
+class _Version(TypedDict, total=False):
+    version: str
 
 
 class _Tag(TypedDict, total=False):
     name: Required[str]
+    digest: str | None
     context_length: int | None
 
 
@@ -58,6 +82,7 @@ class Ollama(Upstream):
     health_path = "/api/version"
     forces_calls = False
     continues_unasked = True
+    at_best = _OllamaModel()
 
     async def describe(self, model: str | None) -> UpstreamModel:
         listed = (await self._fetch(_Tags, "/api/tags")).get("models")
@@ -72,16 +97,34 @@ class Ollama(Upstream):
         own = re.search(r"^num_ctx +(\d{1,9})$", shown.get("parameters", ""), re.MULTILINE)
         capabilities = shown.get("capabilities")
         details = shown.get("details", {})
-        return UpstreamModel(
+        digests = {entry["name"]: entry.get("digest") for entry in listed or ()}
+        version = (await self._fetch(_Version, self.health_path)).get("version", "")
+        release = tuple(map(int, re.findall(r"\d{1,9}", version)[:3]))  # A build from source has 0.0.0.
+        is_trimtab = server_of((await self._fetch(ModelList, MODELS_PATH)).get("data") or ()) == TRIMTAB
+        has_own_sampler = details.get("family") in _OWN_SAMPLERS_FAMILIES and release < _OWN_SAMPLER_UNTIL
+        return _OllamaModel(
             model or tagged,
             context=int(own[1]) if own else contexts.get(tagged or ""),
+            # A context that comes and goes with the loading would change the fingerprint.
+            setup={"upstream_version": version, "upstream_files": digests.get(tagged or ""), "context": None},
+            server=TRIMTAB if is_trimtab else "",
+            keeps_callers_apart=is_trimtab,
+            has_own_sampler=has_own_sampler and not is_trimtab,
+            cuts_prompts=any(release) and release < _REFUSES_LONG_PROMPTS_SINCE,
             knows_tools=capabilities is None or "tools" in capabilities,
             may_reason=capabilities is None or "thinking" in capabilities,
             info=ModelInfo(details.get("family", ""), quantization=details.get("quantization_level", "")),
         )
 
     def write(self, request: Request, remote: UpstreamModel, markers: Sequence[str]) -> Translation:
-        outgoing = self._translated(request, remote)
+        assert isinstance(remote, _OllamaModel)
+        target = self._api.target_for(request.prompt)
+        outgoing = self._translated(
+            request, remote, WITH_OWN_SAMPLER[target.path] if remote.has_own_sampler else target
+        )
+        if remote.cuts_prompts and _most_tokens(outgoing.body) > (remote.context or _LEAST_CONTEXT):
+            why = "Ollama might cut one so long without a word, before version 0.12.6"
+            outgoing = outgoing.losing(Loss("prompt", "impossible", why))
         if outgoing.body.get("prompt") == "":
             outgoing = outgoing.losing(Loss("suffix", "impossible", "Ollama cannot fill in after an empty prefix"))
         if outgoing.body.get("think") and not remote.may_reason:  # It would refuse the request.
@@ -119,6 +162,11 @@ class Ollama(Upstream):
         """It has no route that tokenizes; but the prompt is in its cache, so one more token costs little."""
         body = outgoing.body | {"stream": False, "options": outgoing.body["options"] | {"num_predict": 1}}
         return (await self._fetch(OllamaChunk, str(outgoing.route), body)).get("prompt_eval_count", 0)
+
+
+def _most_tokens(body: Json) -> int:
+    """A token is a byte or more."""
+    return len(encoded(compact([body.get(part) for part in ("prompt", "suffix", "messages", "tools")])))
 
 
 def _read_call(call: OllamaCall) -> CallDelta:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, Literal, Required
 
 from typing_extensions import TypedDict
 
 from trimtab.apis.body import Json
 from trimtab.apis.dialect import Dialect
+from trimtab.apis.openai.strict import hosted_tool, is_strict
 from trimtab.apis.prompts import CHAT_PARTS, PREDICTION, SCORING_PARTS, SUFFIX, TEXT_PARTS
 from trimtab.apis.rows import Field, Several, Unsupported, alias, approximate, impossible, same
 from trimtab.apis.values import (
@@ -117,26 +118,12 @@ def _effort(variables: Mapping[str, Any]) -> Any:
     return variables.get("reasoning_effort", "medium")
 
 
-def _is_strict(schema: Any) -> bool:
-    """Whether every object in a schema requires all its properties and allows no others."""
-    if not isinstance(schema, Mapping):
-        return not isinstance(schema, Sequence) or isinstance(schema, str) or all(map(_is_strict, schema))
-    if schema.get("type") == "object":
-        required = schema.get("required", ())
-        properties = schema.get("properties", {})
-        if schema.get("additionalProperties") is not False or not isinstance(required, tuple):
-            return False
-        if not isinstance(properties, Mapping) or any(name not in required for name in properties):
-            return False
-    return all(map(_is_strict, schema.values()))
-
-
 def _is_enforced(schema: Mapping[str, Any]) -> bool:
-    return schema == ANY_OBJECT or (schema.get("type") == "object" and _is_strict(schema))
+    return schema == ANY_OBJECT or is_strict(schema)
 
 
 _NOT_ENFORCED = approximate(
-    "enforces a schema only if it is an object, and every object requires all its properties and allows no others",
+    "enforces only a strict schema: of closed objects that require all their properties, and of the simpler keywords",
     lambda knobs: knobs.json_schema is not None and not _is_enforced(knobs.json_schema),
 )
 _BIAS_RANGE = impossible(f"takes biases within ±{_MOST_BIAS}", lambda knobs: _exceeds_range(knobs.logit_bias))
@@ -204,16 +191,21 @@ OPENAI = Dialect(
     },
 )
 CHAT_LENGTH = Field("max_completion_tokens", "max_output_tokens", read=meaning(-1, None))
-CHAT = OPENAI.with_rows(
+# As other servers speak it. `CHAT` adds the rules of OpenAI's own.
+IMITATED_CHAT = OPENAI.with_rows(
     CHAT_LENGTH,
     switched_logprobs(),
-    response_format(write=lambda schema: schema_format(schema, strict=_is_enforced(schema)), caveats=[_NOT_ENFORCED]),
+    response_format(write=schema_format),
     path=CHAT_PATH,
     prompt_rows=(
         *CHAT_PARTS,
         PREDICTION,
         Field("reasoning_effort", "chat_template_kwargs", write=_effort, caveats=[ONLY_THINKING]),
     ),
+)
+CHAT = IMITATED_CHAT.with_rows(
+    response_format(write=lambda schema: schema_format(schema, strict=_is_enforced(schema)), caveats=[_NOT_ENFORCED]),
+    prompt_rows=(*IMITATED_CHAT.prompt_rows, Field("tools", write=lambda tools: list(map(hosted_tool, tools)))),
 )
 COMPLETION_LENGTH = Field(
     "max_tokens", "max_output_tokens", read=meaning(-1, None), caveats=[default_length(COMPLETION_TOKENS)]

@@ -19,6 +19,7 @@ from trimtab.apis.reply import (
     Traced,
     all_tokens,
     finite,
+    late_warnings,
     notes,
     numbered,
     scored_token,
@@ -105,11 +106,16 @@ class RunningCounts(TypedDict, total=False):
 
 
 class CompletionChunk(TypedDict, total=False):
-    """All that a gateway reads of one."""
-
     choices: list[ReplyChoice] | None
     usage: Usage | None
     timings: RunningCounts | None
+
+
+class NotedChunk(CompletionChunk, total=False):
+    """All that a gateway reads of one."""
+
+    system_fingerprint: str | None
+    template_date: str | None
 
 
 class Completion(CompletionChunk, Notes, total=False):
@@ -129,19 +135,28 @@ def error_shape(error: TrimtabError) -> Json:
     return {"error": {"message": message, "type": kind, "param": error.param, "code": error.code}}
 
 
-def usage(starts: Collection[Start], finishes: Sequence[Finish]) -> Usage:
+def usage(starts: Collection[Start], finishes: Sequence[Finish]) -> Usage | None:
+    """What a gateway's upstream has not counted is left out."""
+    uncounted = {count for start in starts for count in start.uncounted}
+    if "prompt" in uncounted:
+        return None
     prompt = sum(start.prompt_tokens for start in starts)
     output = sum(finish.tokens for finish in finishes)
+    of_prompt: TokenDetails = {}
+    if "cached" not in uncounted:
+        of_prompt["cached_tokens"] = sum(start.cached_tokens for start in starts)
+    of_output: TokenDetails = {}
+    if "reasoning" not in uncounted:
+        of_output["reasoning_tokens"] = sum(finish.reasoning_tokens for finish in finishes)
+    if "prediction" not in uncounted:
+        of_output["accepted_prediction_tokens"] = sum(finish.drafts.prediction_accepted for finish in finishes)
+        of_output["rejected_prediction_tokens"] = sum(finish.drafts.prediction_rejected for finish in finishes)
     return {
         "prompt_tokens": prompt,
         "completion_tokens": output,
         "total_tokens": prompt + output,
-        "prompt_tokens_details": {"cached_tokens": sum(start.cached_tokens for start in starts)},
-        "completion_tokens_details": {
-            "reasoning_tokens": sum(finish.reasoning_tokens for finish in finishes),
-            "accepted_prediction_tokens": sum(finish.drafts.prediction_accepted for finish in finishes),
-            "rejected_prediction_tokens": sum(finish.drafts.prediction_rejected for finish in finishes),
-        },
+        "prompt_tokens_details": of_prompt,
+        "completion_tokens_details": of_output,
     }
 
 
@@ -203,6 +218,8 @@ class _ChoicesReply(Reply):
         if start.knobs.trace and finish.drafts.drafted:  # Only then, since the counts depend on the clock.
             closing["drafts"] = {"drafted": finish.drafts.drafted, "accepted": finish.drafts.accepted}
         chunk: Completion = {"choices": [closing]}
+        if warnings := late_warnings(start):
+            chunk["warnings"] = warnings
         if self._usage_at_finish:
             chunk["usage"] = usage(self._starts.values(), self._finishes)
         yield self._chunk(chunk)

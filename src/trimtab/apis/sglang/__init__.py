@@ -11,6 +11,7 @@ from trimtab.apis.vllm.upstream import SelfHosted
 
 
 class SGLang(SelfHosted):
+    server = "sglang"
     health_path = openai.MODELS_PATH  # Its /health generates a token.
     reserved_tokens = 8  # With room for its drafts.
 

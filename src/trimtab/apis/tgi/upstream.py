@@ -12,7 +12,7 @@ from typing_extensions import TypedDict
 from trimtab.apis.openai.knobs import CHAT_PATH
 from trimtab.apis.openai.upstream import read_chunk
 from trimtab.apis.tgi.replies import TgiChunk, TgiToken
-from trimtab.apis.upstream import Ending, Upstream, UpstreamEvent, UpstreamModel, ending_of, parse
+from trimtab.apis.upstream import UNSEEN_TEMPLATE, Ending, Upstream, UpstreamEvent, UpstreamModel, ending_of, parse
 from trimtab.apis.writing import Translation
 from trimtab.core.events import Token
 from trimtab.core.request import Request
@@ -22,6 +22,8 @@ _ENDINGS: dict[str, Ending] = {"eos_token": "end_token", "stop_sequence": "stop_
 
 class _Info(TypedDict, total=False):
     model_id: str | None
+    model_sha: str | None
+    version: str | None
     max_total_tokens: int | None
     max_concurrent_requests: int | None
 
@@ -38,7 +40,11 @@ class TGI(Upstream):
     async def describe(self, model: str | None) -> UpstreamModel:
         info = await self._fetch(_Info, "/info")
         return UpstreamModel(
-            model or info.get("model_id"), info.get("max_total_tokens"), info.get("max_concurrent_requests")
+            model or info.get("model_id"),
+            context=info.get("max_total_tokens"),
+            slots=info.get("max_concurrent_requests"),
+            setup={"upstream_version": info.get("version"), "upstream_files": info.get("model_sha")},
+            abilities=replace(UNSEEN_TEMPLATE, text_with_calls="before"),
         )
 
     def write(self, request: Request, remote: UpstreamModel, markers: Sequence[str]) -> Translation:

@@ -38,6 +38,7 @@ class SelfHosted(OpenAI):
     refuses_long_limits = True
     most_stops = 0
     may_refuse = ()
+    hints = ()
     reserved_tokens = 0  # Of the context, which no request may use.
 
     def _choose(self, model: str | None, listed: Sequence[ListedModel]) -> str | None:
@@ -68,12 +69,13 @@ class SelfHosted(OpenAI):
 
 
 class VLLM(SelfHosted):
+    server = "vllm"
     health_path = "/health"
+    embedding_options = ("max_tokens", "cut_side")
     at_best = UpstreamModel(has_plugin=True, stages=(REASONING, ANSWER))
 
-    async def describe(self, model: str | None) -> UpstreamModel:
+    async def probe(self, remote: UpstreamModel) -> UpstreamModel:
         """The plug-in answers the probe with an error that describes it, and vLLM alone refuses its guard."""
-        remote = await super().describe(model)
         probe = {"model": remote.name, "prompt": " ", "max_tokens": 1, "vllm_xargs": {wire.PROBE: 1}}
         try:
             await self._fetch_bytes(COMPLETIONS_PATH, probe | {wire.GUARD_FIELD: wire.GUARD_VALUE})
@@ -101,7 +103,9 @@ class VLLM(SelfHosted):
     def write_embedding(self, request: EmbeddingRequest) -> tuple[str, Json]:
         path, body = super().write_embedding(request)
         if request.truncate:
-            body["truncate_prompt_tokens"] = -1  # To the model's context.
+            body["truncate_prompt_tokens"] = request.max_tokens or -1  # That is the model's context.
+            if request.cut_side:
+                body["truncation_side"] = request.cut_side
         return path, body
 
     def advice(self, refused: Sequence[str], remote: UpstreamModel) -> str | None:

@@ -11,8 +11,9 @@ from contextlib import aclosing, contextmanager, suppress
 from dataclasses import replace
 
 from trimtab.apis import UPSTREAM_NAMES, api_named
+from trimtab.apis.ollama.upstream import Ollama
 from trimtab.apis.route import Call, ServedModel
-from trimtab.apis.upstream import NOT_FOUND, UpstreamModel, is_error
+from trimtab.apis.upstream import NOT_FOUND, OLLAMA, UpstreamModel, is_error
 from trimtab.apis.writing import Translation
 from trimtab.backends.gateway.address import KEY_VARIABLE, Address
 from trimtab.backends.gateway.attempts import Attempts
@@ -23,7 +24,8 @@ from trimtab.backends.gateway.relay import Relay
 from trimtab.backends.gateway.transport import Transport
 from trimtab.core.embeddings import EmbeddingRequest, Embeddings
 from trimtab.core.events import Event, Start
-from trimtab.core.output import needs_acceptor
+from trimtab.core.fingerprint import digest
+from trimtab.core.request import Chat, Request
 from trimtab.errors import ModelError, OverloadedError, RequestError, UpstreamError, bad_field
 from trimtab.knobs import Knobs
 from trimtab.text.formats.description import ChatFormat
@@ -32,6 +34,7 @@ from trimtab.version import VERSION
 
 _UNNAMED = "upstream"
 _STALE_SECONDS = 10  # After so long, a refusal first asks again whether the upstream has the plug-in.
+_TRIAL = Request(Chat([{"role": "user", "content": "Hi"}]), Knobs(max_output_tokens=1))
 _log = logging.getLogger(__name__)
 
 
@@ -39,6 +42,7 @@ class Gateway:
     """`timeout` is the longest silence, in seconds. `most_running` bounds the streams, one for each choice.
 
     Without `fresh_seeds`, the upstream gets a seed only if the client or the preset gave one.
+    With `truncate`, a text past an embedder's context is cut unless the request forbids that.
     """
 
     def __init__(
@@ -56,6 +60,7 @@ class Gateway:
         most_running: int = 1024,
         fresh_seeds: bool = True,
         grammar_seconds: int = 2,
+        truncate: bool = False,
     ) -> None:
         if dialect not in UPSTREAM_NAMES:
             raise bad_field("upstream_dialect", dialect, f"must be one of {', '.join(UPSTREAM_NAMES)}")
@@ -74,10 +79,12 @@ class Gateway:
         self._model = model
         self._most_running = most_running
         self._grammar_seconds = grammar_seconds
+        self._truncates = truncate
         self._name = name or model  # As the gateway's own clients know it.
         self._remote: UpstreamModel | None = None  # None until the upstream has answered, and again once it is lost.
         self._described_at = 0.0
-        self._refused_fields: frozenset[str] = frozenset()
+        self._listed: UpstreamModel | None = None  # As it last described itself, before any probe or refusal.
+        self._has_generated = False
         self._requests = 0  # In flight,
         self._admitted = 0  # with so many streams,
         self._running = 0  # of which so many have begun.
@@ -89,16 +96,20 @@ class Gateway:
             defaults=preset,
             infill_template=infill_template.name if infill_template else None,
             created=int(time.time()),
-            setup={"engine": dialect, "trimtab": VERSION, "defaults": preset.to_dict()},
+            setup={
+                "engine": dialect,
+                "trimtab": VERSION,
+                "defaults": preset.to_dict(),
+                "chat_format": digest(repr(chat_format)),
+                "infill_template": digest(repr(infill_template)),
+            },
             strict=strict,
         )
 
     async def start(self) -> None:
         """An upstream that is down may yet come up; one that lacks the model or a preset's knob is a mistake."""
         try:
-            remote = await self._describe()
-            if self._upstream.at_best.has_plugin:
-                self._planner.check_preset(remote)
+            self._planner.check_preset(await self._describe())
         except UpstreamError as error:
             self._note(str(error))
         except RequestError:
@@ -109,11 +120,14 @@ class Gateway:
             raise ModelError(self._address.redacted(str(error))) from None
 
     async def ready(self) -> bool:
+        """It also notices another model in the upstream's place."""
         try:
             with self._watching():
-                await self._upstream.check_health()
-                if self._remote is None:
-                    await self._describe()
+                is_healthy = await self._upstream.answers_health_check()
+                listed = await self._listing()
+                remote = self._remote if self._remote and listed == self._listed else await self._adopt(listed)
+                if not (is_healthy or self._has_generated):
+                    await self._try_generating(remote)
         except UpstreamError as error:
             self._note(str(error))
             return False
@@ -135,7 +149,7 @@ class Gateway:
             lanes = min(len(jobs), self._most_running)
             with self._admitting(lanes):
                 for plan in plans:
-                    if needs_acceptor(plan.knobs):
+                    if plan.needs_grammar:
                         await asyncio.to_thread(self._planner.compile_constraint, plan, self._grammar_seconds)
                 started: set[int] = set()
                 async with aclosing(next(streams) if len(jobs) == 1 else merged(streams, lanes)) as batches:
@@ -150,6 +164,8 @@ class Gateway:
     async def embed(self, request: EmbeddingRequest) -> Embeddings:
         from trimtab.backends.gateway.embeddings import embed  # It alone needs NumPy.
 
+        if request.truncate is None:
+            request = replace(request, truncate=self._truncates)
         with self._watching(), self._admitting(1):
             remote = self._remote or await self._describe()
             return await embed(self._transport, self._upstream, remote.name, request)
@@ -169,18 +185,18 @@ class Gateway:
     async def _choice(
         self, index: int, plan: UpstreamPlan, remote: UpstreamModel, choice: int
     ) -> AsyncGenerator[tuple[int, list[Event]], None]:
-        attempts = Attempts(self._planner, plan, remote, choice, self._refused_fields)
+        attempts = Attempts(self._planner, plan, remote, choice)
         outgoing: Translation | None = await attempts.first()
         begun = False
         while outgoing:
             try:
-                relay = Relay(plan, choice, is_seeded=attempts.is_seeded)
-                async with aclosing(self._stream(outgoing, relay)) as stream:
+                async with aclosing(self._stream(outgoing, plan, Relay(plan, choice, attempts.knobs))) as stream:
                     async for events in stream:
                         if not begun:
                             begun = True
                             self._running += 1
-                            self._refused_fields |= attempts.left_out  # Only success shows that they were the cause.
+                            if self._remote is remote:
+                                self._remote = attempts.remote
                         yield index, events
                 return
             except UpstreamError as error:
@@ -191,7 +207,9 @@ class Gateway:
                 if begun:
                     self._running -= 1
 
-    async def _stream(self, outgoing: Translation, relay: Relay) -> AsyncGenerator[list[Event], None]:
+    async def _stream(
+        self, outgoing: Translation, plan: UpstreamPlan, relay: Relay
+    ) -> AsyncGenerator[list[Event], None]:
         try:
             async with self._transport.stream(str(outgoing.route), outgoing.body) as stream:
                 async with aclosing(stream.payloads()) as arrivals:
@@ -204,11 +222,13 @@ class Gateway:
                 relay.flush()
                 if relay.closed:
                     await stream.finish()
-            if not relay.prompt_tokens:
+            if not relay.counts.prompt:
                 if events := relay.take():
                     yield events
                 with suppress(UpstreamError):  # The text is whole, and the reply will say that it lacks the count.
-                    relay.prompt_tokens = await self._upstream.count_prompt(outgoing)
+                    relay.counts.prompt = await self._upstream.count_prompt(outgoing)
+            if plan.knobs.constraint or plan.tools:
+                await asyncio.to_thread(relay.check)
             relay.finish()
         except UpstreamError:
             if events := relay.take():  # What came before the failure is not lost.
@@ -232,16 +252,41 @@ class Gateway:
                 self._planner.plan(request, self._upstream.at_best)
             raise
 
+    async def _try_generating(self, remote: UpstreamModel) -> None:
+        """Only this tells a router that has no other routes from a wrong address. A refusal shows that it is there."""
+        outgoing = self._upstream.write(_TRIAL, remote, ())
+        try:
+            await self._transport.fetch(str(outgoing.route), outgoing.body)
+        except UpstreamError as error:
+            if error.status != 400:
+                raise
+        self._has_generated = True
+
     async def _describe(self) -> UpstreamModel:
-        self._remote = remote = await self._upstream.describe(self._model)
+        return await self._adopt(await self._listing())
+
+    async def _listing(self) -> UpstreamModel:
+        """Ollama's imitations of other APIs cut a long prompt without a word, so its own routes are used instead."""
+        listed = await self._upstream.describe(self._model)
+        if listed.server != OLLAMA:
+            return listed
+        own = Ollama(api_named("ollama"), self._transport.fetch)
+        if not await own.answers_health_check():
+            return listed
+        self._upstream = self._planner.upstream = own
+        return await own.describe(self._model)
+
+    async def _adopt(self, listed: UpstreamModel) -> UpstreamModel:
+        self._remote = remote = await self._upstream.probe(listed)
+        self._listed = listed
+        self._has_generated = False
         self._described_at = time.monotonic()
-        self._refused_fields = frozenset()
         name = self._address.redacted(remote.name or _UNNAMED)
         described = {"upstream_model": name, "context": remote.context, "quantization": remote.info.quantization}
         self.served = replace(
             self.served,
             name=self._name or name,
-            setup={**self.served.setup, **described, "plugin": remote.has_plugin},
+            setup={**self.served.setup, **described, **remote.setup, "plugin": remote.has_plugin},
             context=remote.context,
             slots=remote.slots or self._most_running,
             stages=remote.stages,

@@ -20,18 +20,34 @@ _TEXTS_AT_ONCE = 128  # So that a reply stays well within the largest that is re
 
 async def embed(transport: Transport, upstream: Upstream, model: str | None, request: EmbeddingRequest) -> Embeddings:
     """`dimensions` is applied here, since some upstreams ignore it."""
+    _check_options(upstream, request)
     rows = []
-    tokens = 0
+    counts = []
     for start in range(0, len(request.texts), _TEXTS_AT_ONCE):
         part = replace(request, texts=request.texts[start : start + _TEXTS_AT_ONCE])
         vectors, count = await _embed_part(transport, upstream, model, part)
         if len(vectors) != len(part.texts):
             raise broken(f"has {len(vectors)} vectors for {len(part.texts)} texts")
         rows += vectors
-        tokens += count
+        counts.append(count)
     if len(set(map(len, rows))) > 1 or not all(len(row) and np.isfinite(row).all() for row in rows):
         raise broken("has vectors of different lengths, or with values that are not numbers")
-    return Embeddings(shortened_to(np.array(rows), request.dimensions), tokens)
+    matrix = np.array(rows)
+    are_unit = np.allclose(np.linalg.norm(matrix, axis=1), 1, atol=1e-2)  # Some models do not scale theirs.
+    shortened = shortened_to(matrix, request.dimensions, normalize=bool(request.normalize or are_unit))
+    return Embeddings(shortened, sum(counts) if all(counts) else 0)
+
+
+def _check_options(upstream: Upstream, request: EmbeddingRequest) -> None:
+    asked = {
+        "max_tokens": request.max_tokens is not None,
+        "cut_side": request.truncate and request.cut_side == "left",
+        "prompt_name": request.prompt_name is not None,
+        "normalize": request.normalize is False,
+    }
+    for option, is_asked in asked.items():
+        if is_asked and option not in upstream.embedding_options:
+            raise request.bad_option(option, "cannot be passed to this upstream")
 
 
 async def _embed_part(

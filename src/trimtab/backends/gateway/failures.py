@@ -19,11 +19,16 @@ UNREACHABLE = "upstream_unreachable"
 REFUSED = "upstream_refused"
 LOST_PLUGIN = "upstream_lost_plugin"
 TOO_LONG = "context_length_exceeded"
+LIMIT_TOO_HIGH = "upstream_refused_limit"
 _LONGEST_QUOTE = 600
 _PAST_CONTEXT = re.compile(
-    r"context[ _](length|size|window)|maximum (model|allowed) length|max_model_len|tokens is too large"
-    r"|prompt is too long"
+    r"context[ _](length|size|window)|maximum (model|allowed) length|max_model_len"
+    r"|prompt is too long|context limit"
     r"|`inputs` (tokens|must have)"
+)
+_PAST_LIMIT = re.compile(
+    r"max_\w*tokens'? is too large|maximum allowed number of output tokens|range of max_tokens"
+    r"|max_\w*tokens.{0,60}(above maximum value|less than or equal to)"
 )
 _TGI_STATUS = {"validation": 400, "template_error": 400, "tool_error": 400, "overloaded": 429}
 
@@ -41,7 +46,7 @@ def refusal(status: int | None, body: bytes, redact: Callable[[str], str], wait:
     if status == 400 and said.startswith(wire.GUARD_FIELD):
         return UpstreamError(f"the upstream no longer has Trimtab's plug-in; start it with {wire.FLAG}", LOST_PLUGIN)
     if status in (400, 413, 422, 501):
-        code = TOO_LONG if _PAST_CONTEXT.search(said) else REFUSED
+        code = LIMIT_TOO_HIGH if _PAST_LIMIT.search(said) else TOO_LONG if _PAST_CONTEXT.search(said) else REFUSED
         return UpstreamError(f"the upstream refused the request: {said}", code, 400)
     if status == 529:  # Anthropic's 503.
         status = 503

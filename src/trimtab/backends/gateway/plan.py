@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import permutations
 from typing import TYPE_CHECKING
 
 from trimtab.apis.upstream import Upstream, UpstreamModel
+from trimtab.apis.values import ANY_OBJECT
 from trimtab.apis.writing import Loss, Translation
+from trimtab.backends.gateway.chats import fit_chat, taken
 from trimtab.backends.gateway.infill import markers_of, render
+from trimtab.backends.gateway.sharing import SharedCache
 from trimtab.backends.gateway.tools import call_schema
+from trimtab.core.events import Count
+from trimtab.core.output import needs_acceptor
 from trimtab.core.precedence import check_fit, effective_knobs, refuse_warnings
 from trimtab.core.request import Chat, Request
 from trimtab.errors import KnobError, RequestError
@@ -44,8 +50,18 @@ class UpstreamPlan:
     tools: Toolset | None = None
     reply_format: ChatFormat | None = None  # By which the gateway itself reads the text.
     parses_calls: bool = False
-    grammar: Grammar | None = None  # Says where a stop may end constrained text.
+    grammar: Grammar | None = None  # Says where constrained text may end.
+    own_names: dict[str, str] = field(default_factory=dict)  # Of the tools, by those that the upstream knows.
+    unsent_ending: str = ""  # Of the message that is continued.
+    full_at: int | None = None  # So many tokens fill the context of an upstream that might write on.
+    hides_cached_count: bool = False  # It would tell of other callers' prompts.
+    uncounted: set[Count] = field(default_factory=set)  # By the upstream, in any choice so far.
     first: Translation = field(init=False)  # For choice 0.
+
+    @property
+    def needs_grammar(self) -> bool:
+        """A whole reply is checked against a schema without one."""
+        return needs_acceptor(self.knobs) or self.knobs.constraint not in (None, "json_schema")
 
 
 @dataclass
@@ -56,6 +72,7 @@ class UpstreamPlanner:
     strict: bool
     chat_format: ChatFormat | None = None
     fresh_seeds: bool = True  # Whether the upstream is sent a seed that nobody asked for.
+    shared_cache: SharedCache = field(default_factory=SharedCache)
 
     def check_preset(self, remote: UpstreamModel) -> None:
         """Raise if neither a chat nor a completion can honour it, since every request would then fail."""
@@ -65,19 +82,37 @@ class UpstreamPlanner:
             self._translate(Request(" "), remote)
 
     def plan(self, request: Request, remote: UpstreamModel) -> UpstreamPlan:
+        hides_cached_count = False
+        if not remote.keeps_callers_apart:
+            may_read = self.shared_cache.admit(request.caller)
+            if self.upstream.may_skip_cache and not may_read:
+                request = replace(request, reuse_cache=False)
+            else:
+                hides_cached_count = self.shared_cache.has_several_callers
         plan = self._translate(request, remote)
+        plan.hides_cached_count = hides_cached_count
         if self.strict:
             refuse_warnings(plan.warnings)
         return plan
 
+    def write(self, plan: UpstreamPlan, request: Request, remote: UpstreamModel) -> Translation:
+        """`request` is the plan's `sent`, or what has become of it."""
+        outgoing = self._written(plan, request, remote)
+        if self.strict:
+            refuse_warnings(plan.warnings)
+        return outgoing
+
     def compile_constraint(self, plan: UpstreamPlan, seconds: int) -> None:
-        """For a plan whose pipeline needs an acceptor. It is slow, so it belongs on a thread."""
+        """For a plan that needs a grammar. It is slow, so it belongs on a thread."""
         from trimtab.backends.gateway.judging import byte_grammar  # Few gateways ever need llguidance.
 
-        plan.grammar = byte_grammar(plan.knobs, seconds)
-        if plan.grammar is None:
-            stop = plan.knobs.spelling("stop" if plan.knobs.stop else "stop_at_suffix")
-            self.warn(plan, f"{stop} is not applied, since only the upstream can tell when this constraint is met")
+        knobs = plan.knobs
+        plan.grammar = byte_grammar(knobs, seconds)
+        why = "since only the upstream can tell when this constraint is met"
+        if plan.grammar is None and needs_acceptor(knobs):
+            self.warn(plan, f"{knobs.spelling('stop' if knobs.stop else 'stop_at_suffix')} is not applied, {why}")
+        if plan.grammar is None and knobs.json_schema is None:
+            self.warn(plan, f"the reply is not checked, {why}")
 
     def warn(self, plan: UpstreamPlan, warning: str) -> None:
         if self.strict:
@@ -99,6 +134,8 @@ class UpstreamPlanner:
 
         if isinstance(request.prompt, Chat):
             self._plan_tools(plan, request.prompt, remote)
+            if request.prompt.continue_final:
+                plan.unsent_ending = self.upstream.unsent_ending(request.prompt, remote)
         elif isinstance(request.prompt, Infill):
             self._plan_infill(plan, request.prompt)
         elif not request.prompt:
@@ -111,12 +148,26 @@ class UpstreamPlanner:
             self._plan_echo(plan)
         if request.evaluate_only:
             _override(plan, _ONE_TOKEN)  # Few upstreams can generate nothing, so one token is drawn and dropped.
+            plan.sent = replace(plan.sent, knobs=plan.sent.knobs.replace(reasoning_budget_tokens=None))
         if knobs.stop_at_suffix:
             _override(plan, _NO_SUFFIX_STOP)  # The output pipeline applies it.
         self._plan_stops(plan)
-        plan.first = self.upstream.write(plan.sent, remote, plan.markers)
-        self._judge_losses(plan, remote)
+        if self.upstream.may_shift:
+            plan.full_at = remote.context
+        plan.first = self._written(plan, plan.sent, remote)
         return plan
+
+    def _written(self, plan: UpstreamPlan, request: Request, remote: UpstreamModel) -> Translation:
+        prompt = request.prompt
+        if isinstance(prompt, Chat):
+            prompt = fit_chat(prompt, remote, wants_any_json=request.knobs.json_schema == ANY_OBJECT)
+        request = replace(request, prompt=prompt, knobs=remote.within_limit(request.knobs))
+        outgoing = self.upstream.write(request, remote, plan.markers)
+        caller = plan.request.caller
+        if caller.tenant or caller.user:
+            outgoing.body.update(self.upstream.caller_fields(caller, remote, outgoing.route))
+        self._judge_losses(plan, outgoing.losses, remote)
+        return outgoing
 
     def _plan_tools(self, plan: UpstreamPlan, chat: Chat, remote: UpstreamModel) -> None:
         plan.tools = tools = chat.tools
@@ -124,6 +175,7 @@ class UpstreamPlanner:
         plan.reply_format = None if plan.knobs.constraint else self.chat_format
         if remote.knows_tools and (self.upstream.forces_calls or not required):
             plan.parses_calls = bool(tools and plan.reply_format and plan.reply_format.calls)
+            plan.own_names = {taken(name, remote.tool_name): name for name in (tools.functions if tools else ())}
             return
         own_forms = self.chat_format.calls if self.chat_format and not required else ()
         messages = fit_messages(chat.messages, tools.callable_tools if tools else (), WITHOUT_TOOLS, *own_forms[:1])
@@ -174,15 +226,15 @@ class UpstreamPlanner:
         """Only where the upstream cannot end the text anywhere else than the gateway would."""
         return (
             0 < len(plan.stops) <= self.upstream.most_stops
-            and not (plan.knobs.include_stop or plan.knobs.min_output_tokens or plan.reply_format)
+            and not (plan.knobs.include_stop or plan.knobs.min_output_tokens or plan.reply_format or plan.tools)
             and not plan.knobs.stop_at_suffix
             and not any(inner in outer for inner, outer in permutations(plan.stops, 2))
         )
 
-    def _judge_losses(self, plan: UpstreamPlan, remote: UpstreamModel) -> None:
+    def _judge_losses(self, plan: UpstreamPlan, losses: Sequence[Loss], remote: UpstreamModel) -> None:
         """Nobody asked for the defaults of the client's dialect, so losing one of those is only a warning."""
         refused = []
-        for loss in plan.first.losses:
+        for loss in losses:
             if loss.knob == "parallel_tool_calls":  # The relay drops a call too many.
                 continue
             if loss.knob == "seed" and not self.is_asked(plan.request, "seed"):  # It was only drawn.
@@ -190,8 +242,8 @@ class UpstreamPlanner:
             is_default = loss.knob in plan.request.defaults.to_dict() and not self.is_asked(plan.request, loss.knob)
             if loss.kind == "impossible" and not is_default:
                 refused.append(loss)
-            else:
-                plan.warnings.append(_described(loss, plan.knobs))
+            elif (warning := _described(loss, plan.knobs)) not in plan.warnings:
+                plan.warnings.append(warning)
         if not refused:
             return
         names = [loss.knob for loss in refused]

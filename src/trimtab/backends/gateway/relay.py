@@ -8,35 +8,40 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from trimtab.apis.upstream import Ending, UpstreamEvent, broken
+from trimtab.backends.gateway.counts import WARNINGS, Counts
+from trimtab.backends.gateway.failures import TOO_LONG
 from trimtab.backends.gateway.infill import BREAK
 from trimtab.backends.gateway.plan import UpstreamPlan
 from trimtab.constraints.acceptor import Acceptor
 from trimtab.core.events import Cause, Event, Start, Token
 from trimtab.core.output import OutputPipeline
+from trimtab.errors import UpstreamError
+from trimtab.knobs import Knobs
 from trimtab.text.replies.parser import ReplyParser
 from trimtab.text.tool_calls import CallDelta
-from trimtab.text.tools import REQUIRED
-
-_UNCOUNTED = "the upstream did not count the prompt's tokens, so usage leaves them out"
 
 
 class Relay:
-    """`feed` pieces until `done` or the stream's end; then `flush`, and `finish`. `take` has the events so far."""
+    """`feed` pieces until `done` or the stream's end; then `flush`, `check` and `finish`. `take` has the events so far.
 
-    def __init__(self, plan: UpstreamPlan, choice: int, *, is_seeded: bool) -> None:
+    `knobs` are those to report.
+    """
+
+    def __init__(self, plan: UpstreamPlan, choice: int, knobs: Knobs) -> None:
         self.closed = False  # The upstream has sent its last event.
-        self.prompt_tokens = 0
         self._plan = plan
         self._choice = choice
-        self._knobs = plan.knobs if is_seeded else plan.knobs.replace(seed=None)  # As they are reported.
+        self._knobs = knobs
         self._asked = time.monotonic()
         self._start: Start | None = None
         self._start_is_taken = False
+        self._acceptor = Acceptor(plan.grammar) if plan.grammar else None
         self._output = self._new_pipeline()
-        self._cached_tokens = 0
+        self.counts = Counts(self._output)
         self._ending: Ending | None = None  # Why the upstream ended the text. The pipeline may end it sooner.
         self._last_id: int | None = None
         self._last_token: Token | None = None
+        self._unsent_ending = plan.unsent_ending  # What the upstream has not yet written again.
         self._calls: dict[int, tuple[int, str | None]] = {}  # By the upstream's index: ours, and the id.
         self._call_count = 0
         self._calls_without_arguments: set[int] = set()
@@ -58,17 +63,23 @@ class Relay:
         self.closed = piece.closes
         if self.closed and self._ending is None:
             raise broken("ended before its text did")
-        self.prompt_tokens = piece.prompt_tokens or self.prompt_tokens
-        self._cached_tokens = piece.cached_tokens or self._cached_tokens
+        if self._plan.hides_cached_count:
+            piece.cached_tokens = None
+        self.counts.read_prompt(piece)
+        is_full = self._plan.full_at and piece.prompt_tokens + piece.output_tokens >= self._plan.full_at
+        if piece.was_cut and not is_full:
+            raise UpstreamError("the upstream cut the prompt to fit its context", TOO_LONG, 400)
         if piece.last_id is not None:
             self._last_id = piece.last_id
         if self._start is None:
             self._begin(piece)
         if self._plan.request.evaluate_only:
             return
-        self._count(piece)
+        self.counts.read_output(piece)
         if self._output.cause is None:
             self._write(piece)
+        if is_full and self._output.cause is None and self._ending is None:
+            self._output.close("length")
 
     def flush(self) -> None:
         """Let out what was held back. Raises if the stream stopped before the text had ended."""
@@ -80,26 +91,44 @@ class Relay:
             self._output.add_parsed("", [CallDelta(index, "{}") for index in sorted(self._calls_without_arguments)], ())
         self._output.close(self._upstream_cause())
 
-    def finish(self) -> None:
+    def check(self) -> None:
+        """Raise unless the reply is what was asked for. Under a constraint or with calls, this may be slow."""
         output = self._output
-        tools = self._plan.tools
+        if fault := output.fault():
+            raise broken(f"is not what was asked for: {fault}")
+        knobs = self._plan.knobs
+        # The grammar of a schema lays JSON out in one way, and an upstream in another.
+        if self._acceptor and knobs.json_schema is None and output.reason == "stop" and not self._acceptor.accepts(""):
+            raise broken(f"is not what was asked for: the answer fails its {knobs.spelling(str(knobs.constraint))}")
+
+    def finish(self) -> None:
+        plan = self._plan
         assert self._start is not None
-        if tools and tools.choice == REQUIRED and output.reason == "stop" and output.cause == "end_token":
-            raise broken("has no tool call, though one was required")
-        warnings = self._start.warnings if self.prompt_tokens else (*self._start.warnings, _UNCOUNTED)
+        if plan.request.evaluate_only and not (plan.request.echo or self.counts.prompt):
+            raise broken("does not count the prompt's tokens")
+        plan.uncounted |= self.counts.missing | ({"prediction"} if plan.request.prediction else set())
         start = replace(
-            self._start, prompt_tokens=self.prompt_tokens, cached_tokens=self._cached_tokens, warnings=warnings
+            self._start,
+            prompt_tokens=self.counts.prompt,
+            cached_tokens=self.counts.cached or 0,
+            warnings=(*plan.warnings, *(WARNINGS[count] for count in WARNINGS if count in plan.uncounted)),
+            uncounted=frozenset(plan.uncounted),
         )
-        output.finish(self._last_token, start)
+        self._output.finish(self._last_token, start)
 
     def _new_pipeline(self) -> OutputPipeline:
         plan = self._plan
         parser = None
         if plan.reply_format:
             parser = ReplyParser(plan.reply_format, plan.tools if plan.parses_calls else None)
-        acceptor = Acceptor(plan.grammar) if plan.grammar else None
         return OutputPipeline(
-            self._choice, plan.request, plan.knobs, parser=parser, acceptor=acceptor, end_markers=plan.markers
+            self._choice,
+            plan.request,
+            plan.knobs,
+            tools=plan.tools,
+            parser=parser,
+            acceptor=self._acceptor,
+            end_markers=plan.markers,
         )
 
     def _begin(self, piece: UpstreamEvent) -> None:
@@ -115,24 +144,18 @@ class Relay:
             if not text or not piece.text.startswith(text):
                 text = piece.text.removesuffix("".join(token.text for token in piece.tokens))
             piece.text = piece.text[len(text) :]
+        date = piece.template_date
         self._start = Start(
             seed=self._knobs.seed,
-            knobs=self._knobs,
-            prompt_tokens=self.prompt_tokens,
-            cached_tokens=self._cached_tokens,
+            knobs=self._knobs.replace(template_date=date) if date else self._knobs,
+            prompt_tokens=self.counts.prompt,
+            cached_tokens=self.counts.cached or 0,
+            upstream_fingerprint=piece.fingerprint,
             seconds=time.monotonic() - self._asked,
             warnings=tuple(plan.warnings),
             prompt=tuple(map(self._trimmed, tokens)),
             prompt_text=text,
         )
-
-    def _count(self, piece: UpstreamEvent) -> None:
-        """Until the upstream gives its own totals, a piece that lists no tokens counts as one."""
-        output = self._output
-        if piece.tokens or piece.text or piece.reasoning or piece.calls:
-            output.count(len(piece.tokens) or 1, reasoning=bool(piece.reasoning))
-        output.token_count = piece.output_tokens or output.token_count
-        output.reasoning_token_count = piece.reasoning_tokens or output.reasoning_token_count
 
     def _trimmed(self, token: Token) -> Token:
         """Some upstreams give at least one alternative, or add the token drawn to them."""
@@ -142,6 +165,11 @@ class Relay:
     def _write(self, piece: UpstreamEvent) -> None:
         plan = self._plan
         text = piece.text.replace(BREAK, "") if plan.has_breaks else piece.text
+        while text and text[0] == self._unsent_ending[:1]:
+            text = text[1:]
+            self._unsent_ending = self._unsent_ending[1:]
+        if text:
+            self._unsent_ending = ""
         if any(token.special and token.text in plan.markers for token in piece.tokens):
             text = text or piece.tokens[-1].text
         if piece.reasoning or piece.calls:
@@ -172,9 +200,12 @@ class Relay:
                 numbered.append(CallDelta(known[0], piece.arguments))
             elif not piece.name:
                 raise broken("has a tool call without a name")
+            elif tools is None:
+                raise broken("has a tool call, though no tool was offered")
             else:
                 self._calls[piece.index] = self._call_count, piece.id
-                numbered.append(replace(piece, index=self._call_count, id=piece.id or secrets.token_hex(8)))
+                name = self._plan.own_names.get(piece.name, piece.name)
+                numbered.append(CallDelta(self._call_count, piece.arguments, piece.id or secrets.token_hex(8), name))
                 self._call_count += 1
         kept = [piece for piece in numbered if piece.index == 0 or tools is None or tools.parallel]
         self._calls_without_arguments |= {piece.index for piece in kept if piece.name}
