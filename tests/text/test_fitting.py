@@ -93,13 +93,13 @@ def test_past_reasoning_reaches_the_template_under_its_own_name(key):
     assert "analysis<|message|>Hm<|end|>" in built(TEMPLATES["gpt-oss"], history, TOOLS).rendered.text
 
 
-def test_text_that_can_stand_neither_beside_calls_nor_right_before_them_gets_a_turn():
+def test_text_that_a_template_has_no_place_for_stands_where_the_model_wrote_it():
     source = with_check("m.tool_calls and loop.previtem.role == 'assistant'", TEMPLATES["drops text beside calls"])
     prompt = built(source, HISTORY[3:8], TOOLS)
-    assert (
-        "Looking.<|im_end|>\n<|im_start|>user\n <|im_end|>\n<|im_start|>assistant\n<tool_call>" in prompt.rendered.text
+    assert (prompt.rendered.text, prompt.warnings) == (
+        built(TEMPLATES["hermes"], HISTORY[3:8], TOOLS).rendered.text,
+        [],
     )
-    assert prompt.warnings == []
 
 
 @pytest.mark.parametrize(

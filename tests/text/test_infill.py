@@ -179,3 +179,9 @@ def test_marker_ids_in_real_vocabularies(vocabulary, name, markers, ends):
         tokens = builder.build(Infill(typed, typed), 999).tokens
         assert [token for token in tokens if token in markers] == markers
         assert tokenizer.decode(tokens).count(typed) == 2
+
+
+@pytest.mark.parametrize(("length", "start"), [(200, "102 tokens"), (100_000, "at least ")])
+def test_the_count_of_what_is_left_out_is_true(length, start):
+    _, _, trimmed = prompt_of("qwen_coder", vocabulary_of("qwen_coder"), Infill("p" * length, ""), 103)
+    assert trimmed.startswith(start)

@@ -8,7 +8,7 @@ import secrets
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from trimtab.errors import RequestError, bad_field
@@ -72,23 +72,25 @@ class ChatTemplate:
         variables: Mapping[str, Any] | None = None,
         *,
         continue_final: bool = False,
-        fit: Callable[[dict[str, Any]], Mapping[str, Any]] = dict,
+        fit: Callable[[dict[str, Any], Callable[[Mapping[str, Any]], str]], str] = lambda context, run: run(context),
         reasoning_markers: Sequence[str] = (),
+        verbatim: Collection[str] = (),
         clock: Clock | None = None,
     ) -> RenderedChat:
         """The prompt for the assistant's next turn, or for more of the last message.
 
-        Markers in the arguments are swapped for stand-ins while the template runs, and so stay text. `fit` then
-        rewrites the variables, and may add real ones. Templates find past reasoning by `reasoning_markers`, so the
-        reasoning that begins an assistant's message keeps those, if they are no control tokens.
+        Markers in the arguments are swapped for stand-ins while the template runs, and so stay text. So are whole
+        texts that are among `verbatim`. `fit` is given the variables and a way to run the template, and may add real
+        markers. Templates find past reasoning by `reasoning_markers`, so the reasoning that begins an assistant's
+        message keeps those, if they are no control tokens.
         """
         # Stand-ins are all digits, which no change of case or escaping alters.
         nonce = str(10**19 + secrets.randbelow(10**19))
         end = f"{nonce}9999999"
         stand_ins: dict[str, str] = {}
 
-        def stand_in_for(marker: str) -> str:
-            return stand_ins.setdefault(marker, f"{nonce}{len(stand_ins):07}")
+        def stand_in_for(text: str) -> str:
+            return stand_ins.setdefault(text, f"{nonce}{len(stand_ins):07}")
 
         def hidden(value: Any, but: Collection[str] = ()) -> Any:
             def hide(marker: re.Match[str]) -> str:
@@ -96,7 +98,9 @@ class ChatTemplate:
                     marker[0] if marker[0] in but and marker[0] in self._ordinary_markers else stand_in_for(marker[0])
                 )
 
-            return _map_strings(value, lambda text: self._markers.sub(hide, text))
+            return _map_strings(
+                value, lambda text: stand_in_for(text) if text in verbatim else self._markers.sub(hide, text)
+            )
 
         def hidden_message(message: Message) -> Any:
             thought, answer = split_thought(message, reasoning_markers)
@@ -111,8 +115,8 @@ class ChatTemplate:
             context["messages"] = list(map(hidden_message, messages))
         if continue_final:
             context["messages"][-1]["content"] += end
-        whole = self._run({"add_generation_prompt": not continue_final, **fit(context)}, clock or Clock())
-        text, ended, _ = whole.partition(end)
+        context.setdefault("add_generation_prompt", not continue_final)
+        text, ended, _ = fit(context, partial(self._run, clock=clock or Clock())).partition(end)
         if continue_final and not ended:
             raise TemplateError("the chat template leaves out the message that was to be continued", param="messages")
         if not stand_ins:

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from trimtab.errors import RequestError, bad_field
+from trimtab.errors import RequestError, bad_field, brief
 from trimtab.text import probes
 from trimtab.text.chat import ChatTemplate, RenderedChat, TemplateError
 from trimtab.text.clock import Clock
@@ -19,6 +19,7 @@ from trimtab.text.formats.known import PLAIN
 from trimtab.text.messages import Message, developer_as_system
 from trimtab.text.probes import TemplateAbilities
 from trimtab.text.skeleton import Skeleton
+from trimtab.text.splicing import Splicer
 from trimtab.text.tool_fitting import Tool, ToolFitter, skeleton_of_tool
 from trimtab.text.tools import Toolset
 from trimtab.text.variables import fit_variables, wants_reasoning
@@ -90,10 +91,21 @@ class ChatBuilder:
             return self.with_tools.build(messages, toolset, variables, continue_final=continue_final, date=date)
         if continue_final and "tool_calls" in messages[-1]:
             raise RequestError("the last message has tool calls, so it cannot be continued", param="messages")
-        toolset = toolset and toolset.listed
+        try:
+            return self._build(messages, toolset and toolset.listed, variables, continue_final, Clock(date))
+        except RecursionError:
+            raise RequestError("a tool, a call or a variable is nested too deeply", param="messages") from None
+
+    def _build(
+        self,
+        messages: Sequence[Message],
+        toolset: Toolset | None,
+        variables: Mapping[str, Any],
+        continue_final: bool,
+        clock: Clock,
+    ) -> ChatPrompt:
         tied = with_results_tied(developer_as_system(messages))
         fitted, warnings = fit_variables(variables, self.template, self._ask, reasons=bool(self.format.reasoning))
-        clock = Clock(date)
         failures = []
         for abilities in ever_plainer(self._abilities):
             try:
@@ -129,15 +141,22 @@ class ChatBuilder:
         skeleton = Skeleton(self.template.source)
         bare_tools = [skeleton_of_tool(tool, skeleton) for tool in tools]
         bare = render(skeleton.of_messages(messages, self._reasoning_markers), bare_tools)
-        if fault := skeleton.fault(rendered.text, bare.text):
+        if fault := skeleton.fault(bare.text):
             raise TemplateError(f"the chat template {fault}", param="messages")
+        if damaged := skeleton.damaged(rendered.text):  # As by one that removes "/think" from "docs/thinker.md".
+            rendered = render(messages, tools, verbatim=frozenset(damaged))
+            if damaged := skeleton.damaged(rendered.text):
+                raise TemplateError(f"the chat template leaves out some of {brief(damaged[0])}", param="messages")
         return rendered
 
-    def _fit(self, abilities: TemplateAbilities, context: dict[str, Any]) -> dict[str, Any]:
+    def _fit(self, abilities: TemplateAbilities, context: dict[str, Any], run: probes.Render) -> str:
         tools = context["tools"] or []
         form = self.format.calls[0] if self.format.calls else PLAIN
         messages = fit_tied(context["messages"], tools, abilities, form, self._reasoning_markers)
-        return context | self._spelt(messages, tools if abilities.tools else (), abilities)
+        splicer = Splicer(form)
+        if abilities.text_with_calls == "spliced":
+            messages = splicer.take_texts(messages)
+        return splicer.put_texts(run(context | self._spelt(messages, tools if abilities.tools else (), abilities)))
 
     @staticmethod
     def _spelt(messages: Sequence[Message], tools: Sequence[Tool], abilities: TemplateAbilities) -> dict[str, Any]:

@@ -42,7 +42,7 @@ def with_name_in_content(message: Message, reasoning_markers: Sequence[str] = ()
 
 def joined(first: Message, second: Message, separator: str = "\n\n") -> Message:
     """Two messages of one role as one. The first has no calls."""
-    if first.get("name") != second.get("name"):
+    if "name" in second and first.get("name") != second["name"]:
         first, second = map(with_name_in_content, (first, second))
     return with_content(first | second, first["content"], second["content"], separator=separator)
 
@@ -211,7 +211,7 @@ def _interleaved(spoken: list[Message], results: dict[str, Message]) -> Iterator
     for message in spoken:
         if "tool_calls" in message:
             yield from pending
-            pending = [results.pop(call["id"], None) or _result_of(call) for call in message["tool_calls"] if results]
+            pending = [results.pop(call["id"], _result_of(call)) for call in message["tool_calls"] if results]
         yield message
     yield from pending
 

@@ -76,6 +76,10 @@ def fit_tied(
     ]
     if abilities.needs_results:
         fitted = conversation.with_every_call_answered(fitted)
+    if abilities.results and not abilities.empty_results:  # The next result would be taken for this one.
+        fitted = [
+            with_content(each, each["content"] or "(empty)") if each["role"] == "tool" else each for each in fitted
+        ]
     fitted = _with_fitting_ids(fitted, abilities)
     if not abilities.calls:
         fitted = [_with_calls_as_text(message, form) for message in fitted]
@@ -85,16 +89,14 @@ def fit_tied(
     fitted = conversation.with_results_as_user(
         fitted, lambda result: not abilities.results or (abilities.calls and "tool_call_id" not in result)
     )
-    if not abilities.any_role_order:
-        fitted = _with_repeats_joined(fitted)
-    if abilities.text_with_calls != "beside":
-        fitted = list(_with_text_before_calls(fitted, as_a_turn=abilities.text_with_calls == "a turn before"))
+    if abilities.text_with_calls == "before":
+        fitted = list(_with_text_before_calls(fitted))
     if not abilities.turns:
         fitted = _as_a_transcript(fitted)
     if abilities.needs_user:
         fitted = _with_user_first(fitted)
     if not abilities.any_role_order:
-        fitted = list(_taking_turns(fitted))
+        fitted = _taking_turns(fitted, joins_calls=abilities.text_with_calls != "before")
     if tools and not abilities.tools:
         # In the first message, whatever its role: some templates have no system turn.
         fitted[0] = with_content(fitted[0], _describe_tools(tools, form), fitted[0]["content"])
@@ -103,13 +105,11 @@ def fit_tied(
 
 def spell_messages(messages: Sequence[Message], abilities: TemplateAbilities) -> list[dict[str, Any]]:
     """With the keys and types that the template reads."""
-    return [_spelt(message, place, abilities) for place, message in enumerate(messages)]
+    return [_spelt(message, abilities) for message in messages]
 
 
-def _spelt(message: Message, place: int, abilities: TemplateAbilities) -> dict[str, Any]:
+def _spelt(message: Message, abilities: TemplateAbilities) -> dict[str, Any]:
     spelt: dict[str, Any] = dict(message)
-    if message["content"] == _FILLER:
-        spelt["place"] = place  # Mistral Nemo's lists the tools at every message that equals the user's last.
     if "reasoning_content" in spelt or (abilities.needs_reasoning and message["role"] == "assistant"):
         spelt[abilities.reasoning_key] = spelt.pop("reasoning_content", "")
     if "tool_calls" in spelt and abilities.arguments_as_text:
@@ -172,12 +172,10 @@ def _one_call_at_a_time(messages: Sequence[Message]) -> Iterator[Message]:
                 yield results[call["id"]]
 
 
-def _with_text_before_calls(messages: Sequence[Message], *, as_a_turn: bool) -> Iterator[Message]:
+def _with_text_before_calls(messages: Sequence[Message]) -> Iterator[Message]:
     for message in messages:
         if "tool_calls" in message and message["content"].strip():
             yield {"role": message["role"], "content": message["content"]}
-            if as_a_turn:
-                yield _filler("user")
         yield with_content(message) if "tool_calls" in message else message
 
 
@@ -189,32 +187,28 @@ def _with_systems_placed(messages: Sequence[Message], abilities: TemplateAbiliti
     return fitted if abilities.later_system else conversation.with_late_systems_as_user(fitted)
 
 
-def _with_repeats_joined(messages: Sequence[Message]) -> list[Message]:
-    fitted: list[Message] = []
-    for message in messages:
-        repeats = fitted and fitted[-1]["role"] == message["role"] and "tool_calls" not in fitted[-1]
-        fitted.append(
-            joined(fitted.pop(), message) if repeats and message["role"] in ("user", "assistant") else message
-        )
-    return fitted
-
-
 def _with_user_first(messages: Sequence[Message]) -> list[Message]:
     systems = conversation.leading_systems(messages)
     rest = messages[len(systems) :]
     return list(messages) if rest and rest[0]["role"] == "user" else [*systems, _filler("user"), *rest]
 
 
-def _taking_turns(messages: Sequence[Message]) -> Iterator[Message]:
+def _taking_turns(messages: Sequence[Message], *, joins_calls: bool) -> list[Message]:
     """The user speaks first, and then each in turn. Calls and their results do not count as turns."""
+    fitted: list[Message] = []
     last_speaker = "assistant"
     for message in messages:
         role = message["role"]
+        repeats_role = bool(fitted) and fitted[-1]["role"] == role and "tool_calls" not in fitted[-1]
+        if role in ("user", "assistant") and repeats_role and (joins_calls or "tool_calls" not in message):
+            message = joined(fitted.pop(), message)
+            last_speaker = "user" if role == "assistant" else "assistant"
         if role in ("user", "assistant") and "tool_calls" not in message:
             if role == last_speaker:
-                yield _filler("user" if role == "assistant" else "assistant")
+                fitted.append(_filler("user" if role == "assistant" else "assistant"))
             last_speaker = role
-        yield message
+        fitted.append(message)
+    return fitted
 
 
 def _filler(role: Role) -> Message:

@@ -49,9 +49,10 @@ class TemplateAbilities:
     calls: bool = True
     results: bool = True
     needs_results: bool = False  # For every call.
+    empty_results: bool = True
     parallel_calls: bool = True
     # Where the text goes that an assistant wrote along with its calls.
-    text_with_calls: Literal["beside", "before", "a turn before"] = "beside"
+    text_with_calls: Literal["beside", "before", "spliced"] = "beside"
     arguments_as_text: bool = False
     null_content: bool = False  # It shows calls only where the content is null.
     call_ids: Literal["any", "nine characters", "named"] = "any"
@@ -169,10 +170,16 @@ def find_abilities(
     text = text_of([QUESTION, preamble, *rest], TOOLS)
     if "probed_preamble" not in text or "value_a" not in text:
         before = shows(QUESTION, said("assistant", "probed_preamble"), calling(), *rest, tools=TOOLS)
-        abilities = replace(abilities, text_with_calls="before" if before else "a turn before")
+        abilities = replace(abilities, text_with_calls="before" if before else "spliced")
     two_calls = text_of([QUESTION, calling(2), _result(0), _result(1)], TOOLS)
     # Kimi's templates name a result after the oldest call that has none, in whichever turn that was.
     second_call = calling() | {"tool_calls": calling(2)["tool_calls"][1:]}
     skipping = text_of([QUESTION, calling(), _SECOND_QUESTION, second_call, _result(1)], TOOLS)
     misnamed = FIRST_TOOL in skipping.partition("probed_result_1")[0].rpartition("value_c")[2]
-    return replace(abilities, parallel_calls=two_calls.count("value_a") > 1, needs_results=misnamed)
+    empty = text_of([QUESTION, calling(), _result() | {"content": ""}, _SECOND_QUESTION], TOOLS)
+    return replace(
+        abilities,
+        parallel_calls=two_calls.count("value_a") > 1,
+        needs_results=misnamed,
+        empty_results=empty != text_of([QUESTION, calling(), _SECOND_QUESTION], TOOLS),
+    )

@@ -10,6 +10,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
@@ -28,14 +29,17 @@ class Skeleton:
     def __init__(self, source: str) -> None:
         self._source = source
         self._values: dict[str, object] = {}  # By the number that stands for each.
-        self._sought: list[str] = []
+        self._sought: dict[str, str] = {}  # By each text, the part of it that a prompt must hold.
         self._orders: list[list[str]] = []  # Numbers that must come in this order.
 
+    @cached_property
+    def _sources_words(self) -> set[str]:
+        return set(_WORD.findall(self._source))
+
     def of_text(self, text: str, sought: str | None = None) -> str:
-        """`sought` is the part of it that the prompt must hold, if not all."""
         if not text.strip():
             return text
-        self._sought.append(text if sought is None else sought)
+        self._sought[text] = text if sought is None else sought
         return self._number_for(text)
 
     def of_value(self, value: Any) -> Any:
@@ -73,8 +77,8 @@ class Skeleton:
         self._orders += [list(names.values()), results]
         return skeleton
 
-    def fault(self, prompt: str, skeletons_prompt: str) -> str | None:
-        """What the template does wrong, in words, or None if both prompts are whole."""
+    def fault(self, skeletons_prompt: str) -> str | None:
+        """What the template does wrong with the skeleton, in words."""
         places: dict[str, int] = {}
         for found in _NUMBER.finditer(skeletons_prompt):
             places.setdefault(found[0], found.start())
@@ -85,11 +89,21 @@ class Skeleton:
             for earlier, later in pairwise(number for number in order if number in places):
                 if places[earlier] > places[later]:
                     return f"puts {brief(self._values[later])} before {brief(self._values[earlier])}"
-        search = _Search(prompt)
-        for text in self._sought:
-            if not search.finds(text.strip()) and not self._has_words(text, search):
-                return f"leaves out some of {brief(text)}"
         return None
+
+    def damaged(self, prompt: str) -> list[str]:
+        """The texts that the real prompt lacks, in whole or in part."""
+        changed = []
+        place = 0  # Texts mostly come in order, so each search begins where the last one ended.
+        for text, sought in self._sought.items():
+            forms = (sought.strip(), json.dumps(sought.strip(), ensure_ascii=False)[1:-1])
+            places = (prompt.find(form, start) for start in (place, 0) for form in forms)
+            if (found := next((each for each in places if each >= 0), None)) is None:
+                changed.append(text)
+            else:
+                place = found
+        lowered = prompt.lower() if changed else ""
+        return [text for text in changed if not self._has_words(self._sought[text], lowered)]
 
     def _of_call(self, call: MessageCall) -> MessageCall:
         name = self.of_text(call["function"]["name"])
@@ -100,29 +114,16 @@ class Skeleton:
         self._values[number] = value
         return number
 
-    def _has_words(self, text: str, search: _Search) -> bool:
-        """For a text that the template has escaped, indented or put in another case."""
-        return all(
-            search.finds(word) or word in self._source or search.finds_in_any_case(word) for word in _WORD.findall(text)
-        )
-
-
-class _Search:
-    """Texts mostly come in order, so each search begins where the last one ended."""
-
-    def __init__(self, prompt: str) -> None:
-        self._prompt = prompt
-        self._place = 0
-
-    def finds(self, text: str) -> bool:
-        """As it is, or as JSON writes it."""
-        forms = dict.fromkeys((text, json.dumps(text, ensure_ascii=False)[1:-1], json.dumps(text)[1:-1]))
-        for start in (self._place, 0):
-            for form in forms:
-                if (place := self._prompt.find(form, start)) >= 0:
-                    self._place = place
-                    return True
-        return False
-
-    def finds_in_any_case(self, word: str) -> bool:
-        return any(map(self.finds, (word.upper(), word.lower(), word.title())))
+    def _has_words(self, text: str, lowered_prompt: str) -> bool:
+        """In their order. A template may escape a text, indent it, or put it in another case."""
+        place = 0
+        for word in _WORD.findall(text):
+            if word not in self._sources_words:
+                form = word.lower()
+                if (found := lowered_prompt.find(form, place)) < 0:
+                    form = json.dumps(word)[1:-1].lower()
+                    found = lowered_prompt.find(form, place)
+                if found < 0:
+                    return False
+                place = found + len(form)
+        return True

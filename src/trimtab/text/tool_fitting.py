@@ -43,7 +43,7 @@ class ToolFitter:
         skeleton = Skeleton(self._source)
         bare = {**function, "parameters": self._of_schema(function["parameters"], function["name"], skeleton)}
         prompt = self._offer([tool])
-        if prompt and not skeleton.fault(prompt, self._offer([{**tool, "function": bare}])):
+        if prompt and not (skeleton.damaged(prompt) or skeleton.fault(self._offer([{**tool, "function": bare}]))):
             return tool
         schema = f"The JSON Schema of its parameters: {json.dumps(function['parameters'], ensure_ascii=False)}"
         described = {**function, "description": f"{function.get('description', '')} {schema}".lstrip()}

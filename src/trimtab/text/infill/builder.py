@@ -74,6 +74,8 @@ class InfillBuilder:
         tokens = self._tokenizer.start(self._fill(layout, names, encoded))
         prefix_end = len(tokens) - len(self._fill(layout.partition("{prefix}")[2], names, encoded))
         trimmed = ", ".join(f"{count} {what}" for what, count in cuts.items() if count)
+        if max(len(infill.prefix), len(infill.suffix)) > reach:  # What lies beyond was not counted.
+            trimmed = f"at least {trimmed}"
         return InfillPrompt(tokens, range(prefix_end - len(prefix), prefix_end), trimmed)
 
     def _encode(self, text: str, *, spaced: bool = False) -> list[int]:
