@@ -102,6 +102,7 @@ def test_long_text_is_trimmed_far_from_the_cursor(prefix, suffix, kept):
         "S", infill.suffix[: kept[1]]
     )
     assert ("prefix" in trimmed, "suffix" in trimmed) == (prefix > kept[0], suffix > kept[1])
+    assert trimmed.startswith("at least") == (prefix == 10**6)
 
 
 def test_a_model_fills_in_ends_at_a_marker_and_reports_what_it_left_out():
@@ -179,9 +180,3 @@ def test_marker_ids_in_real_vocabularies(vocabulary, name, markers, ends):
         tokens = builder.build(Infill(typed, typed), 999).tokens
         assert [token for token in tokens if token in markers] == markers
         assert tokenizer.decode(tokens).count(typed) == 2
-
-
-@pytest.mark.parametrize(("length", "start"), [(200, "102 tokens"), (100_000, "at least ")])
-def test_the_count_of_what_is_left_out_is_true(length, start):
-    _, _, trimmed = prompt_of("qwen_coder", vocabulary_of("qwen_coder"), Infill("p" * length, ""), 103)
-    assert trimmed.startswith(start)

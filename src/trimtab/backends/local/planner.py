@@ -247,12 +247,11 @@ class Planner:
             plan.grammar = self._calls.required(tools, seconds)
         elif tools and knobs.constraint:
             plan.grammar = self._calls.required(tools, seconds, otherwise=parts_of(knobs), header=header)
-        elif tools:
-            plan.optional_calls = self._calls.optional(tools, seconds)
-            plan.warnings += plan.optional_calls.warnings
         elif header and knobs.constraint:
             plan.grammar = self._calls.answer(header, parts_of(knobs), seconds)
-        enforced = plan.optional_calls.grammar if plan.optional_calls else plan.grammar
+        if tools and tools.choice == AUTO:  # Even under a constraint, whose own text may hold a call.
+            plan.optional_calls = self._calls.optional(tools, seconds)
+        enforced = plan.grammar or (plan.optional_calls.grammar if plan.optional_calls else None)
         plan.warnings += enforced.warnings if enforced else ()
 
         if knobs.constraint and (plan.request.min_indent or plan.request.time_limit is not None):
