@@ -73,8 +73,8 @@ class ServedModel:
         return fingerprint_of(self.setup)
 
     def answers_to(self, name: str) -> bool:
-        """Ollama's clients add a tag."""
-        return name in (self.name, f"{self.name}:latest")
+        """Ollama's clients add a tag, and ignore case."""
+        return name.casefold().removesuffix(":latest") == self.name.casefold().removesuffix(":latest")
 
     def all_models(self) -> Sequence[ServedModel]:
         return self.host.models() or (self,)
