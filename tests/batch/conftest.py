@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from tests.batch.stand_in import stand_in
 from tests.cli.conftest import trimtab_command  # noqa: F401 - a fixture.
 from tests.embedding.conftest import minilm  # noqa: F401 - a fixture.
 from tests.scripted import scripted_model
@@ -14,6 +15,7 @@ def scripted(monkeypatch):
 
     def load(source, **options):
         model = scripted_model(**made["options"])
+        model.engine.fault = made.get("fault")
         made["engines"].append(model.engine)
         return model
 
@@ -45,3 +47,15 @@ def results(path="out.jsonl"):
         (entry["id"], entry["custom_id"], entry["error"] or entry["response"]["body"]["choices"])
         for entry in entries(path)
     ]
+
+
+@pytest.fixture
+def server(monkeypatch):
+    """A stand-in, with which no pause is long."""
+    monkeypatch.setattr("trimtab.endpoints._PAUSES", [0.002] * 7)
+    with stand_in() as running:
+        yield running
+
+
+def errors(path="out.jsonl"):
+    return [entry["error"] and entry["error"]["message"] for entry in entries(path)]

@@ -10,7 +10,8 @@ from filelock import FileLock
 from tests.batch.conftest import entries, results
 from tests.conftest import SMOL
 from tests.embedding.reference import MINILM
-from tests.scripted import scripted_model
+from tests.generation.test_template_date import set_time  # noqa: F401 - a fixture.
+from tests.scripted import CHATML, scripted_model
 from tests.serving import serve, wait_until
 from trimtab.server.access import Access
 from trimtab.server.limits import Limits
@@ -57,15 +58,6 @@ def test_a_file_from_windows_gives_the_same(batch, encoding):
     assert results("windows.jsonl") == results()
 
 
-@pytest.mark.parametrize(
-    ("name", "data", "cause"),
-    [("in.jsonl", b"\n", "is empty"), ("in.json", b'[\n{"prompt": "a"}\n]', "jq -c"), ("in.csv", b"a,b", "table")],
-)
-def test_a_file_that_is_no_batch_is_refused(batch, name, data, cause):
-    status, _, err = batch(data, name=name)
-    assert (status, cause in err, Path("out.jsonl").exists()) == (2, True, False)
-
-
 def test_a_run_that_was_cut_anywhere_is_finished(batch, scripted):
     batch(PROMPTS)
     whole = Path("out.jsonl").read_bytes()
@@ -88,12 +80,12 @@ def test_the_output_of_another_run_is_left_alone(batch, lines, flags):
 
 
 def test_warnings_and_a_change_of_model_between_runs_are_told(batch, scripted):
-    lines = [{"prompt": "a"}, {"prompt": "a", "model": "other"}]
+    lines = [{"prompt": "a"}, {"prompt": "a", "colour": "red"}]
     assert "warning" not in batch(lines[:1]).err
     scripted["options"]["context"] = 99
     status, _, err = batch(lines)
     assert (status, "system_fingerprint changes at line 2" in err) == (0, True)
-    assert "1 have warnings. The first is for request-2: the model 'other' is not served" in err
+    assert "1 have warnings. The first is for request-2: the unknown field 'colour'" in err
 
 
 def test_a_model_that_the_server_lacks_stops_the_run(batch):
@@ -125,9 +117,14 @@ def test_ctrl_c_stops_quietly_and_keeps_what_is_done(batch, scripted, caplog):
     assert {entry["error"] for entry in entries()} == {None}
 
 
-def test_a_file_that_is_not_an_output_is_left_alone(batch):
-    assert batch(b'"Hi"', output="in.jsonl").status == 2
-    assert Path("in.jsonl").read_bytes() == b'"Hi"'
+@pytest.mark.parametrize("data", [b"Notes", b'{"id": 1}\n', bytes(9), b'{"id":"batch_req_3_a"}\n'])
+def test_a_file_that_is_not_an_output_is_left_alone(batch, data):
+    Path("out.jsonl").write_bytes(data)
+    assert (batch(PROMPTS).status, Path("out.jsonl").read_bytes()) == (2, data)
+
+
+def test_the_output_cannot_be_the_input(batch):
+    assert (batch(b'"Hi"', output="in.jsonl").status, Path("in.jsonl").read_bytes()) == (2, b'"Hi"')
 
 
 def test_two_runs_cannot_write_one_file(batch):
@@ -165,3 +162,14 @@ def test_a_process_that_is_killed_twice_ends_as_an_unbroken_run(trimtab_command,
     assert trimtab_command(*arguments, output).status == 0
     assert results(output) == results(tmp_path / "unbroken.jsonl")
     assert len({json.dumps(choices) for _, _, choices in results(output)}) > 20
+
+
+def test_a_run_that_goes_on_the_next_day_shows_the_model_the_date_that_it_began_with(batch, scripted, set_time):  # noqa: F811
+    scripted["options"] = {
+        "reply": lambda text: text[:5] + ".",
+        "chat_template": "{{ strftime_now('%d %b') }}" + CHATML,
+    }
+    for moment, count in (("2025-01-31T23:59:58", 2), ("2025-02-01T00:00:03", 4)):
+        set_time(moment)
+        assert batch(PROMPTS[:count]).status == 0
+    assert [choices[0]["message"]["content"] for _, _, choices in results()] == ["31 Ja."] * 4

@@ -5,8 +5,9 @@ from statistics import mean, stdev
 import pytest
 
 from tests.batch.conftest import entries
+from tests.batch.stand_in import error
 from tests.playground.conftest import tab  # noqa: F401 - a fixture.
-from trimtab.batch.measures import DIVERSITY, REPETITION, Sample, Summary, is_right
+from trimtab.batch.measures import DIVERSITY, REPETITION, Sample, Summary
 
 HOSTILE = '</div><script>document.title="x"</script><img src=x onerror=alert(1)>{{ 7*7 }}'
 
@@ -42,19 +43,43 @@ def test_accuracy_counts_the_lines_that_expect_an_answer(batch, scripted):
     assert batch(lines, "--sweep", "top_k=1", "--exact").out.rstrip().endswith("0.000 ± 0.000")
 
 
-@pytest.mark.parametrize(
-    ("text", "answer", "right"),
-    [
-        ("It's PARIS!", "Paris", True),
-        ("Parisian", "Paris", False),
-        ("4.5", "4", False),
-        ("-4", "4", False),
-        ("首都は東京です", "東京", True),
-        ("Use a +.", "+", True),
-    ],
-)
-def test_an_answer_is_matched_as_whole_words(text, answer, right):
-    assert is_right(text, [answer], exact=False) is right
+def test_the_figures_hold_with_errors_several_choices_and_missing_counts(batch, server):
+    def choice(text, logprobs, reason="stop"):
+        return {"text": text, "logprobs": logprobs and {"token_logprobs": logprobs}, "finish_reason": reason}
+
+    replies = {
+        "a": {"choices": [choice("4", [-1, -3]), choice("5", [-4], "length")], "usage": {"completion_tokens": 6}},
+        "b": {"choices": [choice("4", [-1])], "usage": {"completion_tokens": 5}},
+        "c": {"choices": [choice("4", None)]},
+        "d": {"choices": [choice("5", [-1, -9999])]},
+    }
+    server.answer = lambda path, body: (200, replies[body["prompt"]]) if body["prompt"] in replies else error(400)
+    lines = [{"prompt": prompt, "expected": 4} for prompt in "abcde"]
+    _, out, err = batch(lines, "--sweep", "top_k=1", "--server", server.url)
+    titles, _, row = (re.split(r"\s{2,}", line.strip()) for line in out.splitlines())
+    counts = {"top_k": "1", "replies": "4", "failed": "1"}
+    figures = {"length": "4.0 ± 1.0", "mean logprob": "-2.000 ± 1.000", "accuracy": "0.625 ± 0.239"}
+    assert dict(zip(titles, row, strict=True)) == counts | figures
+    page = Path("out.html").read_text(encoding="utf-8")
+    for remark in ("1 of 4 replies reached their length limit", "Only 2 of 4 replies have a figure for length"):
+        assert (remark in err, remark in page) == (True, True)
+    assert "seed" not in page  # No reply has reported one.
+
+
+def test_only_the_models_own_logprobs_of_a_reply_are_measured(batch):
+    lines = [{"prompt": "a"}, {"prompt": "a", "echo": True}]
+    out = batch(lines, "--sweep", "top_k=1", "--logprobs-mode", "processed").out
+    assert ("logprob" in out, "takes no echo" in entries()[1]["error"]["message"]) == (False, True)
+
+
+@pytest.mark.parametrize("report", [None, "in.jsonl", "out.jsonl", "other.html", "missing/report.html", "."])
+def test_a_report_that_cannot_be_written_or_would_replace_a_file_fails_first(batch, scripted, report):
+    batch(["Hi"], "--sweep", "top_k=1", output="other.jsonl")
+    Path("out.html").write_text("Mine")
+    before = {path: path.read_bytes() for path in Path().iterdir()}
+    scripted["engines"].clear()
+    assert batch(["Hi"], "--sweep", "top_k=1", *(["--report", report] if report else [])).status == 2
+    assert ({path: path.read_bytes() for path in Path().iterdir()}, scripted["engines"]) == (before, [])
 
 
 def test_repetition_and_diversity_are_as_defined():

@@ -1,14 +1,16 @@
-"""A batch's input, a line at a time: OpenAI's batch requests, bare bodies, or prompts."""
+"""What a line of a batch's input asks for: it is one of OpenAI's batch requests, a bare body, or a prompt."""
 
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from trimtab.errors import RequestError, bad_field, brief
+from trimtab.batch.texts import Text, texts_in
+from trimtab.errors import bad_field, brief
 from trimtab.settings.syntax import JSON, parse
 
 CHAT = "/v1/chat/completions"
@@ -18,11 +20,10 @@ EMBEDDINGS = "/v1/embeddings"
 _PATHS = (CHAT, COMPLETIONS, RESPONSES, EMBEDDINGS)
 _PATH_BY_FIELD = {"messages": CHAT, "prompt": COMPLETIONS, "input": RESPONSES}
 _REQUEST_KEYS = ("custom_id", "method", "url", "body", "expected")
-_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-_TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet")
+_EXACT_FLOATS = 2**53  # From here on, an integer that was saved as a float may have lost its last digits.
 
 
-@dataclass(frozen=True)
+@dataclass
 class Line:
     """`index` counts from 0 and skips blank lines; `number` is what an editor shows. A bad line has a `fault`."""
 
@@ -33,6 +34,7 @@ class Line:
     body: dict[str, Any] = field(default_factory=dict)
     expected: tuple[str, ...] = ()  # The answers that count as right.
     fault: str | None = None
+    written: dict[str, Any] = field(default_factory=dict)  # All its fields, just as they stand in the file.
 
 
 @dataclass(frozen=True)
@@ -43,67 +45,41 @@ class InputFile:
     raw: bool = False
     system: str | None = None
 
-    def count(self) -> int:
-        """Raises if the file as a whole cannot be a batch."""
-        if self.path.suffix.lower() in _TABLE_SUFFIXES:
-            raise RequestError(f"{self.path}: a table is not read; give one prompt or one JSON object to a line")
-        if self.path.exists() and not self.path.is_file():
-            raise RequestError(f"{self.path}: must be a regular file, since it is read more than once")
-        texts = (text.strip() for _, text in self._texts())
-        first = next(texts, None)
-        if first is None:
-            raise RequestError(f"{self.path}: is empty")
-        if first in ("{", "[") or (self._holds_json and first.startswith("[")):
-            raise RequestError(f"{self.path}: must have one JSON object to a line, as `jq -c` or `jq -c '.[]'` writes")
-        return 1 + sum(1 for _ in texts)
-
     def __iter__(self) -> Iterator[Line]:
-        for index, (number, text) in enumerate(self._texts()):
-            yield self._line(index, number, text)
+        for index, text in enumerate(texts_in(self.path)):
+            yield self._line(index, text)
 
-    @property
-    def _holds_json(self) -> bool:
-        return self.path.suffix.lower() in _JSON_SUFFIXES
-
-    def _texts(self) -> Iterator[tuple[int, str]]:
+    def _line(self, index: int, text: Text) -> Line:
+        line = Line(index, text.number, f"request-{index + 1}")
         try:
-            with self.path.open("rb") as file:
-                encoding = json.detect_encoding(file.read(4))
-            # A byte that cannot be decoded spoils its own line, and no other.
-            with self.path.open(encoding=encoding, errors="surrogateescape") as lines:
-                for number, text in enumerate(lines, 1):
-                    text = text.removeprefix("\ufeff").removesuffix("\n")  # Files that were joined keep their BOMs.
-                    if text.strip():
-                        yield number, text
-        except OSError as error:
-            raise RequestError(f"{self.path}: {error.strerror}") from None
-        except UnicodeError:
-            raise RequestError(f"{self.path}: is not UTF-8 or UTF-16 text; save it as UTF-8") from None
-
-    def _line(self, index: int, number: int, text: str) -> Line:
-        custom_id: str | int = f"request-{index + 1}"
-        try:
-            fields = self._fields(text)
-            custom_id = _custom_id(fields.pop("custom_id", None), custom_id)
-            expected = _answers(fields.pop("expected", None))
-            return Line(index, number, custom_id, *_request(fields), expected)
+            line.written = self._fields(text)
+            fields = _cleaned(line.written)
+            line.custom_id = _custom_id(fields.pop("custom_id", line.custom_id))
+            line.expected = _answers(fields.pop("expected", []))
+            line.path, line.body = _request(fields)
+            if "body" not in fields:
+                _check_one_prompt(fields)
         except ValueError as error:
-            return Line(index, number, custom_id, fault=str(error))
+            line.fault = str(error)
+        return line
 
-    def _fields(self, text: str) -> dict[str, Any]:
+    def _fields(self, given: Text) -> dict[str, Any]:
+        text = given.text
         try:
             text.encode()
         except UnicodeEncodeError:
             raise ValueError("is not UTF-8; save the file as UTF-8") from None
+        if "\0" in text:
+            raise ValueError("holds a zero byte, as binary data or UTF-16 does; save the file as UTF-8")
         if text.lstrip().startswith("{"):
             try:
                 return parse(text, JSON)
             except ValueError as error:
                 raise ValueError(str(error).removeprefix("line 1: ")) from None
-        prompt = _json_string(text) if self._holds_json else text
+        prompt = _json_string(text) if given.is_json else text
         if self.raw:
             return {"prompt": prompt}
-        if not self._holds_json:
+        if not given.is_json:
             prompt = prompt.rstrip()  # A space at the end of a line cannot be seen, yet would change the reply.
         system = [] if self.system is None else [{"role": "system", "content": self.system}]
         return {"messages": [*system, {"role": "user", "content": prompt}]}
@@ -119,17 +95,41 @@ def _json_string(text: str) -> str:
     return value
 
 
-def _custom_id(given: object, default: str | int) -> str | int:
-    if given is None:
-        return default
+def _cleaned(fields: dict[str, Any]) -> dict[str, Any]:
+    """Undoes what a table does to its rows: an empty cell becomes null or NaN, and its column's integers floats."""
+    cleaned = {key: _whole(key, value) for key, value in fields.items() if not _is_empty(value)}
+    if isinstance(messages := cleaned.get("messages"), list):
+        cleaned["messages"] = list(map(_cleaned_message, messages))
+    return cleaned
+
+
+def _cleaned_message(message: object) -> object:
+    """Some servers want a null content in a message that only calls tools."""
+    if not isinstance(message, dict):
+        return message
+    cleaned = {key: value for key, value in message.items() if not _is_empty(value)}
+    return cleaned if "content" in cleaned or "content" not in message else cleaned | {"content": None}
+
+
+def _is_empty(value: object) -> bool:
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def _whole(key: str, value: object) -> object:
+    if not isinstance(value, float) or not value.is_integer():
+        return value
+    if abs(value) >= _EXACT_FLOATS and key == "seed":
+        raise bad_field(key, value, "is too large to be exact as a float; write it as an integer")
+    return int(value) if abs(value) < _EXACT_FLOATS else value
+
+
+def _custom_id(given: object) -> str | int:
     if not isinstance(given, str | int):
         raise bad_field("custom_id", given, "must be a string")
     return given
 
 
 def _answers(expected: object) -> tuple[str, ...]:
-    if expected is None:
-        return ()
     answers = expected if isinstance(expected, list) else [expected]
     if not all(isinstance(answer, str | int | float) and str(answer).strip() for answer in answers):
         raise bad_field("expected", expected, "must be a text or a number, or a list of those")
@@ -142,14 +142,15 @@ def _request(fields: dict[str, Any]) -> tuple[str, dict[str, Any]]:
         return _path_for(fields), fields
     if unknown := [key for key in fields if key not in _REQUEST_KEYS]:
         raise ValueError(f"{brief(unknown[0])} is not one of {', '.join(_REQUEST_KEYS)}; a knob goes inside body")
-    body = fields["body"]
-    if not isinstance(body, dict):
-        raise bad_field("body", body, "must be an object")
-    if fields.get("method") not in (None, "POST"):
+    if not isinstance(fields["body"], dict):
+        raise bad_field("body", fields["body"], "must be an object")
+    if str(fields.get("method", "POST")).upper() != "POST":
         raise bad_field("method", fields["method"], 'must be "POST"')
-    path = fields.get("url") or _path_for(body)
+    body = _cleaned(fields["body"])
+    url = fields.get("url") or _path_for(body)
+    path = "/v1/" + str(url).strip("/").removeprefix("v1/")  # Azure's have no /v1.
     if path not in _PATHS:
-        raise bad_field("url", path, f"must be one of {', '.join(_PATHS)}")
+        raise bad_field("url", url, f"must be one of {', '.join(_PATHS)}")
     return path, body
 
 
@@ -158,3 +159,10 @@ def _path_for(body: dict[str, Any]) -> str:
         if key in body:
             return path
     raise ValueError(f"has none of the keys body, {', '.join(_PATH_BY_FIELD)}")
+
+
+def _check_one_prompt(body: dict[str, Any]) -> None:
+    """A route would ignore the other's text."""
+    keys = [key for key in _PATH_BY_FIELD if body.get(key)]
+    if len(keys) > 1:
+        raise ValueError(f"has both {keys[0]} and {keys[1]}; keep the one that is to be sent")

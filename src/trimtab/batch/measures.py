@@ -6,18 +6,18 @@ import math
 import re
 import unicodedata
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from trimtab.batch.output import Entry
+from trimtab.batch.answers import WORD, is_right
+from trimtab.batch.entries import Entry, is_whole
 from trimtab.batch.tasks import Setting, Task
 
 _COMPARED_REPLIES = 16
-# A number with its sign and separators, a character of a script without spaces, or a word.
-_UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
-_WORD = re.compile(rf"(?:(?<!\w)-)?\d+(?:[.,]\d+)*(?![^\W{_UNSPACED}])|[{_UNSPACED}]|[^\W{_UNSPACED}]+")
+_IMPOSSIBLE = -9999  # OpenAI's stand-in for a log probability that it does not give.
+_WORD = re.compile(WORD)
 
 
 class Measure(NamedTuple):
@@ -32,7 +32,7 @@ DIVERSITY = Measure(
     "diversity", f"The share of a reply's word pairs that none of the {_COMPARED_REPLIES} replies before it has.", 3
 )
 LOGPROB = Measure("mean logprob", "A reply's mean log probability for each token, before any knob.", 3)
-ACCURACY = Measure("accuracy", "The share of replies that hold their line's expected answer.", 3)
+ACCURACY = Measure("accuracy", "The share of replies that give their line's expected answer.", 3)
 MEASURES = (LENGTH, REPETITION, DIVERSITY, LOGPROB, ACCURACY)
 
 
@@ -59,7 +59,11 @@ class Sample(NamedTuple):
     """One choice of a reply."""
 
     text: str
-    logprobs: list[float]
+    logprobs: list[float]  # The model's own, for all of its tokens or for none.
+    is_cut_off: bool = False
+
+    def is_right(self, expected: Sequence[str], *, exact: bool) -> bool:
+        return is_right(self.text, expected, exact=exact, is_cut_off=self.is_cut_off)
 
 
 @dataclass
@@ -68,7 +72,10 @@ class Summary:
 
     setting: Setting
     exact: bool  # Whether a right reply is the expected answer alone.
+    replies: int = 0
     failed: int = 0
+    cut_off: int = 0  # Replies in which a choice reached its length limit.
+    models: set[str] = field(default_factory=set)
     means: dict[Measure, Mean] = field(default_factory=lambda: {measure: Mean() for measure in MEASURES})
     _earlier_pairs: deque[set[tuple[str, ...]]] = field(default_factory=lambda: deque(maxlen=_COMPARED_REPLIES))
 
@@ -76,17 +83,19 @@ class Summary:
     def label(self) -> str:
         return " ".join(f"{knob}={value}" for knob, value in self.setting.items())
 
-    @property
-    def replies(self) -> int:
-        return self.means[LENGTH].count
-
     def add(self, task: Task, entry: Entry) -> None:
-        samples = samples_in(entry)
+        samples = samples_in(task, entry)
         if not samples:
             self.failed += 1
             return
-        usage = entry["response"]["body"].get("usage") or {}
-        self.means[LENGTH].add(usage.get("completion_tokens", 0) / len(samples))
+        self.replies += 1
+        self.cut_off += any(sample.is_cut_off for sample in samples)
+        body = entry["response"]["body"]
+        if model := body.get("model"):
+            self.models.add(str(model))
+        usage = body.get("usage") or {}
+        if (tokens := usage.get("completion_tokens")) is not None:
+            self.means[LENGTH].add(tokens / len(samples))
         measured = [self._measure(sample, task.line.expected) for sample in samples]
         for measure in MEASURES:
             if values := [each[measure] for each in measured if measure in each]:
@@ -105,14 +114,14 @@ class Summary:
         values: dict[Measure, float] = {}
         if triples := _runs(words, 3):
             values[REPETITION] = 1 - len(set(triples)) / len(triples)
-        if pairs := set(_runs(words, 2)):
-            if self._earlier_pairs:
-                values[DIVERSITY] = len(pairs.difference(*self._earlier_pairs)) / len(pairs)
-            self._earlier_pairs.append(pairs)
+        pairs = set(_runs(words, 2))
+        if pairs and self._earlier_pairs:
+            values[DIVERSITY] = len(pairs.difference(*self._earlier_pairs)) / len(pairs)
+        self._earlier_pairs.append(pairs)
         if sample.logprobs:
             values[LOGPROB] = fmean(sample.logprobs)
         if expected:
-            values[ACCURACY] = float(is_right(sample.text, expected, exact=self.exact))
+            values[ACCURACY] = float(sample.is_right(expected, exact=self.exact))
         return values
 
 
@@ -128,35 +137,34 @@ def measures_in(summaries: Sequence[Summary]) -> list[Measure]:
     return [measure for measure in MEASURES if any(summary.means[measure].count for summary in summaries)]
 
 
-def samples_in(entry: Entry) -> list[Sample]:
-    if entry["error"]:
+def remarks(summaries: Sequence[Summary]) -> Iterator[str]:
+    """What a reader must know of the figures, over all settings."""
+    replies = sum(summary.replies for summary in summaries)
+    if cut_off := sum(summary.cut_off for summary in summaries):
+        yield f"{cut_off} of {replies} replies reached their length limit, and are measured as far as they go."
+    for measure in measures_in(summaries):
+        count = sum(summary.means[measure].count for summary in summaries)
+        uncompared = len(summaries) if measure is DIVERSITY else 0  # Each setting's first reply.
+        if count < replies - uncompared:
+            yield f"Only {count} of {replies} replies have a figure for {measure.title}."
+
+
+def samples_in(task: Task, entry: Entry) -> list[Sample]:
+    if entry["error"] or not is_whole(task.line.path, body := entry["response"]["body"]):
         return []
-    return [_sample(choice) for choice in entry["response"]["body"].get("choices", ())]
+    are_raw = task.request.body.get("logprobs_mode", "raw") == "raw"
+    return [_sample(choice, with_logprobs=are_raw) for choice in body.get("choices", ())]
 
 
-def is_right(text: str, expected: Sequence[str], *, exact: bool) -> bool:
-    """Whole words are compared, without case or punctuation. An answer without words, like "+", is sought as is."""
-    words = tuple(_words(text))
-    for answer in expected:
-        wanted = tuple(_words(answer))
-        if not wanted:
-            found = answer == text.strip() if exact else answer in text
-        else:
-            found = wanted == words if exact else wanted in _runs(words, len(wanted))
-        if found:
-            return True
-    return False
-
-
-def _sample(choice: dict[str, Any]) -> Sample:
-    logprobs = choice.get("logprobs") or {}
-    if "message" in choice:
-        text = choice["message"].get("content")
-        values = [token["logprob"] for token in logprobs.get("content") or ()]
-    else:
-        text = choice.get("text")
-        values = logprobs.get("token_logprobs") or []
-    return Sample(text or "", [value for value in values if value is not None])
+def _sample(choice: dict[str, Any], *, with_logprobs: bool) -> Sample:
+    logprobs = (with_logprobs and choice.get("logprobs")) or {}
+    values = logprobs.get("token_logprobs") or [token.get("logprob") for token in logprobs.get("content") or ()]
+    if not all(value is not None and value > _IMPOSSIBLE for value in values):
+        values = []  # A mean over the rest would leave out the least likely tokens.
+    text = (choice.get("message") or {}).get("content") or choice.get("text") or ""
+    if isinstance(text, list):
+        text = "".join(part["text"] for part in text if part.get("type") == "text")
+    return Sample(text, values, choice.get("finish_reason") == "length")
 
 
 def _words(text: str) -> list[str]:

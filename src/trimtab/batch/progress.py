@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from trimtab.batch.output import Tally
+from trimtab.batch.tally import Tally
 
 _BAR_SECONDS = 0.5
 _LOG_SECONDS = 15
@@ -20,14 +20,14 @@ async def showing_progress(tally: Tally, total: int) -> AsyncIterator[None]:
     console = Console(stderr=True, highlight=False)
     columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.fields[failed]} failed"), TimeRemainingColumn()
     progress = Progress(*columns, console=console, auto_refresh=False, transient=True, disable=not console.is_terminal)
-    bar = progress.add_task("", total=total, completed=tally.done, failed=tally.failed)
+    bar = progress.add_task("", total=total, completed=tally.written, failed=tally.errors)
 
     async def show() -> None:
         while True:
             await asyncio.sleep(_BAR_SECONDS if console.is_terminal else _LOG_SECONDS)
-            progress.update(bar, completed=tally.done, failed=tally.failed, refresh=True)
+            progress.update(bar, completed=tally.written, failed=tally.errors, refresh=True)
             if not console.is_terminal:
-                console.print(f"{tally.done} of {total} done, {tally.failed} failed")
+                console.print(f"{tally.written} of {total} done, {tally.errors} failed")
 
     with progress:
         showing = asyncio.create_task(show())

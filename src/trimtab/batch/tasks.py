@@ -6,30 +6,71 @@ import hashlib
 import itertools
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
-from trimtab.batch.lines import CHAT, COMPLETIONS, EMBEDDINGS, RESPONSES, InputFile, Line
-from trimtab.knobs import CONSTRAINTS, Knobs
-from trimtab.knobs.names import join_key, parse_key
+from trimtab.batch import first_version
+from trimtab.batch.bodies import with_knobs
+from trimtab.batch.lines import CHAT, COMPLETIONS, EMBEDDINGS, InputFile, Line
+from trimtab.knobs import Knobs
 
 Setting = Mapping[str, Any]  # One value for each knob that is swept.
-ID_PREFIX = "batch_req_1_"  # The number is the version of how an id is derived.
-_ANY_SEED = -1
-_LOWEST_SEED = -(2**63)
-_SEEDS = 2**64
+ID_PREFIX = "batch_req_"  # The output's version follows, which says how ids and seeds are derived.
+VERSION = 2
+_SEEDS = 2**31  # Every server takes so many.
+# The step from one line's seed to the next. Its inverse divides _SEEDS in the golden ratio, so two runs whose --seed
+# differs by up to 1,000 share no seed within 800,000 lines.
+_SEED_STEP = pow(0x4F1BBCDD, -1, _SEEDS)
+
+
+class Request(NamedTuple):
+    body: dict[str, Any]
+    added: set[str]  # The knobs in it that are the command's, and not the line's.
 
 
 @dataclass(frozen=True)
 class Task:
-    """One line of the output. `id` is a hash of all that decides it, so a later run knows its own work."""
+    """One line of the output."""
 
-    id: str
+    batch: Batch
     line: Line
+    place: int  # In the output, from 0.
     setting: Setting
-    body: dict[str, Any]
-    names_model: bool  # Whether the command has named the model, and not the line.
+
+    @cached_property
+    def id(self) -> str:
+        """A hash of all that decides the reply, so that a later run knows its own work."""
+        batch, line = self.batch, self.line
+        if batch.version == 1:
+            parts = first_version.hashed_parts(line, self._defaults, self.setting, batch.model)
+        else:
+            defaults = sorted(self._defaults.items())
+            parts = [line.custom_id, line.path, self._own_body, line.expected, self.setting, defaults]
+        return f"{ID_PREFIX}{batch.version}_{hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:24]}"
+
+    @cached_property
+    def request(self) -> Request:
+        if self.line.path == EMBEDDINGS:
+            return Request(self._own_body, set())
+        below = self.batch.defaults.replace(seed=self.batch.seed_of(self.line))
+        return Request(*with_knobs(self._own_body, self.line.path, below=below, above=Knobs(**self.setting)))
+
+    @property
+    def was_sent_otherwise(self) -> bool:
+        """Whether version 1 made another body of this line, so that a refusal of that one does not count."""
+        sent = first_version.hashed_body(self.line, self._defaults, self.setting, self.batch.model)
+        return json.dumps(sent, sort_keys=True) != json.dumps(self.request.body, sort_keys=True)  # 3.0 is not 3.
+
+    @cached_property
+    def _own_body(self) -> dict[str, Any]:
+        body = {key: value for key, value in self.line.body.items() if key not in ("stream", "stream_options")}
+        return body | {"model": self.batch.model} if self.batch.model else body
+
+    @property
+    def _defaults(self) -> dict[str, Any]:
+        """In the order in which version 1 hashed them."""
+        return self.batch.knobs.to_dict() | {"seed": self.batch.seed_of(self.line)} | self.batch.unasked
 
 
 @dataclass(frozen=True)
@@ -40,62 +81,37 @@ class Batch:
     knobs: Knobs = field(default_factory=Knobs)
     sweep: Mapping[str, Sequence[Any]] = field(default_factory=dict)
     model: str | None = None
+    version: int = VERSION
 
     @cached_property
     def settings(self) -> list[Setting]:
         """Every combination. Without a sweep there is one, which is empty."""
         return [dict(zip(self.sweep, values, strict=True)) for values in itertools.product(*self.sweep.values())]
 
-    def tasks(self) -> Iterator[Task]:
-        """A line's settings follow each other, so that they share its prompt's evaluation."""
-        for line in self.lines:
-            if self.sweep and line.path not in (CHAT, COMPLETIONS):
-                line = replace(line, fault=f"a sweep takes only {CHAT} and {COMPLETIONS}")
-            for setting in self.settings:
-                body = {} if line.fault else self._body(line, setting)
-                decisive = json.dumps([line.custom_id, line.path, body, line.expected, setting])
-                identity = ID_PREFIX + hashlib.sha256(decisive.encode()).hexdigest()[:24]
-                yield Task(identity, line, setting, body, names_model=bool(self.model))
+    @cached_property
+    def unasked(self) -> dict[str, Any]:
+        """What a sweep adds for its mean logprob."""
+        return {"logprobs": 0} if self.sweep and self.knobs.logprobs is None else {}
 
     @cached_property
-    def _defaults(self) -> dict[str, Any]:
-        return self.knobs.to_dict()
+    def defaults(self) -> Knobs:
+        return self.knobs.replace(**self.unasked)
 
-    def _body(self, line: Line, setting: Setting) -> dict[str, Any]:
-        body = {key: value for key, value in line.body.items() if key not in ("stream", "stream_options")}
-        if self.model:
-            body["model"] = self.model
-        if line.path == EMBEDDINGS:
-            return body
-        if body.get("seed") == _ANY_SEED:
-            del body["seed"]
-        swept = set(map(_meaning, setting))
-        body = {key: value for key, value in body.items() if value is not None and _meaning(key) not in swept}
-        taken = swept | set(map(_meaning, body))
-        defaults = self._defaults | {"seed": self._seed(line)}
-        if self.sweep:
-            defaults.setdefault("logprobs", 0)  # For the mean logprob.
-        added = {key: value for key, value in defaults.items() if _meaning(key) not in taken}
-        return _as_fields(added, line.path) | body | _as_fields(setting, line.path)
+    def tasks(self) -> Iterator[Task]:
+        """A line's settings follow each other, so that they share its prompt's evaluation."""
+        places = itertools.count()
+        for line in self.lines:
+            if self.sweep and line.path not in (CHAT, COMPLETIONS):
+                line.fault = f"a sweep takes only {CHAT} and {COMPLETIONS}"
+            elif self.sweep and line.body.get("echo"):
+                line.fault = "a sweep takes no echo, since it would measure the prompt"
+            for setting in self.settings:
+                yield Task(self, line, next(places), setting)
 
-    def _seed(self, line: Line) -> int:
-        """Each line has its own, so that a prompt that is repeated is sampled anew. It wraps as an int64 does."""
-        return ((self.knobs.seed or 0) + line.index - _LOWEST_SEED) % _SEEDS + _LOWEST_SEED
-
-
-def _meaning(key: str) -> str:
-    """The same for all keys that set one thing: a knob's aliases, and every kind of constraint."""
-    parsed = parse_key(key)
-    if key == "response_format" or (parsed and parsed.knob in CONSTRAINTS):
-        return "constraint"
-    return join_key(parsed.stage, parsed.knob) if parsed else key
-
-
-def _as_fields(knobs: Mapping[str, Any], path: str) -> dict[str, Any]:
-    """A knob is a field of its own name, except for two that OpenAI spells otherwise."""
-    fields = dict(knobs)
-    if "max_output_tokens" in fields and path != RESPONSES:
-        fields["max_tokens"] = fields.pop("max_output_tokens")
-    if "logprobs" in fields and path == CHAT:
-        fields |= {"logprobs": True, "top_logprobs": fields["logprobs"]}
-    return fields
+    def seed_of(self, line: Line) -> int:
+        """Each line has its own, so that a prompt that is repeated is sampled anew."""
+        seed = self.knobs.seed or 0
+        if self.version == 1:
+            return (seed + line.index + 2**63) % 2**64 - 2**63
+        high, low = divmod(seed % 2**63, _SEEDS)
+        return high * _SEEDS + (low + line.index * _SEED_STEP) % _SEEDS

@@ -5,9 +5,8 @@ from __future__ import annotations
 import json
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -30,14 +29,17 @@ from trimtab.knobs import Knobs
 
 if TYPE_CHECKING:
     from trimtab.batch.output import Output
-    from trimtab.batch.tasks import Batch, Task
+    from trimtab.batch.run import Run
+    from trimtab.batch.tasks import Batch
     from trimtab.endpoints import Endpoint
 
-_SOME_FAILED = 3  # An exit status.
+_UNFINISHED = 1  # Exit statuses.
+_SOME_FAILED = 3
 _MOST_SETTINGS = 256
 _INPUT_HELP = "One request to a line: OpenAI's batch format, a bare body, or a prompt."
 _SWEEP_HELP = "Run every line with each of a knob's values. Repeat the flag for a grid."
 _CONCURRENCY_HELP = "Requests in flight. By default twice the slots, and at least 16 for a server."
+_TIMEOUT_HELP = "How long a server may take over a reply. By default 1800, or 60 if it answers nothing at all."
 
 
 def _sweep_option(words: str, *spellings: str, **more: Any) -> Any:
@@ -53,6 +55,7 @@ def batch(
     model: Annotated[str | None, option(help=f"{MODEL_HELP} With --server, its name there.")] = None,
     server: Annotated[str | None, option(help=SERVER_HELP, metavar="URL")] = None,
     concurrency: Annotated[int | None, option(help=_CONCURRENCY_HELP, min=1, max=1024)] = None,
+    timeout: Annotated[float | None, option(help=_TIMEOUT_HELP, min=0.001, metavar="SECONDS")] = None,
     system: Annotated[str | None, option(help="The system message before each plain prompt.")] = None,
     raw: Annotated[bool, option("--raw", help="Continue each plain prompt, without the chat template.")] = False,
     preset: Annotated[str | None, option(help=PRESET_HELP, metavar="NAME|FILE")] = None,
@@ -65,10 +68,13 @@ def batch(
 ) -> None:
     """Answer a file of requests. Run it again after an interruption, and it finishes the rest.
 
-    Knob flags set defaults, which a line can override. A line without a seed gets --seed plus its index.
+    Knob flags set defaults, which a line can override. A line without a seed gets one of its own, from --seed.
     """
     from trimtab.batch.lines import InputFile
-    from trimtab.batch.output import open_output
+    from trimtab.batch.output import open_output, version_of
+    from trimtab.batch.report import check_report_path
+    from trimtab.batch.run import Run
+    from trimtab.batch.survey import survey
     from trimtab.batch.tasks import Batch
     from trimtab.endpoints import in_process, remote, server_root
     from trimtab.loading import name_of
@@ -79,38 +85,49 @@ def batch(
         raise RequestError("--system needs a chat, and --raw makes none")
     if not sweep and (report or exact):
         raise RequestError("--report and --exact are for a --sweep")
-    report = report or output.with_suffix(".html")
-    if sweep and report.resolve() in (source.resolve(), output.resolve()):
-        raise RequestError(f"the report would replace {report}; name another file with --report")
     if server is not None:
         server_root(server)
         refuse_model_flags(loading, "--server has its own")
+    elif timeout is not None:
+        raise RequestError("--timeout is for a --server")
     knobs = over_preset(knobs, preset, strict=False)
     name = model if model is None or server else name_of(model)
-    job = Batch(InputFile(source, raw, system), knobs, _grid(sweep or ()), name)
-    total = job.lines.count() * len(job.settings)
+    job = Batch(InputFile(source, raw, system), knobs, _grid(sweep or ()), name, version_of(output))
+    found = survey(job.lines, None if model or server else DEFAULT_MODEL)
+    total = found.line_count * len(job.settings)
+    if found.ambiguity and job.version > 1:  # An output of version 1 was begun with such lines, and goes on.
+        raise RequestError(f"{source}: {found.ambiguity}")
+    if found.other_model and model:
+        print(f"warning: --model answers every line, though {found.other_model}", file=sys.stderr)
+    elif found.other_model and not server:
+        advice = "give --model for all lines, or --server with a `trimtab serve` that has both"
+        raise RequestError(f"{source}: {found.other_model}. A local batch loads one model: {advice}")
+    if output.exists() and output.samefile(source):
+        raise RequestError(f"the output would replace the input, {source}; name another file with --output")
+    report = report or output.parent / f"{output.stem}.html"
+    if sweep:
+        check_report_path(report, job, output)
 
     with open_output(output) as written:
-        tasks = job.tasks()
-        written.skip_finished(tasks)
-        if written.tally.done:
-            print(f"{output} already holds {written.tally.done} of {total} replies.", file=sys.stderr)
-        if written.tally.done < total:
-            chosen = model or _named_model(job)
+        run = Run(job, written, total)
+        if run.tally.finished:
+            print(f"{output} already holds {run.tally.finished} of {total} replies.", file=sys.stderr)
+        if run.tally.finished < total:
+            chosen = model or found.first_model
             if server is None:
                 chosen = chosen or DEFAULT_MODEL
-                endpoint = in_process(ModelSpec(name_of(chosen), chosen, loading))
+                endpoint = in_process(ModelSpec(name or chosen, chosen, loading))
             else:
-                endpoint = remote(server, os.environ.get("TRIMTAB_API_KEY"), chosen)
-            _send(tasks, endpoint, concurrency, written, total)
-    if sweep:
-        _summarize(job, output, report, exact=exact)
-    tally = written.tally
-    print(f"{tally.done - tally.failed} of {total} requests were answered, in {output}", file=sys.stderr)
+                endpoint = remote(server, os.environ.get("TRIMTAB_API_KEY"), chosen, timeout)
+            _finish(run, endpoint, concurrency, total)
+        tally = run.tally
+        if sweep:
+            _summarize(job, written, report, exact=exact)
+    print(f"{tally.written - tally.errors} of {total} requests were answered, in {output}", file=sys.stderr)
     for remark in tally.remarks():
         print(remark, file=sys.stderr)
-    if tally.failed:
-        raise Exit(_SOME_FAILED)
+    if tally.errors:
+        raise Exit(_UNFINISHED if tally.unfinished.count else _SOME_FAILED)
 
 
 def _grid(sweeps: Sequence[str]) -> dict[str, list[Any]]:
@@ -145,44 +162,26 @@ def _values(key: str, listed: str) -> list[Any]:
     return [knob_value(key, text.strip()) for text in listed.split(",") if text.strip()]
 
 
-def _named_model(job: Batch) -> str | None:
-    """Without --model, the one that the first readable line names."""
-    first = next((line.body for line in job.lines if not line.fault), {})
-    named = first.get("model")
-    return named if isinstance(named, str) and named else None
-
-
-def _send(
-    tasks: Iterator[Task],
-    opening: AbstractAsyncContextManager[Endpoint],
-    concurrency: int | None,
-    output: Output,
-    total: int,
-) -> None:
+def _finish(run: Run, opening: AbstractAsyncContextManager[Endpoint], concurrency: int | None, total: int) -> None:
     import asyncio
 
-    from trimtab.batch.output import answered
-    from trimtab.batch.progress import showing_progress
-    from trimtab.batch.sending import run_in_order
-
-    async def send() -> None:
-        async with opening as endpoint, showing_progress(output.tally, total):
-            await run_in_order(tasks, partial(answered, endpoint), concurrency or endpoint.concurrency, output.write)
-
     try:
-        asyncio.run(send())
-    finally:
-        if 0 < output.tally.done < total:
-            print(f"Stopped after {output.tally.done} of {total}. Run it again for the rest.", file=sys.stderr)
+        asyncio.run(run.finish(opening, concurrency))
+    except BaseException:
+        if run.finished:
+            print(f"Stopped after {run.finished} of {total}. Run it again for the rest.", file=sys.stderr)
+        raise
 
 
-def _summarize(job: Batch, output: Path, report: Path, *, exact: bool) -> None:
+def _summarize(job: Batch, output: Output, report: Path, *, exact: bool) -> None:
     from rich.console import Console
 
-    from trimtab.batch.measures import summarize
-    from trimtab.batch.report import results, table, write_report
+    from trimtab.batch.measures import remarks, summarize
+    from trimtab.batch.report import table, write_report
 
-    summaries = summarize(job.settings, results(job, output), exact=exact)
+    summaries = summarize(job.settings, output.held(job.tasks()), exact=exact)
     Console(width=1000).print(table(summaries))  # A narrow terminal wraps the lines, where Rich would cut the figures.
+    for remark in remarks(summaries):
+        print(remark, file=sys.stderr)
     write_report(report, job, output, summaries)
     print(f"The report is {report}", file=sys.stderr)
