@@ -10,7 +10,7 @@ from typing import Any
 from trimtab.batch import entries
 from trimtab.batch.entries import Entry
 from trimtab.batch.lines import RESPONSES
-from trimtab.batch.tasks import Task
+from trimtab.batch.tasks import BatchTask
 from trimtab.endpoints import Endpoint, NoReplyError, Response
 from trimtab.errors import TrimtabError
 
@@ -23,7 +23,7 @@ _LOSSES = {
 _log = logging.getLogger(__name__)
 
 
-def _target(task: Task) -> tuple[str, str]:
+def _target(task: BatchTask) -> tuple[str, str]:
     """One server's routes and models may each take other fields."""
     return task.line.path, task.batch.model or str(task.line.body.get("model"))
 
@@ -35,7 +35,7 @@ class PinnedDate:
         self._date: object = None
         self._reporting: set[tuple[str, str]] = set()
 
-    def see(self, task: Task, reply: Any) -> bool:
+    def see(self, task: BatchTask, reply: Any) -> bool:
         """Whether the reply has the batch's date, or needs none."""
         date = reply.get(_DATE) if isinstance(reply, dict) else None
         if not date or _DATE in task.line.body or _DATE in task.setting or _DATE in task.batch.knobs.given:
@@ -44,7 +44,7 @@ class PinnedDate:
         self._reporting.add(_target(task))
         return bool(date == self._date)
 
-    def fields(self, task: Task) -> dict[str, object]:
+    def fields(self, task: BatchTask) -> dict[str, object]:
         return {_DATE: self._date} if _target(task) in self._reporting else {}
 
 
@@ -54,7 +54,7 @@ class Asker:
         self._date = date
         self._refused: defaultdict[tuple[str, str], set[str]] = defaultdict(set)
 
-    async def entry_for(self, task: Task) -> Entry:
+    async def entry_for(self, task: BatchTask) -> Entry:
         if task.line.fault:
             return entries.of_bad_line(task)
         try:
@@ -67,7 +67,7 @@ class Asker:
             raise TrimtabError(response.error_message)  # No line is at fault, and each would fail alike.
         return entries.of_response(task, response)
 
-    async def _fitted(self, task: Task) -> Response:
+    async def _fitted(self, task: BatchTask) -> Response:
         """A refusal of what the command added is no fault of the line, which is sent again without it."""
         path = task.line.path
         pinned = {} if _DATE in task.request.body else self._date.fields(task)

@@ -6,7 +6,7 @@ import re
 from typing import Any
 
 from trimtab.batch.lines import CHAT, EMBEDDINGS, RESPONSES
-from trimtab.batch.tasks import Task
+from trimtab.batch.tasks import BatchTask
 from trimtab.endpoints import Response
 
 Entry = dict[str, Any]
@@ -15,7 +15,7 @@ _REFUSED = (400, 413, 422)
 _LISTS = {EMBEDDINGS: "data", RESPONSES: "output"}
 
 
-def of_response(task: Task, response: Response) -> Entry:
+def of_response(task: BatchTask, response: Response) -> Entry:
     entry = _entry(task, {"status_code": response.status, "request_id": response.request_id, "body": response.body})
     if response.status != 200:
         is_final = _is_own_fault(task, response)
@@ -24,11 +24,11 @@ def of_response(task: Task, response: Response) -> Entry:
     return entry
 
 
-def of_silence(task: Task, cause: str) -> Entry:
+def of_silence(task: BatchTask, cause: str) -> Entry:
     return _entry(task, None) | {"error": _error(task, "no_reply", cause, is_final=False)}
 
 
-def of_bad_line(task: Task) -> Entry:
+def of_bad_line(task: BatchTask) -> Entry:
     return _entry(task, None) | {"error": _error(task, _INVALID, str(task.line.fault), is_final=True)}
 
 
@@ -40,7 +40,7 @@ def is_whole(path: str, body: Any) -> bool:
     return all(isinstance(item, dict) and item.get("finish_reason") not in ("error", "abort") for item in items)
 
 
-def is_finished(task: Task, entry: Entry) -> bool:
+def is_finished(task: BatchTask, entry: Entry) -> bool:
     """For an entry that an earlier run wrote. An error stands only for the very line that caused it."""
     error = entry["error"]
     if not error:
@@ -56,7 +56,7 @@ def is_finished(task: Task, entry: Entry) -> bool:
     return _is_own_fault(task, response) and not was_ours
 
 
-def extras_of(task: Task) -> set[str]:
+def extras_of(task: BatchTask) -> set[str]:
     """The fields that a request can do without, or have under another name, since the line did not ask for them."""
     extras = (task.request.added - task.setting.keys()) & {"seed", *task.batch.unasked}
     if "max_output_tokens" in task.request.added and task.line.path == CHAT:
@@ -72,7 +72,7 @@ def refused_among(fields: set[str], response: Response) -> set[str]:
     return {name for name in fields if re.search(rf"{name}\b", said)}
 
 
-def _is_own_fault(task: Task, response: Response) -> bool:
+def _is_own_fault(task: BatchTask, response: Response) -> bool:
     """A 404 is the line's if it is about something that the line names, and not about the route."""
     if response.status == 404:
         names = (task.line.body.get(key) for key in ("model", "previous_response_id"))
@@ -80,10 +80,10 @@ def _is_own_fault(task: Task, response: Response) -> bool:
     return response.status in _REFUSED
 
 
-def _entry(task: Task, response: dict[str, Any] | None) -> Entry:
+def _entry(task: BatchTask, response: dict[str, Any] | None) -> Entry:
     entry = {"id": task.id, "custom_id": task.line.custom_id, "response": response, "error": None}
     return entry | {"sweep": task.setting} if task.setting else entry
 
 
-def _error(task: Task, code: str, cause: str, *, is_final: bool) -> dict[str, Any]:
+def _error(task: BatchTask, code: str, cause: str, *, is_final: bool) -> dict[str, Any]:
     return {"code": code, "message": f"line {task.line.number}: {cause}", "final": is_final}

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from trimtab.batch.answers import WORD, is_right
 from trimtab.batch.entries import Entry, is_whole
-from trimtab.batch.tasks import Setting, Task
+from trimtab.batch.tasks import BatchTask, Setting
 
 _COMPARED_REPLIES = 16
 _IMPOSSIBLE = -9999  # OpenAI's stand-in for a log probability that it does not give.
@@ -83,7 +83,7 @@ class Summary:
     def label(self) -> str:
         return " ".join(f"{knob}={value}" for knob, value in self.setting.items())
 
-    def add(self, task: Task, entry: Entry) -> None:
+    def add(self, task: BatchTask, entry: Entry) -> None:
         samples = samples_in(task, entry)
         if not samples:
             self.failed += 1
@@ -125,7 +125,7 @@ class Summary:
         return values
 
 
-def summarize(settings: Sequence[Setting], results: Iterable[tuple[Task, Entry]], *, exact: bool) -> list[Summary]:
+def summarize(settings: Sequence[Setting], results: Iterable[tuple[BatchTask, Entry]], *, exact: bool) -> list[Summary]:
     summaries = [Summary(setting, exact) for setting in settings]
     for place, (task, entry) in enumerate(results):
         summaries[place % len(summaries)].add(task, entry)
@@ -149,7 +149,7 @@ def remarks(summaries: Sequence[Summary]) -> Iterator[str]:
             yield f"Only {count} of {replies} replies have a figure for {measure.title}."
 
 
-def samples_in(task: Task, entry: Entry) -> list[Sample]:
+def samples_in(task: BatchTask, entry: Entry) -> list[Sample]:
     if entry["error"] or not is_whole(task.line.path, body := entry["response"]["body"]):
         return []
     are_raw = task.request.body.get("logprobs_mode", "raw") == "raw"

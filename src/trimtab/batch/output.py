@@ -18,7 +18,7 @@ from typing import BinaryIO
 from filelock import FileLock, Timeout
 
 from trimtab.batch.entries import Entry
-from trimtab.batch.tasks import ID_PREFIX, VERSION, Task
+from trimtab.batch.tasks import ID_PREFIX, VERSION, BatchTask
 from trimtab.errors import RequestError, TrimtabError
 
 _OPENING = f'{{"id":"{ID_PREFIX}'.encode()
@@ -31,7 +31,7 @@ class Output:
         self._file = path.resolve()  # A link stays a link.
         self._journal = hidden_beside(path, "journal")
 
-    def held(self, tasks: Iterator[Task]) -> Iterator[tuple[Task, Entry]]:
+    def held(self, tasks: Iterator[BatchTask]) -> Iterator[tuple[BatchTask, Entry]]:
         """Advances `tasks` past those that the file holds. Raises if the file is not theirs.
 
         An error may be that of a line which has been mended since, and it holds nothing that could be lost.

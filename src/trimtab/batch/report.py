@@ -22,7 +22,7 @@ from trimtab.batch.entries import Entry
 from trimtab.batch.lines import Line
 from trimtab.batch.measures import Sample, Summary, measures_in, remarks, samples_in
 from trimtab.batch.output import Output, hidden_beside, replacing
-from trimtab.batch.tasks import Batch, Task
+from trimtab.batch.tasks import Batch, BatchTask
 from trimtab.errors import RequestError
 
 _SHOWN_LINES = 500  # A browser is slow with more, and the output file has them all.
@@ -117,7 +117,7 @@ def _rows(batch: Batch, output: Output, *, exact: bool) -> Iterator[_Row]:
         yield _Row(line, _prompt_text(line.body), seeds.pop() if len(seeds) == 1 else None, cells)
 
 
-def _cell(task: Task, entry: Entry, *, exact: bool) -> _Cell:
+def _cell(task: BatchTask, entry: Entry, *, exact: bool) -> _Cell:
     expected = task.line.expected
     texts = [
         (sample, sample.is_right(expected, exact=exact) if expected else None) for sample in samples_in(task, entry)

@@ -14,14 +14,14 @@ from trimtab.batch.output import Output
 from trimtab.batch.progress import showing_progress
 from trimtab.batch.sending import run_in_order
 from trimtab.batch.tally import Tally
-from trimtab.batch.tasks import Batch, Task
+from trimtab.batch.tasks import Batch, BatchTask
 from trimtab.endpoints import Endpoint
 from trimtab.errors import TrimtabError
 
 _MOST_UNFINISHED_IN_A_ROW = 1000  # Past this, it is not the lines that make the server fail.
 
 
-class Run:
+class BatchRun:
     def __init__(self, batch: Batch, output: Output, total: int) -> None:
         """Raises if the output is not this batch's."""
         self._batch = batch
@@ -57,7 +57,7 @@ class Run:
             raise TrimtabError(f"{self._unfinished_in_a_row} requests in a row got no reply. The last is {last}")
 
     async def _redo(self, asker: Asker, concurrency: int) -> None:
-        async def ask(held: tuple[Task, Entry]) -> tuple[int, str, Entry]:
+        async def ask(held: tuple[BatchTask, Entry]) -> tuple[int, str, Entry]:
             task, old = held
             return task.place, old["id"], await asker.entry_for(task)
 
@@ -72,7 +72,7 @@ class Run:
         self.tally = self._tally_of(self._batch.tasks())
         self._redone = Tally()
 
-    def _tally_of(self, tasks: Iterator[Task]) -> Tally:
+    def _tally_of(self, tasks: Iterator[BatchTask]) -> Tally:
         tally = Tally()
         for task, entry in self._output.held(tasks):
             tally.add(entry, is_finished=is_finished(task, entry))

@@ -9,7 +9,7 @@ from trimtab.batch.entries import Entry
 
 
 @dataclass
-class Count:
+class Occurrences:
     count: int = 0
     first: str | None = None
 
@@ -21,9 +21,9 @@ class Count:
 @dataclass
 class Tally:
     written: int = 0
-    failed: Count = field(default_factory=Count)  # By a fault of their own.
-    unfinished: Count = field(default_factory=Count)
-    warned: Count = field(default_factory=Count)
+    failed: Occurrences = field(default_factory=Occurrences)  # By a fault of their own.
+    unfinished: Occurrences = field(default_factory=Occurrences)
+    warned: Occurrences = field(default_factory=Occurrences)
     changed_at: int | None = None  # The first line of the output whose model has another fingerprint than before.
     _fingerprints: dict[str, object] = field(default_factory=dict)
 

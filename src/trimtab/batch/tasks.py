@@ -24,13 +24,13 @@ _SEEDS = 2**31  # Every server takes so many.
 _SEED_STEP = pow(0x4F1BBCDD, -1, _SEEDS)
 
 
-class Request(NamedTuple):
+class Outgoing(NamedTuple):
     body: dict[str, Any]
     added: set[str]  # The knobs in it that are the command's, and not the line's.
 
 
 @dataclass(frozen=True)
-class Task:
+class BatchTask:
     """One line of the output."""
 
     batch: Batch
@@ -50,11 +50,11 @@ class Task:
         return f"{ID_PREFIX}{batch.version}_{hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:24]}"
 
     @cached_property
-    def request(self) -> Request:
+    def request(self) -> Outgoing:
         if self.line.path == EMBEDDINGS:
-            return Request(self._own_body, set())
+            return Outgoing(self._own_body, set())
         below = self.batch.defaults.replace(seed=self.batch.seed_of(self.line))
-        return Request(*with_knobs(self._own_body, self.line.path, below=below, above=Knobs(**self.setting)))
+        return Outgoing(*with_knobs(self._own_body, self.line.path, below=below, above=Knobs(**self.setting)))
 
     @property
     def was_sent_otherwise(self) -> bool:
@@ -97,7 +97,7 @@ class Batch:
     def defaults(self) -> Knobs:
         return self.knobs.replace(**self.unasked)
 
-    def tasks(self) -> Iterator[Task]:
+    def tasks(self) -> Iterator[BatchTask]:
         """A line's settings follow each other, so that they share its prompt's evaluation."""
         places = itertools.count()
         for line in self.lines:
@@ -106,7 +106,7 @@ class Batch:
             elif self.sweep and line.body.get("echo"):
                 line.fault = "a sweep takes no echo, since it would measure the prompt"
             for setting in self.settings:
-                yield Task(self, line, next(places), setting)
+                yield BatchTask(self, line, next(places), setting)
 
     def seed_of(self, line: Line) -> int:
         """Each line has its own, so that a prompt that is repeated is sampled anew."""

@@ -29,7 +29,7 @@ from trimtab.knobs import Knobs
 
 if TYPE_CHECKING:
     from trimtab.batch.output import Output
-    from trimtab.batch.run import Run
+    from trimtab.batch.run import BatchRun
     from trimtab.batch.tasks import Batch
     from trimtab.endpoints import Endpoint
 
@@ -73,7 +73,7 @@ def batch(
     from trimtab.batch.lines import InputFile
     from trimtab.batch.output import open_output, version_of
     from trimtab.batch.report import check_report_path
-    from trimtab.batch.run import Run
+    from trimtab.batch.run import BatchRun
     from trimtab.batch.survey import survey
     from trimtab.batch.tasks import Batch
     from trimtab.endpoints import in_process, remote, server_root
@@ -109,7 +109,7 @@ def batch(
         check_report_path(report, job, output)
 
     with open_output(output) as written:
-        run = Run(job, written, total)
+        run = BatchRun(job, written, total)
         if run.tally.finished:
             print(f"{output} already holds {run.tally.finished} of {total} replies.", file=sys.stderr)
         if run.tally.finished < total:
@@ -162,7 +162,7 @@ def _values(key: str, listed: str) -> list[Any]:
     return [knob_value(key, text.strip()) for text in listed.split(",") if text.strip()]
 
 
-def _finish(run: Run, opening: AbstractAsyncContextManager[Endpoint], concurrency: int | None, total: int) -> None:
+def _finish(run: BatchRun, opening: AbstractAsyncContextManager[Endpoint], concurrency: int | None, total: int) -> None:
     import asyncio
 
     try:
