@@ -8,14 +8,15 @@ from pathlib import Path
 import httpx
 import pytest
 
-from tests.cli.conftest import trimtab_command  # noqa: F401 - a fixture.
 from tests.conftest import SMOL
 from tests.embedding.reference import MINILM
 from tests.scripted import scripted_model
-from tests.serving import serve, serve_process, wait_until
+from tests.serving import serve_process, wait_until
 from trimtab import Knobs
-from trimtab.server.access import Access
-from trimtab.server.recording import Recorder
+from trimtab.server.limits import Limits
+from trimtab.server.local import LocalBackend
+from trimtab.server.opening import pool_of
+from trimtab.server.specs import ModelSpec
 
 HI = [{"role": "user", "content": "Name a tree."}]
 CITY = {"type": "object", "properties": {"password": {"enum": ["Oslo", "Lima"]}}, "required": ["password"]}
@@ -31,31 +32,6 @@ TRAFFIC = [
     ("/generate", {"inputs": "A", "parameters": {"do_sample": True}}),
     ("/generate", {"text": "B", "sampling_params": {"regex": "[a-z ]+"}}),
 ]
-
-
-@pytest.fixture
-def replay(trimtab_command, tmp_path):  # noqa: F811
-    return lambda *arguments: trimtab_command("replay", tmp_path / "traffic.jsonl", *arguments)
-
-
-@pytest.fixture
-def server(tmp_path):
-    """A scripted model's server, which records if asked to."""
-
-    @contextmanager
-    def running(*, record=False, knobs=None, access=None, **options):
-        recorder = Recorder(tmp_path / "traffic.jsonl", {}) if record else None
-        with (
-            scripted_model(options.pop("reply", None), preset=Knobs(max_tokens=40, **knobs or {}), **options) as model,
-            serve(model, recorder=recorder, access=access or Access()) as url,
-            httpx.Client(base_url=url, trust_env=False, timeout=60) as client,
-        ):
-            client.engine = model.engine
-            yield client
-        if recorder:
-            recorder.close()
-
-    return running
 
 
 def test_mixed_traffic_on_real_models_replays_after_a_restart_and_a_new_preset_is_named(replay, tmp_path):
@@ -121,6 +97,29 @@ def test_other_weights_are_named_and_a_copy_of_the_same_is_not(server, replay, t
         ]
 
 
+def test_each_request_is_compared_with_the_weights_that_its_model_had_then(server, replay, file, tmp_path):
+    weights = tmp_path / "weights"
+
+    @contextmanager
+    def opening(spec, engine_thread):
+        with scripted_model(weights.read_text(), name=spec.name, files=(weights,)) as model:
+            yield LocalBackend(model, Limits())
+
+    specs = [ModelSpec(name, name) for name in "ab"]
+    with pool_of(specs, opening, 1, 300, Limits()) as pool, server(record=True, backend=pool) as client:
+        for name, reply in (("b", "Hello there"), ("a", "Hello world"), ("b", "Hello world")):
+            client.post("/api/generate", json={"model": "b", "keep_alive": 0})  # Unloads it.
+            weights.write_text(reply)
+            client.post("/v1/completions", json={"model": name, "prompt": "?"}, headers={"x-request-id": name})
+        wait_until(lambda: file.read_text().count('{"request"') == 3)
+        assert replay("--server", client.base_url).out.splitlines()[1:] == [
+            "  cause: the weights changed",
+            "a /v1/completions: identical",
+            "b /v1/completions: identical",
+            "2 of 3 requests are identical.",
+        ]
+
+
 def test_a_default_that_the_request_overrides_is_no_cause(server, replay):
     with server(record=True) as client:
         for body in ({"top_k": 9, "temperature": 1}, {"top_k": 9}):
@@ -153,20 +152,6 @@ def test_a_turn_that_continues_a_stored_response_replays_without_the_store(serve
         assert replay(second["id"], "--server", client.base_url).out.endswith("1 of 1 requests are identical.\n")
 
 
-def test_no_key_is_recorded(server, replay, tmp_path, monkeypatch):
-    hosted = {"type": "mcp", "authorization": "sesame", "headers": {"x": "sesame"}}
-    with server(record=True, access=Access(["sesame"])) as client:
-        client.headers["authorization"] = "Bearer sesame"
-        client.post(TRAFFIC[1][0], json=TRAFFIC[1][1] | {"api_key": "sesame", "metadata": {"key": "sesame"}})
-        client.post("/v1/responses", json={"input": "a", "tools": [hosted]})
-        file = tmp_path / "traffic.jsonl"
-        wait_until(lambda: "password" in file.read_text())
-        assert replay("--server", client.base_url).status == 1
-        monkeypatch.setenv("TRIMTAB_API_KEY", "sesame")
-        assert replay("--server", client.base_url).status == 0
-    assert ("sesame" in file.read_text(), file.stat().st_mode & 0o077) == (False, 0)
-
-
 def test_a_recording_goes_on_after_a_kill_in_mid_line(server, replay, tmp_path):
     for _ in range(2):
         with server(record=True) as client:
@@ -183,6 +168,7 @@ def test_a_recording_of_version_1_replays(server, replay, tmp_path):
     with server(reply="Hello there") as client:
         status, out, _ = replay("--server", client.base_url)
     assert (status, out.splitlines()[0]) == (0, "first /v1/completions: identical")
+    assert "weights" not in out
 
 
 @pytest.mark.parametrize(

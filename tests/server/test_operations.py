@@ -6,7 +6,9 @@ from jsonschema import Draft202012Validator
 
 from tests.apis.wire import GENERATING, TOOLS
 from tests.server.conftest import CHAT, HELLO, TEXT
+from tests.server.test_several_models import fleet  # noqa: F401 - a fixture.
 from tests.serving import wait_until
+from trimtab import GenerationError
 from trimtab.backends.local.drafts.policy import PassCosts
 from trimtab.knobs import KNOBS
 
@@ -98,3 +100,59 @@ def test_openapi_agrees_with_the_server(rig, path, body, valid):
     assert client.post(path, json=body).status_code == (200 if valid else 400)
     schema = described["paths"][path]["post"]["requestBody"]["content"]["application/json"]["schema"]
     assert Draft202012Validator(schema | {"components": described["components"]}).is_valid(body) == valid
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_tokens_of_a_reply_whose_client_left_are_counted(rig, caplog, stream):
+    caplog.set_level(logging.INFO, "trimtab")
+    server = rig(None, draft="off")
+    server.engine.delay = 0.005
+    with server.send_unread(TEXT, {"prompt": "Say:", "max_tokens": 900, "stream": stream}) as connection:
+        wait_until(lambda: server.engine.evaluated("decode") > 10)
+        with server.engine.held():
+            wait_until(server.engine.waiting.is_set)
+            connection.close()
+            [line] = logged(caplog, 1)
+            drawn = len(server.engine.cache[0]) - len("Say:") + 1  # The last is being evaluated.
+    assert re.search(rf" 499 .* output={drawn} ", line)
+    assert server.metric("output_tokens_total") == drawn
+
+
+def test_a_stream_that_breaks_has_its_errors_status_and_its_tokens(rig, caplog):
+    server = rig()
+    server.engine.break_reply(GenerationError("the KV cache is full"))
+    assert server.complete(stream=True).status_code == 200
+    assert re.search(" 500 .* output=1 ", logged(caplog, 1)[0])
+
+
+def test_the_first_token_is_timed_once_for_each_request_that_has_one(rig):
+    server = rig()
+    server.complete(prompt=["a", "b", "c"])
+    server.complete(max_tokens=0)
+    wait_until(lambda: server.metric("requests_total", route=TEXT) == 2)
+    assert server.metric("time_to_first_token_seconds_count") == 1
+
+
+def test_only_a_knob_is_counted_as_refused(rig):
+    server = rig(context=64)
+    bodies = [{"input": "a" * 99}, {"input": 5}, {"input": "a", "text": {"format": {"type": "xml"}}}]
+    assert [server.client.post("/v1/responses", json=body).status_code for body in bodies] == [400] * 3
+    assert server.metric("refusals_total") == server.metric("refusals_total", knob="json_schema") == 1
+
+
+def test_the_log_does_not_quote_a_field_that_was_ignored(rig, caplog):
+    caplog.set_level(logging.INFO, "trimtab")
+    rig().complete(negative_prompt="secret")
+    [line] = logged(caplog, 1)
+    assert ("negative_prompt: was ignored" in line, "secret" in line) == (True, False)
+
+
+def test_no_counter_falls_when_its_model_is_unloaded(fleet):  # noqa: F811
+    server = fleet()
+    seconds = []
+    for prompt in ("x" * 200, "x"):
+        server.post("a", prompt=prompt)
+        for _ in ("loaded", "unloaded"):
+            seconds += re.findall(r'engine_seconds_total{model="a"} (.*)', server.http.get("/metrics").text)
+            server.ollama.generate("a", keep_alive=0)
+    assert (len(seconds), sorted(seconds, key=float)) == (4, seconds)

@@ -36,6 +36,7 @@ if TYPE_CHECKING:
 _API_KEY_HELP = "Require a key; repeat it for callers who share nothing. TRIMTAB_API_KEY hides keys from ps."
 _KEEP_ALIVE_HELP = "How long an idle model stays loaded; -1 is for ever. With several, 5m by default."
 _MODEL_HELP = f"{MODEL_HELP} NAME=MODEL names it. For a gateway, its name upstream. Or else a file of models."
+_TRUNCATE_HELP = "Cut a text to embed that is past the context, unless its request says not to."
 _UPSTREAM_HELP = f"Its API: {', '.join(UPSTREAM_NAMES)}."
 _NO_SEEDS_HELP = "Send the upstream no seed that nobody asked for. It may be faster; such replies do not repeat."
 _with_limit_flags = flag_group(
@@ -75,6 +76,7 @@ def serve(
     models: Annotated[Path | None, _option("Models", "A file of models with their settings.", metavar="FILE")] = None,
     max_loaded: Annotated[int, _option("Models", "The most models in memory at once.", min=1)] = 3,
     keep_alive: Annotated[str | None, _option("Models", _KEEP_ALIVE_HELP, metavar="TIME")] = None,
+    truncate: Annotated[bool, _option("Models", _TRUNCATE_HELP, "--truncate")] = False,
     api_key: Annotated[list[str] | None, _option("Access", _API_KEY_HELP, allow_from_autoenv=False)] = None,
     cors: Annotated[list[str] | None, _option("Access", "Let pages on this origin call.", metavar="ORIGIN")] = None,
     allow_host: Annotated[list[str] | None, _option("Access", "A public name of the server.", metavar="NAME")] = None,
@@ -106,7 +108,9 @@ def serve(
             knobs = over_preset(knobs, preset, strict=strict)
             arguments = [*filter(None, [model_flag]), *(model or ())]  # Other servers take the model after --model.
             specs = _specs(arguments, models, alias, strict=strict, local=upstream is None)
-            specs = [spec.over(loading, knobs, strict=strict, several=len(specs) > 1) for spec in specs]
+            specs = [
+                spec.over(loading, knobs, strict=strict, several=len(specs) > 1, truncate=truncate) for spec in specs
+            ]
             if upstream is None or upstream_dialect is None:
                 idle_seconds = None if keep_alive is None else seconds_in(keep_alive, "--keep-alive")
                 opening = local_models(specs, max_loaded, idle_seconds, limits)

@@ -16,7 +16,6 @@ _TITLES = {
     "upstream_model": "the upstream's model",
 }
 _HASHED = ("weights", "recipe", "chat_template", "chat_format", "infill_template", "upstream_model")
-_ONLY_IF_SET = ("recipe",)  # Any other part that a setup lacks is unknown, or plays no part in the request.
 
 
 def causes(old: RecordedModel, new: RecordedModel, prompts: tuple[RecordedPrompt, RecordedPrompt] | None) -> list[str]:
@@ -34,9 +33,9 @@ def causes(old: RecordedModel, new: RecordedModel, prompts: tuple[RecordedPrompt
 
 
 def setup_changes(old: RecordedModel, new: RecordedModel, only_knobs: Collection[str] | None = None) -> Iterator[str]:
-    before = public_setup(old.setup)
-    for part in dict.fromkeys((*before, *_ONLY_IF_SET) if before else ()):
-        was, now = before.get(part), new.setup.get(part)
+    """A part that either setup lacks is unknown, or plays no part in the request."""
+    for part, was in public_setup(old.setup).items():
+        now = new.setup.get(part, was)
         if part == "defaults":
             changes = _default_changes(old, new)
             if relevant := [change for knob, change in changes.items() if only_knobs is None or knob in only_knobs]:
@@ -45,7 +44,7 @@ def setup_changes(old: RecordedModel, new: RecordedModel, only_knobs: Collection
         elif part == "weights":
             if not _same_weights(old, new):
                 yield "the weights changed"
-        elif was != now and (part in new.setup or part in _ONLY_IF_SET):
+        elif was != now:
             title = _TITLES.get(part, f"the {part.replace('_', ' ')}")
             values = "" if part in _HASHED else f", from {_shown(was)} to {_shown(now)}"
             yield f"{title} changed{values}"
@@ -65,6 +64,8 @@ def _why_unknown(old: RecordedModel, new: RecordedModel) -> str:
         return "the fingerprint does not cover the upstream's weights, clock or load"
     if repeatability == "batch-invariant":
         return "nothing in the fingerprint has changed"
+    if repeatability == "isolated":
+        return "nothing in the fingerprint has changed, but on this model only a request that names its seed repeats"
     return "nothing in the fingerprint has changed, but on this model a reply may depend on other requests"
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -14,7 +15,7 @@ from trimtab.errors import TrimtabError, brief
 from trimtab.server.backend import Backend
 from trimtab.server.background import in_background, in_background_if
 from trimtab.server.bodies import ParsedBody, is_large, parse
-from trimtab.server.delivery import Delivery, send_json
+from trimtab.server.delivery import Observer, embed, generate, send_json
 from trimtab.server.exchange import Exchange
 from trimtab.server.limits import Limits
 from trimtab.server.replaying import REPLAY_HEADER, as_replay
@@ -22,8 +23,7 @@ from trimtab.server.transcript import RecordedRequest
 
 
 async def answer(exchange: Exchange, routes: Sequence[Route], path_parameters: Json) -> None:
-    service = exchange.service
-    request = exchange.request
+    service, request = exchange.service, exchange.request
     key = service.access.check_key(exchange.headers)
     async with service.uploads.receiving(exchange.headers, request.stream()) as data:
         has_body = request.method == "POST"
@@ -35,24 +35,29 @@ async def answer(exchange: Exchange, routes: Sequence[Route], path_parameters: J
 
         address = request.client.host if request.client else ""
         caller = take_caller(fields if has_body else dict(request.query_params), key, address)
+        host = service.host_for(caller, has_body=has_body)
         exchange.route = route = next((route for route in routes if route.claims(fields)), routes[-1])
         if has_body and service.log_prompts:
             await in_background_if(large, partial(exchange.log_entry.log_body, fields, route))
-        handle = partial(_handle, route, parsed, service.host_for(caller, has_body=has_body), service.limits)
 
         name = route.model_in(fields or request.query_params)
         served = service.models.named(name)
-        if route.needs_model:
-            exchange.log_entry.model = served.name
-        if not route.needs_model or (route.only_describes and served.engine):
-            await _reply(exchange, name, *handle(served), large=False)
-            return
-        async with service.models.using(name, fields.get("keep_alive")) as backend:
-            outcome, notes = await in_background_if(large, partial(handle, backend.served))
+        exchange.log_entry.model = served.name if route.needs_model else ""
+        loads = route.needs_model and not (route.only_describes and served.engine)
+        async with service.models.using(name, fields.get("keep_alive")) if loads else nullcontext() as backend:
+            handle = partial(_handle, route, parsed, host, service.limits, backend.served if backend else served)
+            outcome, notes = await in_background_if(large, handle)
             if isinstance(outcome, Call | EmbeddingCall):
+                assert backend is not None
                 await _run(exchange, backend, route, fields, outcome, notes)
-            else:
-                await _reply(exchange, name, outcome, notes, large=large)
+                return
+            if isinstance(outcome, Work):
+                outcome = await in_background(outcome.run)
+                large = True
+            elif isinstance(outcome, Unloading):
+                await service.models.unload(name)
+                outcome = outcome.reply
+            await send_json(exchange, lambda: outcome | notes if notes else outcome, large=large)
 
 
 def _handle(route: Route, parsed: ParsedBody, host: Host, limits: Limits, served: ServedModel) -> tuple[Outcome, Json]:
@@ -84,10 +89,13 @@ async def _run(
         transcript = RecordedRequest.of(exchange.log_entry.id, route.path, fields, call, backend.served)
         if is_replay:
             call = as_replay(call, exchange.headers, transcript, backend.served)
-    delivery = Delivery(exchange, backend, transcript, reports_knobs=fields.get("return_knobs") is True)
+    observers: list[Observer] = [exchange.log_entry, transcript] if transcript else [exchange.log_entry]
     try:
         with exchange.while_client_waits():
-            await (delivery.generate(call) if isinstance(call, Call) else delivery.embed(call, notes))
+            if isinstance(call, Call):
+                await generate(exchange, backend, call, observers, reports_knobs=fields.get("return_knobs") is True)
+            else:
+                await embed(exchange, backend, call, observers, notes)
     except TrimtabError as error:
         if transcript:
             transcript.error_status = error.status
@@ -95,14 +103,3 @@ async def _run(
     finally:
         if recorder and transcript:
             recorder.add(transcript, route, backend.served, exchange.service.metrics.unrecorded.inc)
-
-
-async def _reply(exchange: Exchange, model: str | None, outcome: Outcome, notes: Json, *, large: bool) -> None:
-    assert not isinstance(outcome, Call | EmbeddingCall)
-    if isinstance(outcome, Work):
-        outcome = await in_background(outcome.run)
-        large = True
-    elif isinstance(outcome, Unloading):
-        await exchange.service.models.unload(model)
-        outcome = outcome.reply
-    await send_json(exchange, lambda: outcome | notes if notes else outcome, large=large)

@@ -8,11 +8,11 @@ import re
 import secrets
 import time
 from collections import defaultdict
-from dataclasses import dataclass
 
 from trimtab.apis.body import Json
 from trimtab.apis.dialect import Dialect
 from trimtab.apis.route import Route
+from trimtab.core.embeddings import Embeddings
 from trimtab.core.events import Delta, Event, Finish, Start
 from trimtab.errors import ContextLengthError, KnobError, RequestError, TrimtabError
 from trimtab.knobs.names import likely_knob, parse_key
@@ -26,14 +26,6 @@ _IGNORED_VALUE = re.compile(r"=.*(?=: was ignored)")  # A warning quotes it, and
 _log = logging.getLogger("trimtab.requests")
 
 
-@dataclass
-class _Progress:
-    """Of a choice that has not finished. Where an upstream lists no tokens, each piece of text is at least one."""
-
-    tokens: int = 0
-    pieces: int = 0
-
-
 class LogEntry:
     """It keeps no text of the prompt or the reply."""
 
@@ -41,7 +33,7 @@ class LogEntry:
         self.id = given_id if re.fullmatch(r"[\w.:-]{1,128}", given_id, re.ASCII) else secrets.token_hex(8)
         self.status = 200
         self.model = ""  # Only ever one that is served, so that a client cannot make up labels.
-        self.embedded_tokens = 0
+        self._embedded_tokens = 0
         self._metrics = metrics
         self._method = method
         self._route = route
@@ -49,14 +41,13 @@ class LogEntry:
         self._first_token = 0.0  # Seconds after it began.
         self._starts: dict[int, Start] = {}
         self._finishes: list[Finish] = []  # They are counted at the end, when no client waits for that.
-        self._unfinished = defaultdict[tuple[int, int], _Progress](_Progress)  # By prompt and choice.
+        # For each prompt's choice that has not finished, how many tokens each of its deltas had.
+        self._unfinished: defaultdict[tuple[int, int], list[int]] = defaultdict(list)
         self._notes: list[str] = []
 
     def see(self, index: int, event: Event) -> None:
         if isinstance(event, Delta):
-            progress = self._unfinished[index, event.choice]
-            progress.tokens += len(event.tokens)
-            progress.pieces += 1
+            self._unfinished[index, event.choice].append(len(event.tokens))
         elif isinstance(event, Start):
             self._first_token = self._first_token or time.monotonic() - self._began
             self._starts[index] = event
@@ -64,6 +55,9 @@ class LogEntry:
             self._unfinished.pop((index, event.choice), None)
             self._starts[index] = event.start or self._starts[index]
             self._finishes.append(event)
+
+    def see_embeddings(self, embeddings: Embeddings) -> None:
+        self._embedded_tokens = embeddings.prompt_tokens
 
     def fail(self, error: TrimtabError, dialect: Dialect | None) -> None:
         self.status = error.status
@@ -77,9 +71,9 @@ class LogEntry:
         words = [self._method, self._route, str(self.status), f"{time.monotonic() - self._began:.3f}s", f"id={self.id}"]
         if self.model and self._metrics.by_model:
             words.append(f"model={self.model}")
-        if self.embedded_tokens:
-            self._series(self._metrics.prompt_tokens).inc(self.embedded_tokens)
-            words.append(f"prompt={self.embedded_tokens}")
+        if self._embedded_tokens:
+            self._series(self._metrics.prompt_tokens).inc(self._embedded_tokens)
+            words.append(f"prompt={self._embedded_tokens}")
         if self._starts:
             words += self._count_generation()
         level = logging.INFO
@@ -97,7 +91,8 @@ class LogEntry:
         self._series(self._metrics.prompt_tokens).inc(prompt)
         self._series(self._metrics.cached_tokens).inc(cached)
         output = sum(finish.tokens for finish in self._finishes)
-        output += sum(progress.tokens or progress.pieces for progress in self._unfinished.values())
+        for counts in self._unfinished.values():
+            output += sum(counts) or len(counts)  # Where an upstream lists no tokens, a delta is at least one.
         self._series(self._metrics.output_tokens).inc(output)
         if output:
             self._series(self._metrics.first_token).observe(self._first_token)

@@ -27,6 +27,7 @@ class Metrics(Collector):
     def __init__(self, gauges: Callable[[], Mapping[str, Mapping[str, float]]], *, by_model: bool = False) -> None:
         self.by_model = by_model
         self._gauges = gauges
+        self._series: dict[object, Any] = {}  # Finding one by its labels is slow.
         self._registry = CollectorRegistry()
         self._registry.register(self)
         ProcessCollector(registry=self._registry)
@@ -50,8 +51,12 @@ class Metrics(Collector):
         self.per_token = histogram("time_per_token_seconds", "For each choice, the mean time between its tokens.")
 
     def series(self, metric: Family, model: str, *labels: object) -> Family:
-        values = self._with_model(tuple(map(str, labels)), model)
-        return metric.labels(*values) if values else metric
+        key = (metric, model, labels)
+        if key not in self._series:
+            values = self._with_model(tuple(map(str, labels)), model)
+            self._series[key] = metric.labels(*values) if values else metric
+        series: Family = self._series[key]
+        return series
 
     def collect(self) -> Iterator[Metric]:
         models = self._gauges()

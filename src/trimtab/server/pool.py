@@ -134,6 +134,8 @@ class ModelPool:
         self._current: dict[str, _Residency] = {}  # Those that take new requests, loaded or not yet.
         self._in_memory: list[_Residency] = []  # Loaded, leaving or not.
         self._one_load = asyncio.Lock()
+        # The seconds of each model's earlier loads, so that no counter falls.
+        self._spent: dict[str, dict[str, float]] = {name: {} for name in self._models}
 
     def listing(self) -> Sequence[ServedModel]:
         loaded = {
@@ -185,10 +187,12 @@ class ModelPool:
             await asyncio.shield(self._retire(residency))
 
     def gauges(self) -> Mapping[str, Mapping[str, float]]:
-        gauges: dict[str, dict[str, float]] = {name: {"loaded": 0, "waiting": 0, "running": 0} for name in self._models}
+        gauges = {name: {"loaded": 0, "waiting": 0, "running": 0, **spent} for name, spent in self._spent.items()}
         for residency in self._in_memory:
             if residency.backend:
-                gauges[residency.name] |= {"loaded": 1, **residency.backend.gauges()}
+                spent = self._spent[residency.name]
+                now = {key: spent.get(key, 0) + value for key, value in residency.backend.gauges().items()}
+                gauges[residency.name] |= {"loaded": 1, **now}
         for residency in self._current.values():
             if residency.backend is None:
                 gauges[residency.name]["waiting"] += residency.users
@@ -268,6 +272,8 @@ class ModelPool:
         if residency.backend:
             try:
                 await residency.resources.aclose()
+                totals = self.gauges()[residency.name].items()
+                self._spent[residency.name] = {key: value for key, value in totals if key.endswith("_seconds")}
                 residency.backend = None
                 await asyncio.to_thread(_return_memory)
             finally:
