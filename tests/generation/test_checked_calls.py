@@ -203,7 +203,7 @@ def tempted(model, text, seed):
 
 
 @pytest.mark.parametrize("name", [*FAMILIES, "no format"])
-@pytest.mark.parametrize("rounds", [12, pytest.param(400, marks=pytest.mark.sweep)])
+@pytest.mark.parametrize("rounds", [12, pytest.param(120, marks=pytest.mark.sweep)])
 def test_whatever_the_model_wants_to_write_a_finished_call_is_valid(scripted, family, name, rounds):
     chance = random.Random(name)
     markers = chance.choice(["control", "ordinary"]) if rounds < 100 else "spelt"

@@ -1,6 +1,7 @@
 """Traces, log probabilities and counts tell of the model, whatever the loop bans, forces or draws again."""
 
 import math
+import re
 
 import pytest
 
@@ -73,3 +74,20 @@ def test_reasoning_tokens_are_those_of_the_reasoning_and_its_markers(family, rep
     call = '<tool_call>\n{"name": "time", "arguments": {}}\n</tool_call>'
     result = recite(family("hermes", "spelt", THINKS), reply.format(call=call), tools=TOOLS)
     assert (result.reasoning, result.choices[0].finish.reasoning_tokens) == ("Hm", len(reasoning))
+
+
+@pytest.mark.parametrize("ignore_eos", [False, True])
+@pytest.mark.parametrize(
+    "ending", [{}, {"stop": ["1", "]"]}, {"stop_token_ids": list(b"1")}, {"stop_at_suffix": True}]
+)
+def test_however_a_constrained_reply_is_ended_stop_means_that_it_is_whole(scripted, ending, ignore_eos):
+    model = scripted(None, infill=True)
+    knobs = {"regex": r"\[[0-2]{3}\][0-2\]\n]*", "seed": 0, "n": 12, "max_tokens": 8, "ignore_eos": ignore_eos}
+    bias = dict.fromkeys(model.tokenizer.end_tokens, 40) | {ord("\n"): 40}
+    replies = model.infill("a", "1]\n", logit_bias=bias, **knobs, **ending).choices
+    for reply in replies:
+        if reply.finish_reason == "stop":
+            assert re.fullmatch(knobs["regex"], reply.text)
+        else:
+            assert (reply.finish_reason, reply.finish.tokens) == ("length", 8)
+    assert ignore_eos or "stop" in {reply.finish_reason for reply in replies}
