@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tests.generation.conftest import HI
-from tests.generation.test_formats import THINKS, calls_of, recite
+from tests.generation.test_formats import THINKS, calls_of, drawing_from, recite
 from tests.generation.test_schema_checks import SET, tools
 from tests.sampling.test_schemas import INTEGER, STRING, judge, record
 from tests.scripted import CHATML, ScriptedEngine, small_tokenizer
@@ -186,11 +186,8 @@ def tempted(model, text, seed):
     """It writes `text` for as long as it may, and then noise that soon closes whatever is open."""
     tokenizer = model.tokenizer
     script = [*tokenizer.encode(text, parse_special=True), tokenizer.end_tokens[-1]]
-    lengths = []
 
-    def logits(tokens):
-        lengths.append(len(tokens))
-        written = tokens[lengths[0] :]
+    def row_after(written):
         row = np.random.default_rng([seed, len(written), *written[-3:]]).random(len(tokenizer))
         row[[*b'"]})<', *tokenizer.special]] += 3
         row[list(tokenizer.end_tokens)] += 5
@@ -198,8 +195,7 @@ def tempted(model, text, seed):
             row[script[len(written)]] = 40
         return row
 
-    model.engine.chunk, model.engine.logits = model.context, logits
-    return model
+    return drawing_from(model, row_after)
 
 
 @pytest.mark.parametrize("name", [*FAMILIES, "no format"])

@@ -12,6 +12,7 @@ from tests.generation.conftest import HI
 from tests.scripted import CHATML, CONTROLS, ScriptedEngine, small_tokenizer
 from tests.text.families import CALLS, FAMILIES, HARMONY, TOOLS, WEATHER, template
 from trimtab import Model, RequestError, TrimtabWarning
+from trimtab.backends.local.planner import Planner
 from trimtab.loading import read_chat_format
 from trimtab.text.replies.parser import ReplyParser
 from trimtab.text.tool_calls import CallDelta
@@ -22,19 +23,29 @@ every_vocabulary = pytest.mark.parametrize("markers", ["control", "ordinary", "s
 THINKS = "{# <think> #}"
 
 
+def drawing_from(model, row_after):
+    """`row_after` gives the logits after the tokens of the reply so far."""
+    plans = []
+
+    def plan(request):
+        plans.append(Planner.plan(model.planner, request))
+        return plans[-1]
+
+    model.planner.plan = plan
+    model.engine.logits = lambda tokens: row_after(tokens[len(plans[-1].prompt) :])
+    return model
+
+
 def recite(model, text, **options):
     """The reply of a model that wants to write just this text, and then to end."""
     script = [*model.tokenizer.encode(text, parse_special=True), model.tokenizer.end_tokens[-1]]
-    lengths = []
 
-    def logits(tokens):
-        lengths.append(len(tokens))
+    def row_after(written):
         row = np.zeros(len(model.tokenizer), np.float32)
-        row[script[min(len(tokens) - lengths[0], len(script) - 1)]] = 40
+        row[script[min(len(written), len(script) - 1)]] = 40
         return row
 
-    model.engine.chunk = model.context  # So that the first logits are those after the prompt.
-    model.engine.logits = logits
+    drawing_from(model, row_after)
     return model.chat(HI, **{"temperature": 0, "max_tokens": 600} | options)
 
 
@@ -121,16 +132,14 @@ def test_once_a_call_opens_even_noise_keeps_to_the_schema(family, name, markers,
     if not model.planner.chat.format.calls[0].opener:  # Only a tool's name shows that this is a call.
         opening = model.tokenizer.encode(FAMILIES[name].reply.partition("weather")[0] + "weather")
         opening += model.tokenizer.encode("(" if name == "llama 4" else '", "parameters":')
-    lengths = []
 
-    def logits(tokens):
-        lengths.append(len(tokens))
-        row = np.random.default_rng(tokens[-9:]).random(len(model.tokenizer))
+    def row_after(written):
+        row = np.random.default_rng(written[-9:]).random(len(model.tokenizer))
         row[[*b"12", *model.tokenizer.end_tokens]] += 2
-        row[opening[len(tokens) - lengths[0] :][:1]] = 40
+        row[opening[len(written) :][:1]] = 40
         return row
 
-    model.engine.chunk, model.engine.logits = model.context, logits
+    drawing_from(model, row_after)
     tools = [{"function": {"name": "weather", "parameters": HARD}}]
     result = model.chat(HI, seed=1, n=4, max_tokens=1500, tools=tools, tool_choice=choice, parallel_tool_calls=False)
     for reply in result.choices:
