@@ -137,13 +137,14 @@ def test_half_a_command_is_never_returned(agent):
 def test_a_tool_that_a_search_finds_leaves_the_start_of_the_prompt_as_it_was(agent):
     search = {"name": "search", "input_schema": {"type": "object"}}
     deferred = {"name": "weather", "input_schema": WEATHER["parameters"], "defer_loading": True}
+    placeholder = {"name": "DeferredToolPlaceholder", "defer_loading": True}
     found = {"type": "tool_result", "tool_use_id": "s", "content": [{"type": "tool_reference", "tool_name": "weather"}]}
     turns = [
         {"role": "assistant", "content": [{"type": "tool_use", "id": "s", "name": "search", "input": {}}]},
         {"role": "user", "content": [found]},
     ]
     for path, before, after in (
-        (MESSAGES, {"messages": ASK, "tools": [search]}, {"messages": ASK + turns, "tools": [deferred, search]}),
+        (MESSAGES, {"messages": ASK, "tools": [search, placeholder]}, {"messages": ASK + turns, "tools": [deferred, search]}),
         (RESPONSES, {"input": ASK, "tools": [SEARCH]}, {"input": ASK + SEARCHED, "tools": [SEARCH]}),
     ):
         agent.script()

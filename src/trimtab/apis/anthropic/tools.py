@@ -75,12 +75,16 @@ _DEFINED: dict[str, Json] = {
     },
 }
 _FAMILIES = tuple({kind.rstrip("0123456789") for kind in _DEFINED})
+# Claude Code sends this one until a search has found a real one. It may never be called, and would defeat the cache.
+_PLACEHOLDER = "DeferredToolPlaceholder"
 
 
 def offer(offered: OfferedTools, place: str, tool: Any, *, replacing: bool = False) -> None:
     kind = tool.get("type", "custom")
     if kind != "custom" and kind not in _DEFINED:
         offered.skip(place, tool, for_client=kind.startswith(_FAMILIES))
+        return
+    if tool.get("name") == _PLACEHOLDER and tool.get("defer_loading"):
         return
     tool = _DEFINED.get(kind, {}) | tool
     extras = {"Examples": tool.get("input_examples"), "Most seconds": tool.get("max_wait_seconds")}
