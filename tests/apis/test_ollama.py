@@ -1,8 +1,13 @@
+from pathlib import Path
+
 import pytest
 
 from tests.apis.conftest import wired
 from tests.apis.wire import ASK, CALL, TOOLS, values_of
+from trimtab.apis.ollama.routes import listed
 from trimtab.apis.registry import DIALECTS
+from trimtab.apis.route import ServedModel
+from trimtab.engines.protocol import ModelInfo
 
 GENERATE, CHAT = "/api/generate", "/api/chat"
 
@@ -125,3 +130,11 @@ def test_show_tells_editors_that_a_suffix_is_served(wire, real):
 )
 def test_what_is_not_done_is_refused_by_name(wire, fields, named):
     assert named in wire.refusal(GENERATE, {"prompt": "a"} | fields)
+
+
+def test_a_digest_follows_the_weights_and_a_format_is_the_files_own():
+    old, new = (listed(ServedModel("a", setup={"weights": weights}))["digest"] for weights in ("1", "2"))
+    assert old != new
+    checkpoint = ServedModel("a", engine="transformers", info=ModelInfo(files=(Path("model.safetensors"),)))
+    gateway = ServedModel("a", engine="openai")
+    assert [listed(served)["details"]["format"] for served in (checkpoint, gateway)] == ["safetensors", ""]

@@ -49,6 +49,16 @@ def test_a_reply_cut_short_is_incomplete(client):
     )
 
 
+def test_reasoning_that_was_cut_short_is_incomplete(thinker):
+    asked = {"input": "Well?", "max_output_tokens": 2}
+    for reply in (thinker.reply(PATH, asked), thinker.events(PATH, asked)[-1]["response"]):
+        assert (reply["output"][0]["type"], reply["output"][0]["status"]) == ("reasoning", "incomplete")
+    assert values_of("status", thinker.reply(PATH, input="Well?", max_output_tokens=5)["output"]) == [
+        "completed",
+        "incomplete",
+    ]
+
+
 def test_a_tool_call_goes_there_and_back(wire, client):
     wire.engine.reply = lambda text: "Cold" if "Tool result" in text else CALL
     asked = {"model": "scripted", "tools": TOOLS, "instructions": "Be brief."}

@@ -144,7 +144,11 @@ def test_a_tool_that_a_search_finds_leaves_the_start_of_the_prompt_as_it_was(age
         {"role": "user", "content": [found]},
     ]
     for path, before, after in (
-        (MESSAGES, {"messages": ASK, "tools": [search, placeholder]}, {"messages": ASK + turns, "tools": [deferred, search]}),
+        (
+            MESSAGES,
+            {"messages": ASK, "tools": [search, placeholder]},
+            {"messages": ASK + turns, "tools": [deferred, search]},
+        ),
         (RESPONSES, {"input": ASK, "tools": [SEARCH]}, {"input": ASK + SEARCHED, "tools": [SEARCH]}),
     ):
         agent.script()
@@ -181,6 +185,12 @@ def test_a_conversation_changes_its_tools_and_its_effort():
             {"reasoning_effort": "low"},
             ASK,
         )
+
+
+def test_what_one_of_codexs_agents_writes_to_another_is_shown():
+    parts = [{"type": "input_text", "text": "Sender: a"}, {"type": "encrypted_content", "encrypted_content": "Count."}]
+    item = {"type": "agent_message", "author": "a", "recipient": "b", "content": parts}
+    assert turns_of("openai", input=[item]) == [("user", "Sender: a\nCount.")]
 
 
 def test_a_system_message_is_cleared_only_as_it_asks():

@@ -164,9 +164,9 @@ def _details(served: ServedModel) -> Json:
     info = served.info
     return {
         "parent_model": "",
-        "format": "gguf" if served.engine == "llamacpp" else served.engine,
+        "format": "gguf" if served.engine == "llamacpp" else "".join(path.suffix[1:] for path in info.files[:1]),
         "family": info.architecture,
-        "families": [info.architecture],
+        "families": [info.architecture] if info.architecture else [],
         "parameter_size": _parameter_size(info.parameters),
         "quantization_level": info.quantization,
     }
@@ -184,7 +184,8 @@ def listed(served: ServedModel) -> Json:
         "model": served.name,
         "modified_at": timestamp(served.created),
         "size": served.size,
-        "digest": hashlib.sha256(served.name.encode()).hexdigest(),  # Clients want one, as a key.
+        # Clients take it as a key, and as the sign that a name has come to mean other weights.
+        "digest": hashlib.sha256(f"{served.name} {served.setup.get('weights')}".encode()).hexdigest(),
         "details": _details(served),
     }
 

@@ -50,6 +50,22 @@ class MessageItem(_AnyItem, total=False):
     phase: Any
 
 
+class AgentText(TypedDict):
+    """What a model wrote in a call. OpenAI would have encrypted it, and Trimtab does not."""
+
+    type: Required[Literal["encrypted_content"]]
+    encrypted_content: Required[str]
+
+
+class AgentItem(_AnyItem, total=False):
+    """One of Codex's agents writes to another. The text names them both."""
+
+    type: Required[Literal["agent_message"]]
+    content: Required[list[AgentText | Part]]
+    author: Any
+    recipient: Any
+
+
 class ReasoningItem(_AnyItem, total=False):
     type: Required[Literal["reasoning"]]
     content: list[ReasoningText]
@@ -108,7 +124,9 @@ class ItemReference(TypedDict):
     id: Required[str]
 
 
-Item: TypeAlias = MessageItem | ReasoningItem | CallItem | OutputItem | ToolsItem | UpdateItem | ItemReference | Json
+Item: TypeAlias = (
+    MessageItem | AgentItem | ReasoningItem | CallItem | OutputItem | ToolsItem | UpdateItem | ItemReference | Json
+)
 
 
 class ItemReader:
@@ -125,6 +143,8 @@ class ItemReader:
         match item.get("type", "message"):
             case "message":
                 self._say(item["role"], Content().add(item["content"], f"{where}.content"))
+            case "agent_message":
+                self._say("user", Content().add(list(map(_in_the_clear, item["content"])), f"{where}.content"))
             case "reasoning":
                 self._think(item)
             case "function_call":
@@ -191,6 +211,10 @@ class ItemReader:
 
 def _name(item: Json) -> str:
     return flat_name(item["name"], item.get("namespace"))
+
+
+def _in_the_clear(part: Json) -> Json:
+    return {"type": "text", "text": part["encrypted_content"]} if part["type"] == "encrypted_content" else part
 
 
 def _is_other_call(item: Json, kind: str) -> bool:

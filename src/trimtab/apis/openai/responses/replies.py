@@ -73,7 +73,7 @@ class ResponseObject(Notes, Traced, total=False):
     status: str
     incomplete_details: dict[str, str] | None
     output: list[Json]
-    usage: ResponseUsage
+    usage: ResponseUsage | None  # None if a gateway's upstream gave no count.
 
 
 @dataclass
@@ -279,7 +279,6 @@ class ResponseReply(Reply):
     def _finished(self, start: Start, choice: Choice) -> ResponseObject:
         finish = choice.finish
         status = "incomplete" if finish.reason == "length" else "completed"
-        *earlier, last = self._items.values()
         usage: ResponseUsage = {
             "input_tokens": start.prompt_tokens,
             "input_tokens_details": {"cached_tokens": start.cached_tokens, "cache_write_tokens": 0},
@@ -287,8 +286,11 @@ class ResponseReply(Reply):
             "output_tokens_details": {"reasoning_tokens": finish.reasoning_tokens},
             "total_tokens": start.prompt_tokens + finish.tokens,
         }
-        output = [*(item.json("completed") for item in earlier), last.json(status if last.streams_as else "completed")]
-        response = self._response(start, status, output) | {"usage": usage}
+        items = list(self._items.values())
+        begun = [item for item in items if any(item.pieces)]
+        cut = {item.id for item in (*begun[-1:], items[-1]) if item.streams_as}  # The limit may fall in the reasoning.
+        output = [item.json(status if item.id in cut else "completed") for item in items]
+        response = self._response(start, status, output) | {"usage": None if "prompt" in start.uncounted else usage}
         if len(self._returnable(choice)) < len(choice.tool_calls):
             response.setdefault("warnings", []).append(_CUT_SHORT)
         if self._keep and not self._keep(response):
