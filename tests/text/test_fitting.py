@@ -106,7 +106,7 @@ def test_text_that_a_template_has_no_place_for_stands_where_the_model_wrote_it()
     ("given", "kept"),
     [
         ('{"city": "Os', {"city": "Os"}),
-        ('{"days": 3, "ci', {"days": 3}),
+        ('{"days": 3, "ci', {"input": '{"days": 3, "ci'}),
         ("Oslo", {"input": "Oslo"}),
         ('{"city": "\\ud83d"}', {"city": "\ufffd"}),
         ({"city": "\ud83d"}, {"city": "\ufffd"}),
