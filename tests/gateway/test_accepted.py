@@ -389,3 +389,12 @@ def test_ollama_is_spoken_to_by_its_own_routes_whichever_dialect_is_named(upstre
     with Driver(upstream.url, "openai") as gateway:
         assert gateway.ask(HELLO).text == TEXT
     assert (upstream.seen[0].path, upstream.body["truncate"]) == ("/api/chat", False)
+
+
+@only("ollama")
+def test_keywords_that_ollama_would_drop_from_a_tool_are_described(upstream, gateway):
+    tools = Toolset.checked([tool("f", {"properties": {"n": {"type": "integer", "minimum": 3}, "any": True}})])
+    gateway.ask(Chat(HELLO.messages, tools))
+    described = {"type": "integer", "description": 'It must also satisfy {"minimum": 3}'}
+    assert upstream.body["tools"][0]["function"]["parameters"]["properties"] == {"n": described, "any": {}}
+    assert tools.tools[0]["function"]["parameters"]["properties"]["n"]["minimum"] == 3

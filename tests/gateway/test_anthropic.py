@@ -96,3 +96,8 @@ def test_its_client_is_served_in_front_of_any_upstream(upstream, dialect):
         assert reply.content[0].text == "Rain falls 🌧"
         assert reply.usage.input_tokens + reply.usage.cache_read_input_tokens == wire.PROMPT_TOKENS
         assert front.reply(f"{PATH}/count_tokens", messages=ASK)["input_tokens"] == wire.PROMPT_TOKENS
+
+
+def test_a_late_system_message_needs_no_warning(chain):
+    reply = chain.reply(CHAT, messages=[*ASK, {"role": "system", "content": "Be brief."}], max_tokens=9)
+    assert (values_of("content", reply), reply.get("warnings")) == (["Hello there"], None)

@@ -19,6 +19,7 @@ from tests.gateway.stand_in import Driver, only
 from tests.gateway.test_tools import TOOLS, WEATHER
 from tests.serving import serve, wait_until
 from trimtab import Knobs, Sampler
+from trimtab.apis.ollama.tools import taken_tool
 from trimtab.apis.registry import DIALECTS
 from trimtab.backends.gateway import Gateway
 from trimtab.backends.gateway.address import KEY_VARIABLE
@@ -359,3 +360,16 @@ def test_a_template_that_refuses_much_gets_a_chat_that_it_takes(dialect, tmp_pat
         Driver(peer.url, dialect, strict=True) as gateway,
     ):
         assert "Paris" in gateway.ask(Chat([system, system, user, user, system]), temperature=0, max_tokens=30).text
+
+
+@only("ollama")
+def test_ollama_shows_the_model_all_of_a_tools_schema(url):
+    properties = {"a": {"$ref": "#/$defs/b"}, "any": True, "o": {"properties": {"n": {"minimum": 73914}}}}
+    tool = {"type": "function", "function": {"name": "f", "parameters": {"properties": properties, "$defs": {"b": {}}}}}
+    template = "{{ range .Tools }}{{ . }}{{ end }}{{ range .Messages }}{{ .Content }}{{ .ToolCalls }}{{ end }}"
+    with httpx.Client(base_url=url, timeout=120, trust_env=False) as client:
+        client.post("/api/create", json={"model": "with-tools", "from": peers.MODEL, "template": template})
+        body = {"model": "with-tools", "messages": QUESTION, "tools": [taken_tool(tool)], "_debug_render_only": True}
+        shown = client.post("/api/chat", json=body).json()
+        client.request("DELETE", "/api/delete", json={"model": "with-tools"}).raise_for_status()
+    assert all(word in shown["_debug_info"]["rendered_template"] for word in ("#/$defs/b", '"any"', "73914"))

@@ -63,6 +63,7 @@ class UpstreamModel:
     info: ModelInfo = field(default_factory=ModelInfo)
     keeps_callers_apart: bool = False  # By `cache_salt`.
 
+    fits_chats: bool = False  # To its template, so that the gateway need not.
     knows_tools: bool = True
     abilities: TemplateAbilities = UNSEEN_TEMPLATE
     takes_reasoning: bool = True  # In past messages.

@@ -64,12 +64,12 @@ class LlamaCpp(OpenAI):
         listed = (await self._fetch(ModelList, MODELS_PATH)).get("data") or []
         if len(listed) == 1:  # With a single model, it answers to any name.
             name: str | None = model or listed[0]["id"]
-            vocab_size = (listed[0].get("meta") or {}).get("n_vocab")
+            meta = listed[0].get("meta") or {}
         else:
             name = choose_model(model, [entry["id"] for entry in listed])
-            vocab_size = None
+            meta = {}
         server = server_of(listed) or self.server
-        made_of = [props.get("model_path"), props.get("chat_template"), [entry.get("meta") for entry in listed]]
+        made_of = [props.get("model_path"), props.get("chat_template"), meta]
         return UpstreamModel(
             name,
             server=server,
@@ -77,7 +77,7 @@ class LlamaCpp(OpenAI):
             setup={"upstream_version": props.get("build_info"), "upstream_files": digest(made_of)},
             context=props.get("default_generation_settings", {}).get("n_ctx") or None,
             slots=props.get("total_slots"),
-            vocab_size=vocab_size,
+            vocab_size=meta.get("n_vocab"),
             knows_tools=props.get("chat_template_caps", {}).get("supports_tools", True),
             info=ModelInfo(chat_template=props.get("chat_template")),
         )

@@ -14,6 +14,7 @@ from trimtab.apis.body import Json
 from trimtab.apis.ollama.embeddings import EMBED_PATH, Embedded
 from trimtab.apis.ollama.knobs import WITH_OWN_SAMPLER
 from trimtab.apis.ollama.replies import OllamaCall, OllamaChunk
+from trimtab.apis.ollama.tools import taken_tool
 from trimtab.apis.openai.routes import MODELS_PATH
 from trimtab.apis.openai.upstream import ModelList, server_of
 from trimtab.apis.reply import compact, encoded, token_of
@@ -125,6 +126,8 @@ class Ollama(Upstream):
         if remote.cuts_prompts and _most_tokens(outgoing.body) > (remote.context or _LEAST_CONTEXT):
             why = "Ollama might cut one so long without a word, before version 0.12.6"
             outgoing = outgoing.losing(Loss("prompt", "impossible", why))
+        if "tools" in outgoing.body and not remote.server:
+            outgoing.body["tools"] = list(map(taken_tool, outgoing.body["tools"]))
         if outgoing.body.get("prompt") == "":
             outgoing = outgoing.losing(Loss("suffix", "impossible", "Ollama cannot fill in after an empty prefix"))
         if outgoing.body.get("think") and not remote.may_reason:  # It would refuse the request.

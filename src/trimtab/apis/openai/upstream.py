@@ -87,7 +87,7 @@ class OpenAI(Upstream):
         server = server_of(listed) or self.server
         remote = UpstreamModel(name, contexts.get(name or ""), server=server)
         if server:
-            return replace(remote, keeps_callers_apart=server in _SALTED)
+            return replace(remote, keeps_callers_apart=server in _SALTED, fits_chats=server == TRIMTAB)
         return replace(
             remote, takes_reasoning=False, takes_result_names=False, tool_name=HOSTED_NAME, call_id="(?s:.{1,40})"
         )

@@ -43,8 +43,8 @@ class Attempts:
     def knobs(self) -> Knobs:
         """Those to report: with a seed only if the upstream gets one, and with no higher limit than it takes."""
         knobs = self._plan.knobs
-        lost = {loss.knob for loss in self._last.losses} | self._left_out
-        if self._request.knobs.seed is None or "seed" in lost:
+        is_lost = "seed" in self._left_out or any(loss.knob == "seed" for loss in self._last.losses)
+        if is_lost or self._request.knobs.seed is None:
             knobs = knobs.replace(seed=None)
         return self.remote.within_limit(knobs)
 

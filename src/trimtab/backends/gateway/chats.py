@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from trimtab.apis.upstream import TRIMTAB, UpstreamModel
+from trimtab.apis.upstream import UNSEEN_TEMPLATE, UpstreamModel
 from trimtab.core.request import Chat
 from trimtab.text.conversation import joined
 from trimtab.text.fitting import fit_messages
@@ -19,14 +19,16 @@ _KEPT_CHARACTERS = 31  # With the hash, they make 40.
 
 
 def fit_chat(chat: Chat, remote: UpstreamModel, *, wants_any_json: bool) -> Chat:
-    if remote.server == TRIMTAB:  # It has the template, and so does better.
+    if remote.fits_chats:
         return chat
     messages = chat.messages
     if wants_any_json and remote.needs_json_named and not any("json" in each["content"].lower() for each in messages):
         messages = [_JSON_IS_WANTED, *messages]
-    messages = fit_messages(_with_nothing_after_calls(messages), (), remote.abilities)
+    if remote.abilities is not UNSEEN_TEMPLATE or not _is_plain(messages):
+        fitted = fit_messages(_with_nothing_after_calls(messages), (), remote.abilities)
+        messages = [_taken_message(message, remote) for message in fitted]
     tools = chat.tools and _with_taken_names(chat.tools, remote)
-    return replace(chat, messages=[_taken_message(message, remote) for message in messages], tools=tools)
+    return replace(chat, messages=messages, tools=tools)
 
 
 def taken(name: str, pattern: str) -> str:
@@ -35,6 +37,13 @@ def taken(name: str, pattern: str) -> str:
         return name
     readable = re.sub("[^A-Za-z0-9_-]", "_", name)[-_KEPT_CHARACTERS:]
     return f"{readable}_{hashlib.sha256(ascii(name).encode()).hexdigest()[:8]}"
+
+
+def _is_plain(messages: Sequence[Message]) -> bool:
+    """Most chats are only the user's and the assistant's texts, after one system message at most."""
+    turns = messages[messages[0]["role"] == "system" :]
+    roles = {message["role"] for message in turns}
+    return roles - {"assistant"} == {"user"} and all(len(message) == 2 for message in messages)
 
 
 def _with_nothing_after_calls(messages: Sequence[Message]) -> list[Message]:
