@@ -84,12 +84,23 @@ def test_the_replay_header_keeps_no_request_out_of_the_record(server, replay, fi
     assert sorted(request["body"]["prompt"] for request in lines_of(file, "request")) == ["hidden"] * 3 + ["plain"] * 3
 
 
-def test_a_replay_leaves_nothing_in_the_cache_that_others_can_see(server, replay):
-    with server(record=True) as client:
-        ask(client, "a-private-prompt", cache_salt=SECRET)
+@pytest.mark.parametrize(
+    ("keys", "fields", "is_private"),
+    [
+        ([], {"cache_salt": SECRET}, True),
+        ([], {"metadata": {"user_id": "Ada"}}, True),
+        ([SECRET, "other"], {}, True),
+        ([SECRET], {}, False),
+    ],
+)
+def test_a_replay_leaves_no_private_prompt_in_a_cache_that_others_can_see(server, replay, keys, fields, is_private):
+    with server(record=True, service={"access": Access(keys)}) as client:
+        client.headers["authorization"] = f"Bearer {SECRET}"
+        ask(client, "a-long-prompt", **fields)
     with server() as client:
         assert replay("--server", client.base_url).status == 0
-        assert ask(client, "a-private-prompt").json()["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
+        usage = ask(client, "a-long-prompt").json()["usage"]
+    assert (usage["prompt_tokens_details"]["cached_tokens"] == 0) == is_private
 
 
 def test_the_answer_to_a_replay_names_no_path(server, replay, file):

@@ -5,7 +5,7 @@ from datetime import datetime
 
 import pytest
 
-from tests.gateway.stand_in import StandIn
+from tests.gateway.stand_in import Reply, StandIn
 from tests.replay.conftest import ask, lines_of
 from tests.scripted import CHATML
 from tests.serving import wait_until
@@ -115,3 +115,22 @@ def test_a_seed_that_was_never_sent_is_not_logged_recorded_or_replayed(server, r
                 cause = replay("--server", client.base_url).out.splitlines()[1]
             assert cause == "  cause: the upstream was sent no seed, so its text need not repeat"
         assert not any("seed" in seen.body for seen in upstream.seen)
+
+
+def test_an_upstreams_new_fingerprint_is_a_cause_and_what_it_did_not_count_is_not_logged(server, replay, caplog):
+    def answer(text):
+        chunk = {"system_fingerprint": f"fp_{text}", "choices": [{"index": 0, "text": text, "finish_reason": "stop"}]}
+        usage = {"choices": [], "usage": {"prompt_tokens": 3, "completion_tokens": 1}}
+        return Reply([f"data: {data}\n\n".encode() for data in (json.dumps(chunk), json.dumps(usage), "[DONE]")])
+
+    caplog.set_level(logging.INFO, "trimtab")
+    with StandIn("openai") as upstream:
+        upstream.replies += [answer("Rain"), answer("Snow")]
+        with server(record=True, backend=Gateway(upstream.url, "openai")) as client:
+            ask(client, "a")
+        with server(backend=Gateway(upstream.url, "openai")) as client:
+            cause = replay("--server", client.base_url).out.splitlines()[1]
+    assert (cause, "prompt=3 output=1 seed=" in caplog.text) == (
+        "  cause: the upstream's own fingerprint changed",
+        True,
+    )

@@ -27,6 +27,8 @@ def causes(old: RecordedModel, new: RecordedModel, prompts: tuple[RecordedPrompt
         before, after = (prompt.prompt_tokens for prompt in prompts)
         if before and after and before != after:
             found.append(f"the prompt was {before} tokens, and is {after}")
+        if len({prompt.upstream for prompt in prompts if prompt.upstream}) > 1:
+            found.append("the upstream's own fingerprint changed")
         if not prompts[0].has_seed:
             found.append("the upstream was sent no seed, so its text need not repeat")
     return found or [f"unknown; {_why_unknown(old, new)}"]

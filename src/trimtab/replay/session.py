@@ -24,7 +24,7 @@ class Session:
         self._cut_off = 0  # Among the identical.
         self._not_compared = 0
         self._changes: dict[str, None] = {}  # Those that a request came through unchanged, in order.
-        # The recorded callers' prompts must not enter a cache that other clients of the same key could probe.
+        # A private prompt must not enter a cache that other clients of the same key could probe.
         self._salt = secrets.token_hex(16)
 
     async def replay(
@@ -44,7 +44,7 @@ class Session:
         return f"{words}."
 
     async def _report(self, endpoint: Endpoint, model: RecordedModel, recorded: RecordedRequest) -> str:
-        body = recorded.body | {"cache_salt": self._salt}
+        body = recorded.body | {"cache_salt": self._salt} if recorded.is_private else recorded.body
         response = await endpoint.post(recorded.path, body, replay_headers(recorded))
         verdict, *found = self._judge(model, recorded, response)
         lines = [f"{recorded.id} {recorded.path}: {verdict}", *(f"  cause: {cause}" for cause in found)]

@@ -87,6 +87,7 @@ async def _run(
     transcript = None
     if recorder or is_replay:
         transcript = RecordedRequest.of(exchange.log_entry.id, route.path, fields, call, backend.served)
+        transcript.is_private = isinstance(call, Call) and exchange.service.keeps_apart(call.requests[0].caller)
         if is_replay:
             call = as_replay(call, exchange.headers, transcript, backend.served)
     observers: list[Observer] = [exchange.log_entry, transcript] if transcript else [exchange.log_entry]

@@ -101,7 +101,9 @@ class LogEntry:
             self._series(self._metrics.accepted_draft_tokens).inc(finish.drafts.accepted)
             if finish.tokens > 1:
                 self._series(self._metrics.per_token).observe(finish.seconds / (finish.tokens - 1))
-        words = [f"prompt={prompt} cached={cached}"] if prompt else []  # An upstream may not have counted them.
+        words = [f"prompt={prompt}"] if prompt else []  # An upstream may not have counted these,
+        if prompt and not any("cached" in start.uncounted for start in starts):  # or these.
+            words.append(f"cached={cached}")
         warnings = dict.fromkeys(_IGNORED_VALUE.sub("", warning) for start in starts for warning in start.warnings)
         return [*words, f"output={output}", *_seed_words(starts), *(f"warning={warning!r}" for warning in warnings)]
 

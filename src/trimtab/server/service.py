@@ -6,6 +6,7 @@ import asyncio
 from dataclasses import InitVar, dataclass, field
 from typing import TYPE_CHECKING
 
+from trimtab.apis.callers import take_caller
 from trimtab.apis.route import Host
 from trimtab.apis.store import Storage, Store
 from trimtab.core.callers import Caller
@@ -41,6 +42,11 @@ class Service:
         """A request without a body has no field for its end user, and so acts for any of its tenant's."""
         store = Store(self._storage, caller, any_user=not (has_body or caller.user)) if self._storage else None
         return Host(self.limits.enforce, self.models.listing, store, caller)
+
+    def keeps_apart(self, caller: Caller) -> bool:
+        """Whether a salt, an end user or one of several keys tells it from the server's other callers."""
+        keys = self.access.api_keys
+        return bool(caller.user) or caller.tenant != take_caller({}, keys[0] if len(keys) == 1 else "").tenant
 
     def abort(self) -> None:
         """End every unfinished reply with an error."""

@@ -12,6 +12,7 @@ from trimtab.apis.body import Json
 from trimtab.apis.route import Call, EmbeddingCall, ServedModel
 from trimtab.core.embeddings import Embeddings
 from trimtab.core.events import Delta, Event, Start
+from trimtab.core.fingerprint import digest
 
 FORMAT_KEY = "trimtab_recording"
 VERSION = 1
@@ -45,6 +46,7 @@ class RecordedPrompt:
     knobs: dict[str, Any]  # With every default filled in.
     prompt_tokens: int  # 0 if an upstream did not count them.
     choices: list[RecordedChoice]
+    upstream: str = ""  # A hash of the fingerprint that an upstream gave its reply.
 
     @property
     def has_seed(self) -> bool:
@@ -64,6 +66,7 @@ class RecordedRequest:
     vectors: list[str] = field(default_factory=list)  # A hash of each embedding.
     error_status: int | None = None  # If it failed midway.
     is_replay: bool = False
+    is_private: bool = False  # Whether its caller was kept apart from others, by a key, a salt or an end user.
 
     @classmethod
     def of(cls, request_id: str, path: str, body: Json, call: Call | EmbeddingCall, served: ServedModel) -> Self:
@@ -89,6 +92,8 @@ class RecordedRequest:
             choice.ending = event.cause
             if event.start:
                 prompt.prompt_tokens = event.start.prompt_tokens
+                if event.start.upstream_fingerprint:
+                    prompt.upstream = digest(event.start.upstream_fingerprint)
 
     def see_embeddings(self, embeddings: Embeddings) -> None:
         self.vectors = [hashlib.sha256(row.tobytes()).hexdigest()[:12] for row in embeddings.vectors]
