@@ -24,7 +24,7 @@ SEARCHED = [
 @pytest.fixture(scope="module")
 def agent():
     """A strict server with room for tools. `prompts` are what its model has been shown."""
-    with wired(context=4096, strict=True, chat_template=FAMILIES["hermes"].template) as wire:
+    with wired(context=4096, strict=True, draft="off", chat_template=FAMILIES["hermes"].template) as wire:
         wire.prompts = []
 
         def script(*calls):
@@ -159,6 +159,17 @@ def test_a_tool_that_a_search_finds_leaves_the_start_of_the_prompt_as_it_was(age
         assert "Oslo" not in start
         assert agent.prompts[-1].startswith(start)
         assert json.dumps(WEATHER) in agent.prompts[-1]
+
+
+def test_a_tool_that_is_found_again_is_defined_again_only_if_it_has_changed():
+    changed = {**SEARCHED[1], "tools": [FUNCTION | {"description": "New."}]}
+    first, again, anew = (text for _, text in turns_of("openai", input=[SEARCHED[1], SEARCHED[1], changed]))
+    assert (json.dumps(WEATHER) in first, again, "New." in anew) == (True, "weather", True)
+
+
+def test_a_namespaces_description_is_not_repeated_past_the_limit(wire):
+    namespace = {"type": "namespace", "name": "a", "description": "b" * 10**4, "tools": [FUNCTION] * 100}
+    assert wire.refusal(RESPONSES, input="a", tools=[namespace]).startswith("tools[0] comes to 1000100 characters")
 
 
 def test_a_deferred_tool_that_nothing_has_found_is_listed():

@@ -13,14 +13,15 @@ from trimtab.text.messages import Message
 
 @dataclass
 class OpenMessage:
-    """Its fields are named as a chat's message has them."""
-
     role: str
     content: Content = field(default_factory=Content)
-    reasoning_content: str | None = None
+    thoughts: list[str] = field(default_factory=list)
     tool_calls: list[Json] = field(default_factory=list)
     tool_call_id: str | None = None
     name: str | None = None
+
+    def as_chat_has_it(self) -> Json:
+        return vars(self) | {"reasoning_content": "\n\n".join(self.thoughts) or None}
 
 
 class History:
@@ -42,8 +43,7 @@ class History:
 
     def think(self, reasoning: str, role: str = "assistant") -> None:
         if reasoning:
-            message = self.message(role)
-            message.reasoning_content = "\n\n".join(filter(None, (message.reasoning_content, reasoning)))
+            self.message(role).thoughts.append(reasoning)
 
     def call(self, identity: object, name: str, arguments: object) -> None:
         self.message("assistant").tool_calls.append(
@@ -65,7 +65,7 @@ class History:
         if self._left_out:
             kinds = brief(sorted(self._left_out))[1:-1]
             warnings.append(f"what has the type {kinds} held no text, and was left out of the conversation")
-        return checked_messages(list(map(vars, self.messages)), warnings)
+        return checked_messages([message.as_chat_has_it() for message in self.messages], warnings)
 
 
 def flat_name(name: str, namespace: object) -> str:

@@ -64,12 +64,16 @@ class OfferedTools:
     def update(self, place: str, function: Json, *, deferred: bool = False) -> None:
         """A definition in the conversation, which replaces any earlier one of its name."""
         name = str(function["name"])
-        self._offers[name] = _Offer(place, function, self._offers[name].deferred if name in self._offers else deferred)
+        if earlier := self._offers.get(name):
+            deferred = earlier.deferred
+            if earlier.function != function:
+                self._introduced.discard(name)
+        self._offers[name] = _Offer(place, function, deferred)
         self.restore([name])
 
     def introduce(self, name: str) -> str:
-        """The text that stands where a search found the tool."""
-        if name not in self._offers or not self._offers[name].deferred:
+        """The text that stands where a search found the tool: its definition, unless the model has been shown that."""
+        if name not in self._offers or not self._offers[name].deferred or name in self._introduced:
             return name
         self._introduced.add(name)
         definition = {key: value for key, value in self._offers[name].function.items() if value is not None}

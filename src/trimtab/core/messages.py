@@ -38,7 +38,8 @@ def checked_messages(messages: object, warnings: list[str] | None = None) -> lis
         unseen += content.unseen
         if message["role"] in ("user", "tool"):
             in_last_turn = content.unseen if message["role"] == "user" else []
-    for what, where, value in unseen if warnings is None else in_last_turn:
+    if refused := (unseen if warnings is None else in_last_turn):
+        what, where, value = refused[0]
         raise bad_field(where, value, f"the model is text only, and cannot be shown {what}")
     if warnings is not None:
         warnings += _warnings_of(unseen)
@@ -49,10 +50,9 @@ def _warnings_of(unseen: Sequence[Unseen]) -> list[str]:
     warnings = []
     for what in dict.fromkeys(each.what for each in unseen):
         places = [each.where.removesuffix(".type") for each in unseen if each.what == what]
+        named = ", ".join(places[:_MOST_PLACES])
         more = f" and {len(places) - _MOST_PLACES} more" if len(places) > _MOST_PLACES else ""
-        warnings.append(
-            f"the model is text only, so a note stands for {what} at {', '.join(places[:_MOST_PLACES])}{more}"
-        )
+        warnings.append(f"the model is text only, so a note stands for {what} at {named}{more}")
     return warnings
 
 

@@ -173,7 +173,7 @@ class ResponseReply(Reply):
         if delta.text:
             yield from self._extend("message", delta.text, **self._reports(progress.start))
         for piece in delta.calls:
-            if piece.id is not None and piece.name is not None:
+            if piece.index not in self._items and piece.id is not None and piece.name is not None:
                 self._holds_calls |= self._origin(piece.name).kind in BUILTIN_TOOLS
                 if not self._holds_calls:
                     yield from self._announce(self._add_call(piece.index, ToolCall(piece.id, piece.name, "")))
@@ -203,7 +203,7 @@ class ResponseReply(Reply):
         fault = error["error"]
         first = server_event({**fault, "type": "error", "sequence_number": next(self._sequence), **error}, "error")
         cause = {"code": fault["code"] or "server_error", "message": fault["message"]}
-        response = self._response(self._starts[0], "failed", []) | {"error": cause, "store": False}
+        response = {**self._head, "status": "failed", "output": [], "error": cause, "store": False}
         return first + self._event("failed", response=response)
 
     def _conclude(self, item: _Item, done: Json) -> Iterator[str]:

@@ -109,7 +109,7 @@ def _asked(body: Body, fields: ResponsesBody, served: ServedModel) -> _Asked:
     given: Any = fields.get("input", [])
     items = resolved([{"role": "user", "content": given}] if isinstance(given, str) else given, store)
 
-    tools = ResponsesTools(body, fields.get("tools", ()))
+    tools = ResponsesTools(body, fields.get("tools", ()), served.host)
     reader = ItemReader(tools)
     if instructions := fields.get("instructions"):  # Those of the previous response are not carried on.
         reader.read({"role": "system", "content": instructions}, "instructions")

@@ -12,6 +12,7 @@ from trimtab.apis.history import flat_name
 from trimtab.apis.openai.chat_tools import FunctionName, ToolMode
 from trimtab.apis.openai.custom_tools import InputGrammar, custom_parameters
 from trimtab.apis.openai.responses.builtin_tools import BUILTIN_TOOLS, runs_on_client
+from trimtab.apis.route import Host
 from trimtab.apis.tools import OfferedTools, described
 from trimtab.text.tools import Toolset
 
@@ -96,7 +97,8 @@ def flattened(tools: object) -> object:
 class ResponsesTools:
     """The request's own tools, and those that its items add, find and remove. `origins` go by the model's names."""
 
-    def __init__(self, body: Body, tools: Sequence[Any]) -> None:
+    def __init__(self, body: Body, tools: Sequence[Any], host: Host) -> None:
+        self._host = host
         self.origins: dict[str, Origin] = {}
         self._warnings = body.warnings
         self._offered = OfferedTools(body)
@@ -144,6 +146,8 @@ class ResponsesTools:
     def _functions(self, tool: Json, where: str) -> list[tuple[str, Json, bool]]:
         """Each with its place, and whether it is deferred."""
         if tool["type"] == "namespace":
+            repeated = len(tool["tools"]) * len(tool["name"] + tool.get("description", ""))  # Each member has both.
+            self._host.check_limit("grammar_size", repeated, f"{where} comes to {{}} characters", param=where)
             members = enumerate(tool["tools"])
             return [self._function(member, f"{where}.tools[{index}]", tool) for index, member in members]
         if tool["type"] in ("function", "custom"):
