@@ -24,7 +24,7 @@ class OpenMessage:
         return vars(self) | {"reasoning_content": "\n\n".join(self.thoughts) or None}
 
 
-class History:
+class MessageHistory:
     """Reasoning, text and calls come one by one, and join one message until it is closed or another role speaks."""
 
     def __init__(self) -> None:

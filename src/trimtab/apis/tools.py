@@ -30,7 +30,7 @@ _VISUAL = ("computer", "browser_toolset")  # A client runs these, and answers wi
 _DEFINING = ("description", "parameters", "input_schema", "function", "tools")
 
 
-class _Offer(NamedTuple):
+class _OfferedFunction(NamedTuple):
     place: str
     function: Json
     deferred: bool
@@ -45,7 +45,7 @@ class OfferedTools:
     def __init__(self, body: Body, schema_key: str = "parameters") -> None:
         self._body = body
         self._schema_key = schema_key
-        self._offers: dict[str, _Offer] = {}
+        self._offers: dict[str, _OfferedFunction] = {}
         self._introduced: set[str] = set()
         self._withdrawn: set[str] = set()
         self._skipped: list[object] = []
@@ -59,7 +59,7 @@ class OfferedTools:
         name = str(function.get("name"))
         if name in self._offers:
             raise bad_field(f"{place}.name", function.get("name"), "two tools have the same name")
-        self._offers[name] = _Offer(place, function, deferred)
+        self._offers[name] = _OfferedFunction(place, function, deferred)
 
     def update(self, place: str, function: Json, *, deferred: bool = False) -> None:
         """A definition in the conversation, which replaces any earlier one of its name."""
@@ -68,7 +68,7 @@ class OfferedTools:
             deferred = earlier.deferred
             if earlier.function != function:
                 self._introduced.discard(name)
-        self._offers[name] = _Offer(place, function, deferred)
+        self._offers[name] = _OfferedFunction(place, function, deferred)
         self.restore([name])
 
     def introduce(self, name: str) -> str:

@@ -10,7 +10,7 @@ from typing_extensions import TypedDict
 
 from trimtab.apis.anthropic.tools import AnthropicTool, offer
 from trimtab.apis.body import Json, OtherKind
-from trimtab.apis.history import History, flat_name
+from trimtab.apis.history import MessageHistory, flat_name
 from trimtab.apis.tools import OfferedTools
 from trimtab.core.content import Content, payload_of
 from trimtab.errors import bad_field
@@ -126,7 +126,7 @@ def read_messages(
 
 class _TurnReader:
     def __init__(self, offered: OfferedTools) -> None:
-        self.history = History()
+        self.history = MessageHistory()
         self._offered = offered
         self._tool_names: dict[str, str] = {}
 

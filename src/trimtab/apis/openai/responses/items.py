@@ -8,7 +8,7 @@ from typing import Any, Literal, Required, TypeAlias
 from typing_extensions import TypedDict
 
 from trimtab.apis.body import Json, OtherKind
-from trimtab.apis.history import History, flat_name
+from trimtab.apis.history import MessageHistory, flat_name
 from trimtab.apis.openai.responses.builtin_tools import BUILTIN_TOOLS
 from trimtab.apis.openai.responses.tools import ResponsesTool, ResponsesTools, ToolUpdate
 from trimtab.apis.openai.routes import RefusalPart
@@ -133,7 +133,7 @@ class ItemReader:
     """Reads items into `history`, and the tools among them into `tools`."""
 
     def __init__(self, tools: ResponsesTools) -> None:
-        self.history = History()
+        self.history = MessageHistory()
         self.effort: str | None = None
         self.format: Json | None = None
         self._tools = tools
