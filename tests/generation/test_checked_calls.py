@@ -11,7 +11,7 @@ from tests.generation.test_formats import THINKS, calls_of, drawing_from, recite
 from tests.generation.test_schema_checks import SET, tools
 from tests.sampling.test_schemas import INTEGER, STRING, judge, record
 from tests.scripted import CHATML, ScriptedEngine, small_tokenizer
-from tests.text.families import FAMILIES
+from tests.text.families import CALLS, FAMILIES
 from trimtab import Model, SamplingError, TrimtabWarning
 from trimtab.text.formats.description import CallFormat, ChatFormat
 from trimtab.text.formats.known import COMMON_CALLS, PLAIN
@@ -144,10 +144,28 @@ def test_a_closing_tag_inside_a_value_is_part_of_it(family, name, markers, text,
         assert calls_of(recite(model, reply, tools=tools(f=schema), tool_choice=choice)) == [("f", arguments)]
 
 
+@pytest.mark.parametrize("name", ["qwen coder", "glm", "gemma 4"])
+def test_a_bare_string_with_a_large_max_length_can_close(family, name):
+    schema = record("city", city=STRING | {"maxLength": 65535}, days=INTEGER)
+    result = recite(family(name, "spelt"), FAMILIES[name].reply, tools=tools(weather=schema, time={}))
+    assert calls_of(result) == CALLS
+
+
+def test_a_faulty_call_that_comes_to_light_only_after_the_end_is_an_error(scripted):
+    with pytest.raises(SamplingError, match="the call to weather fails its schema's required"):
+        recite(scripted(), '{"name": "<tool_call>{"name": "weather"}', tools=WEATHER)
+
+
 def test_a_constrained_answer_keeps_what_looks_like_a_call(scripted):
     text = json.dumps("See <tool_call><function=weather></function>")
     result = recite(scripted(), text, tools=WEATHER, json_schema=STRING)
     assert (result.text, result.tool_calls) == (text, ())
+
+
+@pytest.mark.parametrize("first", [FAULTY["arguments first"], '{"name": "weather", "arguments": {"town": 5}'])
+def test_a_faulty_call_cannot_pass_as_the_answer_that_a_schema_allows(scripted, first):
+    result = correcting(scripted(), first).chat(HI, tools=WEATHER, json_schema={"type": "object"}, temperature=0)
+    assert (result.text, calls_of(result)) == ("", [("weather", {"town": "Oslo"})])
 
 
 def test_a_reply_that_the_grammar_let_through_still_does_not_finish(scripted):
@@ -178,8 +196,7 @@ def tempting_call(chance, forms):
     whole = [dict(reversed(call.items())), {"name": call["name"]}, call | {"arguments": json.dumps(arguments)}]
     if chance.random() < 0.25:
         return chance.choice(["", "<tool_call>"]) + json.dumps(chance.choice(whole))
-    text = chance.choice(forms).write([{"id": "abcdefghi", "function": call}])
-    return text[: chance.randrange(len(text))] if chance.random() < 0.2 else text
+    return chance.choice(forms).write([{"id": "abcdefghi", "function": call}])
 
 
 def tempted(model, text, seed):
@@ -210,6 +227,7 @@ def test_whatever_the_model_wants_to_write_a_finished_call_is_valid(scripted, fa
     for seed in range(rounds):
         text = chance.choice(["", "", "So: ", "<think>Hm</think>", "<think>Hm"])
         text += "".join(tempting_call(chance, forms) for _ in range(chance.randint(1, 2)))
+        text = text[: chance.randrange(len(text))] if chance.random() < 0.25 else text
         choice = chance.choice(["auto"] * 4 + ["required", {"name": "weather"}])
         options = {"tool_choice": choice, "parallel_tool_calls": chance.random() < 0.7}
         if choice == "auto" and rounds > 100:

@@ -15,7 +15,9 @@ from trimtab.text.tokenizer import Tokenizer
 # The lexer takes the longest match and never goes back, so fixed text is matched a word or a sign at a time.
 _LEXEME = re.compile(r"\w+|.", re.DOTALL)
 _PLACEHOLDERS = {"{id}": "/[A-Za-z0-9]{9}/", "{index}": "/0|[1-9][0-9]{0,2}/"}
-_ANY_TEXT = "/(?s:.*)/"
+# Spelt as "not nothing", so that llguidance sees at once when a text can no longer avoid it. With `.*` it counts up to
+# a maxLength to find that out, and runs out of fuel.
+_ANY_TEXT = r"(~/[^\s\S]/)"
 _SINGLE_QUOTED = r"""/'([^'\\\x00-\x1f]|\\['"\\nrt])*'/"""
 _BARE_KEY = re.compile(r"[\w.$@/-]+")  # One that can stand without quotes or tags around it.
 _ANY_KEY = "/[A-Za-z_][A-Za-z0-9_]{0,63}/"

@@ -34,7 +34,6 @@ class OptionalCalls:
     grammar: Grammar
     forms: tuple[CallFormat, ...]  # The model's own.
     names: tuple[str, ...]
-    warnings: tuple[str, ...] = ()
 
     def call_to(self, name: str) -> Grammar:
         """The grammar of a whole call to this tool in the model's own form, and of the rest of the reply."""
