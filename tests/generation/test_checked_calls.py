@@ -83,6 +83,13 @@ def test_the_call_that_is_written_again_is_checked_too_after_reasoning(scripted)
     assert (result.reasoning, arguments["tags"].count("a")) == ("Hm", 1)
 
 
+def test_a_call_beside_a_constraint_is_checked_after_reasoning(family):
+    reply = '<think>Hm</think><tool_call>\n{"name": "plant", "arguments": {"tags": ["a", "a"]}}\n</tool_call>'
+    options = {"tools": tools(plant=record("tags", tags=SET)), "json_schema": STRING, "parallel_tool_calls": False}
+    [(_, arguments)] = calls_of(tempted(family("hermes", more=THINKS), reply, 0).chat(HI, seed=0, **options))
+    assert arguments["tags"].count("a") == 1
+
+
 def test_an_unknown_tool_is_never_called(scripted, family):
     reply = '<tool_call>\n{"name": "news", "arguments": {}}\n</tool_call>'
     foreign = recite(scripted(), reply, tools=WEATHER)

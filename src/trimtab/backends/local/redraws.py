@@ -65,16 +65,19 @@ class _HeldToken:
 class SchemaGuard:
     """Holds back the tokens of a value until it has passed. It keeps banned phrases out too, since it owns the rewinds.
 
-    `written` are the tokens that `writer` has had, since the reply began or a call was dropped.
+    `tokens` are the reply's so far, which `writer` has had. It reads them from `start`: 0, or past any reasoning.
     """
 
-    def __init__(self, plan: Plan, watchlist: Watchlist, sampler: Sampler, writer: Writer, written: list[int]) -> None:
+    def __init__(
+        self, plan: Plan, watchlist: Watchlist, sampler: Sampler, writer: Writer, tokens: list[int], start: int
+    ) -> None:
         self._plan = plan
         self._watchlist = watchlist
         self._sampler = sampler
         self._writer = writer
         self._phrases = plan.phrases
-        self._before = b"".join(writer.visible(written))
+        self._before = b"".join(writer.visible(tokens[start:]))
+        self._is_past_reasoning = start > 0
         self._texts: list[bytes] = []  # Of each token since, released or held.
         self._length = len(self._before)
         self._watcher = self._new_watcher()
@@ -119,7 +122,7 @@ class SchemaGuard:
     def _new_watcher(self) -> ReplyWatcher:
         """One that has read all the text so far, in the same pieces as before."""
         parser = self._plan.new_parser()
-        if parser and not self._before:  # It begins after a call that was dropped.
+        if parser and self._is_past_reasoning:
             parser.in_reasoning = False
         watcher = ReplyWatcher(self._watchlist, parser, self._before)
         if parser and self._plan.constrained:

@@ -53,7 +53,7 @@ class Sequence:
         self._forced: list[int] = []  # The tokens that come next, whatever the logits say.
         self._phase = _Phase.UNDECIDED
         self._reasoning_start = 0  # How many tokens it took to open the reasoning.
-        self._dropped = 0  # How many tokens come up to the end of a call that was dropped.
+        self._watched_from = 0  # The checks read no token before this: a dropped call, or reasoning under a constraint.
         self._guard: PhraseGuard | SchemaGuard | None = None
         self._sampler: Sampler | None = None
 
@@ -175,7 +175,9 @@ class Sequence:
             remember=partial(plan.snapshots.keep, plan.request.caller) if plan.snapshots else None,
         )
         if grammar and grammar.watchlist:
-            self._guard = SchemaGuard(plan, grammar.watchlist, self._sampler, self.writer, self.tokens[self._dropped :])
+            self._guard = SchemaGuard(
+                plan, grammar.watchlist, self._sampler, self.writer, self.tokens, self._watched_from
+            )
         else:
             self._begin_guard(phrases)
 
@@ -204,6 +206,7 @@ class Sequence:
         if self._phase is _Phase.REASONING and not self.writer.in_reasoning:
             if self.plan.knobs.constraint:
                 self._phase = _Phase.GAP
+                self._watched_from = len(self.tokens)
                 self._guard = None
             else:
                 self._begin_answer(self.plan.grammar)
@@ -228,7 +231,7 @@ class Sequence:
         if writer.call_failed or (would_end and writer.holds_call):
             assert self.plan.optional_calls is not None
             self._release(everything=True)
-            self._dropped = len(self.tokens)
+            self._watched_from = len(self.tokens)
             self._begin_answer(self.plan.optional_calls.call_to(writer.drop_held_call()), _Phase.CALLS)
 
     def _text_of(self, tokens: list[int]) -> bytes:
