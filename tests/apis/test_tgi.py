@@ -75,6 +75,12 @@ def test_a_refusal_has_tgis_shape(wire, parameters):
 def test_info(wire):
     info = wire.get("/info").json()
     assert (info["model_id"], info["max_total_tokens"]) == ("scripted", 512)
+    for key, body in (
+        ("max_stop_sequences", lambda count: {"prompt": "a", "stop": [f"x{index}" for index in range(count)]}),
+        ("max_client_batch_size", lambda count: {"prompt": ["a"] * count}),
+    ):
+        assert wire.reply("/v1/completions", body(info[key]), max_tokens=1)
+        assert "limit" in wire.refusal("/v1/completions", body(info[key] + 1))
 
 
 def test_held_text_never_rides_on_a_token_that_clients_skip(wire):

@@ -42,6 +42,7 @@ class Host:
     models: Callable[[], Sequence[ServedModel]] = tuple
     store: Store | None = None
     caller: Caller = field(default_factory=Caller)
+    limits: Mapping[str, int] = field(default_factory=dict)  # By the names that `check_limit` takes.
 
 
 @dataclass(frozen=True)

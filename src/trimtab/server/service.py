@@ -41,7 +41,7 @@ class Service:
     def host_for(self, caller: Caller, *, has_body: bool) -> Host:
         """A request without a body has no field for its end user, and so acts for any of its tenant's."""
         store = Store(self._storage, caller, any_user=not (has_body or caller.user)) if self._storage else None
-        return Host(self.limits.enforce, self.models.listing, store, caller)
+        return Host(self.limits.enforce, self.models.listing, store, caller, vars(self.limits))
 
     def keeps_apart(self, caller: Caller) -> bool:
         """Whether a salt, an end user or one of several keys tells it from the server's other callers."""

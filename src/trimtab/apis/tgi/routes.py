@@ -64,16 +64,18 @@ def _truncated(text: str, keep: int, served: ServedModel) -> Prompt:
 
 def _info(body: Body, served: ServedModel) -> Json:
     context = served.context or _NO_LIMIT
+    limits = served.host.limits
     return {
         "model_id": served.name,
         "model_pipeline_tag": "text-generation",
-        "max_concurrent_requests": served.slots,
+        # Past it a request is refused. A gateway's queue is the requests in flight.
+        "max_concurrent_requests": limits.get("queue", 0) + (served.slots if served.local else 0),
         "max_best_of": 1,
-        "max_stop_sequences": _NO_LIMIT,
+        "max_stop_sequences": limits.get("stops", _NO_LIMIT),
         "max_input_tokens": context - 1,
         "max_total_tokens": context,
         "validation_workers": 1,
-        "max_client_batch_size": 1,
+        "max_client_batch_size": limits.get("prompts", 1),
         "router": "trimtab",
         "version": VERSION,
     }
