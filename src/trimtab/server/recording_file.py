@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fcntl
 import os
 import stat
 from contextlib import suppress
@@ -91,6 +90,8 @@ def _open_private(name: str, flags: int) -> int:
 
 def _claim(path: Path) -> FileIO:
     """Nothing about the file is changed until it is known to be ours."""
+    import fcntl  # Here, so that a server which records nothing starts on a system without it.
+
     file = FileIO(path, "a+", opener=_open_private)
     try:
         mode = os.fstat(file.fileno()).st_mode

@@ -67,12 +67,15 @@ def common_length(left: Sequence[int], right: Sequence[int]) -> int:
 
 class Slots:
     def __init__(self, engine: Engine) -> None:
-        self.chunk = engine.chunk
         self._engine = engine
         self._clock = itertools.count(1)
         self._slots = [Slot(index) for index in range(engine.slots)]
         self._checkpointing = cast(CheckpointingEngine, engine) if engine.runtime.checkpoints else None
         self._truncates = True  # Until the engine has had to drop more than it was asked to.
+
+    @property
+    def chunk(self) -> int:
+        return self._engine.chunk
 
     def take(self, plan: Plan, reusable: int) -> Slot:
         """A free slot that holds as much as any does of the prompt's first `reusable` tokens, and nothing else."""
