@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --disable-pip-version-check --quiet --constraint constraints.txt
-NATIVE := $(wildcard $(addprefix src/trimtab/engines/llamacpp/native/,*.cmake *.h))
+NATIVE := $(wildcard $(addprefix src/trimtab/local/engines/llamacpp/native/,*.cmake *.h))
 
 .PHONY: serve test lint test-oldest test-peers test-processors test-trained test-vllm test-gpu sweep bench docs constraints
 

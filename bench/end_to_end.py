@@ -19,7 +19,7 @@ from bench.client import in_turn, timed
 from bench.models import SMOL_1_7B, trained_model
 from bench.servers import LLAMA, NO_DRAFTS, TRIMTAB
 from tests.engines import tiny
-from trimtab.engines.llamacpp.weights import Weights
+from trimtab.local.engines.llamacpp.weights import Weights
 
 TOKENS, SLOTS, CONTEXT = 48, 4, 2048
 SHORT, LONG = 128, 2000

@@ -11,8 +11,8 @@ from tests.conftest import SMOL
 from tests.sampling.peers import LlamaChain, transformers_processors
 from tests.sampling.real import real_rows
 from trimtab import Sampler
-from trimtab.engines import open_engine
-from trimtab.engines.protocol import EngineOptions
+from trimtab.local.engines import open_engine
+from trimtab.local.engines.protocol import EngineOptions
 
 KINDS = ("peaked", "flat", "masked")
 ROWS = 8  # Of each kind.

@@ -6,7 +6,7 @@ import numpy as np
 
 from bench import report
 from trimtab import Knobs, Model, Tokenizer
-from trimtab.engines.protocol import ModelInfo, Runtime
+from trimtab.core.models import ModelInfo, Runtime
 
 VOCABULARY = 49_152
 USUAL = {"prompt": 1000, "output": 200, "stop list": 4, "bias list": 300}

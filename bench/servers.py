@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 from bench.build_llama_server import BINARY
 from tests.conftest import SMOL
-from trimtab.engines.llamacpp.sources import gguf_for
-from trimtab.engines.protocol import EngineOptions
+from trimtab.local.engines.llamacpp.sources import gguf_for
+from trimtab.local.engines.protocol import EngineOptions
 
 TRIMTAB, NO_DRAFTS, LLAMA = "Trimtab", "Trimtab --draft off", "llama-server"
 THREADS, SLOTS, CONTEXT = EngineOptions().thread_count(), 8, 2048

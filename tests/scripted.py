@@ -21,8 +21,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trimtab.engines.protocol import ModelInfo, Runtime
-from trimtab.model import Model
+from trimtab.core.models import ModelInfo, Runtime
+from trimtab.local.model import Model
 from trimtab.text.tokenizer import Tokenizer
 
 CONTROLS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")  # Ids 256 to 258. Ids 0 to 255 are the bytes.

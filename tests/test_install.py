@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from tests.conftest import SMOL
-from trimtab.engines.llamacpp import native
+from trimtab.local.engines.llamacpp import native
 
 ROOT = Path(__file__).parent.parent
 
@@ -24,7 +24,7 @@ def test_an_install_outside_the_checkout_runs_the_model(tmp_path, monkeypatch, s
     monkeypatch.setenv("PIP_CONSTRAINT", str(ROOT / "constraints.txt"))
     run("env/bin/pip", "install", f"trimtab @ {location}")
     run("env/bin/trimtab", "build-engine")
-    assert run("env/bin/python", "-m", "trimtab.engines.llamacpp.library").strip() == native.digest()
+    assert run("env/bin/python", "-m", "trimtab.local.engines.llamacpp.library").strip() == native.digest()
     assert "torch" not in run("env/bin/pip", "list")
     knobs = ["--temperature", "0", "--threads", "1", "--max-tokens", "12"]
     assert "Paris" in run("env/bin/trimtab", "run", SMOL, "What is the capital of France?", *knobs)

@@ -41,13 +41,13 @@ def test_the_version_is_the_distributions():
     assert trimtab.__version__ == version("trimtab")
 
 
-@pytest.mark.parametrize("module", ["trimtab", "trimtab.cli", "trimtab.loading"])
+@pytest.mark.parametrize("module", ["trimtab", "trimtab.cli", "trimtab.local.loading"])
 def test_importing_loads_no_engine_web_framework_or_jit(module):
     assert modules_of(module).isdisjoint(HEAVY)
 
 
 def test_a_gateway_loads_no_engine_or_jit():
-    loaded = modules_of("trimtab.backends.gateway, trimtab.server.run")
+    loaded = modules_of("trimtab.server.gateway, trimtab.server.run")
     assert loaded.isdisjoint({"numba", "torch", "llama_cpp", "llguidance"})
 
 

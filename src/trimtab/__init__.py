@@ -20,13 +20,13 @@ from trimtab.knobs import Knobs, register_step
 from trimtab.version import VERSION
 
 if TYPE_CHECKING:
-    from trimtab.aio import AsyncStream
     from trimtab.apis.translate import translate
-    from trimtab.backends.local.stream import Stream
     from trimtab.core.events import Result
-    from trimtab.embedder import Embedder, load_embedder
-    from trimtab.loading import load
-    from trimtab.model import Model
+    from trimtab.local.aio import AsyncStream
+    from trimtab.local.embedder import Embedder, load_embedder
+    from trimtab.local.loading import load
+    from trimtab.local.model import Model
+    from trimtab.local.stream import Stream
     from trimtab.sampling.batch import sample_batch
     from trimtab.sampling.sampler import Sampler
     from trimtab.text.tokenizer import Tokenizer
@@ -59,13 +59,13 @@ __all__ = [
 
 # Loaded on first use, so that `import trimtab` brings no JIT and no engine.
 _LAZY = {
-    "Model": "model",
-    "load": "loading",
-    "Embedder": "embedder",
-    "load_embedder": "embedder",
-    "AsyncStream": "aio",
+    "Model": "local.model",
+    "load": "local.loading",
+    "Embedder": "local.embedder",
+    "load_embedder": "local.embedder",
+    "AsyncStream": "local.aio",
     "Result": "core.events",
-    "Stream": "backends.local.stream",
+    "Stream": "local.stream",
     "Sampler": "sampling.sampler",
     "sample_batch": "sampling.batch",
     "Tokenizer": "text.tokenizer",

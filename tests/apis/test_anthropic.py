@@ -10,7 +10,7 @@ from tests.apis.wire import ASK, CALL, TOOLS, WEATHER, values_of
 from tests.scripted import THINKING_CHATML
 from trimtab import GenerationError
 from trimtab.apis.registry import DIALECTS
-from trimtab.settings import settings_of
+from trimtab.apis.settings import settings_of
 
 PATH = "/v1/messages"
 ASKED = {"model": "scripted", "max_tokens": 100, "messages": ASK}

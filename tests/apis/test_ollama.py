@@ -7,7 +7,7 @@ from tests.apis.wire import ASK, CALL, TOOLS, values_of
 from trimtab.apis.ollama.routes import listed
 from trimtab.apis.registry import DIALECTS
 from trimtab.apis.route import ServedModel
-from trimtab.engines.protocol import ModelInfo
+from trimtab.core.models import ModelInfo
 
 GENERATE, CHAT = "/api/generate", "/api/chat"
 

@@ -10,7 +10,7 @@ from tests.apis.conftest import wired
 from tests.apis.wire import ASK, CALL, TOOLS, values_of
 from tests.scripted import small_tokenizer
 from trimtab import Knobs, translate
-from trimtab.settings.detection import format_of
+from trimtab.apis.settings.detection import format_of
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 NOISY = {"temperature": 1.5, "seed": 3, "max_tokens": 12}

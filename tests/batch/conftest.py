@@ -19,7 +19,7 @@ def scripted(monkeypatch):
         made["engines"].append(model.engine)
         return model
 
-    monkeypatch.setattr("trimtab.loading.load", load)
+    monkeypatch.setattr("trimtab.local.loading.load", load)
     return made
 
 
@@ -52,7 +52,7 @@ def results(path="out.jsonl"):
 @pytest.fixture
 def server(monkeypatch):
     """A stand-in, with which no pause is long."""
-    monkeypatch.setattr("trimtab.endpoints._PAUSES", [0.002] * 7)
+    monkeypatch.setattr("trimtab.cli.endpoints._PAUSES", [0.002] * 7)
     with stand_in() as running:
         yield running
 

@@ -2,7 +2,7 @@ import time
 
 import pytest
 
-from trimtab.batch.answers import is_right
+from trimtab.cli.batch.answers import is_right
 
 # A reply, the answers for which it is right, and some for which it is not.
 REPLIES = [

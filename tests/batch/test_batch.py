@@ -138,7 +138,7 @@ def test_the_slots_are_filled(batch, scripted):
 
 
 def test_a_server_gives_what_a_local_run_does_even_when_it_is_busy(batch, monkeypatch):
-    monkeypatch.setattr("trimtab.endpoints._PAUSES", [0.01] * 1000)
+    monkeypatch.setattr("trimtab.cli.endpoints._PAUSES", [0.01] * 1000)
     batch(PROMPTS)
     with scripted_model(None) as model, serve(model, Limits(queue=2), access=Access(["sesame"])) as url:
         status, _, err = batch(PROMPTS, "--server", url, output="served.jsonl")

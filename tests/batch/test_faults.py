@@ -64,7 +64,7 @@ def test_a_line_that_always_fails_blocks_no_other_and_is_sent_again(batch, serve
 
 
 def test_a_server_that_keeps_failing_stops_the_run(batch, server, monkeypatch):
-    monkeypatch.setattr("trimtab.batch.run._MOST_UNFINISHED_IN_A_ROW", 10)
+    monkeypatch.setattr("trimtab.cli.batch.run._MOST_UNFINISHED_IN_A_ROW", 10)
     server.answer = lambda path, body: error(500) if int(body["prompt"][1:]) >= 5 else None
     status, _, err = batch(LINES, "--server", server.url)
     assert (status, "Stopped after 5 of 40" in err, "10 requests in a row" in err) == (1, True, True)
@@ -94,7 +94,7 @@ def test_retry_after_is_heeded(batch, server):
 
 
 def test_a_frozen_server_is_named_and_stops_the_run(batch, server, monkeypatch, caplog):
-    monkeypatch.setattr("trimtab.endpoints._QUIET_SECONDS", 0.3)
+    monkeypatch.setattr("trimtab.cli.endpoints._QUIET_SECONDS", 0.3)
 
     def answer(path, body):
         server.is_frozen = body["prompt"] == "p3"
@@ -107,7 +107,7 @@ def test_a_frozen_server_is_named_and_stops_the_run(batch, server, monkeypatch, 
 
 
 def test_a_slow_server_is_waited_for(batch, server, monkeypatch):
-    monkeypatch.setattr("trimtab.endpoints._QUIET_SECONDS", 0.3)
+    monkeypatch.setattr("trimtab.cli.endpoints._QUIET_SECONDS", 0.3)
     server.answer = lambda path, body: time.sleep(0.9)
     assert (batch(LINES[:1], "--server", server.url).status, server.prompts()) == (0, ["p0"])
 

@@ -9,8 +9,8 @@ import pytest
 
 from tests.batch.conftest import entries, errors, results
 from trimtab import Knobs
-from trimtab.batch.lines import InputFile
-from trimtab.batch.survey import survey
+from trimtab.cli.batch.lines import InputFile
+from trimtab.cli.batch.survey import survey
 
 HI = [{"role": "user", "content": "Hi"}]
 OBJECT = {"type": "json_object"}
@@ -101,7 +101,7 @@ def test_a_file_from_pandas_is_read_as_the_clean_one(batch, empty):
 
 @pytest.mark.parametrize(("name", "indent"), [("in.json", 2), ("in.jsonl", None), ("in", 1)])
 def test_a_json_array_is_read_as_its_lines(batch, monkeypatch, name, indent):
-    monkeypatch.setattr("trimtab.batch.texts._CHUNK", 7)
+    monkeypatch.setattr("trimtab.cli.batch.texts._CHUNK", 7)
     lines = [*CLEAN, 'A prompt, with "], {" in it']
     assert batch(lines).status == batch(json.dumps(lines, indent=indent).encode(), name=name, output="a").status == 0
     assert results("a") == results()

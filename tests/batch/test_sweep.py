@@ -7,7 +7,7 @@ import pytest
 from tests.batch.conftest import entries
 from tests.batch.stand_in import error
 from tests.playground.conftest import tab  # noqa: F401 - a fixture.
-from trimtab.batch.measures import DIVERSITY, REPETITION, Sample, Summary
+from trimtab.cli.batch.measures import DIVERSITY, REPETITION, Sample, Summary
 
 HOSTILE = '</div><script>document.title="x"</script><img src=x onerror=alert(1)>{{ 7*7 }}'
 

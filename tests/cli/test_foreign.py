@@ -13,7 +13,7 @@ def loads(monkeypatch):
         seen.append({"source": source, **options})
         return scripted_model()
 
-    monkeypatch.setattr("trimtab.loading.load", load)
+    monkeypatch.setattr("trimtab.local.loading.load", load)
     return seen
 
 

@@ -10,7 +10,7 @@ from trimtab import Knobs
 @pytest.fixture
 def engine(monkeypatch):
     with scripted_model(infill=True) as model:
-        monkeypatch.setattr("trimtab.loading.load", lambda *arguments, **options: model)
+        monkeypatch.setattr("trimtab.local.loading.load", lambda *arguments, **options: model)
         yield model.engine
 
 

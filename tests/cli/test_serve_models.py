@@ -24,7 +24,7 @@ def served(trimtab_command, monkeypatch, tmp_path):
         loads[source] = options
         return scripted_model(f"I am {source}", preset=preset)
 
-    monkeypatch.setattr("trimtab.loading.load", load)
+    monkeypatch.setattr("trimtab.local.loading.load", load)
 
     def run(*arguments, ask):
         replies = []

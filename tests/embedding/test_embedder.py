@@ -10,7 +10,7 @@ from tests.embedding.reference import MINILM, TEXTS, VECTORS
 from tests.embedding.variants import modules
 from tests.engines import tiny
 from trimtab import ModelError, RequestError, UnavailableError, load, load_embedder
-from trimtab.engines.llamacpp.sources import gguf_for
+from trimtab.local.engines.llamacpp.sources import gguf_for
 from trimtab.server.limits import Limits
 from trimtab.server.opening import local_backend
 from trimtab.server.specs import ModelSpec

@@ -8,8 +8,8 @@ from tests.embedding.reference import EVERY, MINILM, VARIANT_TEXTS, VARIANT_VECT
 from tests.embedding.variants import MODEL, NETWORK, VARIANTS, dense, modules, pooling, write_variant
 from tests.engines.conftest import hub  # noqa: F401 - a fixture.
 from trimtab import ModelError, load_embedder
-from trimtab.engines import hub as hub_client
-from trimtab.engines.embedding.sources import checkpoint_folder
+from trimtab.local.engines import hub as hub_client
+from trimtab.local.engines.embedding.sources import checkpoint_folder
 
 ENGINES = [(name, engine) for name, variant in VARIANTS.items() for engine in variant.engines]
 

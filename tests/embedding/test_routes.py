@@ -10,9 +10,9 @@ from tests.embedding.variants import NO_NORMALIZE, PROMPTS, WITH_PROMPTS, write_
 from tests.gateway import peers
 from tests.serving import serve
 from trimtab import Knobs
-from trimtab.backends.gateway import Gateway
-from trimtab.backends.gateway.address import KEY_VARIABLE
 from trimtab.server.embedding import EmbeddingBackend
+from trimtab.server.gateway import Gateway
+from trimtab.server.gateway.address import KEY_VARIABLE
 from trimtab.server.limits import Limits
 from trimtab.server.models_file import read_models_file
 from trimtab.server.opening import gateway_models, local_backend, new_engine_thread

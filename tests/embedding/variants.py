@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from safetensors.numpy import save_file
 
-from trimtab.engines.embedding.sources import checkpoint_folder
+from trimtab.local.engines.embedding.sources import checkpoint_folder
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 MODEL, NETWORK, POOLING = "config_sentence_transformers.json", "sentence_bert_config.json", "1_Pooling/config.json"

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from trimtab.engines.protocol import Run
+from trimtab.local.engines.protocol import Run
 
 
 def prefill(engine, slot, start, tokens, *, every_row=False):

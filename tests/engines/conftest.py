@@ -6,8 +6,8 @@ from huggingface_hub import constants
 
 from tests.engines import tiny
 from tests.engines.hub import Hub
-from trimtab.engines import open_engine
-from trimtab.engines.protocol import EngineOptions
+from trimtab.local.engines import open_engine
+from trimtab.local.engines.protocol import EngineOptions
 
 
 @pytest.fixture

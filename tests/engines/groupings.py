@@ -4,7 +4,7 @@ import random
 
 import numpy as np
 
-from trimtab.engines.protocol import Run
+from trimtab.local.engines.protocol import Run
 
 SIZES = (1, 1, 1, 2, 3, 4, 5, 7, 8, 9, 16, 17, 33, 64, 70)  # Around each count at which ggml changes its kernel.
 

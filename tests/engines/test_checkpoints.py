@@ -10,8 +10,8 @@ import pytest
 
 from tests.engines import tiny
 from trimtab import Knobs, load
-from trimtab.engines import cache_checkpoints
-from trimtab.engines.cache_checkpoints import Checkpoint, Checkpoints
+from trimtab.local.engines import cache_checkpoints
+from trimtab.local.engines.cache_checkpoints import Checkpoint, Checkpoints
 
 KNOBS = Knobs(seed=3, max_tokens=12, ignore_eos=True, logprobs=0)
 

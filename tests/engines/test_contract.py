@@ -7,9 +7,9 @@ import pytest
 
 from tests.engines import tiny
 from tests.engines.calls import decode, prefill
-from trimtab.engines.llamacpp import library
-from trimtab.engines.protocol import Run
 from trimtab.errors import GenerationError
+from trimtab.local.engines.llamacpp import library
+from trimtab.local.engines.protocol import Run
 
 NETWORKS = {
     "gpt2": {},

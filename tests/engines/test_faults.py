@@ -11,12 +11,12 @@ from filelock import FileLock
 
 from tests.engines.calls import decode, prefill
 from trimtab import GenerationError, ModelError
-from trimtab.engines import open_engine
-from trimtab.engines.llamacpp import weights
-from trimtab.engines.llamacpp.sources import gguf_for
-from trimtab.engines.llamacpp.weights import llama
-from trimtab.engines.protocol import EngineOptions
 from trimtab.errors import UnavailableError
+from trimtab.local.engines import open_engine
+from trimtab.local.engines.llamacpp import weights
+from trimtab.local.engines.llamacpp.sources import gguf_for
+from trimtab.local.engines.llamacpp.weights import llama
+from trimtab.local.engines.protocol import EngineOptions
 
 KILL_HALF_WAY = """
 import gguf, itertools, os
@@ -26,7 +26,7 @@ gguf.quantize = lambda *arguments: quantize(*arguments) if next(calls) < 10 else
 
 
 def fetching(source, prelude=""):
-    code = f"{prelude}\nfrom trimtab.engines.llamacpp.sources import gguf_for\nprint(*gguf_for({str(source)!r}))"
+    code = f"{prelude}\nfrom trimtab.local.engines.llamacpp.sources import gguf_for\nprint(*gguf_for({str(source)!r}))"
     return subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 
 

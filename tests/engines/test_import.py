@@ -13,7 +13,7 @@ import trimtab
 from tests.engines import tiny
 from tests.engines.calls import prefill
 from trimtab import Knobs, ModelError
-from trimtab.engines.llamacpp.sources import gguf_for
+from trimtab.local.engines.llamacpp.sources import gguf_for
 
 
 def assert_engines_agree(opened, folder, dtype="float32", tolerance=0.01):
@@ -71,7 +71,7 @@ def test_it_is_cached_until_the_checkpoint_changes(checkpoint):
 
 def test_a_first_load_shows_progress_and_needs_no_pytorch(hub, checkpoint):
     hub.repos["owner/tiny"] = checkpoint
-    code = "import sys, trimtab.engines as e; sys.modules['torch'] = None; "
+    code = "import sys, trimtab.local.engines as e; sys.modules['torch'] = None; "
     code += "e.open_engine('owner/tiny', e.EngineOptions())"
     shown = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stderr
     assert "Fetching 1 files: 100%" in shown

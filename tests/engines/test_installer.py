@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from trimtab import TrimtabError
-from trimtab.engines.llamacpp import installer, native
+from trimtab.local.engines.llamacpp import installer, native
 
 
 @pytest.fixture

@@ -10,11 +10,11 @@ from tests.conftest import SMOL
 from tests.engines import tiny
 from tests.engines.groupings import SIZES, assert_batch_invariant, prefilled
 from trimtab import Knobs
-from trimtab.engines import isolation
-from trimtab.engines.llamacpp import invariance, library, native, opening
-from trimtab.engines.llamacpp.sources import gguf_for
-from trimtab.engines.llamacpp.weights import llama
-from trimtab.engines.protocol import Run
+from trimtab.local.engines import isolation
+from trimtab.local.engines.llamacpp import invariance, library, native, opening
+from trimtab.local.engines.llamacpp.sources import gguf_for
+from trimtab.local.engines.llamacpp.weights import llama
+from trimtab.local.engines.protocol import Run
 
 pytestmark = pytest.mark.skipif(not library.is_edited(), reason="llama.cpp was built without the edits")
 

@@ -8,7 +8,7 @@ from huggingface_hub import constants, scan_cache_dir
 
 from tests.engines import tiny
 from trimtab import ModelError
-from trimtab.engines.llamacpp.sources import choose_gguf, gguf_for
+from trimtab.local.engines.llamacpp.sources import choose_gguf, gguf_for
 
 REPO = "owner/m-GGUF"
 SIDE_FILES = [f"{kind}-m-Q8_0.gguf" for kind in ("mtp", "eagle3", "dflash", "dspark", "mmproj")] + ["imatrix.gguf"]

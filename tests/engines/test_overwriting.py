@@ -13,12 +13,12 @@ import pytest
 from tests.engines.calls import prefill
 from tests.serving import serve_process, wait_until
 from trimtab import load_embedder
-from trimtab.core.fingerprint import engine_setup
-from trimtab.engines import contents
-from trimtab.engines.llamacpp import mapping
-from trimtab.engines.llamacpp.sources import gguf_for
 from trimtab.errors import WeightsChangedError
 from trimtab.folders import cache_folder
+from trimtab.local.engines import contents
+from trimtab.local.engines.llamacpp import mapping
+from trimtab.local.engines.llamacpp.sources import gguf_for
+from trimtab.local.fingerprint import engine_setup
 
 CACHE = cache_folder()  # The usual one, which has the compiled kernels.
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only there are files mapped, under a lease")

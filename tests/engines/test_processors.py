@@ -15,9 +15,9 @@ import pytest
 from bench.source import PEERS, llama_cpp_source
 from tests.engines import tiny
 from tests.engines.groupings import SIZES, assert_batch_invariant, prefilled
-from trimtab.engines.llamacpp import invariance, native
-from trimtab.engines.llamacpp.sources import gguf_for
-from trimtab.engines.protocol import Runtime
+from trimtab.core.models import Runtime
+from trimtab.local.engines.llamacpp import invariance, native
+from trimtab.local.engines.llamacpp.sources import gguf_for
 
 pytestmark = pytest.mark.processors
 

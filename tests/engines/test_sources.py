@@ -13,9 +13,9 @@ import pytest
 from tests.engines import tiny
 from tests.engines.calls import prefill
 from trimtab import ModelError, RequestError
-from trimtab.engines.llamacpp import weights
-from trimtab.engines.llamacpp.sources import choose_gguf, gguf_for
-from trimtab.engines.llamacpp.weights import Weights
+from trimtab.local.engines.llamacpp import weights
+from trimtab.local.engines.llamacpp.sources import choose_gguf, gguf_for
+from trimtab.local.engines.llamacpp.weights import Weights
 
 
 def rewrite(source, target, architecture="llama", **options):

@@ -10,7 +10,7 @@ from tests.conftest import SMOL
 from tests.engines import tiny
 from tests.engines.calls import decode, prefill
 from trimtab import Knobs, ModelError, RequestError
-from trimtab.engines.transformers.abilities import Abilities
+from trimtab.local.engines.transformers.abilities import Abilities
 
 FULL = Abilities(caches=True, extends=True, batches=True)
 OWN_CODE = """

@@ -11,8 +11,8 @@ import numpy as np
 import tokenizers
 from safetensors.numpy import save_file
 
-from trimtab.engines.llamacpp.vocabulary import checked_vocabulary
-from trimtab.engines.llamacpp.weights import llama
+from trimtab.local.engines.llamacpp.vocabulary import checked_vocabulary
+from trimtab.local.engines.llamacpp.weights import llama
 
 WIDE = {"hidden_size": 256, "intermediate_size": 512}  # K-quants need rows of 256.
 VOCAB, END = 320, "<|endoftext|>"

@@ -3,8 +3,8 @@ from contextlib import ExitStack
 import pytest
 
 from tests.gateway.stand_in import TEXT_DIALECTS, Driver, StandIn
-from trimtab.backends.gateway import transport
-from trimtab.backends.gateway.address import KEY_VARIABLE
+from trimtab.server.gateway import transport
+from trimtab.server.gateway.address import KEY_VARIABLE
 
 
 @pytest.fixture(autouse=True)

@@ -15,9 +15,9 @@ import pytest
 from tests.gateway import refusals, wire
 from trimtab import Knobs
 from trimtab.apis.route import Call
-from trimtab.backends.gateway import DIALECTS, Gateway
 from trimtab.core.events import Result
 from trimtab.core.request import Chat, Request
+from trimtab.server.gateway import DIALECTS, Gateway
 
 TEXT_DIALECTS = [name for name in DIALECTS if name != "anthropic"]  # That one only chats: see test_anthropic.py.
 HELLO = Chat([{"role": "user", "content": "Hello"}])

@@ -11,10 +11,10 @@ from tests.gateway.stand_in import HELLO, Driver, Reply, StandIn, only
 from tests.scripted import THINKING_CHATML, scripted_model
 from tests.serving import serve
 from trimtab import RequestError
-from trimtab.backends.gateway import Gateway
-from trimtab.backends.gateway.address import KEY_VARIABLE
 from trimtab.core.request import Chat
 from trimtab.errors import UpstreamError
+from trimtab.server.gateway import Gateway
+from trimtab.server.gateway.address import KEY_VARIABLE
 from trimtab.text.tools import Toolset
 
 AS_CLAUDE_CODE = {"thinking": {"type": "adaptive"}, "output_config": {"effort": "high"}}

@@ -9,9 +9,9 @@ from tests.gateway import wire
 from tests.gateway.stand_in import HELLO, TEXT_DIALECTS, only
 from tests.scripted import scripted_model
 from tests.serving import serve
-from trimtab.backends.gateway import Gateway
 from trimtab.core.callers import Caller
 from trimtab.core.request import Request
+from trimtab.server.gateway import Gateway
 
 ANN, BOB, OTHER_TENANTS_ANN = Caller("one", "ann"), Caller("one", "bob"), Caller("two", "ann")
 FIELDS = {"openai": "prompt_cache_key", "anthropic": "metadata"}

@@ -10,8 +10,8 @@ from tests.gateway.test_faults import failure
 from tests.gateway.test_tools import WEATHER, with_tools
 from tests.serving import serve
 from trimtab import RequestError
-from trimtab.backends.gateway import Gateway
 from trimtab.core.events import Finish
+from trimtab.server.gateway import Gateway
 
 every_upstream = only(*TEXT_DIALECTS, "anthropic")
 

@@ -10,7 +10,7 @@ from tests.gateway import wire
 from tests.gateway.stand_in import HELLO, Reply, only
 from tests.scripted import CHATML, scripted_model
 from tests.serving import serve
-from trimtab.backends.gateway import Gateway
+from trimtab.server.gateway import Gateway
 from trimtab.text.infill.registry import get_template
 
 CHAT = {"messages": HELLO.messages}

@@ -21,12 +21,12 @@ from tests.serving import serve, wait_until
 from trimtab import Knobs, Sampler
 from trimtab.apis.ollama.tools import taken_tool
 from trimtab.apis.registry import DIALECTS
-from trimtab.backends.gateway import Gateway
-from trimtab.backends.gateway.address import KEY_VARIABLE
 from trimtab.core.callers import Caller
 from trimtab.core.request import Chat, Request
-from trimtab.engines.llamacpp.sources import gguf_for
 from trimtab.errors import UpstreamError
+from trimtab.local.engines.llamacpp.sources import gguf_for
+from trimtab.server.gateway import Gateway
+from trimtab.server.gateway.address import KEY_VARIABLE
 from trimtab.text.infill.prompt import Infill
 from trimtab.text.infill.registry import load_template
 

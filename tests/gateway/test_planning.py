@@ -8,9 +8,9 @@ import pytest
 from tests.gateway import wire
 from tests.gateway.stand_in import HELLO, Reply, StandIn, only
 from trimtab import KnobError, Knobs, RequestError
-from trimtab.backends.gateway import Gateway
 from trimtab.core.request import Chat, Request
 from trimtab.errors import UpstreamError
+from trimtab.server.gateway import Gateway
 from trimtab.text.infill.prompt import File, Infill
 from trimtab.text.infill.registry import get_template
 
@@ -196,5 +196,5 @@ def test_without_a_template_the_upstreams_own_infill_is_used(upstream, gateway, 
 
 
 def test_the_gateway_loads_no_kernel_or_engine():
-    code = "import sys, trimtab.backends.gateway; print(*{'numba', 'llama_cpp', 'torch'} & set(sys.modules))"
+    code = "import sys, trimtab.server.gateway; print(*{'numba', 'llama_cpp', 'torch'} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.strip() == ""

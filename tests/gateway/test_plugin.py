@@ -6,11 +6,11 @@ import pytest
 
 from tests.gateway.stand_in import HELLO, only
 from trimtab import KnobError, Knobs, RequestError
-from trimtab.backends.gateway import backend
+from trimtab.apis.vllm import wire
 from trimtab.errors import UpstreamError
 from trimtab.knobs import KNOBS
 from trimtab.knobs.declaration import CONSTRAINT, LENGTH, OUTPUT
-from trimtab.vllm import wire
+from trimtab.server.gateway import backend
 
 pytestmark = only("vllm")
 PLUGIN = {"version": 1, "vocab_size": 100, "stages": ["reasoning", "answer"]}

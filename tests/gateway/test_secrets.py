@@ -11,8 +11,8 @@ import pytest
 from tests.gateway import wire
 from tests.gateway.stand_in import CUT, HELLO, Reply, only
 from trimtab import RequestError
-from trimtab.backends.gateway.address import KEY_VARIABLE, Address
 from trimtab.errors import ModelError, UpstreamError
+from trimtab.server.gateway.address import KEY_VARIABLE, Address
 
 CORE = "Zq81xKw"
 SECRET = f'{CORE}/"+{CORE}'

@@ -12,8 +12,8 @@ from tests.gateway import wire
 from tests.gateway.stand_in import CUT, HANG, HELLO, TEXT_DIALECTS, Driver, Reply, StandIn, only
 from tests.serving import serve
 from trimtab import Knobs
-from trimtab.backends.gateway import Gateway
 from trimtab.core.request import Request
+from trimtab.server.gateway import Gateway
 
 TEXT = "Rain falls 🌧"
 CHAT = {"model": wire.MODEL, "messages": HELLO.messages}

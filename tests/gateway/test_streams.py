@@ -170,7 +170,7 @@ def test_a_call_larger_than_the_bound_takes_turns(upstream, connect):
 
 @both_prompts
 def test_connections_are_used_again(upstream, gateway, prompt, monkeypatch):
-    monkeypatch.setattr("trimtab.backends.gateway.transport._LAST_BYTES_SECONDS", 30)
+    monkeypatch.setattr("trimtab.server.gateway.transport._LAST_BYTES_SECONDS", 30)
     for _ in range(3):
         gateway.ask(prompt)
     assert len({seen.port for seen in upstream.seen}) == 1

@@ -11,14 +11,14 @@ from tests.engines import tiny
 from tests.generation.conftest import HI
 from tests.scripted import THINKING_CHATML, ScriptedEngine, small_tokenizer
 from trimtab import Knobs, ModelError, RequestError, TrimtabError, load, register_step
-from trimtab.backends.local.drafts import drafter, lookup
-from trimtab.backends.local.drafts.lookup import Corpus, Replies
-from trimtab.backends.local.drafts.policy import Offer, PassCosts, draft_lengths
-from trimtab.backends.local.drafts.speculation import Speculation
 from trimtab.core.callers import Caller
 from trimtab.core.events import Drafts
 from trimtab.core.request import Request
 from trimtab.knobs.steps import CUSTOM_STEPS
+from trimtab.local.drafts import drafter, lookup
+from trimtab.local.drafts.lookup import Corpus, Replies
+from trimtab.local.drafts.policy import Offer, PassCosts, draft_lengths
+from trimtab.local.drafts.speculation import Speculation
 
 LETTERS = list(b'abcd "{}:,[]1')
 RECORD = {"type": "object", "properties": {"abc": {"type": "string", "maxLength": 9}, "dd": {"enum": ["aab", "bba"]}}}

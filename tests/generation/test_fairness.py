@@ -8,12 +8,12 @@ import pytest
 
 from tests.scripted import ScriptedEngine
 from trimtab import Knobs
-from trimtab.backends.local.drafts.drafter import Drafter
-from trimtab.backends.local.job import Job, one_call
-from trimtab.backends.local.planner import Planner
-from trimtab.backends.local.scheduler import Scheduler
 from trimtab.core.events import Delta, Finish, Start
 from trimtab.core.request import Request
+from trimtab.local.drafts.drafter import Drafter
+from trimtab.local.job import Job, one_call
+from trimtab.local.planner import Planner
+from trimtab.local.scheduler import Scheduler
 
 ROWS = [float(token == ord("a")) for token in range(271)]
 

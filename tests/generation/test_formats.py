@@ -12,8 +12,8 @@ from tests.generation.conftest import HI
 from tests.scripted import CHATML, CONTROLS, ScriptedEngine, small_tokenizer
 from tests.text.families import CALLS, FAMILIES, HARMONY, TOOLS, WEATHER, template
 from trimtab import Model, RequestError, TrimtabWarning
-from trimtab.backends.local.planner import Planner
-from trimtab.loading import read_chat_format
+from trimtab.local.loading import read_chat_format
+from trimtab.local.planner import Planner
 from trimtab.text.replies.parser import ReplyParser
 from trimtab.text.tool_calls import CallDelta
 from trimtab.text.tools import Toolset

@@ -7,7 +7,7 @@ import pytest
 from tests.generation.conftest import HI
 from tests.scripted import THINKING_CHATML, small_tokenizer
 from trimtab import Knobs, SamplingError
-from trimtab.backends.local.phrases import Phrases
+from trimtab.local.phrases import Phrases
 from trimtab.text.piece_index import PieceIndex
 
 WORDS = ("aa", "ab", "ba", "bc", "cab", "abc", "cc")

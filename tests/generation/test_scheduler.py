@@ -9,11 +9,11 @@ import pytest
 from tests.generation.conftest import eventually, together
 from tests.scripted import ScriptedEngine
 from trimtab import GenerationError, Knobs, Result, SamplingError, TrimtabError
-from trimtab.backends.local.drafts.drafter import Drafter
-from trimtab.backends.local.job import Job
-from trimtab.backends.local.planner import Planner
-from trimtab.backends.local.scheduler import Scheduler
 from trimtab.core.request import Request
+from trimtab.local.drafts.drafter import Drafter
+from trimtab.local.job import Job
+from trimtab.local.planner import Planner
+from trimtab.local.scheduler import Scheduler
 
 SHORT = Knobs(seed=1, max_tokens=6)
 LONG_PROMPT = "".join(random.Random(0).choices("abcdxyz", k=100))

@@ -6,8 +6,8 @@ import pytest
 from tests.generation.conftest import HI
 from tests.scripted import small_tokenizer
 from trimtab import Knobs, RequestError
-from trimtab.backends.local.stream import Stream
 from trimtab.core.request import Request
+from trimtab.local.stream import Stream
 
 END, START, WORLD = 258, 257, 261
 

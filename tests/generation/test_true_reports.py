@@ -77,9 +77,7 @@ def test_reasoning_tokens_are_those_of_the_reasoning_and_its_markers(family, rep
 
 
 @pytest.mark.parametrize("ignore_eos", [False, True])
-@pytest.mark.parametrize(
-    "ending", [{}, {"stop": ["1", "]"]}, {"stop_token_ids": list(b"1")}, {"stop_at_suffix": True}]
-)
+@pytest.mark.parametrize("ending", [{}, {"stop": ["1", "]"]}, {"stop_token_ids": list(b"1")}, {"stop_at_suffix": True}])
 def test_however_a_constrained_reply_is_ended_stop_means_that_it_is_whole(scripted, ending, ignore_eos):
     model = scripted(None, infill=True)
     knobs = {"regex": r"\[[0-2]{3}\][0-2\]\n]*", "seed": 0, "n": 12, "max_tokens": 8, "ignore_eos": ignore_eos}

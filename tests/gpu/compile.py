@@ -6,8 +6,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
+from trimtab.plugins.vllm import kernels
 from trimtab.sampling.gpu import launch
-from trimtab.vllm import kernels
 
 TYPES = {
     **dict.fromkeys(("logits", "edited"), "*fp32"),

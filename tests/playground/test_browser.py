@@ -11,11 +11,11 @@ from tests.gateway.stand_in import Reply, StandIn
 from tests.playground.page import button, chart, knob, run, set_knobs, text, tokens
 from tests.scripted import THINKING_CHATML, scripted_model
 from tests.serving import serve
-from trimtab.backends.gateway import Gateway
-from trimtab.backends.local.snapshots import SnapshotStore
 from trimtab.errors import GenerationError
 from trimtab.knobs import KNOBS
+from trimtab.local.snapshots import SnapshotStore
 from trimtab.server.access import Access
+from trimtab.server.gateway import Gateway
 
 pytestmark = pytest.mark.peers
 

@@ -7,7 +7,7 @@ import pytest
 from tests.scripted import THINKING_CHATML, scripted_model
 from tests.serving import serve
 from trimtab import Knobs, Sampler
-from trimtab.backends.local.snapshots import SnapshotStore
+from trimtab.local.snapshots import SnapshotStore
 
 BASE = {"seed": 5, "max_tokens": 12, "trace": 5}
 CHAT = {"messages": [{"role": "user", "content": "Name a colour."}]}

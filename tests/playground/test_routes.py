@@ -53,7 +53,7 @@ def test_the_files_need_no_key_and_the_routes_do(client):
 
 
 def test_no_file_parses_markup_or_names_another_host():
-    for asset in (files("trimtab.playground") / "static").iterdir():
+    for asset in (files("trimtab.server.playground") / "static").iterdir():
         text = asset.read_text(encoding="utf-8").replace('xmlns="http://www.w3.org/2000/svg"', "")
         assert not re.search(r"innerHTML|outerHTML|insertAdjacentHTML|document\.write|https?://", text), asset.name
 

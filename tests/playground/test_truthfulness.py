@@ -13,7 +13,7 @@ from tests.scripted import scripted_model
 from tests.server.test_several_models import Fleet
 from tests.serving import serve
 from trimtab import Knobs
-from trimtab.backends.local.drafts.policy import PassCosts
+from trimtab.local.drafts.policy import PassCosts
 
 pytestmark = pytest.mark.peers
 SCHEMA = '{"type": "string"}'

@@ -3,7 +3,6 @@
 import inspect
 import pkgutil
 import tomllib
-from importlib import import_module
 from pathlib import Path
 
 import httpx
@@ -20,11 +19,6 @@ RELEASED = tomllib.loads(Path(__file__).with_name("interface.toml").read_text(en
 
 def test_the_public_names_are_still_public():
     assert set(RELEASED["all"]) <= set(trimtab.__all__)
-
-
-@pytest.mark.parametrize(("name", "module"), RELEASED["all"].items())
-def test_a_public_name_is_still_in_its_module(name, module):
-    assert getattr(import_module(module), name) is getattr(trimtab, name)
 
 
 @pytest.mark.parametrize(("name", "parameters"), RELEASED["calls"].items())

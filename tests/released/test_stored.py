@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from trimtab import Knobs, Sampler
+from trimtab.apis.settings import load_preset
 from trimtab.infill import load_template, template_names
-from trimtab.settings import load_preset
 
 STORED = Path(__file__).with_name("stored")
 

@@ -8,10 +8,10 @@ from tests.cli.conftest import trimtab_command  # noqa: F401 - a fixture.
 from tests.embedding.conftest import minilm  # noqa: F401 - a fixture.
 from tests.released.test_stored import STORED
 from trimtab import Knobs
+from trimtab.apis.settings import load_preset
 from trimtab.core.durations import FOREVER
 from trimtab.server.models_file import read_models_file
 from trimtab.server.specs import ModelSpec
-from trimtab.settings import load_preset
 
 
 def test_a_models_file_of_version_1():

@@ -6,10 +6,10 @@ import pytest
 from tests.gateway.stand_in import StandIn
 from tests.replay.conftest import ask, lines_of
 from trimtab.apis import foreign
-from trimtab.backends.gateway import Gateway
 from trimtab.knobs import KNOBS
 from trimtab.server.access import Access
 from trimtab.server.app import ROUTES
+from trimtab.server.gateway import Gateway
 from trimtab.server.redaction import without_secrets
 
 SECRET = "sesame"

@@ -10,7 +10,7 @@ from tests.replay.conftest import ask, lines_of
 from tests.scripted import CHATML
 from tests.serving import wait_until
 from trimtab import GenerationError
-from trimtab.backends.gateway import Gateway
+from trimtab.server.gateway import Gateway
 from trimtab.text import clock
 
 DATED = "{{ strftime_now('%d %B %Y') }}" + CHATML

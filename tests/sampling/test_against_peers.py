@@ -12,8 +12,8 @@ from tests.conftest import SMOL
 from tests.sampling.peers import LlamaChain, transformers_processors
 from tests.sampling.real import real_rows
 from trimtab import Knobs, Sampler
-from trimtab.engines.llamacpp.sources import gguf_for
-from trimtab.engines.llamacpp.weights import Weights
+from trimtab.local.engines.llamacpp.sources import gguf_for
+from trimtab.local.engines.llamacpp.weights import Weights
 from trimtab.sampling.reference import softmax
 
 BOTH = [

@@ -14,10 +14,10 @@ from tests.scripted import ScriptedEngine, scripted_model
 from tests.serving import serve, serve_process
 from tests.text.families import FAMILIES
 from trimtab import Knobs
-from trimtab.backends.local.cache_identity import CacheIdentity, Mark
-from trimtab.backends.local.drafts.policy import PassCosts
 from trimtab.core.callers import Caller
 from trimtab.core.request import Chat, Request
+from trimtab.local.cache_identity import CacheIdentity, Mark
+from trimtab.local.drafts.policy import PassCosts
 from trimtab.server.access import Access
 from trimtab.text.tools import Toolset
 

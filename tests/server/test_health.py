@@ -5,8 +5,8 @@ import pytest
 from tests.server.conftest import message
 from tests.server.test_several_models import fleet  # noqa: F401 - a fixture.
 from tests.serving import wait_until
-from trimtab.backends.local.admission import FairQueue
-from trimtab.backends.local.scheduler import Scheduler
+from trimtab.local.admission import FairQueue
+from trimtab.local.scheduler import Scheduler
 
 DIED = "generation thread has died"
 

@@ -9,8 +9,8 @@ from tests.server.conftest import CHAT, HELLO, TEXT
 from tests.server.test_several_models import fleet  # noqa: F401 - a fixture.
 from tests.serving import wait_until
 from trimtab import GenerationError
-from trimtab.backends.local.drafts.policy import PassCosts
 from trimtab.knobs import KNOBS
+from trimtab.local.drafts.policy import PassCosts
 
 
 def logged(caplog, count):

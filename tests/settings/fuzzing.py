@@ -38,8 +38,8 @@ def survives(text, name):
     """Whether the text was accepted. Anything but a RequestError escapes."""
     # Imported late, so that atheris can instrument them first.
     from trimtab import Knobs, RequestError
-    from trimtab.settings import parse_settings
-    from trimtab.settings.explanation import explain
+    from trimtab.apis.settings import parse_settings
+    from trimtab.apis.settings.explanation import explain
 
     try:
         settings = parse_settings(text, name)
@@ -55,8 +55,8 @@ def search_by_coverage():
     import atheris
 
     with atheris.instrument_imports(include=["trimtab"]):
-        import trimtab.settings.explanation
-        import trimtab.settings.strict_yaml  # noqa: F401
+        import trimtab.apis.settings.explanation
+        import trimtab.apis.settings.strict_yaml  # noqa: F401
 
     with tempfile.TemporaryDirectory() as found:
         arguments = [*sys.argv, "-timeout=20", f"-artifact_prefix={tempfile.gettempdir()}/", found, str(SAMPLES)]

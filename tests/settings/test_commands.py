@@ -7,8 +7,8 @@ import pytest
 
 from tests.cli.conftest import trimtab_command  # noqa: F401
 from tests.settings import SAMPLES
-from trimtab.settings import load_preset
-from trimtab.settings.reading import FORMATS
+from trimtab.apis.settings import load_preset
+from trimtab.apis.settings.reading import FORMATS
 
 REQUEST = SAMPLES / "request.json"
 
@@ -130,7 +130,7 @@ def test_the_help_names_every_format(command):
 
 def test_explain_loads_nothing_heavy():
     code = (
-        "import atexit, sys, trimtab.cli, trimtab.settings.explanation;"
+        "import atexit, sys, trimtab.cli, trimtab.apis.settings.explanation;"
         "print('pydantic' in sys.modules);"  # Typer itself may load it, once it parses arguments.
         "heavy = {'numpy', 'numba', 'fastapi', 'httpx', 'jinja2', 'rich', 'yaml'};"
         "atexit.register(lambda: print(sorted(heavy & set(sys.modules)))); trimtab.cli.main(sys.argv[1:])"

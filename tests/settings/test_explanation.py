@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 
 from trimtab import Knobs
+from trimtab.apis.settings import read_settings, settings_of
+from trimtab.apis.settings.explanation import explain
 from trimtab.knobs import KNOBS
 from trimtab.sampling.reference import ReferenceSampler
-from trimtab.settings import read_settings, settings_of
-from trimtab.settings.explanation import explain
 
 
 def sources(report, *keys):

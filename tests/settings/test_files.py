@@ -7,7 +7,7 @@ import pytest
 
 from tests.settings import SAMPLES
 from trimtab import Knobs, RequestError
-from trimtab.settings import load_preset, parse_settings, read_settings
+from trimtab.apis.settings import load_preset, parse_settings, read_settings
 
 # Users store files like own.*, so this meaning of format version 1 may never change.
 OWN = Knobs(

@@ -6,7 +6,7 @@ import pytest
 
 from tests.settings import SAMPLES
 from trimtab import Knobs, RequestError
-from trimtab.settings import load_preset, parse_settings, read_settings, settings_of
+from trimtab.apis.settings import load_preset, parse_settings, read_settings, settings_of
 
 TAVERN = json.loads((SAMPLES / "sillytavern.json").read_text(encoding="utf-8"))
 

@@ -3,7 +3,7 @@
 import pytest
 
 from trimtab import RequestError
-from trimtab.loading import read_chat_format, read_infill_template
+from trimtab.local.loading import read_chat_format, read_infill_template
 
 
 @pytest.mark.parametrize(

@@ -164,7 +164,7 @@ def test_a_bad_file_is_explained(tmp_path, content, message):
     ],
 )
 def test_marker_ids_in_real_vocabularies(vocabulary, name, markers, ends):
-    from trimtab.engines.llamacpp.weights import Weights
+    from trimtab.local.engines.llamacpp.weights import Weights
 
     path = Path(os.environ["TRIMTAB_VOCAB"]) / f"ggml-vocab-{vocabulary}.gguf"
     with closing(Weights([path], vocab_only=True)) as weights:

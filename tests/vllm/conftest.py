@@ -5,7 +5,7 @@ import pytest
 import trimtab
 from tests.conftest import SMOL
 from tests.vllm.real import CONTEXT, vllm_server
-from trimtab.engines.protocol import EngineOptions
+from trimtab.local.engines.protocol import EngineOptions
 
 # Prompts are cut into chunks, tokens are drafted, and the cache holds so little that requests are preempted.
 CROWDED = ["--max-num-batched-tokens", "16", "--block-size", "32", "--num-gpu-blocks-override", "6"]
@@ -17,7 +17,7 @@ CROWDED += [
 
 @pytest.fixture(scope="session")
 def smol_folder():
-    from trimtab.engines.transformers.loading import folder_for
+    from trimtab.local.engines.transformers.loading import folder_for
 
     return folder_for(SMOL, EngineOptions())
 

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 
 from trimtab import Tokenizer
-from trimtab.vllm import admission
-from trimtab.vllm.model import HostedModel
-from trimtab.vllm.router import SlotRouter
+from trimtab.plugins.vllm import admission
+from trimtab.plugins.vllm.model import HostedModel
+from trimtab.plugins.vllm.router import SlotRouter
 
 PIECES = [b"<end>", b"<think>", b"</think>", b"\n", *(bytes([letter]) for letter in b"abcdefghijkl")]
 END, OPEN, CLOSE = range(3)

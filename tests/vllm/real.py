@@ -10,7 +10,7 @@ from pathlib import Path
 from packaging.requirements import Requirement
 
 from tests.gateway.peers import free_port, running
-from trimtab.vllm.wire import FLAG
+from trimtab.apis.vllm.wire import FLAG
 
 VERSION = "0.35.0"
 MODEL = "smol"

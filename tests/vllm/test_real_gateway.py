@@ -10,8 +10,8 @@ import pytest
 from tests.serving import serve
 from tests.vllm.real import CONTEXT, MODEL
 from trimtab import Knobs
-from trimtab.backends.gateway import Gateway
-from trimtab.vllm.wire import FLAG
+from trimtab.apis.vllm.wire import FLAG
+from trimtab.server.gateway import Gateway
 
 # The client says "deprecated" of the whole completions route.
 pytestmark = [pytest.mark.vllm, pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")]

@@ -11,8 +11,8 @@ import torch
 from tests.gpu.conftest import DEVICE, INTERPRETED, needs_gpu, quiet_interpreter  # noqa: F401
 from tests.vllm.engine import CLOSE, END, OPEN, PLAIN, THINKING, TOKENIZER, Engine, Request, logits_after, params_with
 from trimtab import KnobError, Knobs, RequestError, Sampler, Tokenizer
+from trimtab.plugins.vllm import admission, failures, wire
 from trimtab.sampling import gpu
-from trimtab.vllm import admission, failures, wire
 
 PROMPT = [4, 5, 6, 4, 5, 7, 8, 4, 5, 9, 10]
 ON_DEVICE = {"top_p": 0.8, "repetition_penalty": 1.5, "presence_penalty": 1, "no_repeat_ngram_size": 2}

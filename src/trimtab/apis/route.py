@@ -15,8 +15,8 @@ from trimtab.core.callers import Caller
 from trimtab.core.embeddings import EmbeddingRequest, Embeddings
 from trimtab.core.events import Event, Token
 from trimtab.core.fingerprint import Setup, fingerprint_of
+from trimtab.core.models import ModelInfo
 from trimtab.core.request import Request
-from trimtab.engines.protocol import ModelInfo
 from trimtab.errors import RequestError, TrimtabError
 from trimtab.knobs import Knobs
 

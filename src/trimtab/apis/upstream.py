@@ -18,8 +18,8 @@ from trimtab.core.callers import Caller
 from trimtab.core.embeddings import EmbeddingRequest
 from trimtab.core.events import Token
 from trimtab.core.fingerprint import Setup
+from trimtab.core.models import ModelInfo
 from trimtab.core.request import Chat, Request
-from trimtab.engines.protocol import ModelInfo
 from trimtab.errors import ModelError, RequestError, UpstreamError, brief
 from trimtab.knobs import Knobs
 from trimtab.text.probes import TemplateAbilities

@@ -10,7 +10,7 @@ def build_engine() -> None:
 
     CMAKE_ARGS is passed on, as for a GPU.
     """
-    from trimtab.engines.llamacpp.installer import install
+    from trimtab.local.engines.llamacpp.installer import install
 
     log_to_stderr("%(message)s")
     install()

@@ -17,7 +17,7 @@ from trimtab.errors import RequestError
 from trimtab.knobs import Knobs
 
 if TYPE_CHECKING:
-    from trimtab.settings import Settings
+    from trimtab.apis.settings import Settings
 
 Source = Annotated[
     str | None,
@@ -42,7 +42,7 @@ _WIDEST_VALUE = 40
 
 def read_source(source: str | None, form: str | None) -> Settings | None:
     """None if there is no argument and nothing is piped in."""
-    from trimtab.settings import parse_settings, read_settings
+    from trimtab.apis.settings import parse_settings, read_settings
     from trimtab.text.files import read_stream
 
     if source is not None and source.lstrip().startswith("{"):
@@ -71,7 +71,7 @@ def explain(
 
     Example: trimtab explain request.json --preset llamacpp
     """
-    from trimtab.settings import explanation, read_settings
+    from trimtab.apis.settings import explanation, read_settings
 
     settings = read_source(source, form)
     if settings is None and preset is None and not knobs.to_dict():

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from trimtab.cli.flags import flag, option
-from trimtab.engines.protocol import EngineOptions
 from trimtab.errors import RequestError, bad_field
+from trimtab.local.engines.protocol import EngineOptions
 
 _SYNONYMS = {
     "context": ("--ctx-size", "-c", "--max-model-len", "--num-ctx"),

@@ -8,9 +8,9 @@ from typing import Any
 
 from trimtab.cli.flags import flag, flag_group
 from trimtab.cli.foreign import FOREIGN_FLAGS, without_foreign
-from trimtab.engines.protocol import DEFAULT_CONTEXT, ENGINES, EngineOptions
 from trimtab.errors import RequestError
 from trimtab.knobs import Knobs
+from trimtab.local.engines.protocol import DEFAULT_CONTEXT, ENGINES, EngineOptions
 from trimtab.text.files import read_text
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -74,7 +74,7 @@ def refuse_model_flags(loading: dict[str, Any], reason: str) -> None:
 
 
 def over_preset(knobs: Knobs, preset: str | None, *, strict: bool) -> Knobs:
-    from trimtab.settings import load_preset
+    from trimtab.apis.settings import load_preset
 
     return knobs if preset is None else knobs.over(load_preset(preset, strict=strict))
 

@@ -9,9 +9,9 @@ from rich.console import Console
 
 from trimtab.apis.openai.replies import ChatReply
 from trimtab.apis.reply import compact
-from trimtab.backends.local.stream import Stream
 from trimtab.core.events import Result
 from trimtab.knobs import Knobs
+from trimtab.local.stream import Stream
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")  # A model's text must not drive the terminal.
 

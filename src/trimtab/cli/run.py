@@ -20,7 +20,7 @@ from trimtab.knobs import Knobs
 
 if TYPE_CHECKING:
     from trimtab.cli.printing import Printer
-    from trimtab.model import Model
+    from trimtab.local.model import Model
 
 
 @with_knob_flags
@@ -44,7 +44,7 @@ def run(
     The text goes to stdout. Reasoning, warnings and the seed go to stderr.
     """
     from trimtab.cli.printing import Printer
-    from trimtab.loading import load
+    from trimtab.local.loading import load
 
     log_to_stderr("%(message)s")
     warnings.simplefilter("ignore", TrimtabWarning)  # The printer shows them.

@@ -31,8 +31,8 @@ def translate(
 
     Example: trimtab translate request.json --from openai --to llamacpp
     """
+    from trimtab.apis.settings.reading import own_file
     from trimtab.apis.translate import translate as rewrite
-    from trimtab.settings.reading import own_file
 
     settings = read_source(source, form)
     if settings is None:

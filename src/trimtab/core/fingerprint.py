@@ -4,18 +4,10 @@ from __future__ import annotations
 
 import hashlib
 import json
-import platform
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any, TypeAlias
 
-from trimtab.engines.contents import hash_of
-from trimtab.engines.protocol import ModelInfo, Runtime
-from trimtab.version import VERSION
-
 Setup: TypeAlias = Mapping[str, Any]  # Plain data, by the name of each part. Slots, threads and drafts change no text.
-_SAMPLES = 256
-_SAMPLE_BYTES = 4096
 
 
 def digest(data: object) -> str:
@@ -24,40 +16,3 @@ def digest(data: object) -> str:
 
 def fingerprint_of(setup: Setup) -> str:
     return f"fp_{digest(setup)}"
-
-
-def engine_setup(info: ModelInfo, runtime: Runtime, context: int) -> dict[str, Any]:
-    """The parts that every local model has."""
-    return {
-        "weights": _weights_digest(info.files),
-        "quantization": runtime.quantization,
-        "engine": f"{runtime.engine} {runtime.build}".strip(),
-        "trimtab": VERSION,
-        "processor": _processor_kind(),
-        "device": runtime.device.partition(":")[0],
-        "context": context,
-    }
-
-
-def _weights_digest(files: Sequence[Path]) -> str:
-    """The first half is all that older recordings hold of the weights, and the second covers every byte."""
-    return f"{_digest_of_samples(files)}-{digest(list(map(hash_of, files)))}"
-
-
-def _digest_of_samples(files: Sequence[Path]) -> str:
-    hashed = hashlib.sha256()
-    for path in files:
-        size = path.stat().st_size
-        hashed.update(str(size).encode())
-        with path.open("rb", buffering=0) as file:
-            for offset in range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES)):
-                file.seek(offset)
-                hashed.update(file.read(_SAMPLE_BYTES))
-    return hashed.hexdigest()[:12]
-
-
-def _processor_kind() -> str:
-    """Such as "x86_64 znver4". Its vector instructions decide the order in which floats are added."""
-    from llvmlite.binding import get_host_cpu_name
-
-    return f"{platform.machine()} {get_host_cpu_name()}"

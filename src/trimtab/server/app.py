@@ -8,12 +8,12 @@ from itertools import takewhile
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from trimtab import playground
 from trimtab.apis import registry
 from trimtab.apis.openai.routes import CHAT_ROUTE
 from trimtab.apis.route import Route
 from trimtab.errors import RequestError, brief
 from trimtab.knobs.names import nearest
+from trimtab.server import playground
 from trimtab.server.answering import answer
 from trimtab.server.exchange import Exchange
 from trimtab.server.pages import pages

@@ -10,10 +10,10 @@ from concurrent.futures import Executor
 import numpy as np
 
 from trimtab.apis.route import Call, ServedModel
-from trimtab.backends.local.worker import TURN_SECONDS
 from trimtab.core.embeddings import EmbeddingRequest, Embeddings
-from trimtab.embedder import Embedder
 from trimtab.errors import OverloadedError, RequestError
+from trimtab.local.embedder import Embedder
+from trimtab.local.worker import TURN_SECONDS
 from trimtab.server.backend import Batch
 from trimtab.server.limits import Limits, flag_for
 

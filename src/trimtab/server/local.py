@@ -10,19 +10,19 @@ from dataclasses import replace
 from functools import partial
 
 from trimtab.apis.route import Call, ServedModel
-from trimtab.backends.local import sequence
-from trimtab.backends.local.job import Job, one_call
-from trimtab.backends.local.plan import Plan
-from trimtab.backends.local.planner import Planner
-from trimtab.backends.local.snapshots import SnapshotStore
-from trimtab.backends.local.writer import describe
 from trimtab.constraints.grammar import compile_grammar
 from trimtab.core.embeddings import EmbeddingRequest, Embeddings
 from trimtab.core.events import Delta, Event, Start, Token
 from trimtab.core.request import Request
 from trimtab.errors import RequestError, TrimtabError
 from trimtab.knobs import Knobs
-from trimtab.model import Model
+from trimtab.local import sequence
+from trimtab.local.job import Job, one_call
+from trimtab.local.model import Model
+from trimtab.local.plan import Plan
+from trimtab.local.planner import Planner
+from trimtab.local.snapshots import SnapshotStore
+from trimtab.local.writer import describe
 from trimtab.server.backend import Batch, weight
 from trimtab.server.background import background_pool
 from trimtab.server.limits import Limits

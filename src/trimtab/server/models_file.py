@@ -6,15 +6,15 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from trimtab.apis.settings import syntax
+from trimtab.apis.settings.detection import OWN
+from trimtab.apis.settings.reading import FORMATS, load_preset
 from trimtab.core.durations import seconds_in
 from trimtab.core.embeddings import check_truncate
 from trimtab.errors import RequestError, bad_field, brief
 from trimtab.knobs import Knobs
 from trimtab.knobs.names import nearest, parse_key
 from trimtab.server.specs import NAME, OPTIONS, PATH_OPTIONS, ModelSpec, counted_from, with_paths_from
-from trimtab.settings import syntax
-from trimtab.settings.detection import OWN
-from trimtab.settings.reading import FORMATS, load_preset
 from trimtab.text.files import read_text
 
 _VERSION = 1

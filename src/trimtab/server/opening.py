@@ -12,10 +12,10 @@ from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, c
 from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
-from trimtab import loading
 from trimtab.apis.route import ServedModel
 from trimtab.core.durations import FOREVER
 from trimtab.errors import EmbeddingModelError, ModelError
+from trimtab.local import loading
 from trimtab.server.backend import Backend
 from trimtab.server.limits import Limits
 from trimtab.server.pool import Loadable, ModelPool
@@ -64,7 +64,7 @@ def _gateway_backend(
     spec: ModelSpec, engine_thread: Executor | None, *, url: str, dialect: str, limits: Limits, **options: Any
 ) -> Iterator[Backend]:
     """`options` are the `Gateway`'s others."""
-    from trimtab.backends.gateway import Gateway
+    from trimtab.server.gateway import Gateway
 
     yield Gateway(
         url,
@@ -107,7 +107,7 @@ def pool_of(
 
 
 def _is_embedding_checkpoint(source: str) -> bool:
-    from trimtab.engines.embedding.sources import has_recipe  # A gateway does without the Hub's client.
+    from trimtab.local.engines.embedding.sources import has_recipe  # A gateway does without the Hub's client.
 
     try:
         return has_recipe(source)
@@ -125,7 +125,7 @@ def _generating(spec: ModelSpec, limits: Limits, engine_thread: Executor | None,
 
 
 def _embedding(spec: ModelSpec, limits: Limits, engine_thread: Executor | None, stack: ExitStack) -> Backend:
-    from trimtab.embedder import load_embedder
+    from trimtab.local.embedder import load_embedder
     from trimtab.server.embedding import EmbeddingBackend
 
     options = {key: value for key, value in spec.options.items() if key in inspect.signature(load_embedder).parameters}

@@ -54,7 +54,7 @@ def _json(value: object) -> Content:
 
 def _playground() -> dict[str, Page]:
     """Only files that are listed here at the start are ever read, so no path comes from a request."""
-    folder = files("trimtab.playground") / "static"
+    folder = files("trimtab.server.playground") / "static"
     assets = (asset for asset in folder.iterdir() if asset.name.rpartition(".")[2] in _TYPES)
     return {"/" if a.name == "index.html" else f"/playground/{a.name}": Page(partial(_asset, a)) for a in assets}
 

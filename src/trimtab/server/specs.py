@@ -10,10 +10,10 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
-from trimtab.engines.protocol import LOOKUP_DRAFTS, NO_DRAFTS, EngineOptions
 from trimtab.errors import RequestError, bad_field, brief
 from trimtab.knobs import Knobs
-from trimtab.loading import check_text_options, load, name_of, read_chat_format, read_infill_template
+from trimtab.local.engines.protocol import LOOKUP_DRAFTS, NO_DRAFTS, EngineOptions
+from trimtab.local.loading import check_text_options, load, name_of, read_chat_format, read_infill_template
 
 NAME = re.compile(r"\w[\w.:@+/-]*")
 ENGINE_KEYS = tuple(option.name for option in fields(EngineOptions))

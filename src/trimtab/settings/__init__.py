@@ -1,5 +1,5 @@
-"""Settings as users keep them: files of several programs, read into knobs, explained and translated."""
+"""Read settings files into knobs."""
 
-from trimtab.settings.reading import Settings, load_preset, parse_settings, read_settings, settings_of
+from trimtab.apis.settings import Settings, load_preset, parse_settings, read_settings, settings_of
 
 __all__ = ["Settings", "load_preset", "parse_settings", "read_settings", "settings_of"]

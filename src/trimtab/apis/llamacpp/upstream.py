@@ -26,8 +26,8 @@ from trimtab.apis.upstream import (
 from trimtab.apis.writing import Translation
 from trimtab.core.events import Token
 from trimtab.core.fingerprint import digest
+from trimtab.core.models import ModelInfo
 from trimtab.core.request import Chat, Request
-from trimtab.engines.protocol import ModelInfo
 
 _ENDINGS: dict[str, Ending] = {"eos": "end_token", "word": "stop_string", "limit": "length"}
 

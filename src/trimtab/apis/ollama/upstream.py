@@ -32,8 +32,8 @@ from trimtab.apis.upstream import (
 )
 from trimtab.apis.writing import Loss, Translation
 from trimtab.core.embeddings import EmbeddingRequest
+from trimtab.core.models import ModelInfo
 from trimtab.core.request import Request
-from trimtab.engines.protocol import ModelInfo
 from trimtab.errors import UpstreamError
 from trimtab.text.tool_calls import CallDelta
 

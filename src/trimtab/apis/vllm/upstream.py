@@ -14,6 +14,7 @@ from trimtab.apis.openai.knobs import COMPLETIONS_PATH
 from trimtab.apis.openai.upstream import ListedModel, OpenAI
 from trimtab.apis.reply import compact
 from trimtab.apis.upstream import UpstreamModel, choose_model, with_limit
+from trimtab.apis.vllm import wire
 from trimtab.apis.writing import Translation
 from trimtab.core.embeddings import EmbeddingRequest
 from trimtab.core.request import Chat, Prompt, Request
@@ -22,7 +23,6 @@ from trimtab.knobs import Knobs
 from trimtab.knobs.names import parse_key
 from trimtab.text.infill.prompt import Infill
 from trimtab.text.reasoning import ANSWER, REASONING
-from trimtab.vllm import wire
 
 _BUSY = (429, 503)
 

@@ -1,1 +1,0 @@
-"""What answers a request: a model in this process, or another server."""

@@ -1,6 +1,0 @@
-"""A gateway: the same checked knobs and routes, in front of another server."""
-
-from trimtab.apis import UPSTREAM_NAMES as DIALECTS
-from trimtab.backends.gateway.backend import Gateway
-
-__all__ = ["DIALECTS", "Gateway"]

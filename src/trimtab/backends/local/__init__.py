@@ -1,1 +1,0 @@
-"""From a request to its events: planning, scheduling, and writing each choice out."""

@@ -1,0 +1,85 @@
+"""One run of a batch: first the lines that were never sent, and then those that are unfinished.
+
+In that order, lines that always fail cannot keep the others from their turn.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import AbstractAsyncContextManager
+
+from trimtab.cli.batch.asking import Asker, PinnedDate
+from trimtab.cli.batch.entries import Entry, is_finished
+from trimtab.cli.batch.output import Output
+from trimtab.cli.batch.progress import showing_progress
+from trimtab.cli.batch.tally import Tally
+from trimtab.cli.batch.tasks import Batch, BatchTask
+from trimtab.cli.endpoints import Endpoint
+from trimtab.cli.sending import run_in_order
+from trimtab.errors import TrimtabError
+
+_MOST_UNFINISHED_IN_A_ROW = 1000  # Past this, it is not the lines that make the server fail.
+
+
+class BatchRun:
+    def __init__(self, batch: Batch, output: Output, total: int) -> None:
+        """Raises if the output is not this batch's."""
+        self._batch = batch
+        self._output = output
+        self._total = total
+        self._date = PinnedDate()
+        self._unfinished_in_a_row = 0
+        self._unsent = batch.tasks()
+        self.tally = self._tally_of(self._unsent)
+        self._redone = Tally()
+        output.drop_torn_line()
+
+    @property
+    def finished(self) -> int:
+        return self.tally.finished + self._redone.finished
+
+    async def finish(self, opening: AbstractAsyncContextManager[Endpoint], concurrency: int | None) -> None:
+        async with opening as endpoint:
+            asker = Asker(endpoint, self._date)
+            concurrency = concurrency or endpoint.concurrency
+            async with showing_progress(self.tally, self._total):
+                await run_in_order(self._unsent, asker.entry_for, concurrency, self._append)
+            if self.tally.unfinished.count:
+                await self._redo(asker, concurrency)
+
+    def _append(self, entry: Entry) -> None:
+        self._output.append(entry)
+        finished = _is_final(entry)
+        self.tally.add(entry, is_finished=finished)
+        self._unfinished_in_a_row = 0 if finished else self._unfinished_in_a_row + 1
+        if self._unfinished_in_a_row >= _MOST_UNFINISHED_IN_A_ROW:
+            last = entry["error"]["message"]
+            raise TrimtabError(f"{self._unfinished_in_a_row} requests in a row got no reply. The last is {last}")
+
+    async def _redo(self, asker: Asker, concurrency: int) -> None:
+        async def ask(held: tuple[BatchTask, Entry]) -> tuple[int, str, Entry]:
+            task, old = held
+            return task.place, old["id"], await asker.entry_for(task)
+
+        def replace(change: tuple[int, str, Entry]) -> None:
+            self._output.replace(*change)
+            self._redone.add(change[-1], is_finished=_is_final(change[-1]))
+
+        unfinished = (held for held in self._output.held(self._batch.tasks()) if not is_finished(*held))
+        async with showing_progress(self._redone, self.tally.unfinished.count):
+            await run_in_order(unfinished, ask, concurrency, replace)
+        self._output.settle()
+        self.tally = self._tally_of(self._batch.tasks())
+        self._redone = Tally()
+
+    def _tally_of(self, tasks: Iterator[BatchTask]) -> Tally:
+        tally = Tally()
+        for task, entry in self._output.held(tasks):
+            tally.add(entry, is_finished=is_finished(task, entry))
+            if not entry["error"]:
+                self._date.see(task, entry["response"]["body"])
+        return tally
+
+
+def _is_final(entry: Entry) -> bool:
+    return not entry["error"] or bool(entry["error"]["final"])

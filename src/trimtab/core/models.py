@@ -1,0 +1,56 @@
+"""What is known of a model: what its files say, and how it is run."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """What a model's files say of it, besides weights and vocabulary."""
+
+    architecture: str = ""
+    title: str = ""  # The name that the model gives itself.
+    quantization: str = ""
+    parameters: int = 0
+    chat_template: str | None = None
+    tool_template: str | None = None  # For chats with tools, where the model has one apart.
+    template_tokens: Mapping[str, str] = field(default_factory=dict)  # Such as "bos_token", for the template.
+    generation_config: Mapping[str, Any] = field(default_factory=dict)  # Under transformers' names.
+    sampling: Mapping[str, Any] = field(default_factory=dict)  # A GGUF file's own, under llama-server's names.
+    files: tuple[Path, ...] = field(default=(), compare=False)  # Those of the weights.
+
+    @property
+    def size(self) -> int:
+        return sum(path.stat().st_size for path in self.files)
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """How a model is run. `repeatability` says when its logits are the same to the bit:
+
+    - "batch-invariant": in any batch, however the tokens were grouped or cached;
+    - "isolated": for a sequence that has passes of its own, with its tokens grouped alike each time;
+    - "none": only if the same requests come in the same order.
+    """
+
+    engine: str
+    build: str = ""  # The engine's version, and whatever else of it decides the last bits.
+    device: str = "cpu"
+    quantization: str = ""
+    repeatability: Literal["batch-invariant", "isolated", "none"] = "none"
+    rewinds: bool = False  # Whether the last tokens of a pass can be forgotten at no cost.
+    checkpoints: bool = False  # Whether the engine is a `CheckpointingEngine`, and needs to be for this model.
+    why_unrepeatable: str = ""  # If repeatability was asked for, and cannot be had.
+
+    def __str__(self) -> str:
+        seeds = {
+            "batch-invariant": "batch-invariant, so seeds repeat at full speed",
+            "isolated": "a request that names its seed gets passes of its own, and repeats",
+            "none": "a seed's text may depend on other requests",
+        }
+        details = ", ".join(filter(None, (self.device, self.quantization)))
+        return f"{self.engine} ({details}): {seeds[self.repeatability]}."

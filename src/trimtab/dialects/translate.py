@@ -1,2 +1,0 @@
-from trimtab.apis.translate import Translation as Translation
-from trimtab.apis.translate import translate as translate

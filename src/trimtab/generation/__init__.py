@@ -1,1 +1,0 @@
-"""Import paths that a release had."""

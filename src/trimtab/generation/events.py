@@ -1,1 +1,0 @@
-from trimtab.core.events import Result as Result

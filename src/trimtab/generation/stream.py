@@ -1,1 +1,0 @@
-from trimtab.backends.local.stream import Stream as Stream

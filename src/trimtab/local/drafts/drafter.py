@@ -1,0 +1,78 @@
+"""The scheduler's drafts, over all its slots."""
+
+from __future__ import annotations
+
+import logging
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from weakref import WeakKeyDictionary
+
+from rapidfuzz.distance import LCSseq
+
+from trimtab.core.events import Drafts, Finish
+from trimtab.errors import RequestError, bad_field
+from trimtab.local.drafts.lookup import Corpus, Lookup, Replies
+from trimtab.local.drafts.model import DraftModel
+from trimtab.local.drafts.policy import PassCosts, draft_lengths
+from trimtab.local.drafts.speculation import Speculation
+from trimtab.local.engines.protocol import LOOKUP_DRAFTS, NO_DRAFTS, Engine
+from trimtab.local.job import Job
+
+_log = logging.getLogger(__name__)
+
+
+class Drafter:
+    """`source` is "lookup", "off", or a draft model's engine. None is lookup where the engine allows it."""
+
+    def __init__(self, engine: Engine, source: str | Engine | None = None) -> None:
+        if isinstance(source, str) and source not in (LOOKUP_DRAFTS, NO_DRAFTS):
+            raise bad_field("draft", source, f'must be "{LOOKUP_DRAFTS}", "{NO_DRAFTS}", or an engine')
+        obstacle = "" if engine.runtime.rewinds else "its cache cannot rewind, as a wrong draft needs"
+        if obstacle and source not in (None, NO_DRAFTS):
+            raise RequestError(f"this model cannot draft: {obstacle}", param="draft")
+        self.why_off = "drafts are turned off" if source == NO_DRAFTS else obstacle
+        self._most_rows = engine.chunk
+        self._model = None if source is None or isinstance(source, str) else DraftModel(source, engine)
+        self._replies = Replies()
+        self._costs: defaultdict[int, PassCosts] = defaultdict(PassCosts)  # By the number of slots that decode.
+        self._corpora: WeakKeyDictionary[Job, tuple[Corpus, Corpus]] = WeakKeyDictionary()  # Its choices share them.
+
+    def propose(self, choices: Sequence[Speculation]) -> None:
+        """Give a draft to each choice of a pass where that is likely to pay."""
+        if self.why_off or not choices:
+            return
+        try:
+            offers = [choice.offer(self._lookup(choice), self._model) for choice in choices]
+            lengths = [0] * len(offers)
+            if any(offer.chances for offer in offers):
+                rows = sum(len(choice.sequence.pending) for choice in choices)
+                lengths = draft_lengths(offers, rows, self._most_rows, self._costs[len(choices)])
+            for choice, length in zip(choices, lengths, strict=True):
+                choice.take(length)
+        except Exception:  # A request needs no draft, so none may fail for one.
+            _log.exception("Drafting failed")
+
+    def timed(self, slots: int, rows: int, seconds: float) -> None:
+        """A pass that only decoded took this long."""
+        self._costs[slots].record(rows, seconds)
+
+    def finish(self, speculation: Speculation, event: Finish) -> Finish:
+        """Remember the reply, and add its counts to its last event."""
+        plan = speculation.sequence.plan
+        tokens = speculation.sequence.tokens
+        if not self.why_off:
+            self._replies.to(plan.request.caller).extend(tokens)
+        # By the texts alone, so that usage does not depend on what was drafted.
+        appeared = LCSseq.similarity(plan.prediction, tokens) if plan.prediction else 0
+        drafts = Drafts(speculation.drafted, speculation.accepted, appeared, len(plan.prediction) - appeared)
+        return replace(event, drafts=drafts)
+
+    def _lookup(self, choice: Speculation) -> Lookup:
+        if choice.lookup is None:
+            job = choice.job
+            if job not in self._corpora:
+                self._corpora[job] = Corpus(job.plan.prompt), Corpus(job.plan.prediction)
+            prompt, prediction = self._corpora[job]
+            choice.lookup = Lookup(prompt, self._replies.to(job.plan.request.caller), prediction)
+        return choice.lookup

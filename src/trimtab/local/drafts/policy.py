@@ -1,0 +1,83 @@
+"""How many tokens to draft: as many as give the most tokens a second, by the measured cost of a pass."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from collections.abc import Sequence
+from statistics import median_low
+from typing import NamedTuple
+
+from trimtab.local.engines.protocol import ROW_GROUP
+
+_WORTH_IT = 1.04  # The least gain for which to draft, since both the costs and the chances are estimates.
+_MOST_DELAY = 2.5  # Times a plain pass. A choice waits for the drafts of the others.
+_KEPT = 5  # Timings of each size.
+# A size that goes unused is forgotten, and so gets another try: after this many passes, times the square of the number
+# of its timings. One timing may have been a hiccup.
+_PASSES_TRUSTED = 20
+_GUESSED_ROW_COST = 0.15  # Of a pass of one row. It is hopeful, so that a size that might pay gets measured.
+
+
+class Offer(NamedTuple):
+    """What one choice could draft."""
+
+    chances: Sequence[float]  # For each token, that it and all before it are right.
+    token_seconds: float = 0.0  # What drafting each costs.
+
+
+class PassCosts:
+    """Recent seconds for a pass that decodes in some number of slots, by its rows."""
+
+    def __init__(self) -> None:
+        self._timings: dict[int, deque[float]] = {}
+        self._trusted_until: dict[int, int] = {}
+        self._passes = 0
+
+    def record(self, rows: int, seconds: float) -> None:
+        self._passes += 1
+        timings = self._timings.setdefault(rows, deque(maxlen=_KEPT))
+        timings.append(seconds)
+        self._trusted_until[rows] = self._passes + _PASSES_TRUSTED * len(timings) ** 2
+        for stale in [size for size, until in self._trusted_until.items() if until < self._passes]:
+            del self._timings[stale], self._trusted_until[stale]
+
+    def seconds(self, rows: int) -> float:
+        """A size that has not been timed is scaled from the nearest that has."""
+        if rows in self._timings:
+            return median_low(self._timings[rows])
+        if not self._timings:
+            return _guessed_cost(rows)
+        nearest = min(self._timings, key=lambda size: abs(math.log(size / rows)))
+        return self.seconds(nearest) * _guessed_cost(rows) / _guessed_cost(nearest)
+
+
+def draft_lengths(offers: Sequence[Offer], rows: int, most_rows: int, costs: PassCosts) -> list[int]:
+    """How much of each offer to add to a pass that has `rows` already. The likeliest tokens go first."""
+    ranked = sorted([(-chance, index) for index, offer in enumerate(offers) for chance in offer.chances])
+    del ranked[max(most_rows - rows, 0) :]
+    plain_seconds = costs.seconds(rows)
+    tokens = float(len(offers))
+    drafting_seconds = 0.0
+    best_rate = _WORTH_IT * tokens / plain_seconds
+    best_count = 0
+    for count, (negated_chance, index) in enumerate(ranked, 1):
+        tokens -= negated_chance
+        drafting_seconds += offers[index].token_seconds
+        size = rows + count
+        if size > ROW_GROUP and size % ROW_GROUP:
+            if count < len(ranked):  # Trying only whole groups also leaves few sizes to measure.
+                continue
+            size += -size % ROW_GROUP  # Rows that are left over cost about as much as a whole group.
+        seconds = costs.seconds(size) + drafting_seconds
+        if len(offers) > 1 and seconds > _MOST_DELAY * plain_seconds:
+            break
+        if tokens / seconds > best_rate:
+            best_rate = tokens / seconds
+            best_count = count
+    chosen = [index for _, index in ranked[:best_count]]
+    return [chosen.count(index) for index in range(len(offers))]
+
+
+def _guessed_cost(rows: int) -> float:
+    return 1 + _GUESSED_ROW_COST * (rows - 1)

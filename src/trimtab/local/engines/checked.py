@@ -1,0 +1,136 @@
+"""The checks that every engine makes before native code, which would abort the process or read out of bounds."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from numbers import Integral
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trimtab.core.models import ModelInfo, Runtime
+from trimtab.errors import GenerationError, brief
+from trimtab.local.engines.protocol import Run
+from trimtab.text.tokenizer import Tokenizer
+
+
+class CheckedEngine(ABC):
+    """An `Engine` that knows what each slot holds. Its subclasses see only calls that make sense."""
+
+    name: str
+    runtime: Runtime
+
+    def __init__(self, tokenizer: Tokenizer, info: ModelInfo, slots: int, context: int, chunk: int) -> None:
+        self.tokenizer = tokenizer
+        self.info = info
+        self.slots = slots
+        self.context = context
+        self.chunk = chunk
+        self._held: list[list[int]] = [[] for _ in range(slots)]
+        self._closed = False
+
+    def passes(self, runs: Sequence[Run]) -> list[list[Run]]:
+        """Lone tokens go together, by slot. Longer runs join them, or each other, where the engine gains by it."""
+        groups = [[run] for run in runs if len(run.tokens) != 1]
+        if lone := sorted([run for run in runs if len(run.tokens) == 1]):
+            groups.append(lone)
+        passes = groups[:1]
+        for group in groups[1:]:
+            joined = passes[-1] + group
+            if self._fits(joined) and self._mixes(joined):
+                passes[-1] = joined
+            else:
+                passes.append(group)
+        return passes
+
+    def evaluate(self, runs: Sequence[Run]) -> Sequence[NDArray[np.float32]]:
+        self._check_runs(runs)
+        try:
+            rows = self._evaluate(runs)
+        except BaseException:
+            for run in runs:
+                self._forget(run.slot, run.start)
+            raise
+        for run in runs:
+            self._held[run.slot] += run.tokens
+        return rows
+
+    def truncate(self, slot: int, length: int) -> int:
+        self._check_slot(slot)
+        _check("the length", length, 0, self.context)
+        if length < len(self._held[slot]):
+            self._forget(slot, length)
+        return len(self._held[slot])
+
+    def copy(self, source: int, target: int) -> None:
+        self._check_slot(source)
+        self._check_slot(target)
+        if source != target:
+            self._forget(target, 0)
+            if self._held[source]:
+                try:
+                    self._copy(source, target)
+                except BaseException:
+                    self._forget(target, 0)
+                    raise
+                self._held[target] = self._held[source].copy()
+
+    def close(self) -> None:
+        if not self._closed:
+            self._closed = True
+            self._free()
+
+    def _mixes(self, runs: Sequence[Run]) -> bool:
+        """Whether one pass is best for these runs, of which some have several tokens."""
+        return False
+
+    @abstractmethod
+    def _evaluate(self, runs: Sequence[Run]) -> Sequence[NDArray[np.float32]]:
+        """They may be any runs that fit one pass."""
+
+    @abstractmethod
+    def _truncate(self, slot: int, length: int) -> int:
+        """Also called after a failure, when the slot may hold part of a call's tokens."""
+
+    @abstractmethod
+    def _copy(self, source: int, target: int) -> None:
+        """The target is empty, and the source is not."""
+
+    @abstractmethod
+    def _free(self) -> None: ...
+
+    def _forget(self, slot: int, length: int) -> None:
+        del self._held[slot][self._truncate(slot, length) :]
+
+    def _fits(self, runs: Sequence[Run]) -> bool:
+        """A pass has room for a token of each slot, and one chunk more."""
+        return sum(len(run.tokens) - 1 for run in runs) <= self.chunk
+
+    def _check_slot(self, slot: int) -> None:
+        if self._closed:
+            raise GenerationError("the model is closed")
+        _check("the slot", slot, 0, self.slots - 1)
+
+    def _check_runs(self, runs: Sequence[Run]) -> None:
+        last = len(self.tokenizer) - 1
+        for slot, start, tokens, outputs in runs:
+            self._check_slot(slot)
+            if start != len(self._held[slot]):
+                raise GenerationError(f"slot {slot} holds {len(self._held[slot])} tokens, not {brief(start)}")
+            if start + len(tokens) > self.context:
+                raise GenerationError(f"slot {slot} is full: its context is {self.context} tokens")
+            _check("the number of tokens", len(tokens), 1, self.chunk)
+            _check("the number of outputs", outputs, 1, len(tokens))
+            for token in tokens:
+                _check("a token id", token, 0, last)
+        if not runs or len({run.slot for run in runs}) < len(runs):
+            raise GenerationError(f"a pass needs one or more different slots, not {[run.slot for run in runs]}")
+        if not self._fits(runs):
+            raise GenerationError(f"{sum(len(run.tokens) for run in runs)} tokens are too many for one pass")
+
+
+def _check(what: str, value: int, least: int, most: int) -> None:
+    is_integer = type(value) is int or isinstance(value, Integral)  # The first test is far quicker.
+    if not (is_integer and least <= value <= most):
+        raise GenerationError(f"{what} must be an integer from {least} to {most}, not {brief(value)}")

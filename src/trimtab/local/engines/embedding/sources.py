@@ -1,0 +1,49 @@
+"""From what a user calls an embedding model to a sentence-transformers checkpoint on disk."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from trimtab.errors import ModelError
+from trimtab.local.engines import checkpoint, hub
+from trimtab.local.engines.embedding.recipe import MODULES, SETTINGS, module_files, read_recipe
+
+
+def has_recipe(model: str) -> bool:
+    """Whether a folder or a Hub id is a sentence-transformers checkpoint. The Hub is asked only about a new one."""
+    folder = Path(model).expanduser()
+    if folder.is_dir():
+        return (folder / MODULES).is_file()
+    if hub.names_gguf(model):
+        return False
+    cached = hub.cached_snapshot(model)
+    if cached is None:
+        return MODULES in hub.list_files(model)
+    return MODULES in (hub.files_at_commit(cached) or hub.files_in(cached))
+
+
+def checkpoint_folder(model: str) -> Path:
+    """The checkpoint on disk. A whole one in the cache is used without asking the Hub."""
+    folder = Path(model).expanduser()
+    if folder.is_dir():
+        return folder
+    if hub.names_gguf(model):
+        raise ModelError(f"{model} is for the llamacpp engine. transformers takes a Hub id or a checkpoint's folder.")
+    if cached := hub.cached_snapshot(model, _is_whole):
+        return cached
+    names = hub.list_files(model)
+
+    def check(folder: Path) -> None:
+        hub.download(model, [name for name in module_files(folder) if name in names])
+        read_recipe(folder)
+
+    return checkpoint.fetch(model, names, check)
+
+
+def _is_whole(snapshot: Path) -> bool:
+    """Another program may have fetched only the network, and a missing setting would pass for one that is unset."""
+    if not (checkpoint.is_whole(snapshot) and (snapshot / MODULES).is_file()):
+        return False
+    wanted = module_files(snapshot)
+    listed = hub.files_at_commit(snapshot) or wanted[:1]  # Every checkpoint has its pooling's settings.
+    return all((snapshot / name).is_file() for name in (*SETTINGS, *wanted) if name in listed)

@@ -1,0 +1,67 @@
+"""Whether a checkpoint is a plain Llama, which is all that the import takes."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from trimtab.errors import ModelError, UnsupportedModelError, brief
+from trimtab.local.engines.checkpoint import read_json, weight_files
+
+_SIZES = (
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "max_position_embeddings",
+)
+_OPTIONAL_SIZES = ("num_key_value_heads", "head_dim")  # They follow from the others where they are not given.
+_PLAIN_SETTINGS = {
+    "hidden_act": "silu",
+    "attention_bias": False,
+    "mlp_bias": False,
+    "rope_interleaved": False,
+    "partial_rotary_factor": 1,
+    "quantization_config": None,
+}
+
+
+def unsupported(reason: str) -> UnsupportedModelError:
+    return UnsupportedModelError(
+        f"only plain Llama checkpoints can be imported for llama.cpp, and {reason}. Use a GGUF build of the model "
+        "(owner/name-GGUF:Q4_K_M), convert it with llama.cpp's convert_hf_to_gguf.py, or use --engine transformers."
+    )
+
+
+def rope_of(config: Mapping[str, Any]) -> dict[str, Any]:
+    """transformers 5 moved `rope_theta` and `rope_scaling` into `rope_parameters`."""
+    base = {"rope_theta": config.get("rope_theta", 10000.0)}
+    return base | (config.get("rope_scaling") or {}) | (config.get("rope_parameters") or {})
+
+
+def check_importable(folder: Path, names: Collection[str]) -> None:
+    """`names` are the checkpoint's files, of which `folder` need only have the settings so far."""
+    _check_config(read_json(folder / "config.json"))
+    for name in (*weight_files(folder), "tokenizer.json"):
+        if name not in names:
+            raise unsupported(f"this one has no {name}")
+
+
+def _check_config(config: Mapping[str, Any]) -> None:
+    if config.get("architectures") != ["LlamaForCausalLM"]:
+        raise unsupported(f"this is {', '.join(config.get('architectures') or ['of no stated architecture'])}")
+    rope = rope_of(config)
+    rope_type = rope.get("rope_type", rope.get("type", "default"))
+    if rope_type != "default":
+        raise unsupported(f"this one has {rope_type} rope scaling")
+    for key, expected in _PLAIN_SETTINGS.items():
+        if config.get(key, expected) != expected:
+            raise unsupported(f"this one sets {key}")
+    for key in (*_SIZES, *_OPTIONAL_SIZES):
+        value = config.get(key)
+        if value is None and key in _OPTIONAL_SIZES:
+            continue
+        if type(value) is not int or not 0 < value < 2**31:
+            raise ModelError(f"config.json must give {key} as a positive integer, not {brief(value)}")

@@ -1,0 +1,133 @@
+"""A llama.cpp context: a KV cache for each of some sequences. Its caller has checked every id and position."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import weakref
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trimtab.errors import GenerationError, ModelError
+from trimtab.local.engines.cache_checkpoints import Checkpoint
+from trimtab.local.engines.llamacpp.weights import Weights, forget_errors, last_error, llama
+from trimtab.local.engines.protocol import Run
+
+_CELL_PADDING = 256  # llama.cpp sizes and reads its caches in multiples of this.
+_NO_ROOM = 1
+_PARTIAL = llama.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
+
+
+class Context:
+    def __init__(self, weights: Weights, sequences: int, length: int, batch: int, threads: int) -> None:
+        params = llama.llama_context_default_params()
+        params.n_ctx = math.ceil(length / _CELL_PADDING) * _CELL_PADDING * sequences
+        params.n_seq_max = sequences
+        params.n_batch = params.n_ubatch = batch  # One micro-batch for each call: it never splits off a lone token.
+        params.n_threads = params.n_threads_batch = threads
+        params.kv_unified = True
+        params.swa_full = False  # A sliding-window layer keeps little more than its window, as in llama-server.
+        params.offload_kqv = params.op_offload = weights.on_gpu
+        forget_errors()
+        self._handle = llama.llama_init_from_model(weights.handle, params)
+        if not self._handle:
+            raise ModelError(
+                f"llama.cpp cannot hold {sequences} slots of {length} tokens: {last_error()}. "
+                "Try fewer slots or a smaller context."
+            )
+        self._memory = llama.llama_get_memory(self._handle)
+        self._batch = llama.llama_batch_init(batch, 0, 1)
+        self._free = weakref.finalize(self, _free, self._handle, self._batch, weights)  # Closed, or merely dropped.
+        self._free.atexit = False  # It may still be running on another thread.
+        for index in range(batch):
+            self._batch.n_seq_id[index] = 1
+        self._columns = self._batch.token, self._batch.pos, self._batch.seq_id[:batch], self._batch.logits
+        self._weights = weights
+        self._vocab_size = weights.vocab_size
+        self._window = llama.llama_model_n_swa(weights.handle)
+        self.sequences = sequences
+        self.rewinds = not (
+            llama.llama_model_is_recurrent(weights.handle) or llama.llama_model_is_hybrid(weights.handle)
+        )
+        self.needs_checkpoints = bool(self._window) or not self.rewinds
+
+    def evaluate(self, runs: Sequence[Run]) -> Sequence[NDArray[np.float32]]:
+        """One batch, in which a run's slot is its sequence. Returns each run's logits, valid until the next call."""
+        batch = self._batch
+        tokens, positions, sequences, wanted = self._columns
+        index = 0
+        for sequence, start, given, outputs in runs:
+            first_wanted = start + len(given) - outputs
+            for position, token in enumerate(given, start):
+                tokens[index] = token
+                positions[index] = position
+                sequences[index][0] = sequence
+                wanted[index] = position >= first_wanted
+                index += 1
+        batch.n_tokens = index
+        forget_errors()
+        with self._weights.unchanged():
+            status = llama.llama_decode(self._handle, batch)
+        if status:
+            cause = "the KV cache is full" if status == _NO_ROOM else last_error()
+            raise GenerationError(f"llama.cpp could not evaluate the tokens: {cause}")
+        address = ctypes.addressof(llama.llama_get_logits(self._handle).contents)
+        return _matrices(address, tuple([run.outputs for run in runs]), self._vocab_size)
+
+    def truncate(self, sequence: int, length: int, checkpoint: Checkpoint | None = None) -> int:
+        """Returns how many tokens remain: `length` if it can, else the checkpoint's, else none."""
+        if length and self._cut(sequence, length):
+            return length
+        if checkpoint and self._load(sequence, checkpoint.state) and self._cut(sequence, checkpoint.length):
+            return checkpoint.length
+        llama.llama_memory_seq_rm(self._memory, sequence, -1, -1)
+        return 0
+
+    def copy(self, source: int, target: int) -> None:
+        llama.llama_memory_seq_cp(self._memory, source, target, -1, -1)
+        # llama.cpp never reuses a cell that two sequences share, and a window's cache has none to spare.
+        if self._window and not self._load(target, self.save(source)):
+            raise GenerationError(f"llama.cpp could not write a slot: {last_error()}")
+
+    def save(self, sequence: int) -> NDArray[np.uint8]:
+        """Only what cannot be cut back."""
+        state = np.empty(llama.llama_state_seq_get_size_ext(self._handle, sequence, _PARTIAL), np.uint8)
+        if not llama.llama_state_seq_get_data_ext(self._handle, _pointer(state), len(state), sequence, _PARTIAL):
+            raise GenerationError(f"llama.cpp could not read a slot: {last_error()}")
+        return state
+
+    def _load(self, sequence: int, state: NDArray[np.uint8]) -> bool:
+        return bool(llama.llama_state_seq_set_data_ext(self._handle, _pointer(state), len(state), sequence, _PARTIAL))
+
+    def _cut(self, sequence: int, length: int) -> bool:
+        if not llama.llama_memory_seq_rm(self._memory, sequence, length, -1):
+            return False
+        if not (self._window and self.rewinds):
+            return True
+        # Cells that had slid from the window may have been used again.
+        first = llama.llama_memory_seq_pos_min(self._memory, sequence)
+        return bool(0 <= first <= max(0, length + 1 - self._window))
+
+    def close(self) -> None:
+        self._free()
+
+
+def _free(handle: object, batch: object, weights: Weights) -> None:
+    """Takes the weights only to keep them alive, since they must outlast their context."""
+    llama.llama_batch_free(batch)
+    llama.llama_free(handle)
+
+
+@lru_cache(maxsize=64)
+def _matrices(address: int, heights: tuple[int, ...], columns: int) -> list[NDArray[np.float32]]:
+    """Cached, like the batch's columns: a forward pass empties the CPU's caches, which makes Python slow."""
+    values: Any = (ctypes.c_float * (sum(heights) * columns)).from_address(address)
+    return np.split(np.frombuffer(values, np.float32).reshape(-1, columns), np.cumsum(heights[:-1], dtype=int))
+
+
+def _pointer(state: NDArray[np.uint8]) -> object:
+    return state.ctypes.data_as(ctypes.POINTER(ctypes.c_uint8))

@@ -1,0 +1,114 @@
+"""The llama.cpp engine, with one KV cache for all slots and flash attention: llama.cpp's own defaults."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trimtab.core.models import Runtime
+from trimtab.local.engines.cache_checkpoints import Checkpoint, Checkpoints
+from trimtab.local.engines.checked import CheckedEngine
+from trimtab.local.engines.isolation import with_isolation_tried
+from trimtab.local.engines.llamacpp import invariance, library
+from trimtab.local.engines.llamacpp.context import Context
+from trimtab.local.engines.llamacpp.weights import Weights
+from trimtab.local.engines.protocol import EngineOptions, Run
+from trimtab.local.engines.threads import on_a_passing_thread
+
+# Small enough that a newcomer does not wait long for a pass.
+_CPU_CHUNK = 128
+_GPU_CHUNK = 512
+# ggml's own attention scores each token of a mixed pass against the keys of every slot in it. On a model of 135M
+# parameters, this many scores take as long as one pass over the weights.
+_SCORES_WORTH_A_PASS = 2**16
+_TILED_FROM = 64  # Tokens in a pass, from which its attention works in tiles,
+_TILED_SCORE_COST = 12  # where a score against another slot's key costs this many times as much.
+
+
+class LlamaCppEngine(CheckedEngine):
+    """`meanwhile` is called while the cache is cleared."""
+
+    name = "llamacpp"
+
+    def __init__(
+        self, files: Sequence[Path], options: EngineOptions, meanwhile: Callable[[], object], *, repack: bool
+    ) -> None:
+        with ExitStack() as stack:
+            weights = stack.enter_context(closing(Weights(files, options.device, repack=repack)))
+            weights.check_causal()
+            context = options.context_for(weights.trained_context)
+            chunk = _GPU_CHUNK if weights.on_gpu else _CPU_CHUNK
+
+            def open_context() -> Context:
+                sizes = options.slots, context, chunk + options.slots, options.thread_count()
+                return stack.enter_context(closing(Context(weights, *sizes)))
+
+            with ThreadPoolExecutor(1) as pool:
+                opening = pool.submit(open_context)  # Mostly the clearing of its caches, which needs no GIL.
+                super().__init__(weights.tokenizer, weights.info, options.slots, context, chunk)
+                meanwhile()
+            self._native = opening.result()
+            self._checkpoints = Checkpoints(options.slots)
+            self.has_edited_kernels = library.is_edited() and not weights.on_gpu
+            device = options.device.replace("auto", "gpu") if weights.on_gpu else "cpu"
+            self.runtime = Runtime(
+                self.name,
+                library.build(),
+                device,
+                self.info.quantization,
+                rewinds=self._native.rewinds,
+                checkpoints=self._native.needs_checkpoints,
+            )
+            if options.repeatable:
+                self.runtime = on_a_passing_thread(self._probe)
+            self._resources = stack.pop_all()
+
+    def checkpoint(self, slot: int) -> None:
+        self._check_slot(slot)
+        length = len(self._held[slot])
+        if self._native.needs_checkpoints and length > self.checkpoint_within(slot, length):
+            self._checkpoints.add(slot, Checkpoint(length, self._native.save(slot)))
+
+    def checkpoint_within(self, slot: int, length: int) -> int:
+        return self._checkpoints.longest_within(slot, length)
+
+    def _probe(self) -> Runtime:
+        if self.has_edited_kernels and invariance.ignores_grouping(self._native, len(self.tokenizer)):
+            return replace(self.runtime, repeatability="batch-invariant")
+        needs_edits = self.runtime.device == "cpu" and not self.has_edited_kernels
+        remedy = "run `trimtab build-engine`" if needs_edits else "use one slot"
+        return with_isolation_tried(self, self.chunk, remedy)  # A whole chunk, to reach the kernels that work in tiles.
+
+    def _mixes(self, runs: Sequence[Run]) -> bool:
+        if self.has_edited_kernels:  # Their attention skips the other slots' keys.
+            return True
+        tokens = sum(len(run.tokens) for run in runs)
+        keys = sum(run.start + len(run.tokens) for run in runs)
+        cost = tokens * keys
+        if tokens >= _TILED_FROM:
+            cost *= _TILED_SCORE_COST
+        longer_runs = [run for run in runs if len(run.tokens) > 1]
+        saved_passes = min(len(longer_runs), len(runs) - 1)
+        return cost <= saved_passes * _SCORES_WORTH_A_PASS
+
+    def _evaluate(self, runs: Sequence[Run]) -> Sequence[NDArray[np.float32]]:
+        return self._native.evaluate(runs)
+
+    def _truncate(self, slot: int, length: int) -> int:
+        self._checkpoints.drop_after(slot, length)
+        kept = self._native.truncate(slot, length, self._checkpoints.latest(slot))
+        self._checkpoints.drop_after(slot, kept)
+        return kept
+
+    def _copy(self, source: int, target: int) -> None:
+        self._native.copy(source, target)
+        self._checkpoints.copy(source, target)
+
+    def _free(self) -> None:
+        self._resources.close()

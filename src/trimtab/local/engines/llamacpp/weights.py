@@ -1,0 +1,221 @@
+"""A GGUF file that llama.cpp has loaded: its metadata and its tokenizer."""
+
+from __future__ import annotations
+
+import ctypes
+import json
+import logging
+import os
+import re
+import weakref
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any
+
+import llama_cpp
+
+from trimtab.core.models import ModelInfo
+from trimtab.errors import EmbeddingModelError, ModelError, UnavailableError, UnsupportedModelError, WeightsChangedError
+from trimtab.local.engines.llamacpp.mapping import ModelFiles
+from trimtab.local.engines.llamacpp.sampling_keys import sampling_fields
+from trimtab.text.tokenizer import Tokenizer
+
+llama: Any = llama_cpp  # Its annotations describe Python values, where ctypes takes and gives pointers.
+GENERATION_CONFIG_KEY = "trimtab.generation_config"  # An import's generation_config.json.
+_ERROR_LEVEL = 4
+_FOLDERS = re.compile(r"(?<![\w.])(?:[A-Za-z]:)?[/\\](?:[^\s/\\]+[/\\])+")
+_log = logging.getLogger(__name__)
+_errors: deque[str] = deque(maxlen=8)
+
+
+@llama.llama_log_callback  # type: ignore[untyped-decorator]
+def _on_log(level: int, text: bytes, _: object) -> None:
+    line = text.decode(errors="replace").strip()
+    if level == _ERROR_LEVEL:
+        _errors.append(line)
+    _log.debug(line)
+
+
+@cache
+def _start() -> None:
+    llama.llama_log_set(_on_log, None)
+    llama.llama_backend_init()
+
+
+def last_error() -> str:
+    """llama.cpp returns only a code or a null; the cause is the first error that it logged since the last call."""
+    cause = _errors[0].split(": ", 1)[-1] if _errors else "it gave no reason"
+    forget_errors()
+    return _FOLDERS.sub("", cause)  # It may go into a reply.
+
+
+def forget_errors() -> None:
+    _errors.clear()
+
+
+def wants_gpu(device: str) -> bool:
+    _start()
+    has_gpu = bool(llama.llama_supports_gpu_offload())
+    if device not in ("auto", "cpu") and not has_gpu:
+        raise UnsupportedModelError(
+            f"this build of llama.cpp finds no GPU for device={device!r}. Install llama-cpp-python again with "
+            "its backend, such as CMAKE_ARGS=-DGGML_CUDA=on, or use --engine transformers."
+        )
+    return has_gpu and device != "cpu"
+
+
+class _Owner:
+    """Frees a model when the last reference to it goes."""
+
+    def __init__(self, handle: object) -> None:
+        free = weakref.finalize(self, llama.llama_model_free, handle)
+        free.atexit = False  # A context may still be running on another thread.
+
+
+class Weights:
+    """Freed by `close`, after which the tokenizer can no longer encode."""
+
+    def __init__(self, files: Sequence[Path], device: str = "cpu", *, repack: bool = True, vocab_only: bool = False):
+        self.on_gpu = wants_gpu(device)
+        self._name = files[0].name
+        self._files = tuple(files)
+        params = llama.llama_model_default_params()
+        params.vocab_only = vocab_only
+        params.use_extra_bufts = repack
+        params.n_gpu_layers = -1 if self.on_gpu else 0
+        if index := device.partition(":")[2]:
+            params.split_mode = llama.LLAMA_SPLIT_MODE_NONE
+            params.main_gpu = int(index)
+        paths = (ctypes.c_char_p * len(files))(*map(os.fsencode, files))
+        try:
+            watched = ModelFiles(files)
+            if not watched.mapped:
+                params.load_mode = llama.LLAMA_LOAD_MODE_NONE
+            with watched.unchanged():
+                forget_errors()
+                self.handle = llama.llama_model_load_from_splits(paths, len(files), params)
+                self._owner = _Owner(self.handle) if self.handle else None
+        except OSError as error:
+            raise ModelError(f"cannot read {error.filename or files[0]}: {error.strerror}") from None
+        except WeightsChangedError as error:
+            raise ModelError(str(error)) from None
+        if not self.handle:
+            cause = last_error()
+            advice = "It needs a newer llama.cpp" if "unknown" in cause else "If it is damaged, delete it and try again"
+            raise ModelError(f"llama.cpp cannot load {files[0].resolve()}: {cause}. {advice}.")
+        self._mapped_files = watched if watched.mapped else None
+        self._vocab = llama.llama_model_get_vocab(self.handle)
+
+    def close(self) -> None:
+        self._owner = None
+        self._mapped_files = None
+
+    def unchanged(self) -> AbstractContextManager[None]:
+        """Every forward pass belongs inside it."""
+        return self._mapped_files.unchanged() if self._mapped_files else nullcontext()
+
+    def check_causal(self) -> None:
+        """llama.cpp also loads embedding, translation and diffusion models, and would abort on decoding them."""
+        if self.pools:
+            raise EmbeddingModelError(self._name)
+        causal = self.metadata(f"{self.metadata('general.architecture')}.attention.causal") != "false"
+        if not causal or llama.llama_model_has_encoder(self.handle) or llama.llama_model_is_diffusion(self.handle):
+            raise ModelError(f"{self._name} is not a causal language model")
+
+    @property
+    def pools(self) -> bool:
+        """Whether the file says how its tokens' vectors become one."""
+        kinds = (llama.LLAMA_POOLING_TYPE_MEAN, llama.LLAMA_POOLING_TYPE_CLS, llama.LLAMA_POOLING_TYPE_LAST)
+        return self.metadata(f"{self.metadata('general.architecture')}.pooling_type") in set(map(str, kinds))
+
+    @property
+    def trained_context(self) -> int | None:
+        return int(llama.llama_model_n_ctx_train(self.handle)) or None
+
+    @property
+    def vocab_size(self) -> int:
+        return int(llama.llama_vocab_n_tokens(self._vocab))
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        vocab = self._vocab
+        count = self.vocab_size
+        control = llama.LLAMA_TOKEN_ATTR_CONTROL | llama.LLAMA_TOKEN_ATTR_UNKNOWN
+        special = [token for token in range(count) if llama.llama_vocab_get_attr(vocab, token) & control]
+        # llama.cpp guesses further end tokens from their names. An import knows the real ones.
+        named = self.info.generation_config.get("eos_token_id")
+        if named is None:
+            named = [token for token in range(count) if llama.llama_vocab_is_eog(vocab, token)]
+        ends = [llama.llama_vocab_eos(vocab), *([named] if isinstance(named, int) else named)]
+        bos = llama.llama_vocab_bos(vocab)
+        return Tokenizer(
+            self._pieces(count),
+            self.encode,
+            end_tokens=[token for token in dict.fromkeys(ends) if 0 <= token < count],
+            special=special,
+            bos=bos if bos >= 0 and llama.llama_vocab_get_add_bos(vocab) else None,
+        )
+
+    @cached_property
+    def info(self) -> ModelInfo:
+        ids = {"bos_token": llama.llama_vocab_bos(self._vocab), "eos_token": llama.llama_vocab_eos(self._vocab)}
+        description = _read_text(lambda *into: llama.llama_model_desc(self.handle, *into)) or ""
+        return ModelInfo(
+            architecture=self.metadata("general.architecture") or "",
+            title=self.metadata("general.name") or "",
+            quantization=description.split(" ", 2)[-1],
+            parameters=llama.llama_model_n_params(self.handle),
+            chat_template=self.metadata("tokenizer.chat_template"),
+            tool_template=self.metadata("tokenizer.chat_template.tool_use"),
+            template_tokens={
+                name: llama.llama_vocab_get_text(self._vocab, token).decode(errors="replace")
+                for name, token in ids.items()
+                if token >= 0
+            },
+            generation_config=json.loads(self.metadata(GENERATION_CONFIG_KEY) or "{}"),
+            sampling=sampling_fields(self.metadata, self._suppressed_tokens()),
+            files=self._files,
+        )
+
+    def metadata(self, key: str) -> str | None:
+        return _read_text(lambda *into: llama.llama_model_meta_val_str(self.handle, key.encode(), *into))
+
+    def _suppressed_tokens(self) -> list[int]:
+        count = ctypes.c_int32()
+        tokens = llama.llama_vocab_get_suppress_tokens(self._vocab, ctypes.byref(count))
+        return list(tokens[: count.value]) if count.value else []
+
+    def _pieces(self, count: int) -> list[bytes]:
+        pieces = []
+        buffer = ctypes.create_string_buffer(128)
+        for token in range(count):
+            while (size := llama.llama_token_to_piece(self._vocab, token, buffer, len(buffer), 0, True)) < 0:
+                buffer = ctypes.create_string_buffer(-size)
+            pieces.append(buffer.raw[:size])
+        return pieces
+
+    def encode(self, text: str, parse_special: bool) -> list[int]:
+        owner = self._owner  # Held until this returns, should another thread close the model meanwhile.
+        if owner is None:
+            raise UnavailableError("the model is closed")
+        data = text.encode()
+        size = len(data) + 8
+        while True:
+            tokens = (ctypes.c_int32 * size)()
+            count = llama.llama_tokenize(self._vocab, data, len(data), tokens, size, False, parse_special)
+            if count >= 0:
+                return tokens[:count]
+            size = -count
+
+
+def _read_text(read: Callable[[Any, int], int]) -> str | None:
+    """Call a function that works like snprintf."""
+    size = read(ctypes.create_string_buffer(1), 1)
+    if size < 0:
+        return None
+    buffer = ctypes.create_string_buffer(size + 1)
+    read(buffer, len(buffer))
+    return buffer.value.decode(errors="replace")

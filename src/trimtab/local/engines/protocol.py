@@ -1,0 +1,118 @@
+"""What Trimtab needs from an engine: tokens in, logits out."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+from trimtab.core.models import ModelInfo, Runtime
+from trimtab.errors import RequestError
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+    from trimtab.text.tokenizer import Tokenizer
+
+ENGINES = ("auto", "llamacpp", "transformers")
+LOOKUP_DRAFTS = "lookup"
+NO_DRAFTS = "off"
+ROW_GROUP = 4  # Kernels multiply so many tokens at once, so a pass is cheapest at a multiple of it.
+DEFAULT_CONTEXT = 8192  # Or the model's own, if that is less.
+
+
+@dataclass(frozen=True)
+class EngineOptions:
+    """`context` is for each slot. `repeatable` asks for logits that do not depend on batching or caching."""
+
+    engine: str = "auto"
+    slots: int = 4
+    context: int | None = None
+    threads: int | None = None
+    repeatable: bool = True
+    device: str = "auto"  # "auto" takes a GPU if the engine has one; "cpu" never does; "cuda:1" insists on that one.
+    dtype: str = "auto"  # The weights' type: "auto", "float32", "float16" or "bfloat16".
+    trust_remote_code: bool = False
+
+    def __post_init__(self) -> None:
+        for name, least, most in (("slots", 1, 256), ("context", 8, 2**24), ("threads", 1, 512)):
+            value = getattr(self, name)
+            if (value is not None or name == "slots") and (type(value) is not int or not least <= value <= most):
+                raise RequestError(f"{name}={value!r}: must be an integer from {least} to {most}", param=name)
+        for name, words in (("engine", ENGINES), ("dtype", ("auto", "float32", "float16", "bfloat16"))):
+            if getattr(self, name) not in words:
+                raise RequestError(f"{name}={getattr(self, name)!r}: must be one of {', '.join(words)}", param=name)
+        if not isinstance(self.device, str) or not re.fullmatch(r"auto|cpu|(cuda|mps|xpu)(:[0-9]{1,3})?", self.device):
+            rule = "must be auto, cpu, cuda, mps or xpu, or one of those GPUs by number, such as cuda:1"
+            raise RequestError(f"device={self.device!r}: {rule}", param="device")
+        for name in ("repeatable", "trust_remote_code"):  # The string "false" must not turn one on.
+            if type(getattr(self, name)) is not bool:
+                raise RequestError(f"{name}={getattr(self, name)!r}: must be True or False", param=name)
+
+    def context_for(self, trained: int | None) -> int:
+        if trained is None:
+            return self.context or DEFAULT_CONTEXT
+        if self.context is not None and self.context > trained:
+            raise RequestError(f"context={self.context}: the model was trained on {trained} tokens", param="context")
+        return self.context or min(trained, DEFAULT_CONTEXT)
+
+    def thread_count(self) -> int:
+        """By default one for each physical core that this process may use; siblings only slow a matmul."""
+        if self.threads:
+            return self.threads
+        try:
+            topology = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+            return len({Path(topology.format(cpu)).read_text() for cpu in os.sched_getaffinity(0)})
+        except (AttributeError, OSError):
+            return max(1, (os.cpu_count() or 2) // 2)
+
+
+class Run(NamedTuple):
+    """Tokens to append to a slot that holds `start`. The logits after the last `outputs` of them are wanted."""
+
+    slot: int
+    start: int
+    tokens: Sequence[int]
+    outputs: int = 1
+
+
+class Engine(Protocol):
+    """A KV cache for each of `slots` sequences, used from one thread at a time.
+
+    Logits are float32 with one column for each of the tokenizer's tokens, and valid until the next call.
+    After a call that fails, the caller truncates the slots that it named. Only a `GenerationError` is fit for a reply.
+    """
+
+    name: str
+    tokenizer: Tokenizer
+    info: ModelInfo
+    slots: int
+    context: int
+    chunk: int  # The most tokens in one run.
+    runtime: Runtime
+
+    def passes(self, runs: Sequence[Run]) -> list[list[Run]]:
+        """Group runs of different slots into calls of `evaluate`. Runs of several tokens come first, in their order."""
+
+    def evaluate(self, runs: Sequence[Run]) -> Sequence[NDArray[np.float32]]:
+        """Take one run, or any part of one of the `passes`. Returns `outputs` rows of logits for each run."""
+
+    def truncate(self, slot: int, length: int) -> int:
+        """Forget all after `length` tokens. Returns how many remain, which are fewer if it cannot cut just there."""
+
+    def copy(self, source: int, target: int) -> None:
+        """Make one slot hold what another does."""
+
+    def close(self) -> None: ...
+
+
+class CheckpointingEngine(Engine, Protocol):
+    def checkpoint(self, slot: int) -> None:
+        """Save what `truncate` would need to come back to the slot's present length. Older ones may give way."""
+
+    def checkpoint_within(self, slot: int, length: int) -> int:
+        """The length at the slot's last checkpoint that is not past this one, or 0."""

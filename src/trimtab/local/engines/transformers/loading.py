@@ -1,0 +1,140 @@
+"""Loading a checkpoint with transformers, with its failures put in words that help."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from trimtab.core.models import ModelInfo
+from trimtab.errors import EmbeddingModelError, ModelError, RequestError, TrimtabError
+from trimtab.local.engines import checkpoint, hub
+from trimtab.local.engines.protocol import EngineOptions
+from trimtab.text.tokenizer import Tokenizer
+
+_CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "seq_length")
+_MASKED = ("ForMaskedLM", "ForSequenceClassification", "ForTokenClassification", "ForQuestionAnswering")
+
+
+def folder_for(model: str, options: EngineOptions) -> Path:
+    """The checkpoint on disk. A whole one in the cache is used without asking the Hub."""
+    check = partial(_check_config, trusted=options.trust_remote_code)
+    folder: Path | None = Path(model).expanduser()
+    if folder is None or not folder.is_dir():
+        if hub.names_gguf(model):
+            raise ModelError(
+                f"{model} is for the llamacpp engine. transformers takes a Hub id or a checkpoint's folder."
+            )
+        folder = hub.cached_snapshot(model, checkpoint.is_whole)
+        if folder is None:
+            return checkpoint.fetch(model, hub.list_files(model), check)
+    check(folder)
+    return folder
+
+
+def device_for(name: str) -> torch.device:
+    found = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+    if name == "auto":
+        return found or torch.device("cpu")
+    kind, _, index = name.partition(":")
+    if name != "cpu" and (found is None or kind != found.type or int(index or 0) >= torch.accelerator.device_count()):
+        has = f"{torch.accelerator.device_count()} of type {found.type}" if found else "no GPU"
+        raise RequestError(f"device={name!r}: PyTorch finds {has} here", param="device")
+    return torch.device(name)
+
+
+def load_network(folder: Path, device: torch.device, options: EngineOptions) -> Any:
+    """On a CPU the default is float32: half precision is slow on many, and its logits move with the batch."""
+    dtype = "float32" if options.dtype == "auto" and device.type == "cpu" else options.dtype
+    auto: Any = transformers.AutoModelForCausalLM
+    with explained(folder):
+        network, report = auto.from_pretrained(
+            folder, dtype=dtype, trust_remote_code=options.trust_remote_code, output_loading_info=True
+        )
+        if missing := sorted(report["missing_keys"]):  # transformers would fill them with random numbers.
+            if (folder / "modules.json").is_file():
+                raise EmbeddingModelError(folder)
+            raise ModelError(f"{folder} lacks {len(missing)} of its model's tensors, such as {missing[0]}")
+        return detach_from_files(network.to(device).eval())
+
+
+def detach_from_files(network: Any) -> Any:
+    """A tensor that needed no conversion is a view of its mapped file, and would change if that were overwritten."""
+    for tensor in (*network.parameters(), *network.buffers()):
+        if not tensor.untyped_storage().resizable():  # PyTorch does not own the memory.
+            tensor.data = tensor.data.clone()
+    return network
+
+
+def load_text_side(folder: Path, network: Any, options: EngineOptions) -> tuple[Tokenizer, ModelInfo]:
+    with explained(folder):
+        source: Any = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=options.trust_remote_code)
+        # Without its files, transformers makes a tokenizer of the special tokens alone.
+        if not hasattr(source, "backend_tokenizer") or len(source) <= len(source.all_special_ids) + 1:
+            raise ModelError(f"{folder} has no tokenizer.json, nor files from which transformers can make one")
+        tokenizer = tokenizer_of(network, source)
+    template = source.chat_template
+    return tokenizer, ModelInfo(
+        architecture=network.config.model_type,
+        quantization=str(network.dtype).removeprefix("torch."),
+        parameters=network.num_parameters(),
+        chat_template=template.get("default") if isinstance(template, dict) else template,
+        tool_template=template.get("tool_use") if isinstance(template, dict) else None,
+        template_tokens={name: text for name, text in source.special_tokens_map.items() if isinstance(text, str)},
+        generation_config=checkpoint.read_json(folder / "generation_config.json", optional=True),
+        files=checkpoint.weight_paths(folder),
+    )
+
+
+def tokenizer_of(network: Any, source: Any) -> Tokenizer:
+    """A tokenizer of transformers, as wide as the network's logits and with the end tokens that either names."""
+    named = network.generation_config.eos_token_id
+    width = network.config.get_text_config(decoder=True).vocab_size
+    ends = dict.fromkeys([source.eos_token_id, *(named if isinstance(named, list) else [named])])
+    real = [token for token in ends if token is not None and 0 <= token < width]
+    return Tokenizer.from_huggingface(source, vocab_size=width, end_tokens=real)
+
+
+def trained_context(network: Any) -> int | None:
+    """None for a model without positions, such as a recurrent one."""
+    config = network.config.get_text_config(decoder=True)
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":  # Past this, the frequencies change under what is already cached.
+        return int(rope["original_max_position_embeddings"])
+    return next((length for key in _CONTEXT_KEYS if (length := getattr(config, key, None) or 0) > 0), None)
+
+
+def _check_config(folder: Path, *, trusted: bool) -> None:
+    config = checkpoint.read_json(folder / "config.json")
+    kind = config.get("model_type")
+    classes = config.get("architectures") or []
+    known = kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    if not known and "AutoModelForCausalLM" in config.get("auto_map", {}):
+        if not trusted:
+            raise ModelError(
+                f"this {kind} model runs Python code of its own. Read that code, in {folder}, and if you trust it, "
+                "pass --trust-remote-code (trust_remote_code=True)."
+            )
+    elif not known or config.get("is_encoder_decoder") or any(name.endswith(_MASKED) for name in classes):
+        raise ModelError(
+            f"transformers {transformers.__version__} has no causal language model for {', '.join(classes) or kind}"
+        )
+
+
+@contextmanager
+def explained(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except TrimtabError:
+        raise
+    except torch.OutOfMemoryError as error:
+        raise ModelError("the model does not fit the GPU. Try --dtype bfloat16, or a GGUF build.") from error
+    except Exception as error:  # Each format and architecture has its own.
+        reason = str(error).strip().partition("\n")[0]
+        raise ModelError(f"transformers cannot load {folder}: {type(error).__name__}: {reason}") from error

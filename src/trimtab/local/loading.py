@@ -1,0 +1,126 @@
+"""`load`. It imports little at first, so that the rest can be imported while the engine clears its caches."""
+
+from __future__ import annotations
+
+import os
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from trimtab.errors import ModelError, RequestError, bad_field
+from trimtab.knobs import Knobs
+from trimtab.local.engines import open_engine
+from trimtab.local.engines.protocol import LOOKUP_DRAFTS, NO_DRAFTS, Engine, EngineOptions
+
+if TYPE_CHECKING:
+    from trimtab.local.model import Model
+    from trimtab.text.formats.description import ChatFormat
+    from trimtab.text.infill.template import InfillTemplate
+
+
+def load(
+    model: str | os.PathLike[str],
+    *,
+    engine: str = "auto",
+    slots: int = 4,
+    context: int | None = None,
+    threads: int | None = None,
+    repeatable: bool = True,
+    device: str = "auto",
+    dtype: str = "auto",
+    trust_remote_code: bool = False,
+    preset: Knobs | str | Path | None = None,
+    chat_template: str | None = None,
+    chat_format: ChatFormat | str | Path | None = None,
+    infill_template: InfillTemplate | str | Path | None = None,
+    reasoning_markers: tuple[str, str] | None = None,
+    strict: bool = False,
+    draft: str | os.PathLike[str] | None = None,
+) -> Model:
+    """Load a Hub id, `repo:quant`, GGUF file or folder. docs/library.md describes each option."""
+    options = EngineOptions(engine, slots, context, threads, repeatable, device, dtype, trust_remote_code)
+    # Whatever else can be wrong is read first, since a model may take minutes to fetch.
+    defaults = _read_preset(preset, strict)
+    template = read_infill_template(infill_template)
+    reply_format = read_chat_format(chat_format)
+    check_text_options(chat_template, reasoning_markers)
+    source = os.fspath(model)
+    if not isinstance(draft, str | os.PathLike | None):
+        raise bad_field("draft", draft, f'must be "{LOOKUP_DRAFTS}", "{NO_DRAFTS}", or a model')
+    with ExitStack() as engines:
+        opened = engines.enter_context(
+            closing(open_engine(source, options, lambda: import_module("trimtab.local.model")))
+        )
+        draft_source: str | Engine | None = None if draft is None else os.fspath(draft)
+        if isinstance(draft_source, str) and draft_source not in (LOOKUP_DRAFTS, NO_DRAFTS):
+            draft_source = engines.enter_context(closing(_open_draft_model(draft_source, options, opened.context)))
+        from trimtab.local.model import Model
+
+        loaded = Model(
+            opened,
+            name_of(source),
+            preset=defaults,
+            chat_template=chat_template,
+            chat_format=reply_format,
+            infill_template=template,
+            reasoning_markers=reasoning_markers,
+            strict=strict,
+            draft=draft_source,
+        )
+        engines.pop_all()
+        return loaded
+
+
+def _open_draft_model(source: str, options: EngineOptions, context: int) -> Engine:
+    """Its logits only make guesses, so they need not be repeatable."""
+    options = replace(options, repeatable=False, dtype="auto", context=context)
+    try:
+        return open_engine(source, options)
+    except RequestError as error:
+        if error.param != "context":
+            raise
+        return open_engine(source, replace(options, context=None))  # It drafts as far as it can see.
+    except ModelError as error:
+        raise ModelError(f'draft must be "{LOOKUP_DRAFTS}", "{NO_DRAFTS}", or a model: {error}') from None
+
+
+def _read_preset(preset: Knobs | str | Path | None, strict: bool) -> Knobs:
+    if preset is None or isinstance(preset, Knobs):
+        return preset or Knobs()
+    from trimtab.apis.settings import load_preset
+
+    return load_preset(preset, strict=strict)
+
+
+def check_text_options(chat_template: str | None, reasoning_markers: object) -> None:
+    if chat_template is not None:
+        from trimtab.text.chat import check_source
+
+        check_source(chat_template)
+    is_pair = isinstance(reasoning_markers, tuple | list) and len(reasoning_markers) == 2
+    if reasoning_markers is not None and not is_pair:
+        raise bad_field("reasoning_markers", reasoning_markers, "must be two strings: one opens, and one closes")
+
+
+def read_chat_format(given: ChatFormat | str | Path | None) -> ChatFormat | None:
+    if given is None:
+        return None
+    from trimtab.text.files import read_description
+    from trimtab.text.formats.description import ChatFormat
+
+    return given if isinstance(given, ChatFormat) else read_description(given, ChatFormat)
+
+
+def read_infill_template(given: InfillTemplate | str | Path | None) -> InfillTemplate | None:
+    if given is None:
+        return None
+    from trimtab.text.infill.registry import resolve_template
+
+    return resolve_template(given)
+
+
+def name_of(source: str) -> str:
+    """A Hub id, or the last part of a path. Links are not followed, since those in the Hub's cache lead to a hash."""
+    return Path(os.path.normpath(Path(source).absolute())).name if Path(source).exists() else source

@@ -1,0 +1,95 @@
+"""One choice of a job, in one slot: it prefills what the slot lacks of the prompt, and then decodes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from trimtab.core.events import Event, Finish
+from trimtab.local.drafts.drafter import Drafter
+from trimtab.local.drafts.speculation import Speculation
+from trimtab.local.engines.protocol import Run
+from trimtab.local.job import Job
+from trimtab.local.sequence import Sequence
+from trimtab.local.slots import Slot, Slots
+from trimtab.sampling.native import Logits
+
+
+class Task:
+    def __init__(self, job: Job, slots: Slots, drafter: Drafter) -> None:
+        self.job = job
+        self.plan = job.plan
+        self.slot = slots.take(job.plan, job.reusable)
+        self.decoding: Speculation | None = None  # Once the prompt is done.
+        self.finished = False
+        self._index = job.begin_choice(cached=self.slot.length)
+        self._slots = slots
+        self._drafter = drafter
+        self._events: list[Event] = []
+
+    @property
+    def prompt_left(self) -> int:
+        return len(self.plan.prompt) - self.slot.length
+
+    @property
+    def generated(self) -> int:
+        return len(self.decoding.sequence.tokens) if self.decoding else 0
+
+    def catch_up(self, coming: Iterable[Slot]) -> bool:
+        """Returns whether to prefill now. `coming` are the other slots, as this step will leave them."""
+        self._slots.save_if_due(self.slot)
+        if self.job.prompt_logits is not None:
+            return True
+        held = self.slot.length
+        ready = self._slots.catch_up(self.slot, self.plan, self.job.reusable, coming)
+        self.job.cached = max(self.job.cached + self.slot.length - held, 0)
+        return ready
+
+    def prefill_run(self, size: int) -> Run:
+        start = self.slot.length
+        outputs = size if self.job.scoring else 1
+        return Run(self.slot.index, start, self.plan.prompt[start : start + size], outputs)
+
+    def decode_run(self) -> Run:
+        assert self.decoding is not None
+        sequence = self.decoding.sequence
+        draft = self.decoding.draft
+        self._slots.rewind(self.slot, self.plan, len(self.plan.prompt) + sequence.evaluated)
+        self._slots.save_if_due(self.slot)
+        pending = sequence.pending
+        outputs = len(pending) if sequence.wants_every_row else 1
+        return Run(self.slot.index, self.slot.length, pending + draft, outputs + len(draft))
+
+    def record(self, run: Run, rows: Logits) -> None:
+        """The engine has evaluated the run, and these are its logits."""
+        self.slot.append(run.tokens, self.plan)
+        if self.decoding:
+            self._advance(self.decoding, rows)
+            return
+        if start := self.job.record_prompt(rows, end=self.slot.length):
+            self._events.append(start)
+        if not self.prompt_left:
+            self.begin_reply()
+
+    def begin_reply(self) -> None:
+        """Draw the first token, from the logits that all the job's choices share."""
+        if self.plan.request.evaluate_only:
+            self._events.append(Finish(self._index, "length", "length"))
+            self.finished = True
+            return
+        assert self.job.prompt_logits is not None
+        sequence = Sequence(self.plan, self._index, self._slots.chunk)
+        self.decoding = Speculation(self.job, sequence, self.slot.index)
+        self._advance(self.decoding, self.job.prompt_logits[None])
+
+    def take_events(self) -> list[Event]:
+        events = self._events
+        self._events = []
+        return events
+
+    def _advance(self, decoding: Speculation, rows: Logits) -> None:
+        decoding.advance(rows)
+        writer = decoding.sequence.writer
+        for event in writer.events:
+            self._events.append(self._drafter.finish(decoding, event) if isinstance(event, Finish) else event)
+        writer.events.clear()
+        self.finished = writer.finished

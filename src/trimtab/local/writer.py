@@ -1,0 +1,169 @@
+"""Turning one choice's final tokens into text for the output pipeline."""
+
+from __future__ import annotations
+
+import codecs
+from collections.abc import Sequence
+from functools import partial
+
+from trimtab.constraints.acceptor import Acceptor
+from trimtab.constraints.final_check import call_fault
+from trimtab.core.events import Cause, Event, Token
+from trimtab.core.output import OutputPipeline, needs_acceptor
+from trimtab.core.request import Chat
+from trimtab.errors import SamplingError
+from trimtab.local.plan import Plan
+from trimtab.sampling.sampler import Draw
+from trimtab.text.replies.calls import CallOpening
+from trimtab.text.tokenizer import Tokenizer
+
+
+def describe(tokenizer: Tokenizer, draw: Draw) -> Token:
+    def plain(token: int, logprob: float | None = None) -> Token:
+        return Token(token, tokenizer.pieces[token], token in tokenizer.special, logprob)
+
+    token, scores, trace = draw
+    if scores is None and trace is None:
+        return plain(token)
+    top = tuple(plain(*other) for other in scores.top) if scores else ()
+    candidates = tuple(map(plain, trace.tokens)) if trace else ()
+    logprob = scores.logprob if scores else None
+    return Token(token, tokenizer.pieces[token], token in tokenizer.special, logprob, top, trace, candidates)
+
+
+class Writer:
+    """Feed tokens with `write` until `finished`, and take the events from `events`."""
+
+    def __init__(self, plan: Plan, index: int) -> None:
+        self.events: list[Event] = []
+        self.finished = False
+        self._plan = plan
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+
+        healed = plan.tokenizer.decode(plan.taken_back)
+        self._hidden = len(healed.encode())  # Bytes still to come that belong to the prompt.
+        acceptor = None
+        if plan.answer_grammar and needs_acceptor(plan.knobs):
+            acceptor = Acceptor(plan.answer_grammar)
+            acceptor.advance(healed)
+        self._parser = plan.new_parser()
+        self._calls = self._parser.calls if self._parser else None
+        if self._calls and plan.tools and plan.optional_calls:
+            self._calls.fault_of = partial(call_fault, plan.tools)
+        self._output = OutputPipeline(
+            index, plan.request, plan.knobs, tools=plan.tools, parser=self._parser, acceptor=acceptor
+        )
+
+        # SentencePiece spells a turn's first word with a space that is not part of the message.
+        starts_turn = isinstance(plan.request.prompt, Chat) and not plan.request.prompt.continue_final
+        self._drops_space = starts_turn and plan.tokenizer.adds_space and not plan.grammar
+
+    @property
+    def count(self) -> int:
+        """Tokens written, less those that only rewrite the healed end of the prompt."""
+        return self._output.token_count
+
+    @property
+    def reasoning_count(self) -> int:
+        return self._output.reasoning_token_count
+
+    @property
+    def answer_count(self) -> int:
+        return self._output.answer_token_count
+
+    @property
+    def in_reasoning(self) -> bool:
+        return self._output.in_reasoning
+
+    @property
+    def holds_call(self) -> bool:
+        """Whether the model is writing a call that no grammar enforces."""
+        return self._calls is not None and bool(self._calls.held) and not self._calls.enforced
+
+    @property
+    def call_failed(self) -> bool:
+        return self._calls is not None and self._calls.failed
+
+    @property
+    def partial_character(self) -> bytes:
+        return self._decoder.getstate()[0]
+
+    def is_end(self, token: int) -> bool:
+        return token in self._plan.end_tokens and not self._plan.knobs.ignore_eos
+
+    def visible(self, tokens: Sequence[int]) -> list[bytes]:
+        """The bytes that each token would add, if these were written next."""
+        plan = self._plan
+        hidden = self._hidden
+        texts = []
+        for token in tokens:
+            piece = plan.tokenizer.pieces[token]
+            skipped = plan.knobs.skip_special_tokens and token in plan.tokenizer.special and token not in plan.markup
+            texts.append(b"" if skipped or self.is_end(token) else piece[hidden:])
+            hidden = max(hidden - len(piece), 0)
+        return texts
+
+    def begin_answer(self, *, enforces_calls: bool) -> None:
+        """What a constraint dictates from here on is the answer, whatever it looks like."""
+        if self._calls:
+            self._calls.enforced = enforces_calls
+        if self._parser and self._plan.constrained:
+            self._parser.may_reason = False
+            self._decoder.reset()  # Part of a character that came with the closing marker.
+
+    def take_call_opening(self) -> CallOpening | None:
+        return self._parser.take_opening() if self._parser else None
+
+    def drop_held_call(self) -> str:
+        """Returns the name of its tool."""
+        assert self._parser and self._calls
+        name = self._calls.held[0].name or ""
+        self._parser.drop_held_call()
+        self._decoder.reset()
+        return name
+
+    def write(self, draw: Draw, *, silent: bool = False) -> None:
+        """A `silent` token is counted and reported, but adds no text."""
+        if self.finished:
+            return
+        plan = self._plan
+        token = describe(plan.tokenizer, draw)
+        [data] = [b""] if silent else self.visible([token.id])
+        only_heals = 0 < len(token.bytes) <= self._hidden
+        self._hidden = max(self._hidden - len(token.bytes), 0)
+        if only_heals:
+            return
+        self._output.count()
+        if token.id in plan.tables.stop_tokens and not self.in_reasoning:
+            if plan.knobs.include_stop and not plan.constrained:
+                self._add(token, token.bytes)
+            self.finish("stop_token", last_token=token)
+        elif self.is_end(token.id):
+            self.finish("end_token", last_token=token)
+        else:
+            self._add(token, data)
+
+    def finish(self, cause: Cause, last_token: Token | None = None) -> None:
+        """End now, unless the text has just ended of itself. What was held back is let out."""
+        if self.finished:
+            return
+        self._output.write(self._decoder.decode(b"", final=True))
+        self._output.close(cause)
+        self._collect(last_token if self._output.cause == cause else None)
+
+    def _add(self, token: Token, data: bytes) -> None:
+        text = self._decoder.decode(data)
+        if text and self._drops_space:
+            text = text.removeprefix(" ")
+            self._drops_space = False
+        length = len(text) + 1 if self.partial_character else len(text)
+        self._output.write(text, [(token, length)])
+        self._collect()
+
+    def _collect(self, last_token: Token | None = None) -> None:
+        if self._output.cause:
+            if fault := self._output.fault():
+                raise SamplingError(f"the reply cannot be finished: {fault}")
+            self._output.finish(last_token)
+            self.finished = True
+        self.events += self._output.take()

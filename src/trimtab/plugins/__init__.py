@@ -1,0 +1,1 @@
+"""The sampler inside other programs' loops: vLLM's, and transformers' `generate`."""

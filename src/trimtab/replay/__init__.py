@@ -1,1 +1,0 @@
-"""`trimtab replay`: making recorded requests again, and saying what differs."""
