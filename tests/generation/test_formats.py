@@ -15,8 +15,7 @@ from trimtab import Model, RequestError, TrimtabWarning
 from trimtab.local.loading import read_chat_format
 from trimtab.local.planner import Planner
 from trimtab.text.replies.parser import ReplyParser
-from trimtab.text.tool_calls import CallDelta
-from trimtab.text.tools import Toolset
+from trimtab.text.tools import CallDelta, Toolset
 
 every_family = pytest.mark.parametrize("name", FAMILIES)
 every_vocabulary = pytest.mark.parametrize("markers", ["control", "ordinary", "spelt"])

@@ -3,8 +3,7 @@
 import pytest
 
 from trimtab.constraints.final_check import answer_fault, call_fault, reply_fault
-from trimtab.text.tool_calls import CallDelta
-from trimtab.text.tools import Toolset
+from trimtab.text.tools import CallDelta, Toolset
 
 TOWN = {"type": "object", "properties": {"town": {"type": "string"}}, "required": ["town"]}
 NESTED = {"properties": {"rows": {"items": {"$ref": "#/$defs/row"}}}, "$defs": {"row": TOWN}}

@@ -23,7 +23,7 @@ from trimtab.core.request import Chat, Request
 from trimtab.errors import ModelError, RequestError, UpstreamError, brief
 from trimtab.knobs import Knobs
 from trimtab.text.probes import TemplateAbilities
-from trimtab.text.tool_calls import CallDelta
+from trimtab.text.tools import CallDelta
 
 if TYPE_CHECKING:
     from trimtab.apis.api import Api

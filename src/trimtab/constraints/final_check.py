@@ -12,8 +12,7 @@ from functools import cache
 from typing import Any, NoReturn
 
 from trimtab.errors import brief
-from trimtab.text.tool_calls import CallDelta
-from trimtab.text.tools import REQUIRED, Toolset
+from trimtab.text.tools import REQUIRED, CallDelta, Toolset
 
 
 def reply_fault(

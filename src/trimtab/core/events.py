@@ -11,7 +11,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar
 
 from trimtab.core.fingerprint import fingerprint_of
-from trimtab.text.tool_calls import CallDelta
+from trimtab.text.tools import CallDelta
 
 if TYPE_CHECKING:
     from trimtab.knobs import Knobs

@@ -22,8 +22,7 @@ from trimtab.text.infill.prompt import Infill
 from trimtab.text.infill.repeats import suffix_repeats
 from trimtab.text.replies.parser import AnswerText, ReasoningPart, ReplyParser, ReplyPart
 from trimtab.text.stops import IndentLimit, Patterns, StopMatcher
-from trimtab.text.tool_calls import CallDelta
-from trimtab.text.tools import Toolset
+from trimtab.text.tools import CallDelta, Toolset
 
 _CUT_OFF: tuple[Cause, ...] = ("length", "indent", "time")
 

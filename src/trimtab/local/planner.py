@@ -23,14 +23,13 @@ from trimtab.local.tool_grammar import CallCompiler
 from trimtab.sampling.tables import TokenTables
 from trimtab.text.chat import ChatTemplate
 from trimtab.text.chat_builder import UNKNOWN_CALLS, ChatBuilder
-from trimtab.text.formats.description import ChatFormat, ReasoningFormat
+from trimtab.text.formats.description import ANSWER, REASONING, ChatFormat, ReasoningFormat
 from trimtab.text.formats.known import forms_read
 from trimtab.text.healing import Healer
 from trimtab.text.infill.builder import InfillBuilder
 from trimtab.text.infill.prompt import Infill
 from trimtab.text.piece_index import PieceIndex
 from trimtab.text.preamble import render_preamble
-from trimtab.text.reasoning import ANSWER, REASONING
 from trimtab.text.tokenizer import Tokenizer
 from trimtab.text.tools import AUTO, REQUIRED
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from trimtab.constraints.schemas.watching import JsonWatcher, Violation, Watchlist
 from trimtab.text.replies.parser import AnswerText, ReplyParser, ReplyPart
-from trimtab.text.tool_calls import CallDelta
+from trimtab.text.tools import CallDelta
 
 if TYPE_CHECKING:
     from trimtab.constraints.schemas.checks import Checks

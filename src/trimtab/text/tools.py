@@ -1,4 +1,4 @@
-"""Tools that a model may call."""
+"""Tools that a model may call, and a call as it streams."""
 
 from __future__ import annotations
 
@@ -72,6 +72,16 @@ class Toolset:
         tools = tuple(tool for tool in self.tools if tool["function"]["name"] not in self.introduced)
         others = replace(self, tools=tools)
         return others if others.callable_tools else self
+
+
+@dataclass(frozen=True)
+class CallDelta:
+    """More of one call. The first piece has its id and name, and the pieces of `arguments` join into JSON."""
+
+    index: int
+    arguments: str = ""
+    id: str | None = None
+    name: str | None = None
 
 
 def _tool(tool: object, where: str) -> dict[str, Any]:

@@ -30,7 +30,7 @@ from trimtab.apis.upstream import (
 from trimtab.apis.writing import Translation
 from trimtab.core.callers import Caller
 from trimtab.core.request import Chat, Request
-from trimtab.text.tool_calls import CallDelta
+from trimtab.text.tools import CallDelta
 
 _ENDINGS: dict[str, Ending] = {
     "end_turn": "end_token",

@@ -35,7 +35,7 @@ from trimtab.core.embeddings import EmbeddingRequest
 from trimtab.core.models import ModelInfo
 from trimtab.core.request import Request
 from trimtab.errors import UpstreamError
-from trimtab.text.tool_calls import CallDelta
+from trimtab.text.tools import CallDelta
 
 _ENDINGS: dict[str, Ending] = {"stop": "end_token", "length": "length"}
 _REFUSES_LONG_PROMPTS_SINCE = (0, 12, 6)

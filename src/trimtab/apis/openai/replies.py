@@ -30,7 +30,7 @@ from trimtab.apis.reply import (
 )
 from trimtab.core.events import Choice, Delta, Finish, Result, Start, Token
 from trimtab.errors import TrimtabError
-from trimtab.text.tool_calls import CallDelta
+from trimtab.text.tools import CallDelta
 
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 

@@ -36,7 +36,7 @@ from trimtab.core.embeddings import EmbeddingRequest
 from trimtab.core.events import UNKNOWN_ID, Token
 from trimtab.core.request import Chat, Request
 from trimtab.text.infill.prompt import Infill
-from trimtab.text.tool_calls import CallDelta
+from trimtab.text.tools import CallDelta
 
 _ENDINGS: dict[str, Ending] = {
     "stop": "end_token",

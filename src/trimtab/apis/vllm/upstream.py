@@ -21,8 +21,8 @@ from trimtab.core.request import Chat, Prompt, Request
 from trimtab.errors import UpstreamError
 from trimtab.knobs import Knobs
 from trimtab.knobs.names import parse_key
+from trimtab.text.formats.description import ANSWER, REASONING
 from trimtab.text.infill.prompt import Infill
-from trimtab.text.reasoning import ANSWER, REASONING
 
 _BUSY = (429, 503)
 

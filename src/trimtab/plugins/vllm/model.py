@@ -7,8 +7,7 @@ from dataclasses import dataclass
 
 from trimtab.knobs import Knobs
 from trimtab.sampling.sampler import Sampler
-from trimtab.text.formats.description import ReasoningFormat
-from trimtab.text.reasoning import ANSWER, REASONING
+from trimtab.text.formats.description import ANSWER, REASONING, ReasoningFormat
 from trimtab.text.tokenizer import Tokenizer
 
 _PROMPT_ENDING = 16  # Tokens: enough for a marker and the white space after it.

@@ -15,7 +15,7 @@ from trimtab.plugins.vllm import admission
 from trimtab.plugins.vllm.host import HostSlots
 from trimtab.plugins.vllm.model import HostedModel
 from trimtab.sampling import gpu
-from trimtab.text.reasoning import ANSWER, REASONING
+from trimtab.text.formats.description import ANSWER, REASONING
 
 if TYPE_CHECKING:
     from trimtab.plugins.vllm.device import DeviceSlots

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from trimtab.knobs import Knobs
 from trimtab.plugins.vllm.model import HostedModel
 from trimtab.sampling.sampler import Sampler
-from trimtab.text.reasoning import ANSWER, REASONING
+from trimtab.text.formats.description import ANSWER, REASONING
 
 
 @dataclass

@@ -18,7 +18,7 @@ from trimtab.server.gateway.failures import TOO_LONG
 from trimtab.server.gateway.infill import BREAK
 from trimtab.server.gateway.plan import UpstreamPlan
 from trimtab.text.replies.parser import ReplyParser
-from trimtab.text.tool_calls import CallDelta
+from trimtab.text.tools import CallDelta
 
 
 class Relay:

@@ -27,8 +27,7 @@ from trimtab.text.probes import (
     said,
 )
 from trimtab.text.replies.parser import ReplyParser
-from trimtab.text.tool_calls import CallDelta
-from trimtab.text.tools import Toolset
+from trimtab.text.tools import CallDelta, Toolset
 
 # The text of a chat that offers the probes' tools, or nothing if the template fails. It ends with the last message
 # if that is the assistant's, and else with the prompt for a reply.

@@ -13,7 +13,9 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from trimtab.text.reasoning import ANSWER, REASONING
+# The two stages of a model that reasons.
+REASONING = "reasoning"
+ANSWER = "answer"
 
 PLACEHOLDER = re.compile(r"(\{(?:name|id|index|arguments|key|value)\})")
 MARKER = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]{2,}\]")  # How control tokens are spelt.

@@ -14,8 +14,7 @@ from trimtab.text.formats.known import forms_read
 from trimtab.text.replies.arguments import ArgumentReader
 from trimtab.text.replies.cursor import BLANKS, Parsing, TextCursor
 from trimtab.text.replies.literals import read_object, to_json
-from trimtab.text.tool_calls import CallDelta
-from trimtab.text.tools import Toolset
+from trimtab.text.tools import CallDelta, Toolset
 
 _NAME = re.compile(r"[\w.:-]*")
 _ID = re.compile(r"[\w-]*")

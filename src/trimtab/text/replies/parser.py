@@ -9,8 +9,7 @@ from trimtab.text.formats.description import MARKER, ChatFormat
 from trimtab.text.replies.calls import CallOpening, CallReader
 from trimtab.text.replies.cursor import BLANKS, Parsing, TextCursor
 from trimtab.text.stops import Patterns
-from trimtab.text.tool_calls import CallDelta
-from trimtab.text.tools import Toolset
+from trimtab.text.tools import CallDelta, Toolset
 
 
 class ReasoningPart(NamedTuple):

@@ -1,4 +1,0 @@
-"""The two stages of a model that reasons."""
-
-REASONING = "reasoning"
-ANSWER = "answer"
