@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from trimtab import Model
+from trimtab.local.snapshots import SnapshotStore
 from trimtab.server.limits import Limits
 from trimtab.server.local import LocalBackend
 from trimtab.server.run import Server, listen, url_of
@@ -28,7 +29,10 @@ def wait_until(condition, seconds=60):
 def serve(model_or_backend, limits=None, **options):
     """Yields the URL. `options` are the other fields of `Service`."""
     limits = limits or Limits()
-    backend = LocalBackend(model_or_backend, limits) if isinstance(model_or_backend, Model) else model_or_backend
+    backend = model_or_backend
+    if isinstance(model_or_backend, Model):
+        model_or_backend.planner.snapshots = SnapshotStore()  # A test's model was not opened by a server.
+        backend = LocalBackend(model_or_backend, limits)
     with listen("127.0.0.1", 0) as listener:
         server = Server(Service(backend, limits, **options), listener, drain_seconds=0)
         thread = threading.Thread(target=server.run_until_told, daemon=True)

@@ -13,13 +13,13 @@ def scripted(monkeypatch):
     """The options of the model that the command loads, and each engine that was loaded."""
     made = {"options": {"reply": None}, "engines": []}
 
-    def load(source, **options):
+    def open_model(*arguments, **settings):
         model = scripted_model(**made["options"])
         model.engine.fault = made.get("fault")
         made["engines"].append(model.engine)
         return model
 
-    monkeypatch.setattr("trimtab.local.loading.load", load)
+    monkeypatch.setattr("trimtab.local.loading.open_model", open_model)
     return made
 
 

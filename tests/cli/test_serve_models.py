@@ -20,11 +20,11 @@ def served(trimtab_command, monkeypatch, tmp_path):
     monkeypatch.setattr("trimtab.server.opening._is_embedding_checkpoint", lambda source: False)
     loads = {}
 
-    def load(source, *, preset, **options):
+    def open_model(source, options, draft, *, preset, **settings):
         loads[source] = options
         return scripted_model(f"I am {source}", preset=preset)
 
-    monkeypatch.setattr("trimtab.local.loading.load", load)
+    monkeypatch.setattr("trimtab.local.loading.open_model", open_model)
 
     def run(*arguments, ask):
         replies = []
@@ -61,7 +61,7 @@ def test_a_file_gives_each_model_its_settings_over_the_flags(served, tmp_path, a
     (tmp_path / "models.yaml").write_text("models:\n  a: x\n  b: {model: z, slots: 1, knobs: {max_tokens: 1}}\n  c: y")
     replies, loads = served(*arguments, "--slots", 2, "--max-tokens", 4, ask=["a", "b"])
     assert replies == [("a", "I am", None), ("b", "I", None)]
-    assert {source: options["slots"] for source, options in loads.items()} == {"x": 2, "z": 1}
+    assert {source: options.slots for source, options in loads.items()} == {"x": 2, "z": 1}
 
 
 def test_the_variable_holds_one_path_with_spaces_or_several_named_models(served, monkeypatch):

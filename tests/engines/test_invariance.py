@@ -10,8 +10,9 @@ from tests.conftest import SMOL
 from tests.engines import tiny
 from tests.engines.groupings import SIZES, assert_batch_invariant, prefilled
 from trimtab import Knobs
-from trimtab.local.engines import isolation
-from trimtab.local.engines.llamacpp import invariance, library, native, opening
+from trimtab.local.engines import probes
+from trimtab.local.engines.llamacpp import engine as llamacpp
+from trimtab.local.engines.llamacpp import library, native
 from trimtab.local.engines.llamacpp.sources import gguf_for
 from trimtab.local.engines.llamacpp.weights import llama
 from trimtab.local.engines.protocol import Run
@@ -88,9 +89,9 @@ def test_runs_of_several_slots_share_a_pass(checkpoint, opened):
 def test_a_setting_that_fails_its_probe_gives_way_to_the_next(checkpoint, opened, monkeypatch, failures):
     verdicts = iter([False] * failures + [True])
     tried = []
-    engine_class = opening.LlamaCppEngine
-    monkeypatch.setattr(invariance, "ignores_grouping", lambda *_: next(verdicts))
-    monkeypatch.setattr(opening, "LlamaCppEngine", lambda *a, **how: tried.append(how) or engine_class(*a, **how))
+    engine_class = llamacpp.LlamaCppEngine
+    monkeypatch.setattr(probes, "ignores_grouping", lambda *_: next(verdicts))
+    monkeypatch.setattr(llamacpp, "LlamaCppEngine", lambda *a, **how: tried.append(how) or engine_class(*a, **how))
     engine = opened(checkpoint)
     assert [how["repack"] for how in tried] == [True, False]
     assert (engine.runtime.repeatability == "batch-invariant") == (failures == 1)
@@ -100,7 +101,7 @@ def test_a_setting_that_fails_its_probe_gives_way_to_the_next(checkpoint, opened
 def test_a_library_without_the_edits_is_tried_in_isolation(checkpoint, opened, monkeypatch, caplog, enough):
     monkeypatch.setattr(library, "edits", lambda: library.STOCK)
     if not enough:
-        monkeypatch.setattr(isolation, "_logits", lambda engine, length, crowded: np.array([crowded]))
+        monkeypatch.setattr(probes, "_logits", lambda engine, length, crowded: np.array([crowded]))
     runtime = opened(checkpoint).runtime
     assert runtime.repeatability == ("isolated" if enough else "none")
     assert ("trimtab build-engine" in runtime.why_unrepeatable) == ("trimtab build-engine" in caplog.text) != enough

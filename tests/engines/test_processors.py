@@ -16,8 +16,9 @@ from bench.source import PEERS, llama_cpp_source
 from tests.engines import tiny
 from tests.engines.groupings import SIZES, assert_batch_invariant, prefilled
 from trimtab.core.models import Runtime
-from trimtab.local.engines.llamacpp import invariance, native
+from trimtab.local.engines.llamacpp import native
 from trimtab.local.engines.llamacpp.sources import gguf_for
+from trimtab.local.engines.probes import ignores_grouping
 
 pytestmark = pytest.mark.processors
 
@@ -107,7 +108,7 @@ def test_repacked_weights_are_batch_invariant_and_right(tmp_path, import_cache, 
         [source] = gguf_for(str(tiny.write_llama(tmp_path / "wide", **tiny.WIDE)), "float32")
         path = source if kind == "F32" else tiny.quantize(source, tmp_path / "model.gguf", kind)
     with bridged(processor, path, repack=True) as bridge:
-        assert invariance.ignores_grouping(bridge, tiny.VOCAB)
+        assert ignores_grouping(bridge, tiny.VOCAB)
         assert_batch_invariant(bridge, seed=kind, length=40, passes=14, sizes=SIZES[:-3])
         expected = prefilled(opened(path), tiny.tokens(4))
         np.testing.assert_allclose(prefilled(bridge, tiny.tokens(4)), expected, atol=0.05 * abs(expected).max())

@@ -11,7 +11,7 @@ from tests.engines import tiny
 from tests.generation.conftest import together
 from tests.scripted import ScriptedEngine
 from trimtab import Knobs, Model, RequestError, TrimtabWarning, load
-from trimtab.local.engines.isolation import with_isolation_tried
+from trimtab.local.engines.probes import with_isolation_tried
 
 TEXT = "".join(random.Random(0).choices("abcdxyz", k=100))
 SEEDED = Knobs(seed=1, max_tokens=8)

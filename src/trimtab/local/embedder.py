@@ -16,8 +16,7 @@ from trimtab.core.embeddings import EmbeddingRequest, check_dimensions, check_tr
 from trimtab.core.fingerprint import digest
 from trimtab.errors import GenerationError, ModelError, RequestError, UnavailableError, bad_field
 from trimtab.local.engines.contents import hash_of
-from trimtab.local.engines.embedding import open_embedding_engine
-from trimtab.local.engines.embedding.protocol import EmbeddingEngine
+from trimtab.local.engines.embedding import EmbeddingEngine, open_embedding_engine
 from trimtab.local.engines.protocol import EngineOptions
 from trimtab.local.fingerprint import engine_setup
 from trimtab.local.loading import name_of
@@ -52,15 +51,8 @@ def load_embedder(
     `truncate` cuts a text that is past the context, unless a call says not to. The other options are those of `load`.
     """
     check_truncate(truncate)
-    options = EngineOptions(
-        engine=engine,
-        context=context,
-        threads=threads,
-        repeatable=repeatable,
-        device=device,
-        dtype=dtype,
-        trust_remote_code=trust_remote_code,
-    )
+    slots = 1  # It keeps no cache.
+    options = EngineOptions(engine, slots, context, threads, repeatable, device, dtype, trust_remote_code)
     source = os.fspath(model)
     return Embedder(open_embedding_engine(source, options), name_of(source), truncate=truncate)
 

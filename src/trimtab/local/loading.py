@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import os
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from trimtab.errors import ModelError, RequestError, bad_field
 from trimtab.knobs import Knobs
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from trimtab.local.model import Model
     from trimtab.text.formats.description import ChatFormat
     from trimtab.text.infill.template import InfillTemplate
+
+_DRAFT_RULE = f'must be "{LOOKUP_DRAFTS}", "{NO_DRAFTS}", or a model'
 
 
 def load(
@@ -43,34 +45,26 @@ def load(
     options = EngineOptions(engine, slots, context, threads, repeatable, device, dtype, trust_remote_code)
     # Whatever else can be wrong is read first, since a model may take minutes to fetch.
     defaults = _read_preset(preset, strict)
-    template = read_infill_template(infill_template)
-    reply_format = read_chat_format(chat_format)
-    check_text_options(chat_template, reasoning_markers)
-    source = os.fspath(model)
+    text_options = read_text_options(chat_template, chat_format, infill_template, reasoning_markers)
+    return open_model(os.fspath(model), options, draft, preset=defaults, strict=strict, **text_options)
+
+
+def open_model(source: str, options: EngineOptions, draft: str | os.PathLike[str] | None, **settings: Any) -> Model:
+    """`settings` are for `Model`'s constructor."""
     if not isinstance(draft, str | os.PathLike | None):
-        raise bad_field("draft", draft, f'must be "{LOOKUP_DRAFTS}", "{NO_DRAFTS}", or a model')
+        raise bad_field("draft", draft, _DRAFT_RULE)
     with ExitStack() as engines:
-        opened = engines.enter_context(
-            closing(open_engine(source, options, lambda: import_module("trimtab.local.model")))
-        )
-        draft_source: str | Engine | None = None if draft is None else os.fspath(draft)
-        if isinstance(draft_source, str) and draft_source not in (LOOKUP_DRAFTS, NO_DRAFTS):
-            draft_source = engines.enter_context(closing(_open_draft_model(draft_source, options, opened.context)))
+        engine = open_engine(source, options, meanwhile=lambda: import_module("trimtab.local.model"))
+        engines.callback(engine.close)
+        drafts: str | Engine | None = None if draft is None else os.fspath(draft)
+        if isinstance(drafts, str) and drafts not in (LOOKUP_DRAFTS, NO_DRAFTS):
+            drafts = _open_draft_model(drafts, options, engine.context)
+            engines.callback(drafts.close)
         from trimtab.local.model import Model
 
-        loaded = Model(
-            opened,
-            name_of(source),
-            preset=defaults,
-            chat_template=chat_template,
-            chat_format=reply_format,
-            infill_template=template,
-            reasoning_markers=reasoning_markers,
-            strict=strict,
-            draft=draft_source,
-        )
+        model = Model(engine, name_of(source), draft=drafts, **settings)
         engines.pop_all()
-        return loaded
+        return model
 
 
 def _open_draft_model(source: str, options: EngineOptions, context: int) -> Engine:
@@ -83,7 +77,7 @@ def _open_draft_model(source: str, options: EngineOptions, context: int) -> Engi
             raise
         return open_engine(source, replace(options, context=None))  # It drafts as far as it can see.
     except ModelError as error:
-        raise ModelError(f'draft must be "{LOOKUP_DRAFTS}", "{NO_DRAFTS}", or a model: {error}') from None
+        raise ModelError(f"draft {_DRAFT_RULE}: {error}") from None
 
 
 def _read_preset(preset: Knobs | str | Path | None, strict: bool) -> Knobs:
@@ -94,7 +88,23 @@ def _read_preset(preset: Knobs | str | Path | None, strict: bool) -> Knobs:
     return load_preset(preset, strict=strict)
 
 
-def check_text_options(chat_template: str | None, reasoning_markers: object) -> None:
+def read_text_options(
+    chat_template: str | None = None,
+    chat_format: ChatFormat | str | Path | None = None,
+    infill_template: InfillTemplate | str | Path | None = None,
+    reasoning_markers: tuple[str, str] | None = None,
+) -> dict[str, Any]:
+    """As `Model` takes them: checked, and with their files read."""
+    if infill_template is not None:
+        from trimtab.text.infill.registry import resolve_template
+
+        infill_template = resolve_template(infill_template)
+    if chat_format is not None:
+        from trimtab.text.files import read_description
+        from trimtab.text.formats.description import ChatFormat
+
+        if not isinstance(chat_format, ChatFormat):
+            chat_format = read_description(chat_format, ChatFormat)
     if chat_template is not None:
         from trimtab.text.chat import check_source
 
@@ -102,23 +112,12 @@ def check_text_options(chat_template: str | None, reasoning_markers: object) -> 
     is_pair = isinstance(reasoning_markers, tuple | list) and len(reasoning_markers) == 2
     if reasoning_markers is not None and not is_pair:
         raise bad_field("reasoning_markers", reasoning_markers, "must be two strings: one opens, and one closes")
-
-
-def read_chat_format(given: ChatFormat | str | Path | None) -> ChatFormat | None:
-    if given is None:
-        return None
-    from trimtab.text.files import read_description
-    from trimtab.text.formats.description import ChatFormat
-
-    return given if isinstance(given, ChatFormat) else read_description(given, ChatFormat)
-
-
-def read_infill_template(given: InfillTemplate | str | Path | None) -> InfillTemplate | None:
-    if given is None:
-        return None
-    from trimtab.text.infill.registry import resolve_template
-
-    return resolve_template(given)
+    return {
+        "chat_template": chat_template,
+        "chat_format": chat_format,
+        "infill_template": infill_template,
+        "reasoning_markers": reasoning_markers,
+    }
 
 
 def name_of(source: str) -> str:

@@ -7,12 +7,14 @@ import logging
 import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Executor
 from functools import partial
 from typing import Any, Self, TypeAlias, overload
 
 import numpy as np
 
 from trimtab.apis.model_defaults import model_defaults
+from trimtab.constraints.grammar import COMPILE_SECONDS
 from trimtab.core.events import Choice, Result
 from trimtab.core.fingerprint import digest, fingerprint_of
 from trimtab.core.messages import checked_messages
@@ -26,6 +28,7 @@ from trimtab.local.fingerprint import engine_setup
 from trimtab.local.job import Job
 from trimtab.local.planner import Planner
 from trimtab.local.scheduler import Scheduler
+from trimtab.local.snapshots import SnapshotStore
 from trimtab.local.stream import Stream, results_of
 from trimtab.local.worker import Worker
 from trimtab.sampling.sampler import Sampler
@@ -50,7 +53,7 @@ _NO_KNOBS = Knobs()
 class Model:
     """Calls from several threads are batched together. Close it, or use it in a `with` block.
 
-    `engine`, `planner`, `setup` and `worker` are for Trimtab's own server, and may change in any release.
+    `engine`, `planner`, `setup`, `worker` and the constructor are for Trimtab itself, and may change in any release.
     """
 
     def __init__(
@@ -65,6 +68,9 @@ class Model:
         reasoning_markers: tuple[str, str] | None = None,
         strict: bool = False,
         draft: str | Engine | None = None,
+        grammar_seconds: int = COMPILE_SECONDS,
+        keeps_snapshots: bool = False,
+        engine_thread: Executor | None = None,
     ) -> None:
         drafter = Drafter(engine, draft)
         self._draft_engine = None if isinstance(draft, str) else draft
@@ -92,6 +98,8 @@ class Model:
             chat,
             InfillBuilder(self.infill_template, tokenizer) if self.infill_template else None,
             strict,
+            grammar_seconds=grammar_seconds,
+            snapshots=SnapshotStore() if keeps_snapshots else None,
             why_no_drafts=drafter.why_off,
             runtime=engine.runtime,
         )
@@ -105,7 +113,7 @@ class Model:
         }
         self.system_fingerprint = fingerprint_of(self.setup)
         Sampler(Knobs(logprobs=1), len(tokenizer)).draw(np.zeros(len(tokenizer), np.float32))  # Loads the kernels.
-        self.worker = Worker(Scheduler(engine, drafter=drafter))
+        self.worker = Worker(Scheduler(engine, drafter=drafter), engine_thread)
         weakref.finalize(self, self.worker.stop, wait=False)  # The thread is all that holds a dropped model's engine.
 
     @overload

@@ -8,9 +8,9 @@ from __future__ import annotations
 import hashlib
 import threading
 import zlib
-from collections import OrderedDict
 
 import numpy as np
+from cachetools import LRUCache
 
 from trimtab.core.callers import Caller
 from trimtab.errors import RequestError
@@ -21,32 +21,24 @@ _MOST_BYTES = 2**28  # About 400 positions of a vocabulary of 150,000. None are 
 
 class SnapshotStore:
     def __init__(self, most_bytes: int = _MOST_BYTES) -> None:
-        self._kept: OrderedDict[tuple[str, str, str], DrawSnapshot] = OrderedDict()
-        self._room = most_bytes
+        self._kept = LRUCache[tuple[str, str, str], DrawSnapshot](most_bytes, getsizeof=_size)
         self._lock = threading.Lock()
 
     def keep(self, caller: Caller, snapshot: DrawSnapshot) -> str:
         """The name follows from the content, so a request that is repeated gets the same reply."""
         parts = [part.tobytes() if isinstance(part, np.ndarray) else part for part in snapshot[1:]]
         name = hashlib.blake2b(repr((zlib.crc32(snapshot.logits.data), parts)).encode(), digest_size=12).hexdigest()
-        key = caller.tenant, caller.user, name
         with self._lock:
-            if key not in self._kept:
-                self._room -= _size(snapshot)
-            self._kept[key] = snapshot
-            self._kept.move_to_end(key)
-            while self._room < 0:
-                self._room += _size(self._kept.popitem(last=False)[1])
+            self._kept[caller.tenant, caller.user, name] = snapshot
         return name
 
     def recall(self, caller: Caller, name: str) -> DrawSnapshot:
-        key = caller.tenant, caller.user, name
         with self._lock:
-            if key not in self._kept:
-                message = "the server no longer remembers this position; send its request again"
-                raise RequestError(message, param="moment", code="forgotten", status=410)
-            self._kept.move_to_end(key)
-            return self._kept[key]
+            snapshot = self._kept.get((caller.tenant, caller.user, name))
+        if snapshot is None:
+            message = "the server no longer remembers this position; send its request again"
+            raise RequestError(message, param="moment", code="forgotten", status=410)
+        return snapshot
 
 
 def _size(snapshot: DrawSnapshot) -> int:

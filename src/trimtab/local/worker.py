@@ -26,9 +26,9 @@ class Worker:
     team of OpenMP's threads, of which a second would make each of them sleep at every barrier.
     """
 
-    def __init__(self, scheduler: Scheduler) -> None:
+    def __init__(self, scheduler: Scheduler, engine_thread: Executor | None = None) -> None:
         self.scheduler = scheduler
-        self.engine_thread: Executor | None = None
+        self.engine_thread = engine_thread
         self.has_died = False  # Of a fault that was no one request's.
         self._arrivals: list[Job] = []
         self._jobs = WeakSet[Job]()  # A scheduler that has failed may have lost track of some.

@@ -21,7 +21,6 @@ from trimtab.local.job import Job, one_call
 from trimtab.local.model import Model
 from trimtab.local.plan import Plan
 from trimtab.local.planner import Planner
-from trimtab.local.snapshots import SnapshotStore
 from trimtab.local.writer import describe
 from trimtab.server.backend import Batch, weight
 from trimtab.server.background import background_pool
@@ -34,9 +33,9 @@ _LULL = 1.0  # Seconds between looks for a moment without requests.
 
 
 class LocalBackend:
-    """The model stays the caller's to close."""
+    """The model stays the caller's to close. It is served under `name`, or else its own."""
 
-    def __init__(self, model: Model, limits: Limits) -> None:
+    def __init__(self, model: Model, limits: Limits, name: str = "") -> None:
         self._model = model
         self._limits = limits
         self._planners = background_pool("trimtab-planner", _PLANNERS)
@@ -45,7 +44,7 @@ class LocalBackend:
         engine = model.engine
         planner = model.planner
         self.served = ServedModel(
-            model.name,
+            name or model.name,
             context=engine.context,
             slots=engine.slots,
             engine=engine.name,
@@ -62,8 +61,6 @@ class LocalBackend:
         )
 
     async def start(self) -> None:
-        self._model.planner.snapshots = SnapshotStore()
-        self._model.planner.grammar_seconds = self._limits.grammar_seconds
         self._warming = asyncio.create_task(self._warm_up_constraints())
 
     async def _warm_up_constraints(self) -> None:
@@ -117,9 +114,8 @@ class LocalBackend:
         self._planning.append(len(requests))
         try:
             for request in requests:
-                plans.append(
-                    plan := await asyncio.wrap_future(self._planners.submit(self._model.planner.plan, request))
-                )
+                plan = await asyncio.wrap_future(self._planners.submit(self._model.planner.plan, request))
+                plans.append(plan)
                 if request.echo:
                     echoed += len(plan.prompt) * plan.knobs.n * (1 + (plan.knobs.logprobs or 0))
                     self._limits.enforce(

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import asyncio
-import inspect
 import threading
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
@@ -66,14 +66,15 @@ def _gateway_backend(
     """`options` are the `Gateway`'s others."""
     from trimtab.server.gateway import Gateway
 
+    text_options = spec.text_options()
     yield Gateway(
         url,
         dialect,
         model=spec.source or None,
         name=spec.name or None,
         preset=spec.knobs,
-        infill_template=loading.read_infill_template(spec.options.get("infill_template")),
-        chat_format=loading.read_chat_format(spec.options.get("chat_format")),
+        infill_template=text_options["infill_template"],
+        chat_format=text_options["chat_format"],
         strict=spec.strict,
         truncate=bool(spec.truncate),
         most_running=limits.queue,
@@ -116,23 +117,33 @@ def _is_embedding_checkpoint(source: str) -> bool:
 
 
 def _generating(spec: ModelSpec, limits: Limits, engine_thread: Executor | None, stack: ExitStack) -> Backend:
-    model = stack.enter_context(loading.load(spec.source, preset=spec.knobs, strict=spec.strict, **spec.options))
-    from trimtab.server.local import LocalBackend  # Only now: `load` imports its parts while the engine is busy.
+    model = loading.open_model(
+        spec.source,
+        spec.engine_options(),
+        spec.options.get("draft"),
+        preset=spec.knobs,
+        strict=spec.strict,
+        grammar_seconds=limits.grammar_seconds,
+        keeps_snapshots=True,
+        engine_thread=engine_thread,
+        **spec.text_options(),
+    )
+    stack.enter_context(model)
+    from trimtab.server.local import LocalBackend  # Only now: its parts were imported while the engine was busy.
 
-    model.name = spec.name
-    model.worker.engine_thread = engine_thread
-    return LocalBackend(model, limits)
+    return LocalBackend(model, limits, spec.name)
 
 
 def _embedding(spec: ModelSpec, limits: Limits, engine_thread: Executor | None, stack: ExitStack) -> Backend:
-    from trimtab.local.embedder import load_embedder
+    from trimtab.local.embedder import Embedder
+    from trimtab.local.engines.embedding import open_embedding_engine
     from trimtab.server.embedding import EmbeddingBackend
 
-    options = {key: value for key, value in spec.options.items() if key in inspect.signature(load_embedder).parameters}
+    options = spec.engine_options()
     if spec.shares_context:
-        options.pop("context", None)  # It was meant for the language models beside it.
-    embedder = stack.enter_context(load_embedder(spec.source, truncate=bool(spec.truncate), **options))
-    embedder.name = spec.name
+        options = replace(options, context=None)  # It was meant for the language models beside it.
+    engine = open_embedding_engine(spec.source, options)
+    embedder = stack.enter_context(Embedder(engine, spec.name, truncate=bool(spec.truncate)))
     engine_thread = engine_thread or stack.enter_context(new_engine_thread())
     return EmbeddingBackend(embedder, engine_thread, limits, strict=spec.strict)
 

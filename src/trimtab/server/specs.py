@@ -13,10 +13,11 @@ from typing import Any
 from trimtab.errors import RequestError, bad_field, brief
 from trimtab.knobs import Knobs
 from trimtab.local.engines.protocol import LOOKUP_DRAFTS, NO_DRAFTS, EngineOptions
-from trimtab.local.loading import check_text_options, load, name_of, read_chat_format, read_infill_template
+from trimtab.local.loading import load, name_of, read_text_options
 
 NAME = re.compile(r"\w[\w.:@+/-]*")
-ENGINE_KEYS = tuple(option.name for option in fields(EngineOptions))
+_ENGINE_KEYS = tuple(option.name for option in fields(EngineOptions))
+_TEXT_KEYS = tuple(inspect.signature(read_text_options).parameters)
 PATH_OPTIONS = {"infill_template", "chat_format", "draft"}
 OPTIONS = tuple(key for key in inspect.signature(load).parameters if key not in ("model", "preset", "strict"))
 
@@ -52,10 +53,14 @@ class ModelSpec:
         is_path = self.source.startswith((".", "/", "~")) or self.source.endswith(".gguf")
         if is_path and ":" not in self.source and not _exists(self.source):
             raise bad_field("model", self.source, "there is no such file or folder")
-        EngineOptions(**{key: self.options[key] for key in ENGINE_KEYS if key in self.options})
-        check_text_options(self.options.get("chat_template"), self.options.get("reasoning_markers"))
-        read_chat_format(self.options.get("chat_format"))
-        read_infill_template(self.options.get("infill_template"))
+        self.engine_options()
+        self.text_options()
+
+    def engine_options(self) -> EngineOptions:
+        return EngineOptions(**{key: self.options[key] for key in _ENGINE_KEYS if key in self.options})
+
+    def text_options(self) -> dict[str, Any]:
+        return read_text_options(**{key: self.options[key] for key in _TEXT_KEYS if key in self.options})
 
     def to_data(self) -> dict[str, Any]:
         """For a recording, which may be replayed from another folder."""

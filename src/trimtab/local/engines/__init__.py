@@ -3,33 +3,47 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 from trimtab.errors import MissingExtraError, ModelError, UnsupportedModelError, brief
 from trimtab.local.engines.protocol import Engine, EngineOptions
 
+T = TypeVar("T")
 _log = logging.getLogger(__name__)
 
 
 def open_engine(model: str, options: EngineOptions, meanwhile: Callable[[], object] = lambda: None) -> Engine:
-    """Load a Hub id, `repo:quant`, GGUF file or folder. "auto" takes llama.cpp wherever that can run it.
+    """An engine that has to wait for native code calls `meanwhile`, on this thread."""
 
-    An engine that has to wait for native code calls `meanwhile`, on this thread.
-    """
-    check_source(model)
-    if options.engine == "transformers":
-        return _open_transformers(model, options)
+    def on_llamacpp() -> Engine:
+        from trimtab.local.engines.llamacpp.engine import open_llamacpp
+
+        return open_llamacpp(model, options, meanwhile)
+
+    def on_transformers() -> Engine:
+        from trimtab.local.engines.transformers.engine import open_transformers
+
+        return open_transformers(model, options)
+
+    return on_chosen_engine(model, options.engine, on_llamacpp, on_transformers)
+
+
+def on_chosen_engine(model: str, choice: str, on_llamacpp: Callable[[], T], on_transformers: Callable[[], T]) -> T:
+    """Open a Hub id, `repo:quant`, GGUF file or folder. "auto" takes llama.cpp wherever that can run it."""
+    _check_source(model)
+    if choice == "transformers":
+        return _needing_extra("transformers", on_transformers)
     try:
-        return _open_llamacpp(model, options, meanwhile)
+        return _needing_extra("llamacpp", on_llamacpp)
     except (UnsupportedModelError, MissingExtraError) as refusal:
         from trimtab.local.engines.hub import names_gguf
 
-        if options.engine == "llamacpp" or names_gguf(model):
+        if choice == "llamacpp" or names_gguf(model):
             raise
         try:
-            engine = _open_transformers(model, options)
+            engine = _needing_extra("transformers", on_transformers)
         except ModelError as failure:
             if not any(isinstance(error, MissingExtraError) for error in (refusal, failure)):
                 raise
@@ -38,7 +52,7 @@ def open_engine(model: str, options: EngineOptions, meanwhile: Callable[[], obje
         return engine
 
 
-def check_source(model: str) -> None:
+def _check_source(model: str) -> None:
     if not model.strip():  # As a path, it would be the current folder.
         raise ModelError(f"{model!r} is not a file, a folder, or a Hub id")
     try:
@@ -47,23 +61,8 @@ def check_source(model: str) -> None:
         raise ModelError(f"cannot look for {brief(model)}: {getattr(error, 'strerror', error)}") from None
 
 
-@contextmanager
-def needing_extra(extra: str) -> Iterator[None]:
+def _needing_extra(extra: str, open_it: Callable[[], T]) -> T:
     try:
-        yield
+        return open_it()
     except ModuleNotFoundError as error:
         raise MissingExtraError(extra, error.name) from None
-
-
-def _open_llamacpp(model: str, options: EngineOptions, meanwhile: Callable[[], object]) -> Engine:
-    with needing_extra("llamacpp"):
-        from trimtab.local.engines.llamacpp.opening import open_llamacpp
-
-        return open_llamacpp(model, options, meanwhile)
-
-
-def _open_transformers(model: str, options: EngineOptions) -> Engine:
-    with needing_extra("transformers"):
-        from trimtab.local.engines.transformers.engine import open_transformers
-
-        return open_transformers(model, options)

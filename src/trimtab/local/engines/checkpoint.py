@@ -10,6 +10,7 @@ from typing import Any
 from trimtab.errors import ModelError
 from trimtab.local.engines import hub
 
+Check = Callable[[Path, Collection[str]], None]  # Is given the settings' folder, and the names of all the files.
 SAFETENSORS = "model.safetensors"
 PICKLED = "pytorch_model.bin"
 TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
@@ -69,13 +70,23 @@ def is_whole(folder: Path) -> bool:
     return "config.json" in names and has_vocabulary and bool(weights_among(names, folder))
 
 
-def fetch(repo: str, names: Collection[str], check: Callable[[Path], None]) -> Path:
+def folder_of(model: str, check: Check, is_whole: Callable[[Path], bool] = is_whole) -> Path:
+    """The checkpoint on disk. A whole one in the cache is used without asking the Hub. `check` is for `fetch`."""
+    folder = Path(model).expanduser()
+    if folder.is_dir():
+        return folder
+    if hub.names_gguf(model):
+        raise ModelError(f"{model} is for the llamacpp engine. transformers takes a Hub id or a checkpoint's folder.")
+    return hub.cached_snapshot(model, is_whole) or fetch(model, hub.list_files(model), check)
+
+
+def fetch(repo: str, names: Collection[str], check: Check) -> Path:
     """Download a checkpoint that has these files. `check` may refuse it by its settings, before the weights come."""
     if "config.json" not in names:
         raise ModelError(f"{repo} is not a checkpoint: it has no config.json")
     settings = [name for name in names if "/" not in name and name.endswith(_SETTINGS_SUFFIXES)]
     folder = hub.download(repo, settings + [name for name in names if name == TEMPLATE_FILES["tool_use"]])
-    check(folder)
+    check(folder, names)
     weights = weights_among(names, folder)
     if not weights:
         raise ModelError(f"{repo} has neither {SAFETENSORS} nor {PICKLED}")

@@ -2,40 +2,49 @@
 
 from __future__ import annotations
 
-import logging
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Protocol
 
-from trimtab.errors import MissingExtraError, UnsupportedModelError
-from trimtab.local.engines import check_source, needing_extra
-from trimtab.local.engines.embedding.protocol import EmbeddingEngine
-from trimtab.local.engines.hub import names_gguf
+from trimtab.core.models import ModelInfo, Runtime
+from trimtab.local.engines import on_chosen_engine
 from trimtab.local.engines.protocol import EngineOptions
 
-_log = logging.getLogger(__name__)
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+    from trimtab.local.engines.embedding.recipe import Recipe
+
+
+class EmbeddingEngine(Protocol):
+    """Used from one thread at a time."""
+
+    name: str
+    info: ModelInfo
+    runtime: Runtime
+    context: int  # The most tokens in one text.
+    recipe: Recipe
+    dimensions: int  # Of a pooled vector.
+    batch_size: int  # The most texts in one call of `embed`.
+
+    def tokenize(self, text: str) -> list[int]:
+        """With the markers that the model puts around a text. A marker's name inside the text is that marker."""
+
+    def embed(self, texts: Sequence[Sequence[int]], prompt_length: int) -> NDArray[np.float32]:
+        """One pooled row for each text, before the recipe's layers. Each begins with so many tokens of a prompt."""
+
+    def close(self) -> None: ...
 
 
 def open_embedding_engine(model: str, options: EngineOptions) -> EmbeddingEngine:
-    """Load a Hub id, `repo:quant`, GGUF file or folder. "auto" takes llama.cpp wherever that can run it."""
-    check_source(model)
-    if options.engine == "transformers":
-        return _on_transformers(model, options)
-    try:
-        return _on_llamacpp(model, options)
-    except (UnsupportedModelError, MissingExtraError) as refusal:
-        if options.engine == "llamacpp" or names_gguf(model):
-            raise
-        _log.info("Running on transformers, since llama.cpp cannot: %s", str(refusal).partition(". ")[0])
-        return _on_transformers(model, options)
-
-
-def _on_llamacpp(model: str, options: EngineOptions) -> EmbeddingEngine:
-    with needing_extra("llamacpp"):
+    def on_llamacpp() -> EmbeddingEngine:
         from trimtab.local.engines.embedding.llamacpp import LlamaCppEmbedding
 
         return LlamaCppEmbedding(model, options)
 
-
-def _on_transformers(model: str, options: EngineOptions) -> EmbeddingEngine:
-    with needing_extra("transformers"):
+    def on_transformers() -> EmbeddingEngine:
         from trimtab.local.engines.embedding.transformers import TransformersEmbedding
 
         return TransformersEmbedding(model, options)
+
+    return on_chosen_engine(model, options.engine, on_llamacpp, on_transformers)

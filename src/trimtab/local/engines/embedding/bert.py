@@ -15,6 +15,7 @@ from safetensors import SafetensorError, safe_open
 from trimtab.errors import ModelError, UnsupportedModelError
 from trimtab.local.engines.checkpoint import SAFETENSORS, read_json
 from trimtab.local.engines.embedding.recipe import Recipe, read_recipe
+from trimtab.local.engines.llamacpp.architecture import add_sizes
 
 _POOLING: dict[str | None, gguf.PoolingType] = {
     "mean": gguf.PoolingType.MEAN,
@@ -85,12 +86,7 @@ def write_gguf(folder: Path, target: Path, kind: str, title: str) -> None:
 
 
 def _describe(writer: gguf.GGUFWriter, config: Mapping[str, Any], recipe: Recipe) -> None:
-    writer.add_vocab_size(config["vocab_size"])
-    writer.add_context_length(config["max_position_embeddings"])
-    writer.add_embedding_length(config["hidden_size"])
-    writer.add_block_count(config["num_hidden_layers"])
-    writer.add_feed_forward_length(config["intermediate_size"])
-    writer.add_head_count(config["num_attention_heads"])
+    add_sizes(writer, config)
     writer.add_layer_norm_eps(config.get("layer_norm_eps", 1e-12))
     writer.add_token_type_count(config.get("type_vocab_size", 2))
     writer.add_causal_attention(False)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import ctypes
-import weakref
 from collections.abc import Sequence
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -12,18 +12,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trimtab.core.models import Runtime
-from trimtab.errors import GenerationError, ModelError
+from trimtab.errors import ModelError
 from trimtab.local.engines import hub
 from trimtab.local.engines.embedding.recipe import Recipe, module_files, read_recipe
 from trimtab.local.engines.embedding.sources import checkpoint_folder, has_recipe
 from trimtab.local.engines.llamacpp import library
-from trimtab.local.engines.llamacpp.importer import cached_import
+from trimtab.local.engines.llamacpp.context import BaseContext
+from trimtab.local.engines.llamacpp.importer import GGUF_TYPES, cached_import
 from trimtab.local.engines.llamacpp.sources import gguf_for
-from trimtab.local.engines.llamacpp.weights import Weights, forget_errors, last_error, llama
-from trimtab.local.engines.protocol import EngineOptions
+from trimtab.local.engines.llamacpp.weights import Weights, llama
+from trimtab.local.engines.protocol import EngineOptions, Run
 
 _BATCH_SIZE = 32
-_TYPES = {"auto": "F16", "float32": "F32", "float16": "F16", "bfloat16": "BF16"}
 
 
 class LlamaCppEmbedding:
@@ -48,10 +48,7 @@ class LlamaCppEmbedding:
         self.dimensions = self._width * (len(self._own_pooling.modes) if self._own_pooling else 1)
         # The texts beside it in a pass move a vector's last bits.
         self.batch_size = 1 if options.repeatable and not weights.on_gpu else _BATCH_SIZE
-        self._handle = self._new_context(options.thread_count())
-        self._batch = llama.llama_batch_init(self.context, 0, 1)
-        self._free = weakref.finalize(self, _free, self._handle, self._batch, weights)
-        self._free.atexit = False  # It may still be running on another thread.
+        self._native = self._new_context(options.thread_count())
 
     def tokenize(self, text: str) -> list[int]:
         if self._tokenizer:
@@ -72,7 +69,8 @@ class LlamaCppEmbedding:
         return np.concatenate([self._evaluate(together, prompt_length) for together in passes])
 
     def close(self) -> None:
-        self._free()
+        self._native.close()
+        self._weights.close()
 
     def _import(self, folder: Path, dtype: str, title: str) -> Path:
         from trimtab.local.engines.embedding import bert
@@ -82,54 +80,27 @@ class LlamaCppEmbedding:
         self._tokenizer = _read_tokenizer(folder / "tokenizer.json")
         bert.check_tokenizer(folder, self._tokenizer)
         self.recipe = recipe.prepare(self._tokenizer)
-        return cached_import(folder, _TYPES[dtype], title, bert.write_gguf, module_files(folder))
+        return cached_import(folder, GGUF_TYPES.get(dtype, "F16"), title, bert.write_gguf, module_files(folder))
 
-    def _new_context(self, threads: int) -> Any:
+    def _new_context(self, threads: int) -> BaseContext:
         params = llama.llama_context_default_params()
         params.embeddings = True
         # Every token attends to every other of its text, so a text cannot be split between passes.
-        params.n_ctx = params.n_batch = params.n_ubatch = max(self.context, self.batch_size)
+        params.n_ctx = params.n_batch = max(self.context, self.batch_size)
         params.n_seq_max = self.batch_size
-        params.kv_unified = True
-        params.n_threads = params.n_threads_batch = threads
-        params.offload_kqv = params.op_offload = self._weights.on_gpu
-        forget_errors()
-        handle = llama.llama_init_from_model(self._weights.handle, params)
-        if not handle:
-            raise ModelError(f"llama.cpp cannot hold {self.context} tokens: {last_error()}. Try a smaller context.")
-        return handle
+        return BaseContext(self._weights, params, threads, f"{self.context} tokens", "Try a smaller context.")
 
     def _evaluate(self, texts: Sequence[Sequence[int]], prompt_length: int) -> NDArray[np.float32]:
-        batch = self._batch
-        index = 0
-        for sequence, text in enumerate(texts):
-            for position, token in enumerate(text):
-                batch.token[index] = token
-                batch.pos[index] = position
-                batch.n_seq_id[index] = 1
-                batch.seq_id[index][0] = sequence
-                batch.logits[index] = True
-                index += 1
-        batch.n_tokens = index
-        if memory := llama.llama_get_memory(self._handle):  # Only a causal model has a cache.
+        handle = self._native.handle
+        if memory := llama.llama_get_memory(handle):  # Only a causal model has a cache.
             llama.llama_memory_clear(memory, False)
-        forget_errors()
-        with self._weights.unchanged():
-            status = llama.llama_decode(self._handle, batch)
-        if status:
-            raise GenerationError(f"llama.cpp could not evaluate the tokens: {last_error()}")
+        self._native.decode([Run(sequence, 0, text, outputs=len(text)) for sequence, text in enumerate(texts)])
         if self._own_pooling:
-            states = np.ctypeslib.as_array(llama.llama_get_embeddings(self._handle), (index, self._width))
-            by_text = np.split(states, np.cumsum([len(text) for text in texts[:-1]], dtype=int))
-            return np.array([self._own_pooling.pool(rows, prompt_length) for rows in by_text])
-        rows = [llama.llama_get_embeddings_seq(self._handle, sequence) for sequence in range(len(texts))]
+            *starts, total = accumulate(map(len, texts))
+            states = np.ctypeslib.as_array(llama.llama_get_embeddings(handle), (total, self._width))
+            return np.array([self._own_pooling.pool(rows, prompt_length) for rows in np.split(states, starts)])
+        rows = [llama.llama_get_embeddings_seq(handle, sequence) for sequence in range(len(texts))]
         return np.array([np.ctypeslib.as_array(row, (self.dimensions,)) for row in rows], np.float32)
-
-
-def _free(context: object, batch: object, weights: Weights) -> None:
-    llama.llama_batch_free(batch)
-    llama.llama_free(context)
-    weights.close()
 
 
 def _read_tokenizer(path: Path) -> Any:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from pathlib import Path
 
-from trimtab.errors import ModelError
 from trimtab.local.engines import checkpoint, hub
 from trimtab.local.engines.embedding.recipe import MODULES, SETTINGS, module_files, read_recipe
 
@@ -23,21 +23,11 @@ def has_recipe(model: str) -> bool:
 
 
 def checkpoint_folder(model: str) -> Path:
-    """The checkpoint on disk. A whole one in the cache is used without asking the Hub."""
-    folder = Path(model).expanduser()
-    if folder.is_dir():
-        return folder
-    if hub.names_gguf(model):
-        raise ModelError(f"{model} is for the llamacpp engine. transformers takes a Hub id or a checkpoint's folder.")
-    if cached := hub.cached_snapshot(model, _is_whole):
-        return cached
-    names = hub.list_files(model)
-
-    def check(folder: Path) -> None:
+    def check(folder: Path, names: Collection[str]) -> None:
         hub.download(model, [name for name in module_files(folder) if name in names])
         read_recipe(folder)
 
-    return checkpoint.fetch(model, names, check)
+    return checkpoint.folder_of(model, check, _is_whole)
 
 
 def _is_whole(snapshot: Path) -> bool:

@@ -65,3 +65,13 @@ def _check_config(config: Mapping[str, Any]) -> None:
             continue
         if type(value) is not int or not 0 < value < 2**31:
             raise ModelError(f"config.json must give {key} as a positive integer, not {brief(value)}")
+
+
+def add_sizes(writer: Any, config: Mapping[str, Any]) -> None:
+    """Give a `GGUFWriter` those that every transformer's config.json has."""
+    writer.add_vocab_size(config["vocab_size"])
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_head_count(config["num_attention_heads"])

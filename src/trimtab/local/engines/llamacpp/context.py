@@ -22,41 +22,28 @@ _NO_ROOM = 1
 _PARTIAL = llama.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
 
 
-class Context:
-    def __init__(self, weights: Weights, sequences: int, length: int, batch: int, threads: int) -> None:
-        params = llama.llama_context_default_params()
-        params.n_ctx = math.ceil(length / _CELL_PADDING) * _CELL_PADDING * sequences
-        params.n_seq_max = sequences
-        params.n_batch = params.n_ubatch = batch  # One micro-batch for each call: it never splits off a lone token.
+class BaseContext:
+    """What generating and embedding share. `size` and `advice` are for the error if there is no room for `params`."""
+
+    def __init__(self, weights: Weights, params: Any, threads: int, size: str, advice: str) -> None:
+        batch = params.n_ubatch = params.n_batch  # One micro-batch for each call: it never splits off a lone token.
         params.n_threads = params.n_threads_batch = threads
         params.kv_unified = True
-        params.swa_full = False  # A sliding-window layer keeps little more than its window, as in llama-server.
         params.offload_kqv = params.op_offload = weights.on_gpu
         forget_errors()
-        self._handle = llama.llama_init_from_model(weights.handle, params)
-        if not self._handle:
-            raise ModelError(
-                f"llama.cpp cannot hold {sequences} slots of {length} tokens: {last_error()}. "
-                "Try fewer slots or a smaller context."
-            )
-        self._memory = llama.llama_get_memory(self._handle)
+        self.handle = llama.llama_init_from_model(weights.handle, params)
+        if not self.handle:
+            raise ModelError(f"llama.cpp cannot hold {size}: {last_error()}. {advice}")
         self._batch = llama.llama_batch_init(batch, 0, 1)
-        self._free = weakref.finalize(self, _free, self._handle, self._batch, weights)  # Closed, or merely dropped.
+        self._free = weakref.finalize(self, _free, self.handle, self._batch, weights)  # Closed, or merely dropped.
         self._free.atexit = False  # It may still be running on another thread.
         for index in range(batch):
             self._batch.n_seq_id[index] = 1
         self._columns = self._batch.token, self._batch.pos, self._batch.seq_id[:batch], self._batch.logits
         self._weights = weights
-        self._vocab_size = weights.vocab_size
-        self._window = llama.llama_model_n_swa(weights.handle)
-        self.sequences = sequences
-        self.rewinds = not (
-            llama.llama_model_is_recurrent(weights.handle) or llama.llama_model_is_hybrid(weights.handle)
-        )
-        self.needs_checkpoints = bool(self._window) or not self.rewinds
 
-    def evaluate(self, runs: Sequence[Run]) -> Sequence[NDArray[np.float32]]:
-        """One batch, in which a run's slot is its sequence. Returns each run's logits, valid until the next call."""
+    def decode(self, runs: Sequence[Run]) -> None:
+        """One batch, in which a run's slot is its sequence."""
         batch = self._batch
         tokens, positions, sequences, wanted = self._columns
         index = 0
@@ -71,11 +58,37 @@ class Context:
         batch.n_tokens = index
         forget_errors()
         with self._weights.unchanged():
-            status = llama.llama_decode(self._handle, batch)
+            status = llama.llama_decode(self.handle, batch)
         if status:
             cause = "the KV cache is full" if status == _NO_ROOM else last_error()
             raise GenerationError(f"llama.cpp could not evaluate the tokens: {cause}")
-        address = ctypes.addressof(llama.llama_get_logits(self._handle).contents)
+
+    def close(self) -> None:
+        self._free()
+
+
+class Context(BaseContext):
+    def __init__(self, weights: Weights, sequences: int, length: int, batch: int, threads: int) -> None:
+        params = llama.llama_context_default_params()
+        params.n_ctx = math.ceil(length / _CELL_PADDING) * _CELL_PADDING * sequences
+        params.n_seq_max = sequences
+        params.n_batch = batch
+        params.swa_full = False  # A sliding-window layer keeps little more than its window, as in llama-server.
+        size = f"{sequences} slots of {length} tokens"
+        super().__init__(weights, params, threads, size, "Try fewer slots or a smaller context.")
+        self._memory = llama.llama_get_memory(self.handle)
+        self._vocab_size = weights.vocab_size
+        self._window = llama.llama_model_n_swa(weights.handle)
+        self.sequences = sequences
+        self.rewinds = not (
+            llama.llama_model_is_recurrent(weights.handle) or llama.llama_model_is_hybrid(weights.handle)
+        )
+        self.needs_checkpoints = bool(self._window) or not self.rewinds
+
+    def evaluate(self, runs: Sequence[Run]) -> Sequence[NDArray[np.float32]]:
+        """Returns each run's logits, valid until the next call."""
+        self.decode(runs)
+        address = ctypes.addressof(llama.llama_get_logits(self.handle).contents)
         return _matrices(address, tuple([run.outputs for run in runs]), self._vocab_size)
 
     def truncate(self, sequence: int, length: int, checkpoint: Checkpoint | None = None) -> int:
@@ -95,13 +108,13 @@ class Context:
 
     def save(self, sequence: int) -> NDArray[np.uint8]:
         """Only what cannot be cut back."""
-        state = np.empty(llama.llama_state_seq_get_size_ext(self._handle, sequence, _PARTIAL), np.uint8)
-        if not llama.llama_state_seq_get_data_ext(self._handle, _pointer(state), len(state), sequence, _PARTIAL):
+        state = np.empty(llama.llama_state_seq_get_size_ext(self.handle, sequence, _PARTIAL), np.uint8)
+        if not llama.llama_state_seq_get_data_ext(self.handle, _pointer(state), len(state), sequence, _PARTIAL):
             raise GenerationError(f"llama.cpp could not read a slot: {last_error()}")
         return state
 
     def _load(self, sequence: int, state: NDArray[np.uint8]) -> bool:
-        return bool(llama.llama_state_seq_set_data_ext(self._handle, _pointer(state), len(state), sequence, _PARTIAL))
+        return bool(llama.llama_state_seq_set_data_ext(self.handle, _pointer(state), len(state), sequence, _PARTIAL))
 
     def _cut(self, sequence: int, length: int) -> bool:
         if not llama.llama_memory_seq_rm(self._memory, sequence, length, -1):
@@ -111,9 +124,6 @@ class Context:
         # Cells that had slid from the window may have been used again.
         first = llama.llama_memory_seq_pos_min(self._memory, sequence)
         return bool(0 <= first <= max(0, length + 1 - self._window))
-
-    def close(self) -> None:
-        self._free()
 
 
 def _free(handle: object, batch: object, weights: Weights) -> None:

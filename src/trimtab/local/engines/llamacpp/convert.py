@@ -19,7 +19,7 @@ from safetensors import SafetensorError, safe_open
 
 from trimtab.errors import ModelError
 from trimtab.local.engines.checkpoint import read_json, weight_files
-from trimtab.local.engines.llamacpp.architecture import rope_of, unsupported
+from trimtab.local.engines.llamacpp.architecture import add_sizes, rope_of, unsupported
 from trimtab.local.engines.llamacpp.vocabulary import checked_vocabulary
 from trimtab.local.engines.llamacpp.weights import GENERATION_CONFIG_KEY
 
@@ -104,12 +104,7 @@ def _check_shapes(folder: Path, tensors: Mapping[str, _Tensor], config: Mapping[
 
 def _describe(writer: gguf.GGUFWriter, config: Mapping[str, Any]) -> None:
     head_size = _head_size(config)
-    writer.add_vocab_size(config["vocab_size"])
-    writer.add_context_length(config["max_position_embeddings"])
-    writer.add_embedding_length(config["hidden_size"])
-    writer.add_block_count(config["num_hidden_layers"])
-    writer.add_feed_forward_length(config["intermediate_size"])
-    writer.add_head_count(config["num_attention_heads"])
+    add_sizes(writer, config)
     writer.add_head_count_kv(_kv_heads(config))
     writer.add_key_length(head_size)
     writer.add_value_length(head_size)

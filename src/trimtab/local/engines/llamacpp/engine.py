@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
@@ -12,14 +13,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trimtab.core.models import Runtime
+from trimtab.local.engines import probes
 from trimtab.local.engines.cache_checkpoints import Checkpoint, Checkpoints
 from trimtab.local.engines.checked import CheckedEngine
-from trimtab.local.engines.isolation import with_isolation_tried
-from trimtab.local.engines.llamacpp import invariance, library
+from trimtab.local.engines.llamacpp import library
 from trimtab.local.engines.llamacpp.context import Context
-from trimtab.local.engines.llamacpp.weights import Weights
+from trimtab.local.engines.llamacpp.sources import gguf_for
+from trimtab.local.engines.llamacpp.weights import Weights, wants_gpu
 from trimtab.local.engines.protocol import EngineOptions, Run
-from trimtab.local.engines.threads import on_a_passing_thread
 
 # Small enough that a newcomer does not wait long for a pass.
 _CPU_CHUNK = 128
@@ -29,6 +30,23 @@ _GPU_CHUNK = 512
 _SCORES_WORTH_A_PASS = 2**16
 _TILED_FROM = 64  # Tokens in a pass, from which its attention works in tiles,
 _TILED_SCORE_COST = 12  # where a score against another slot's key costs this many times as much.
+_log = logging.getLogger(__name__)
+
+
+def open_llamacpp(model: str, options: EngineOptions, meanwhile: Callable[[], object]) -> LlamaCppEngine:
+    """Takes the fastest setting that is repeatable with this library, these weights and this processor.
+
+    Probes decide, and never the clock: each setting has its own last bits, and a seed's text must outlive a restart.
+    """
+    wants_gpu(options.device)  # A GPU that is not there is refused before a download.
+    files = gguf_for(model, options.dtype)
+    engine = LlamaCppEngine(files, options, meanwhile, repack=True)
+    if options.repeatable and engine.has_edited_kernels and engine.runtime.repeatability != "batch-invariant":
+        # Some processors repack for kernels that the edits do not reach, such as AMX.
+        engine.close()
+        _log.info("This model is not batch-invariant on this processor with repacked weights; loading it again.")
+        return LlamaCppEngine(files, options, meanwhile, repack=False)
+    return engine
 
 
 class LlamaCppEngine(CheckedEngine):
@@ -66,7 +84,7 @@ class LlamaCppEngine(CheckedEngine):
                 checkpoints=self._native.needs_checkpoints,
             )
             if options.repeatable:
-                self.runtime = on_a_passing_thread(self._probe)
+                self.runtime = probes.on_a_passing_thread(self._probe)
             self._resources = stack.pop_all()
 
     def checkpoint(self, slot: int) -> None:
@@ -79,11 +97,11 @@ class LlamaCppEngine(CheckedEngine):
         return self._checkpoints.longest_within(slot, length)
 
     def _probe(self) -> Runtime:
-        if self.has_edited_kernels and invariance.ignores_grouping(self._native, len(self.tokenizer)):
+        if self.has_edited_kernels and probes.ignores_grouping(self._native, len(self.tokenizer)):
             return replace(self.runtime, repeatability="batch-invariant")
         needs_edits = self.runtime.device == "cpu" and not self.has_edited_kernels
         remedy = "run `trimtab build-engine`" if needs_edits else "use one slot"
-        return with_isolation_tried(self, self.chunk, remedy)  # A whole chunk, to reach the kernels that work in tiles.
+        return probes.with_isolation_tried(self, self.chunk, remedy)  # A whole chunk reaches the tiled kernels.
 
     def _mixes(self, runs: Sequence[Run]) -> bool:
         if self.has_edited_kernels:  # Their attention skips the other slots' keys.

@@ -18,14 +18,14 @@ from trimtab.local.engines.contents import hash_of
 from trimtab.local.engines.llamacpp.architecture import check_importable
 
 _VERSION = 1  # Raise it when an import would come out differently.
-_TYPES = {"auto": "Q8_0", "float32": "F32", "float16": "F16", "bfloat16": "BF16"}
+GGUF_TYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
 _SETTINGS = ("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json")
 _log = logging.getLogger(__name__)
 
 
 def import_checkpoint(folder: Path, dtype: str, title: str) -> Path:
     check_importable(folder, {path.name for path in folder.iterdir() if path.is_file()})
-    return cached_import(folder, _TYPES[dtype], title, _write_llama)
+    return cached_import(folder, GGUF_TYPES.get(dtype, "Q8_0"), title, _write_llama)
 
 
 def _write_llama(folder: Path, target: Path, kind: str, title: str) -> None:

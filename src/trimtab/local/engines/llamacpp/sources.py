@@ -110,7 +110,7 @@ def _from_hub(repo: str, quant: str, dtype: str) -> Path:
     names = hub.list_files(repo)
     if chosen := _choose(names, quant, dtype, repo):
         return hub.download(repo, chosen)
-    return checkpoint.fetch(repo, names, lambda folder: check_importable(folder, names))
+    return checkpoint.fetch(repo, names, check_importable)
 
 
 def _is_whole(snapshot: Path, quant: str, dtype: str) -> bool:

@@ -10,7 +10,7 @@ import re
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
@@ -20,13 +20,17 @@ import llama_cpp
 from trimtab.core.models import ModelInfo
 from trimtab.errors import EmbeddingModelError, ModelError, UnavailableError, UnsupportedModelError, WeightsChangedError
 from trimtab.local.engines.llamacpp.mapping import ModelFiles
-from trimtab.local.engines.llamacpp.sampling_keys import sampling_fields
 from trimtab.text.tokenizer import Tokenizer
 
 llama: Any = llama_cpp  # Its annotations describe Python values, where ctypes takes and gives pointers.
 GENERATION_CONFIG_KEY = "trimtab.generation_config"  # An import's generation_config.json.
 _ERROR_LEVEL = 4
 _FOLDERS = re.compile(r"(?<![\w.])(?:[A-Za-z]:)?[/\\](?:[^\s/\\]+[/\\])+")
+_RENAMED = {"temp": "temperature", "penalty_last_n": "repeat_last_n", "penalty_repeat": "repeat_penalty"}
+_SAMPLING_NUMBERS = (
+    *_RENAMED,
+    *("top_k", "top_p", "min_p", "xtc_probability", "xtc_threshold", "mirostat", "mirostat_tau", "mirostat_eta"),
+)
 _log = logging.getLogger(__name__)
 _errors: deque[str] = deque(maxlen=8)
 
@@ -176,12 +180,26 @@ class Weights:
                 if token >= 0
             },
             generation_config=json.loads(self.metadata(GENERATION_CONFIG_KEY) or "{}"),
-            sampling=sampling_fields(self.metadata, self._suppressed_tokens()),
+            sampling=self._sampling_fields(),
             files=self._files,
         )
 
     def metadata(self, key: str) -> str | None:
         return _read_text(lambda *into: llama.llama_model_meta_val_str(self.handle, key.encode(), *into))
+
+    def _sampling_fields(self) -> dict[str, Any]:
+        """The settings that the file recommends, under the names that llama-server gives them in a request."""
+        fields: dict[str, Any] = {}
+        for key in _SAMPLING_NUMBERS:
+            if text := self.metadata(f"general.sampling.{key}"):
+                fields[_RENAMED.get(key, key)] = text  # Whoever reads the fields says what is wrong with it.
+                with suppress(ValueError):
+                    fields[_RENAMED.get(key, key)] = json.loads(text)
+        if sequence := self.metadata("general.sampling.sequence"):
+            fields["samplers"] = [name.strip() for name in sequence.split(";") if name.strip()]
+        if suppressed := self._suppressed_tokens():
+            fields["logit_bias"] = [[token, False] for token in suppressed]
+        return fields
 
     def _suppressed_tokens(self) -> list[int]:
         count = ctypes.c_int32()

@@ -17,9 +17,8 @@ from numpy.typing import NDArray
 from trimtab.core.models import ModelInfo, Runtime
 from trimtab.errors import GenerationError, ModelError
 from trimtab.local.engines.checked import CheckedEngine
-from trimtab.local.engines.isolation import with_isolation_tried
+from trimtab.local.engines.probes import on_a_passing_thread, with_isolation_tried
 from trimtab.local.engines.protocol import EngineOptions, Run
-from trimtab.local.engines.threads import on_a_passing_thread
 from trimtab.local.engines.transformers import loading
 from trimtab.local.engines.transformers.abilities import PROBE_LENGTH, Abilities, find_abilities
 from trimtab.local.engines.transformers.caches import SlotCaches
@@ -35,7 +34,7 @@ def open_transformers(model: str, options: EngineOptions) -> TransformersEngine:
     folder = loading.folder_for(model, options)
     if options.threads:  # For the whole process: PyTorch has no narrower setting.
         torch.set_num_threads(options.threads)
-    network = loading.load_network(folder, device, options)
+    network = loading.load_network(folder, transformers.AutoModelForCausalLM, device, options)
     make = partial(TransformersEngine, network, *loading.load_text_side(folder, network, options))
     context = options.context_for(loading.trained_context(network))
     tolerance = 1e-4 if network.dtype == torch.float32 else 0.05
@@ -68,9 +67,8 @@ class TransformersEngine(CheckedEngine):
         # A model's own code may still use the older name.
         self._cache_argument = "past_key_values" if "past_key_values" in self._takes else "cache"
         self._caches = SlotCaches(network.config) if abilities.caches else None
-        build = f"transformers {transformers.__version__}, torch {torch.__version__}"
         rewinds = self._caches is not None and self._caches.rewinds and abilities.extends
-        self.runtime = Runtime(self.name, build, str(self._device), info.quantization, rewinds=rewinds)
+        self.runtime = Runtime(self.name, loading.BUILD, str(self._device), info.quantization, rewinds=rewinds)
 
     def _evaluate(self, runs: Sequence[Run]) -> Sequence[NDArray[np.float32]]:
         if self.abilities.batches and all(run.start and len(run.tokens) == 1 for run in runs):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,27 +15,19 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from trimtab.core.models import ModelInfo
 from trimtab.errors import EmbeddingModelError, ModelError, RequestError, TrimtabError
-from trimtab.local.engines import checkpoint, hub
+from trimtab.local.engines import checkpoint
 from trimtab.local.engines.protocol import EngineOptions
 from trimtab.text.tokenizer import Tokenizer
 
+BUILD = f"transformers {transformers.__version__}, torch {torch.__version__}"
 _CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "seq_length")
 _MASKED = ("ForMaskedLM", "ForSequenceClassification", "ForTokenClassification", "ForQuestionAnswering")
 
 
 def folder_for(model: str, options: EngineOptions) -> Path:
-    """The checkpoint on disk. A whole one in the cache is used without asking the Hub."""
     check = partial(_check_config, trusted=options.trust_remote_code)
-    folder: Path | None = Path(model).expanduser()
-    if folder is None or not folder.is_dir():
-        if hub.names_gguf(model):
-            raise ModelError(
-                f"{model} is for the llamacpp engine. transformers takes a Hub id or a checkpoint's folder."
-            )
-        folder = hub.cached_snapshot(model, checkpoint.is_whole)
-        if folder is None:
-            return checkpoint.fetch(model, hub.list_files(model), check)
-    check(folder)
+    folder = checkpoint.folder_of(model, lambda settings, names: check(settings))
+    check(folder)  # One that was already on disk has not been checked.
     return folder
 
 
@@ -49,22 +42,22 @@ def device_for(name: str) -> torch.device:
     return torch.device(name)
 
 
-def load_network(folder: Path, device: torch.device, options: EngineOptions) -> Any:
+def load_network(folder: Path, auto: Any, device: torch.device, options: EngineOptions) -> Any:
     """On a CPU the default is float32: half precision is slow on many, and its logits move with the batch."""
     dtype = "float32" if options.dtype == "auto" and device.type == "cpu" else options.dtype
-    auto: Any = transformers.AutoModelForCausalLM
     with explained(folder):
         network, report = auto.from_pretrained(
             folder, dtype=dtype, trust_remote_code=options.trust_remote_code, output_loading_info=True
         )
-        if missing := sorted(report["missing_keys"]):  # transformers would fill them with random numbers.
-            if (folder / "modules.json").is_file():
+        # transformers would fill them with random numbers. BERT's pooler is never used.
+        if missing := sorted(key for key in report["missing_keys"] if not key.startswith("pooler.")):
+            if auto is transformers.AutoModelForCausalLM and (folder / "modules.json").is_file():
                 raise EmbeddingModelError(folder)
             raise ModelError(f"{folder} lacks {len(missing)} of its model's tensors, such as {missing[0]}")
-        return detach_from_files(network.to(device).eval())
+        return _detach_from_files(network.to(device).eval())
 
 
-def detach_from_files(network: Any) -> Any:
+def _detach_from_files(network: Any) -> Any:
     """A tensor that needed no conversion is a view of its mapped file, and would change if that were overwritten."""
     for tensor in (*network.parameters(), *network.buffers()):
         if not tensor.untyped_storage().resizable():  # PyTorch does not own the memory.
@@ -80,14 +73,20 @@ def load_text_side(folder: Path, network: Any, options: EngineOptions) -> tuple[
             raise ModelError(f"{folder} has no tokenizer.json, nor files from which transformers can make one")
         tokenizer = tokenizer_of(network, source)
     template = source.chat_template
-    return tokenizer, ModelInfo(
-        architecture=network.config.model_type,
-        quantization=str(network.dtype).removeprefix("torch."),
-        parameters=network.num_parameters(),
+    return tokenizer, replace(
+        info_of(network, folder),
         chat_template=template.get("default") if isinstance(template, dict) else template,
         tool_template=template.get("tool_use") if isinstance(template, dict) else None,
         template_tokens={name: text for name, text in source.special_tokens_map.items() if isinstance(text, str)},
         generation_config=checkpoint.read_json(folder / "generation_config.json", optional=True),
+    )
+
+
+def info_of(network: Any, folder: Path) -> ModelInfo:
+    return ModelInfo(
+        architecture=network.config.model_type,
+        quantization=str(network.dtype).removeprefix("torch."),
+        parameters=network.num_parameters(),
         files=checkpoint.weight_paths(folder),
     )
 
