@@ -88,4 +88,4 @@ def test_a_restart_that_drops_or_adds_it_is_noticed(upstream, connect, monkeypat
 
 def test_no_knob_of_the_loop_is_left_to_the_sampler(dialect):
     of_the_loop = {name for name, knob in KNOBS.items() if knob.group in (LENGTH, OUTPUT, CONSTRAINT)}
-    assert of_the_loop <= {*wire.VLLM_FIELDS, *wire.IMPOSSIBLE}
+    assert all(map(wire.refusal, of_the_loop))

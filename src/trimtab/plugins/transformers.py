@@ -11,22 +11,20 @@ from transformers import LogitsProcessor, LogitsProcessorList
 
 from trimtab.constraints.grammar import compile_grammar
 from trimtab.errors import KnobError, RequestError, TrimtabWarning
-from trimtab.knobs import Knobs
+from trimtab.knobs import KNOBS, Knobs
 from trimtab.local.engines.transformers.loading import tokenizer_of
 from trimtab.sampling.batch import sample_batch
 from trimtab.sampling.sampler import Sampler
 
+# The knobs outside the sampler that `options` hands to generate. Any other is refused, with the best advice there is.
+_TAKEN_OVER = ("max_output_tokens", "n", "stop_token_ids", "ignore_eos")
 _NEEDS_LOOP = "needs Trimtab's own loop; use trimtab.load(model, engine='transformers')"
-_REFUSED = {
-    **dict.fromkeys(
-        ("banned_phrases", "token_healing", "stop_at_suffix", "reasoning_budget_tokens", "trace"), _NEEDS_LOOP
-    ),
+_ADVICE = {
     **dict.fromkeys(("logprobs", "logprobs_mode"), "cannot be reported by generate; pass it output_logits=True"),
     **dict.fromkeys(("include_stop", "skip_special_tokens"), "concerns text, and generate returns token ids"),
     "template_date": "concerns the prompt, which is rendered before generate",
     "stop": "cannot be cut from token ids; pass stop_strings to generate",
 }
-_NEED_OPTIONS = ("max_output_tokens", "n", "stop_token_ids", "ignore_eos")
 # What a model's generation config can do before a processor sees the logits, and the value that does nothing.
 _CONFIG_STEPS = {
     **dict.fromkeys(("repetition_penalty", "encoder_repetition_penalty", "guidance_scale", "num_beams"), 1),
@@ -46,7 +44,8 @@ class KnobsProcessor(LogitsProcessor):
     def __init__(self, knobs: Knobs, model: Any, tokenizer: Any, attention_mask: torch.Tensor | None = None) -> None:
         if not isinstance(knobs, Knobs):
             raise TypeError(f"knobs must be a Knobs, not {type(knobs).__name__}")
-        faults = [knobs.fault(name, rule) for name, rule in _REFUSED.items() if not knobs.is_off(name)]
+        refused = (name for name, knob in KNOBS.items() if knob.scope != "sampler" and name not in _TAKEN_OVER)
+        faults = [knobs.fault(name, _ADVICE.get(name, _NEEDS_LOOP)) for name in refused if not knobs.is_off(name)]
         staged = (key for stage in knobs.stages for key in knobs.stage_keys(stage).values())
         faults += [knobs.fault(key, "generate has no stages; pass knobs.for_stage(...)") for key in staged]
         if faults:
@@ -111,7 +110,7 @@ class KnobsProcessor(LogitsProcessor):
 
     def _check_alone(self) -> None:
         advice = "call generate(**inputs, **processor.options())"
-        if names := [name for name in _NEED_OPTIONS if not self.knobs.is_off(name)]:
+        if names := [name for name in _TAKEN_OVER if not self.knobs.is_off(name)]:
             raise KnobError(self.knobs.fault(name, f"is up to generate; {advice}") for name in names)
         if self._config_steps:
             raise RequestError(f"the model's generation config would add {', '.join(self._config_steps)}; {advice}")

@@ -116,4 +116,4 @@ class VLLM(SelfHosted):
 
 def plugin_takes(key: str) -> bool:
     parsed = parse_key(key)
-    return parsed is not None and parsed.knob not in wire.VLLM_FIELDS and parsed.knob not in wire.IMPOSSIBLE
+    return parsed is not None and wire.refusal(parsed.knob) is None

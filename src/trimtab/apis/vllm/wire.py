@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from trimtab.knobs import CONSTRAINTS
+from trimtab.knobs import declaration
 
 FLAG = "--logits-processors trimtab.vllm:KnobsProcessor"
 
@@ -18,20 +18,29 @@ VERSION = 1
 GUARD_FIELD = "routed_experts_prompt_start"
 GUARD_VALUE = 2**31 - 1
 
-# Knobs that are up to vLLM's loop, and the field of its own that does each one's work.
-VLLM_FIELDS = {
+# The knobs that vLLM takes over, and the field of its own that does each one's work.
+_VLLM_FIELDS = {
     **{name: name for name in ("n", "stop", "stop_token_ids", "ignore_eos", "skip_special_tokens", "logprobs")},
-    **dict.fromkeys(CONSTRAINTS, "structured_outputs"),
+    **dict.fromkeys(declaration.CONSTRAINTS, "structured_outputs"),
     "max_output_tokens": "max_tokens",
     "min_output_tokens": "min_tokens",
     "include_stop": "include_stop_str_in_output",
     "reasoning_budget_tokens": "thinking_token_budget",
     "banned_phrases": "bad_words",
 }
-IMPOSSIBLE = {
+_WHY_NOT = {
     "token_healing": "vLLM does not let a plug-in change the prompt",
     "template_date": "vLLM renders the chat template itself",
     "stop_at_suffix": "a plug-in does not see the suffix",
     "trace": "vLLM's replies have no place for it",
     "logprobs_mode": "vLLM reports the model's own log probabilities",
 }
+
+
+def refusal(knob: str) -> str | None:
+    """What the plug-in says of a knob that it does not take."""
+    if knob in _VLLM_FIELDS:
+        return f"is up to vLLM; set its {_VLLM_FIELDS[knob]}"
+    if declaration.KNOBS[knob].scope == "sampler":
+        return None
+    return f"cannot be done: {_WHY_NOT.get(knob, 'a plug-in only draws the tokens')}"

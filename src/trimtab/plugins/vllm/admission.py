@@ -99,10 +99,9 @@ def _check(knobs: Knobs, choice: int, model: HostedModel) -> None:
 
 
 def _loop_faults(knobs: Knobs) -> list[Fault]:
-    rules = {name: f"is up to vLLM; set its {field}" for name, field in wire.VLLM_FIELDS.items()}
-    rules |= {name: f"cannot be done: {reason}" for name, reason in wire.IMPOSSIBLE.items()}
-    faults = [knobs.fault(name, rule) for name, rule in rules.items() if not knobs.is_off(name)]
+    turned_on = (name for name in knobs.given if not knobs.is_off(name))
+    faults = [knobs.fault(name, rule) for name in turned_on if (rule := wire.refusal(name))]
     for stage in knobs.stages:
-        keys = (key for name, key in knobs.stage_keys(stage).items() if name in rules)
+        keys = (key for name, key in knobs.stage_keys(stage).items() if wire.refusal(name))
         faults += [knobs.fault(key, "cannot differ by stage inside vLLM") for key in keys]
     return faults

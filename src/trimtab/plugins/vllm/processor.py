@@ -49,7 +49,10 @@ class KnobsProcessor(LogitsProcessor):  # type: ignore[misc]
 
 
 def _callers_config() -> Any:
-    """vLLM tells `validate_params` nothing of the model, and a worker cannot refuse a token id or a stage."""
+    """Only the front end can refuse a token id or a stage, and only its call stack leads to the model.
+
+    vLLM 0.35 makes no processor in that process, sets no current config there, and gives `validate_params` none.
+    """
     frame = inspect.currentframe()
     while frame:
         if config := getattr(frame.f_locals.get("self"), "vllm_config", None):
