@@ -33,7 +33,7 @@ def table(heading, kind, names):
 
 def cell(api, name, kind):
     rows = [row for target in api.targets if (row := getattr(target, kind).get(name))]
-    names = dict.fromkeys(f"`{field}`" for row in rows for field in (row.name, *row.along) if field)
+    names = dict.fromkeys(f"`{field}`" for row in rows for field in (row.name, *row.companions) if field)
     implied = "implied" if any(not row.caveats for row in rows) else "–"
     return (", ".join(names) or implied) + (r" \*" if notes_on(api, name, kind) else "")
 

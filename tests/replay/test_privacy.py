@@ -70,7 +70,7 @@ def test_a_hosted_tool_inside_the_input_loses_its_credentials():
 
 @pytest.mark.parametrize("route", [route for route in ROUTES if route.dialect], ids=lambda route: route.path)
 def test_no_field_that_a_route_reads_is_taken_for_a_secret(route):
-    names = {*route.properties, *route.dialect.fields, *route.dialect.leaders, *KNOBS, *foreign.FIELDS}
+    names = {*route.properties, *route.dialect.fields, *route.dialect.main_fields, *KNOBS, *foreign.FIELDS}
     body = {name.partition(".")[0]: {"password": "a"} for name in names - {"tools", route.dialect.knobs_in}}
     assert without_secrets(body, route) == body
 

@@ -36,7 +36,7 @@ class Dialect:
     unsupported: Mapping[str, Unsupported] = field(default_factory=dict)
     zero_evaluates: Collection[str] = ()  # Length limits whose 0 asks for the prompt to be evaluated, and no more.
     # What depends on several fields, done once each has passed its own check.
-    settle: Callable[[ParsedKnobs, Json], ParsedKnobs] = lambda parsed, fields: parsed
+    adjust: Callable[[ParsedKnobs, Json], ParsedKnobs] = lambda parsed, fields: parsed
 
     # For writing.
     prompt_rows: Sequence[Field] = ()  # In the place of a knob, each has a name from `prompts.parts_of`.
@@ -59,9 +59,9 @@ class Dialect:
         return {name: row for name, row in by_name.items() if row.read is not as_is or not row.is_core_spelling}
 
     @cached_property
-    def leaders(self) -> dict[str, str]:
-        """A field that is read along with another, such as top_logprobs, leads to that one."""
-        return {other: name for name, row in self.fields.items() for other in row.along}
+    def main_fields(self) -> dict[str, str]:
+        """For each companion, such as top_logprobs, the field whose row reads it."""
+        return {companion: name for name, row in self.fields.items() for companion in row.companions}
 
     @cached_property
     def knobs(self) -> dict[str, Field]:

@@ -1,11 +1,11 @@
-"""Reading a body's fields into knobs, by a dialect's table."""
+"""Reading a body's fields into knobs, by a dialect's table. Each field is classified, and then the knobs are made."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
 from typing_extensions import is_typeddict
 
@@ -16,13 +16,13 @@ from trimtab.core.request import Prompt, Request
 from trimtab.errors import Fault, KnobError, bad_field, brief
 from trimtab.knobs import KNOBS, Knobs
 from trimtab.knobs.check import unknown_knob
-from trimtab.knobs.effect import SAMPLING_SWITCHES, TUNES, is_idle
-from trimtab.knobs.names import Key, join_key, likely_knob, nearest, parse_key
-from trimtab.knobs.steps import SWITCHES
+from trimtab.knobs.effect import cannot_matter
+from trimtab.knobs.names import join_key, likely_knob, nearest, parse_key
 
 if TYPE_CHECKING:
     from trimtab.apis.dialect import Dialect
 
+_LIMIT = "max_output_tokens"
 # Words that end many an honest field, such as `sort_order`, which would otherwise read as a stage's knob.
 _COMMON_WORDS = {"choice", "grammar", "logprobs", "n", "order", "regex", "seed", "stop", "temperature", "trace"}
 
@@ -51,167 +51,202 @@ class ParsedKnobs:
         return [Request(prompt, self.knobs, self.defaults, **options) for prompt in prompts]
 
 
+class _KnobField(NamedTuple):
+    """A field that sets knobs, as its row says. One that has no row goes to `Knobs` as it stands."""
+
+    row: Field | None = None
+    stage: str = ""
+
+
+class _ForeignField(NamedTuple):
+    """Another engine's name for a knob."""
+
+    row: Field
+
+
+_Kind: TypeAlias = _KnobField | _ForeignField | Unsupported | Literal["harmless", "unknown"]
+
+
 class KnobReader:
     """Reads one body. One that is not `from_client` is a file's, with flat knobs and no other engine's names."""
 
     def __init__(self, dialect: Dialect, body: Body, *, from_client: bool) -> None:
         self._dialect = dialect
         self._body = body
-        self._values: Json = {}
-        self._spelling: dict[str, str] = {}
-        self._faults: list[Fault] = []
-        self._unknown: list[str] = []
         self._from_client = from_client
-        self._foreign: list[str] = []
-        self._fields = self._unnested(dialect.knobs_in) if from_client and dialect.knobs_in else body.take_unread()
+        self._faults: list[Fault] = []
+        self._values: Json = {}  # The arguments for `Knobs`,
+        self._spelling: dict[str, str] = {}  # and the field that each came from.
+        self._fields = body.take_unread()
+        if from_client and dialect.knobs_in:
+            self._fields = self._flattened(dialect.knobs_in)
+        # Length limits of 0, which no knob stands for.
+        self._zero_limits = [name for name in dialect.zero_evaluates if _is_zero(self._fields.get(name))]
 
     def read(self) -> ParsedKnobs:
-        dialect = self._dialect
-        fields = self._fields
-        zeros = [key for key in dialect.zero_evaluates if type(fields.get(key)) in (int, float) and fields[key] == 0]
-        for key in dict.fromkeys(dialect.leaders.get(key, key) for key in fields if key not in zeros):
-            self._read_field(key)
-        for key in self._foreign:
-            self._read_foreign(key, zeros)
-        self._judge_unknown()
-        knobs = self._checked_knobs()
-        if zeros and knobs.max_output_tokens:
-            raise KnobError([Fault(zeros[0], 0, f"contradicts {knobs.spelling('max_output_tokens')}; give only one")])
-        defaults = dialect.defaults
-        if defaults.max_output_tokens and self._keys_for("max_output_tokens") and not knobs.max_output_tokens:
+        knobs = self._make_knobs(self._classify())
+        if self._zero_limits and knobs.max_output_tokens:
+            raise KnobError([Fault(self._zero_limits[0], 0, f"contradicts {knobs.spelling(_LIMIT)}; give only one")])
+        defaults = self._dialect.defaults
+        if defaults.max_output_tokens and self._key_set_for(_LIMIT) and not knobs.max_output_tokens:
             defaults = defaults.replace(max_output_tokens=None)  # The body asks for no limit.
-        parsed = dialect.settle(ParsedKnobs(knobs, defaults, tuple(self._body.warnings), bool(zeros)), fields)
+        parsed = ParsedKnobs(knobs, defaults, tuple(self._body.warnings), evaluate_only=bool(self._zero_limits))
+        parsed = self._dialect.adjust(parsed, self._fields)
         self._body.warnings = list(parsed.warnings)
         return parsed
 
-    def _unnested(self, holder: str) -> Json:
-        unread = self._body.take_unread()
-        inner = unread.pop(holder, {})
+    def _flattened(self, holder: str) -> Json:
+        """The fields in the object that holds an API's knobs, and those beside it."""
+        inner = self._fields.pop(holder, {})
         if not isinstance(inner, Mapping):
             raise bad_field(holder, inner, "must be an object")
         fields = {}
-        for path, value in unread.items():
-            key = path.removeprefix(f"{holder}.")
-            if key == path and key not in self._dialect.outer and self._is_knob(key):
-                self._faults.append(Fault(key, value, f"belongs in {holder}"))
+        for path, value in self._fields.items():
+            name = path.removeprefix(f"{holder}.")
+            is_outside = name == path and name not in self._dialect.outer
+            if is_outside and isinstance(self._listed_kind(name) or self._core_kind(name), _KnobField | _ForeignField):
+                self._faults.append(Fault(name, value, f"belongs in {holder}"))
             else:
-                fields[key] = value
-        return fields | {str(key): value for key, value in inner.items() if value is not None}
+                fields[name] = value
+        return fields | {str(name): value for name, value in inner.items() if value is not None}
 
-    def _is_knob(self, key: str) -> bool:
+    # The first pass: what each field is.
+
+    def _classify(self) -> dict[str, _Kind]:
+        main_fields = self._dialect.main_fields
+        kinds: dict[str, _Kind] = {}
+        unknown = 0
+        for name in dict.fromkeys(main_fields.get(name, name) for name in self._fields):
+            if name not in self._zero_limits:
+                # Past so many the body is refused, so the slow search for stages' knobs can end.
+                kinds[name] = self._listed_kind(name) or ("unknown" if unknown > MOST_NAMED else self._core_kind(name))
+                unknown += kinds[name] == "unknown"
+        return kinds
+
+    def _listed_kind(self, name: str) -> _Kind | None:
+        """By the dialect's tables, and then by those of other engines."""
         dialect = self._dialect
-        if key in dialect.fields or key in foreign.FIELDS:
-            return True
-        return key not in dialect.harmless and key not in dialect.unsupported and self._parse_key(key) is not None
+        if name in dialect.fields:
+            return _KnobField(dialect.fields[name])
+        if name in dialect.unsupported:
+            return dialect.unsupported[name]
+        if name in dialect.harmless:
+            return "harmless"
+        if not self._from_client:
+            return None
+        if name in foreign.FIELDS:
+            return _ForeignField(foreign.FIELDS[name])
+        return "harmless" if name in foreign.HARMLESS else foreign.UNSUPPORTED.get(name)
 
-    def _parse_key(self, key: str) -> Key | None:
-        parsed = parse_key(key)
+    def _core_kind(self, name: str) -> _Kind:
+        """By the names that `Knobs` knows. A stage's knob is read as the dialect reads the plain one."""
+        if (key := parse_key(name)) is None:
+            return "unknown"
+        plain = name.removeprefix(f"{key.stage}_")
         stages = self._body.stages
-        if parsed is None or not parsed.stage or stages is None:
-            return parsed
-        is_lookalike = key.removeprefix(f"{parsed.stage}_") in _COMMON_WORDS and not nearest(parsed.stage, stages)
-        return None if is_lookalike else parsed
+        if key.stage and plain in _COMMON_WORDS and stages is not None and not nearest(key.stage, stages):
+            return "unknown"
+        row = self._dialect.fields.get(plain)
+        return _KnobField(row, key.stage) if row and not row.companions else _KnobField()
 
-    def _read_field(self, key: str) -> None:
-        dialect = self._dialect
-        if key in dialect.fields:
-            self._read_row(key, "", dialect.fields[key])
-        elif key in dialect.unsupported:
-            self._lack(key, dialect.unsupported[key])
-        elif key in dialect.harmless or (self._from_client and key in foreign.HARMLESS):
-            return
-        elif self._from_client and key in foreign.FIELDS:
-            self._foreign.append(key)
-        elif self._from_client and key in foreign.UNSUPPORTED:
-            self._lack(key, foreign.UNSUPPORTED[key])
-        elif len(self._unknown) > MOST_NAMED or (parsed := self._parse_key(key)) is None:
-            self._unknown.append(key)
-        elif (row := dialect.fields.get(key.removeprefix(f"{parsed.stage}_"))) and not row.along:
-            self._read_row(key, parsed.stage, row)
-        else:
-            self._set(key, self._fields[key], key)
+    # The second pass: the knobs, and all that the caller must hear.
 
-    def _lack(self, key: str, feature: Unsupported) -> None:
-        value = self._fields[key]
-        if value in feature.off:
-            return
-        if feature.optional:
-            self._body.warnings.append(str(Fault(key, value, f"was ignored: {feature.why}")))
-        else:
-            self._faults.append(Fault(key, value, f"is not supported: {feature.why}"))
+    def _make_knobs(self, kinds: Mapping[str, _Kind]) -> Knobs:
+        unknown: Json = {}
+        for name, kind in kinds.items():
+            match kind:
+                case _KnobField(None):
+                    self._set(name, self._fields[name], name)
+                case _KnobField(Field() as row, stage):
+                    unknown |= self._read_own(name, row, stage)
+                case Unsupported() if self._fields[name] not in kind.off:
+                    self._report_unsupported(name, kind)
+                case "unknown":
+                    unknown[name] = self._fields[name]
+        for name, kind in kinds.items():
+            if isinstance(kind, _ForeignField):  # Last, since it yields to the route's own.
+                self._read_foreign(name, kind.row)
+        self._report_unknown(unknown)
+        return self._checked_knobs()
 
-    def _read_row(self, key: str, stage: str, row: Field) -> None:
-        spelt = [name for name in (key, *row.along) if name in self._fields][-1]
-        for knob, value in self._meaning(key, row).items():
-            self._set(join_key(stage, knob), value, spelt)
+    def _read_own(self, name: str, row: Field, stage: str) -> Json:
+        """Returns the unknown fields inside it."""
+        if (values := self._converted(name, row)) is None:
+            return {}
+        last_given = [each for each in (name, *row.companions) if each in self._fields][-1]
+        for knob, value in values.items():
+            self._set(join_key(stage, knob), value, last_given)
+        if is_typeddict(row.type):
+            self._body.check(self._fields[name], row.type, name)
+        return self._body.take_unread()
 
-    def _read_foreign(self, key: str, zeros: list[str]) -> None:
-        """After the route's own fields, to which it yields."""
-        for knob, value in self._meaning(key, foreign.FIELDS[key]).items():
-            if knob == "max_output_tokens" and zeros:
-                own = zeros[0]
+    def _read_foreign(self, name: str, row: Field) -> None:
+        for knob, value in (self._converted(name, row) or {}).items():
+            if knob == _LIMIT and self._zero_limits:
+                own_name = self._zero_limits[0]
                 own_value = 0
-            elif keys := self._keys_for(knob):
-                own = self._spelling[keys[0]]
-                own_value = self._values[keys[0]]
+            elif key := self._key_set_for(knob):
+                own_name = self._spelling[key]
+                own_value = self._values[key]
             else:
-                self._set(knob, value, key)
+                self._set(knob, value, name)
                 continue
             if value is not None and _normal(knob, value) != _normal(knob, own_value):
-                shown = f"{own}={brief(self._fields.get(own))} wins over {key}={brief(self._fields[key])}"
+                shown = f"{own_name}={brief(self._fields.get(own_name))} wins over {name}={brief(self._fields[name])}"
                 self._body.warnings.append(f"{shown}, which is another engine's name for it")
 
-    def _keys_for(self, knob: str) -> list[str]:
-        """The spellings under which the body has set a knob so far, the one with precedence first."""
-        return [key for key in (knob, *KNOBS[knob].aliases) if key in self._values]
-
-    def _meaning(self, key: str, row: Field) -> Json:
-        """The knobs that a field stands for; none, if it is at fault."""
+    def _converted(self, name: str, row: Field) -> Json | None:
+        """The knobs that a field stands for; or None, if it is at fault."""
         assert row.read is not None
-        names = (key, *row.along)
+        names = (name, *row.companions)
         try:
-            meaning = row.read(*map(self._fields.get, names))
+            value = row.read(*map(self._fields.get, names))
         except KnobError as error:
             self._faults += error.faults
-            return {}
+            return None
         except ValueError as error:
-            spelt = next(name for name in names if name in self._fields)
-            self._faults.append(Fault(spelt, self._fields[spelt], str(error)))
-            return {}
-        if is_typeddict(row.type):
-            self._body.check(self._fields[key], row.type, key)
-            unknown = self._body.take_unread()
-            self._fields.update(unknown)
-            self._unknown += unknown
-        if isinstance(meaning, Several):
-            return meaning
+            first_given = next(each for each in names if each in self._fields)
+            self._faults.append(Fault(first_given, self._fields[first_given], str(error)))
+            return None
+        if isinstance(value, Several):
+            return value
         # Under one of its own aliases, a knob keeps that alias's precedence.
-        return {row.name if row.is_core_spelling else row.knob: meaning}
+        return {row.name if row.is_core_spelling else row.knob: value}
 
-    def _set(self, key: str, value: object, spelt: str) -> None:
+    def _set(self, key: str, value: object, name: str) -> None:
+        """`key` is the knob's, and `name` the field's."""
         held = self._values.get(key)
         if held is None:
             self._values[key] = value
-            self._spelling[key] = spelt
+            self._spelling[key] = name
         elif key.endswith("banned_tokens") and isinstance(held, list) and isinstance(value, list):
             self._values[key] = held + value  # A bias can ban too, and bans add up.
-            if spelt == key:  # Named outright, they replace a server's.
-                self._spelling[key] = spelt
+            if name == key:  # Named outright, they replace a server's.
+                self._spelling[key] = name
         elif value is not None and value != held:
-            self._faults.append(Fault(spelt, self._fields[spelt], f"contradicts {self._spelling[key]}; give only one"))
+            self._faults.append(Fault(name, self._fields[name], f"contradicts {self._spelling[key]}; give only one"))
 
-    def _judge_unknown(self) -> None:
+    def _key_set_for(self, knob: str) -> str | None:
+        """Of the knob's name and aliases that have been set so far, the one with precedence."""
+        return next((key for key in (knob, *KNOBS[knob].aliases) if key in self._values), None)
+
+    def _report_unsupported(self, name: str, feature: Unsupported) -> None:
+        if feature.optional:
+            self._body.warnings.append(str(Fault(name, self._fields[name], f"was ignored: {feature.why}")))
+        else:
+            self._faults.append(Fault(name, self._fields[name], f"is not supported: {feature.why}"))
+
+    def _report_unknown(self, unknown: Json) -> None:
+        """A near miss is a fault, and any other a warning."""
         dialect = self._dialect
-        keys = self._unknown
-        if len(keys) > MOST_NAMED:
-            rule = f"is one of more than {MOST_NAMED} unknown fields"
-            self._faults.append(Fault(keys[0], self._fields[keys[0]], rule))
-            return
-        for key in keys:
-            known = {*dialect.fields, *dialect.harmless, *dialect.unsupported, *dialect.leaders}
-            if likely := likely_knob(key, (known | self._body.known_names) - {key}):
-                self._faults.append(unknown_knob(key, self._fields[key], likely))
-            self._body.warnings.append(ignored(key))
+        for name, value in unknown.items():
+            if len(unknown) > MOST_NAMED:
+                self._faults.append(Fault(name, value, f"is one of more than {MOST_NAMED} unknown fields"))
+                return
+            known = {*dialect.fields, *dialect.harmless, *dialect.unsupported, *dialect.main_fields}
+            if likely := likely_knob(name, (known | self._body.known_names) - {name}):
+                self._faults.append(unknown_knob(name, value, likely))
+            self._body.warnings.append(ignored(name))
 
     def _checked_knobs(self) -> Knobs:
         try:
@@ -219,9 +254,9 @@ class KnobReader:
         except KnobError as error:
             lenient = self._without_idle_zeros(error) if self._from_client else None
             if lenient is None:  # A fault quotes the value as the body had it.
-                self._faults += [replace(each, value=self._fields.get(each.key, each.value)) for each in error.faults]
-            else:
-                knobs = lenient
+                quoted = [replace(fault, value=self._fields.get(fault.key, fault.value)) for fault in error.faults]
+                raise KnobError(self._faults + quoted) from None
+            knobs = lenient
         if self._faults:
             raise KnobError(self._faults)
         return knobs
@@ -234,24 +269,11 @@ class KnobReader:
             knobs = Knobs.spelt({key: value for key, value in self._values.items() if key not in zeros}, self._spelling)
         except KnobError:
             return None
-        return knobs if all(_cannot_matter(key, knobs) for key in zeros) else None
+        return knobs if all(cannot_matter(key, knobs) for key in zeros) else None
 
 
 def _is_zero(value: object) -> bool:
     return type(value) in (int, float) and value == 0
-
-
-def _cannot_matter(key: str, knobs: Knobs) -> bool:
-    """Only by what the body itself says, since a server's defaults may turn on whatever it leaves unset."""
-    parsed = parse_key(key)
-    assert parsed is not None
-    switches = {switch for step in TUNES.get(parsed.knob, ()) for switch in SWITCHES.get(step, ())}
-    for stage in (knobs, *map(knobs.for_stage, knobs.stages)):
-        is_greedy = stage.temperature == 0 and parsed.knob in SAMPLING_SWITCHES
-        is_turned_off = switches <= stage.to_dict().keys() and is_idle(parsed.knob, stage, stage.steps)
-        if not is_greedy and not is_turned_off:
-            return False
-    return True
 
 
 def _normal(knob: str, value: object) -> object:

@@ -41,8 +41,8 @@ def as_is(value: Any) -> Any:
 class Field:
     """One row of a dialect: a field of the API, by its dotted path, and the knob that it carries.
 
-    `read` gets the field's value and then those of `along`. It returns the knob's value, None for unset, or `Several`
-    knobs, and raises ValueError with the API's rule. What it returns still goes through the knob's own check.
+    `read` gets the field's value and then its `companions`'. It returns the knob's value, None for unset, or
+    `Several` knobs, and raises ValueError with the API's rule. What it returns still goes through the knob's own check.
     `write` gets the knob's value. It returns the field's, None to leave it out, or `Several` fields.
     A row that goes only one way has None for the other.
     """
@@ -52,7 +52,7 @@ class Field:
     _: KW_ONLY
     read: Callable[..., Any] | None = as_is
     write: Callable[[Any], Any] | None = thaw
-    along: tuple[str, ...] = ()
+    companions: tuple[str, ...] = ()
     type: Any = None  # The field's type, where it is not the knob's.
     caveats: Sequence[Caveat] = ()
     always: bool = False  # Written even at its default, since the API or its model might assume another.

@@ -107,7 +107,7 @@ CONFIG = Dialect(
         "exponential_decay_length_penalty": Unsupported("use max_new_tokens"),
         "watermarking_config": NO_WATERMARK,
     },
-    settle=_greedy_if_told,
+    adjust=_greedy_if_told,
 )
 # A call of `generate`, with that function's defaults.
 TRANSFORMERS = CONFIG.with_rows(
@@ -119,7 +119,7 @@ TRANSFORMERS = CONFIG.with_rows(
     ),
     defaults=Knobs(top_k=50, max_output_tokens=_DEFAULT_LENGTH, include_stop=True),
     unsupported={**CONFIG.unsupported, "max_length": Unsupported(_LENGTH.format("max"))},
-    settle=_greedy_unless_told,
+    adjust=_greedy_unless_told,
     # The caller tokenizes the prompt, so the body is `generate`'s arguments alone.
     prompt_rows=tuple(map(implied, ("prompt", "token_ids", "messages", "tools", "chat_template_kwargs"))),
     fixed={"include_stop": True},

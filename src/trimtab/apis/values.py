@@ -109,14 +109,14 @@ def switched_logprobs(*caveats: Caveat, switch: str = "logprobs", count: str = "
     def write(alternatives: int) -> Several:
         return Several({switch: True, count: alternatives})
 
-    return Field(switch, "logprobs", read=read, write=write, along=(count,), type=bool | int, caveats=caveats)
+    return Field(switch, "logprobs", read=read, write=write, companions=(count,), type=bool | int, caveats=caveats)
 
 
 def _only_checked(value: Any) -> None:
     flag(value)
 
 
-# Its meaning depends on other fields, which `Dialect.settle` sees.
+# Its meaning depends on other fields, which `Dialect.adjust` sees.
 DO_SAMPLE = Field("do_sample", "temperature", read=_only_checked, write=None, type=bool)
 TEMPERATURE_IF_SAMPLING = Field(
     "temperature", write=lambda value: Several(do_sample=value > 0, temperature=value or None), always=True

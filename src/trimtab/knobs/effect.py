@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from itertools import combinations
 
 from trimtab.knobs import KNOBS, Knobs
+from trimtab.knobs.names import parse_key
 from trimtab.knobs.steps import PENALTY_STEPS, STEPS, SWITCHES
 
 # The knobs that tune each step, and each of the other parts below.
@@ -41,6 +42,19 @@ def is_idle(knob: str, knobs: Knobs, steps: Sequence[str]) -> bool:
     if knob not in TUNES:
         return False
     return not any(_OTHER_PARTS[part](knobs) if part in _OTHER_PARTS else part in steps for part in TUNES[knob])
+
+
+def cannot_matter(key: str, knobs: Knobs) -> bool:
+    """Whether `knobs` make `key` moot by what they set, since defaults may turn on whatever they leave unset."""
+    parsed = parse_key(key)
+    assert parsed is not None
+    switches = {switch for step in TUNES.get(parsed.knob, ()) for switch in SWITCHES.get(step, ())}
+    for stage in (knobs, *map(knobs.for_stage, knobs.stages)):
+        is_greedy = stage.temperature == 0 and parsed.knob in SAMPLING_SWITCHES
+        is_turned_off = switches <= stage.to_dict().keys() and is_idle(parsed.knob, stage, stage.steps)
+        if not is_greedy and not is_turned_off:
+            return False
+    return True
 
 
 def swapped(knobs: Knobs, steps: Sequence[str], order: Sequence[str]) -> list[tuple[str, str]]:

@@ -85,7 +85,7 @@ def _knobs(dialect: Dialect, schemas: _Schemas) -> Json:
     fields = {spelling: {"$ref": _COMPONENT.format(model=knob)} for spelling, (knob, _) in SPELLINGS.items()}
     for name, row in dialect.fields.items():
         own = KNOBS[row.knob].json_schema()
-        fields |= dict.fromkeys(row.along, own)
+        fields |= dict.fromkeys(row.companions, own)
         schema = schemas.of(row.type) if row.type else _without_range(own)
         fields[name] = schema | {"description": f"{dialect.title}'s form of {row.knob}."}
     return {name: schema for name, schema in fields.items() if "." not in name and name not in dialect.unsupported}

@@ -18,7 +18,7 @@ _MAY_HOLD_SECRETS = re.compile(r"(headers|metadata|extra_body|mcp_servers|server
 def without_secrets(body: Json, route: Route) -> Json:
     """Some clients put keys in a body. Inside a prompt or a knob, as in a tool's parameters, no name is a secret's."""
     dialect = route.dialect
-    rows = (*dialect.fields, *dialect.leaders) if dialect else ()
+    rows = (*dialect.fields, *dialect.main_fields) if dialect else ()
     read = {*route.properties, *foreign.FIELDS, *(row.partition(".")[0] for row in rows)}
 
     def cleaned(name: str, value: Any) -> Any:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from trimtab.apis.body import Json
 from trimtab.apis.dialect import Dialect
-from trimtab.apis.llamacpp.samplers import read_samplers, samplers_for, settle, steps_run
+from trimtab.apis.llamacpp.samplers import follow_chain, read_samplers, samplers_for, steps_run
 from trimtab.apis.openai.knobs import CHAT_PATH, OPENAI, response_format, schema_format
 from trimtab.apis.prompts import CHAT_PARTS, ENVELOPE, TEMPLATE_PARTS, TEXT_PARTS
 from trimtab.apis.rows import Field, Several, Unsupported, alias, approximate, impossible, same
@@ -165,7 +165,7 @@ COMPLETION = Dialect(
         "preserved_tokens": Unsupported("set skip_special_tokens to false", ([],)),
     },
     zero_evaluates=("n_predict", "max_completion_tokens", "max_tokens"),
-    settle=settle,
+    adjust=follow_chain,
     prompt_rows=(*TEXT_PARTS, *_LIMITS),
     order=steps_run,
     fixed={"count_prompt": True},

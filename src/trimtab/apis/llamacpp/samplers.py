@@ -60,7 +60,7 @@ def steps_run(knobs: Knobs) -> list[str]:
     return ["bias", *(step for name in samplers_for(knobs) for step in SAMPLERS[name][1]), "mirostat"]
 
 
-def settle(parsed: ParsedKnobs, fields: Json) -> ParsedKnobs:
+def follow_chain(parsed: ParsedKnobs, fields: Json) -> ParsedKnobs:
     """Turn off the steps that llama.cpp would leave out of its chain."""
     if parsed.evaluate_only:
         return parsed

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from trimtab.apis.body import Json
 from trimtab.apis.dialect import Dialect
 from trimtab.apis.llamacpp import knobs as llamacpp
-from trimtab.apis.llamacpp.samplers import settle
+from trimtab.apis.llamacpp.samplers import follow_chain
 from trimtab.apis.rows import Field, Several, alias, approximate, implied, impossible, same
 from trimtab.apis.values import ANY_OBJECT, ONE_CHOICE, ONLY_TEXT, ONLY_THINKING, read_length, switched_logprobs, whole
 from trimtab.text.messages import Message
@@ -69,7 +69,7 @@ GENERATE = Dialect(
     knobs_in="options",
     outer=("format", "logprobs", "top_logprobs"),
     zero_evaluates=("num_predict",),
-    settle=settle,
+    adjust=follow_chain,
     prompt_rows=(
         *_ENVELOPE,
         Field("prompt", write=lambda text: Several(prompt=text, raw=True)),

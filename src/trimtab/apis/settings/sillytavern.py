@@ -83,10 +83,10 @@ def _order(key: str, fields: Mapping[str, Any]) -> list[str]:
     return full_order(listed_steps(fields[key], _ORDERS[key][1]), PENALTY_STEPS, last)
 
 
-def _settle(parsed: ParsedKnobs, fields: Mapping[str, Any]) -> ParsedKnobs:
+def _adjust(parsed: ParsedKnobs, fields: Mapping[str, Any]) -> ParsedKnobs:
     low = fields.get("min_temp", 0)
     high = fields.get("max_temp", 2)
-    parsed = textgen.settle_temperature(parsed, fields, "dynatemp", low, high)
+    parsed = textgen.adjust_temperature(parsed, fields, "dynatemp", low, high)
     if "order" in fields:  # The user's own answer to which back end it was.
         return parsed
     present = [key for key in _ORDERS if key in fields]
@@ -126,7 +126,7 @@ _TEXT = Dialect(
         alias("ignore_eos_token", "ignore_eos"),
         alias("grammar", read=unless_empty),
         alias("grammar_string", "grammar", unless_empty),
-        Field("json_schema_allow_empty", "json_schema", read=_schema, write=None, along=("json_schema",)),
+        Field("json_schema_allow_empty", "json_schema", read=_schema, write=None, companions=("json_schema",)),
         alias("banned_tokens", read=_bans),
         alias("logit_bias", read=_biases),
         checked("dynatemp", flag),
@@ -148,9 +148,9 @@ _TEXT = Dialect(
         "skew": Unsupported("there is no such step", (0,)),
         "use_default_badwordsids": textgen.SHARED_UNSUPPORTED["ban_eos_token"],
     },
-    settle=_settle,
+    adjust=_adjust,
 )
-_CHAT = replace(_TEXT, defaults=Knobs(), settle=lambda parsed, fields: parsed)
+_CHAT = replace(_TEXT, defaults=Knobs(), adjust=lambda parsed, fields: parsed)
 
 
 def read_sillytavern(data: Mapping[str, Any]) -> ParsedKnobs:

@@ -68,7 +68,7 @@ def mass(name: str, knob: str) -> Field:
 
 
 def checked(name: str, check: Callable[[Any], object]) -> Field:
-    """A field that `Dialect.settle` applies, once it has passed."""
+    """A field that `Dialect.adjust` applies, once it has passed."""
 
     def read(value: Any) -> Several:
         check(value)
@@ -115,7 +115,7 @@ def priority_order(fields: Mapping[str, Any]) -> list[str]:
     return full_order(listed, first, fields.get("temperature_last", False))
 
 
-def settle_temperature(
+def adjust_temperature(
     parsed: ParsedKnobs, fields: Mapping[str, Any], switch: str, low: float, high: float
 ) -> ParsedKnobs:
     if fields.get("do_sample") is False:
@@ -133,12 +133,12 @@ def settle_temperature(
     return parsed.overriding(values, why)
 
 
-def _settle(parsed: ParsedKnobs, fields: Mapping[str, Any]) -> ParsedKnobs:
+def _adjust(parsed: ParsedKnobs, fields: Mapping[str, Any]) -> ParsedKnobs:
     if "sampler_priority" in fields or fields.get("temperature_last"):
         parsed = parsed.overriding({"order": priority_order(fields)}, "the preset's own keys set the order")
     low = fields.get("dynatemp_low", 1)
     high = fields.get("dynatemp_high", 1)
-    return settle_temperature(parsed, fields, "dynamic_temperature", low, high)
+    return adjust_temperature(parsed, fields, "dynamic_temperature", low, high)
 
 
 ENCODER_PENALTY = CONFIG.unsupported["encoder_repetition_penalty"]
@@ -189,5 +189,5 @@ TEXTGEN = Dialect(
     defaults=ALL_OFF.replace(**_window(1024)),
     harmless=SHARED_HARMLESS,
     unsupported={**SHARED_UNSUPPORTED, "encoder_repetition_penalty": ENCODER_PENALTY},
-    settle=_settle,
+    adjust=_adjust,
 )

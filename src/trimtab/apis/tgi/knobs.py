@@ -48,7 +48,7 @@ _NEEDS_PROPERTIES = impossible(
 )
 
 
-def _settle(parsed: ParsedKnobs, fields: Json) -> ParsedKnobs:
+def _greedy_unless_sampling(parsed: ParsedKnobs, fields: Json) -> ParsedKnobs:
     """It samples if told to, or if any step past the penalties is on; and then reports what those steps leave."""
     knobs = parsed.knobs
     if knobs.temperature == 0:
@@ -115,7 +115,7 @@ GENERATE = Dialect(
     defaults=_DEFAULTS,
     knobs_in="parameters",
     unsupported={"best_of": BEST_OF, "watermark": NO_WATERMARK, "adapter_id": NO_ADAPTERS, "n": ONE_CHOICE},
-    settle=_settle,
+    adjust=_greedy_unless_sampling,
     prompt_rows=(Field("inputs", "prompt"), Field("parameters.decoder_input_details", "echo")),
     fixed=_DEFAULTS.to_dict(),
     stream_path="/generate_stream",

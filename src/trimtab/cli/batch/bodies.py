@@ -48,7 +48,7 @@ def _said_in(body: Json, path: str) -> Iterator[_Said]:
         fields["text.format"] = text["format"]
     groups: dict[str, Json] = {}
     for name, value in fields.items():
-        groups.setdefault(dialect.leaders.get(name, name), {})[name] = value
+        groups.setdefault(dialect.main_fields.get(name, name), {})[name] = value
     for name, group in groups.items():
         if knob := _knob_of(name, dialect):
             values = _read(path, json.dumps(group))
