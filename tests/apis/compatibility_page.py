@@ -12,6 +12,7 @@ from trimtab.knobs.steps import SWITCHES
 
 PAGE = Path(__file__).parents[2] / "docs" / "compatibility.md"
 APIS = [api for api in DIALECTS.values() if api.name != "trimtab"]
+NAMES = [*(("knobs", name) for name in KNOBS), *(("parts", name) for name in LACKS)]
 HEAD = """\
 # Compatibility
 
@@ -20,22 +21,36 @@ HEAD = """\
 What each API can be told of each knob, which is what `trimtab translate` and the gateway write.
 Trimtab's own routes take every knob in every [dialect](dialects.md).
 
-A cell holds the API's field, `–` if it has none, or `implied` if it needs none.
-A `*` points to the API's notes, below the tables. Where an API's routes differ, the cell lists each one's field.
+A cell holds the API's field on each of its routes: `=` for Trimtab's own name, `implied` if it needs none, and `–`
+if it has none. A `*` points to the API's notes below, which also list what only that API has.
 """
 
 
 def table(heading, kind, names):
-    rows = [[f"`{name}`", *(cell(api, name, kind) for api in APIS)] for name in names]
-    lines = [["Trimtab", *(api.title for api in APIS)], ["-"] * (len(APIS) + 1), *rows]
-    return f"## {heading}\n\n" + "".join(f"| {' | '.join(line)} |\n" for line in lines)
+    rows = [[f"`{name}`", *(cell(api, name, kind) for api in APIS)] for name in names if len(having(name, kind)) > 1]
+    head = " | ".join(["Trimtab", *(api.title for api in APIS)])
+    lines = [f"| {head} |", "|---" * (len(APIS) + 1) + "|", *(f"| {' | '.join(row)} |" for row in rows)]
+    return f"## {heading}\n\n" + "\n".join(lines) + "\n"
+
+
+def fields_of(api, name, kind):
+    rows = [row for target in api.targets if (row := getattr(target, kind).get(name))]
+    fields = dict.fromkeys(field for row in rows for field in (row.name, *row.companions) if field)
+    implied = "implied" if any(not row.caveats for row in rows) else ""
+    return ", ".join("=" if field == name else f"`{field}`" for field in fields) or implied
+
+
+def having(name, kind):
+    return [api for api in APIS if fields_of(api, name, kind)]
 
 
 def cell(api, name, kind):
-    rows = [row for target in api.targets if (row := getattr(target, kind).get(name))]
-    names = dict.fromkeys(f"`{field}`" for row in rows for field in (row.name, *row.companions) if field)
-    implied = "implied" if any(not row.caveats for row in rows) else "–"
-    return (", ".join(names) or implied) + (r" \*" if notes_on(api, name, kind) else "")
+    return (fields_of(api, name, kind) or "–") + (r"\*" if notes_on(api, name, kind) else "")
+
+
+def only_in(api):
+    own = {name: fields_of(api, name, kind) for kind, name in NAMES if having(name, kind) == [api]}
+    return ", ".join(f"`{name}`" if fields == "=" else f"`{name}` (as {fields})" for name, fields in own.items())
 
 
 def notes_on(api, name, kind):
@@ -66,29 +81,26 @@ def section(api):
         f"`{key}={json.dumps(value)}`" for key, value in api.dialect.defaults.to_dict().items() if key != "order"
     ]
     lead = [routes and f"Routes: {routes}.", order_of(api), defaults and f"Defaults: {', '.join(defaults)}."]
+    if own := only_in(api):
+        lead.append(f"Only it has {own}.")
     notes = {}
-    for kind, names in (("knobs", KNOBS), ("parts", LACKS)):
-        for name in names:
-            for note in notes_on(api, name, kind):
-                notes.setdefault(note, []).append(f"`{name}`")
-    rows = "".join(f"| {', '.join(names)} | {note} |\n" for note, names in notes.items())
-    return f"## {api.title}\n\n{paragraph(' '.join(filter(None, lead)))}\n| for | {api.title} |\n| - | - |\n{rows}"
+    for kind, name in NAMES:
+        if said := "; ".join(notes_on(api, name, kind)):
+            notes.setdefault(said, []).append(f"`{name}`")
+    items = "".join(f"- {', '.join(names)}: {said}.\n" for said, names in notes.items())
+    return f"## {api.title}\n\n{paragraph(' '.join(filter(None, lead)))}\n{items}"
 
 
 def paragraph(text):
     return textwrap.fill(text, 120) + "\n"
 
 
-def knob_table(group):
-    names = [name for name, knob in KNOBS.items() if knob.group == group]
-    return table(group, "knobs", names)
-
-
 def page():
-    tables = map(knob_table, dict.fromkeys(knob.group for knob in KNOBS.values()))
     mild = ", ".join(f"`{name}`" for name in ("order", *REFINEMENTS, *DISPENSABLE))
     losses = paragraph(f"Without a field, these are approximated, and anything else cannot be done: {mild}.")
-    return "\n".join([HEAD, losses, *tables, table("Prompts", "parts", LACKS), *map(section, APIS)])
+    lacked = ", ".join(f"`{name}`" for kind, name in NAMES if not having(name, kind))
+    tables = [table("Knobs", "knobs", KNOBS), paragraph(f"No API has {lacked}."), table("Prompts", "parts", LACKS)]
+    return "\n".join([HEAD, losses, *tables, *map(section, APIS)])
 
 
 if __name__ == "__main__":

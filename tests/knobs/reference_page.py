@@ -1,6 +1,7 @@
 """Writes docs/knobs.md from the declaration: `python -m tests.knobs.reference_page`."""
 
 import json
+import re
 import textwrap
 from itertools import groupby
 from pathlib import Path
@@ -52,6 +53,9 @@ defaults of the request's API; the defaults below. `upper.over(lower)` merges tw
 wins over a stage's knob below, a constraint replaces any below it, and a lower value that would contradict an upper
 one is dropped. A lower `max_output_tokens` is the exception: it rises to an upper `min_output_tokens`, and no further.
 
+**Scope** is what honours a knob: the `sampler`, which turns logits into a token; the `loop` that calls it; or the
+`text` going in and out. A plug-in has only the sampler, and refuses any other knob that its host does not take over.
+
 {tables}
 
 ## Order
@@ -61,8 +65,7 @@ that `order` lists, the rest in the order below, and the draw. Each step sees th
 Tokens rank by logit, then by lower id, and one token always survives a truncation. At temperature 0 only bias, the
 penalties and your own steps run. `order` may also name `infill`, or a step added with `trimtab.register_step`.
 
-| step | turned on by |
-|---|---|
+The default order, with the knobs that turn a step on unless it has its knob's name:
 {steps}
 
 ## Presets
@@ -84,11 +87,17 @@ def names(words):
 def row(knob):
     also = f" Also {names(knob.aliases)}." if knob.aliases else ""
     default = "none" if knob.default in (None, (), {}) else code(knob.default)
-    return f"| `{knob.name}` | {knob.rule.text} | {default} | {knob.description}{also} |"
+    rule = re.sub("^an? ", "", knob.rule.text)
+    return f"| `{knob.name}` | {rule} | {default} | {knob.scope} | {knob.description}{also} |"
 
 
 def table(group, knobs):
-    return "\n".join([f"## {group}", "", "| knob | rule | default | meaning |", "|---|---|---|---|", *map(row, knobs)])
+    head = ["| knob | rule | default | scope | meaning |", "|---|---|---|---|---|"]
+    return "\n".join([f"## {group}", "", *head, *map(row, knobs)])
+
+
+def step(name, knobs):
+    return f"`{name}`" if knobs == (name,) else f"`{name}` ({names(knobs)})"
 
 
 def preset(name):
@@ -101,7 +110,7 @@ def preset(name):
 def render():
     return TEMPLATE.format(
         tables="\n\n".join(table(*group) for group in groupby(KNOBS.values(), lambda knob: knob.group)),
-        steps="\n".join(f"| `{step}` | {names(knobs)} |" for step, knobs in SWITCHES.items()),
+        steps=textwrap.fill(", ".join(step(*each) for each in SWITCHES.items()) + ".", 120),
         presets="\n".join(map(preset, PRESETS)),
     )
 
