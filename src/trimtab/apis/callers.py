@@ -8,7 +8,9 @@ from typing import Any
 
 from trimtab.core.callers import Caller
 
-USER_FIELDS = ("user", "safety_identifier")
+_USER_FIELDS = ("user", "safety_identifier")
+_USER_HOLDERS = ("metadata",)  # With a `user_id` inside.
+END_USER_FIELDS = (*_USER_FIELDS, *_USER_HOLDERS)
 _SALT_FIELDS = ("cache_salt", "extra_key")  # The second is SGLang's.
 # Some clients can put an extra field only among the knobs, and the playground's routes take a whole body as `request`.
 _HOLDERS = ("options", "parameters", "sampling_params", "request")
@@ -18,8 +20,8 @@ def take_caller(fields: dict[str, Any], key: str = "", address: str = "") -> Cal
     """It takes the salts out of `fields`, so that these secrets reach no route and no recording."""
     objects = [fields, *_objects_at(fields, _HOLDERS)]
     salts = _named(each.pop(name, None) for each in objects for name in _SALT_FIELDS)
-    users = [each.get(name) for each in objects for name in USER_FIELDS]
-    users += [metadata.get("user_id") for each in objects for metadata in _objects_at(each, ["metadata"])]
+    users = [each.get(name) for each in objects for name in _USER_FIELDS]
+    users += [metadata.get("user_id") for each in objects for metadata in _objects_at(each, _USER_HOLDERS)]
     return Caller(tenant=_digest(key, *salts), user=_digest(*_named(users)), address=_digest(address))
 
 

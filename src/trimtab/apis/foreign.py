@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from trimtab.apis.callers import USER_FIELDS
+from trimtab.apis.callers import END_USER_FIELDS
 from trimtab.apis.rows import Several, Unsupported, alias
 from trimtab.apis.values import meaning, off_below_zero, read_length, read_stops, signed_seed, unless_empty, whole
 
@@ -48,8 +48,7 @@ FIELDS = {row.name: row for row in _ROWS}
 
 HARMLESS = (
     *("api_type", "api_server", "include_reasoning", "max_tokens_second", "num_ctx", "truncation_length"),
-    *USER_FIELDS,
-    "metadata",
+    *END_USER_FIELDS,
 )
 _EVEN = "the penalty is even across its window"
 _NO_GUIDANCE = "there is no classifier-free guidance"
@@ -69,3 +68,8 @@ UNSUPPORTED = {
     "custom_token_bans": Unsupported("use banned_tokens", ("", []), optional=True),
     "spaces_between_special_tokens": Unsupported("tokens are joined as they are spelt", (False, True), optional=True),
 }
+
+
+def refused(*names: str) -> dict[str, Unsupported]:
+    """For a preset, whose owner can act on a refusal."""
+    return {name: UNSUPPORTED[name]._replace(optional=False) for name in names}

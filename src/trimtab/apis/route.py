@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 from trimtab.apis.body import Body, Json, ModelBody, declared_fields
 from trimtab.apis.dialect import Dialect
 from trimtab.apis.reply import Reply
-from trimtab.apis.store import Store
 from trimtab.core.callers import Caller
 from trimtab.core.embeddings import EmbeddingRequest, Embeddings
 from trimtab.core.events import Event, Token
@@ -21,6 +20,7 @@ from trimtab.errors import RequestError, TrimtabError
 from trimtab.knobs import Knobs
 
 if TYPE_CHECKING:
+    from trimtab.apis.store import Store
     from trimtab.text.tokenizer import Tokenizer
 
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 import json
 import sys
 import threading
-from collections import OrderedDict
 from dataclasses import dataclass
 from typing import Any
+
+from cachetools import LRUCache
 
 from trimtab.core.callers import Caller
 
@@ -41,39 +42,24 @@ class Storage:
     """JSON values by id, in memory. Past `most_bytes`, those that were used longest ago go."""
 
     def __init__(self, most_bytes: int) -> None:
-        self._most_bytes = most_bytes
-        self._held_bytes = 0
-        self._texts: OrderedDict[str, str] = OrderedDict()  # As text, whose size is known and which nobody can change.
+        # Each is kept as text, which nobody can change, and with its size, which counts its key too.
+        self._entries = LRUCache[str, tuple[str, int]](most_bytes, getsizeof=lambda entry: entry[1])
         self._lock = threading.Lock()
 
     def put(self, key: str, value: object) -> bool:
         text = json.dumps(value, separators=(",", ":"))
-        if _size(key, text) > self._most_bytes:
+        size = sys.getsizeof(key) + sys.getsizeof(text)
+        if size > self._entries.maxsize:
             return False
         with self._lock:
-            self._drop(key)
-            self._texts[key] = text
-            self._held_bytes += _size(key, text)
-            while self._held_bytes > self._most_bytes:
-                self._drop(next(iter(self._texts)))
+            self._entries[key] = text, size
         return True
 
     def get(self, key: str) -> Any:
         with self._lock:
-            if key not in self._texts:
-                return None
-            self._texts.move_to_end(key)
-            text = self._texts[key]
-        return json.loads(text)
+            entry = self._entries.get(key)
+        return entry and json.loads(entry[0])
 
     def delete(self, key: str) -> None:
         with self._lock:
-            self._drop(key)
-
-    def _drop(self, key: str) -> None:
-        if key in self._texts:
-            self._held_bytes -= _size(key, self._texts.pop(key))
-
-
-def _size(key: str, text: str) -> int:
-    return sys.getsizeof(key) + sys.getsizeof(text)
+            self._entries.pop(key, None)

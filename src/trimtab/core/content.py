@@ -10,11 +10,13 @@ import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self, TypeAlias, get_args
 from urllib.parse import unquote_to_bytes
 
 from trimtab.errors import bad_field
 
+TextType: TypeAlias = Literal["text", "input_text", "output_text"]
+_TEXTS = get_args(TextType)
 IMAGE = "an image"
 AUDIO = "audio"
 _FILE = "a file that is not given as plain text"
@@ -68,7 +70,7 @@ class Content:
 
     def add_part(self, part: Any, where: str) -> Self:
         match part.get("type") if isinstance(part, Mapping) else None:
-            case "text" | "input_text" | "output_text":
+            case kind if kind in _TEXTS:
                 self.texts.append(_string(part, "text", where))
             case "refusal":
                 self.texts.append(_string(part, "refusal", where))

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal, get_args
+from typing import Any, Literal, TypeAlias, get_args
 
 from trimtab.core.content import AUDIO, IMAGE, Content, Unseen
 from trimtab.errors import bad_field
+from trimtab.text.files import without_duplicates
 from trimtab.text.messages import FunctionCall, Message, MessageCall, Role
 from trimtab.text.tools import TEXT_ARGUMENT
 
@@ -17,7 +18,8 @@ _LABELS: dict[str, Literal["name", "tool_call_id"]] = {
     "tool_name": "name",
     "tool_call_id": "tool_call_id",
 }
-_THINKING_PARTS = ("thinking", "reasoning", "redacted_thinking")
+ThinkingType: TypeAlias = Literal["thinking", "reasoning", "redacted_thinking"]
+_THINKING_PARTS = get_args(ThinkingType)
 _MOST_PLACES = 3  # That a warning names.
 
 
@@ -44,6 +46,17 @@ def checked_messages(messages: object, warnings: list[str] | None = None) -> lis
     if warnings is not None:
         warnings += _warnings_of(unseen)
     return checked
+
+
+def with_instruction(messages: list[Message], instruction: str | None) -> list[Message]:
+    """It ends the system prompt."""
+    if not instruction:
+        return messages
+    first, *rest = messages
+    [own] = checked_messages([{"role": "system", "content": instruction}])
+    if first["role"] not in ("system", "developer"):
+        return [own, *messages]
+    return [{**first, "content": f"{first['content']}\n\n{own['content']}"}, *rest]
 
 
 def _warnings_of(unseen: Sequence[Unseen]) -> list[str]:
@@ -185,19 +198,12 @@ def _function(function: object, where: str) -> FunctionCall:
 def _arguments(text: str) -> dict[str, Any]:
     """A model wrote them, so they may be cut off, or no JSON at all. If no object holds all of them, they stay text."""
     try:
+        value = json.loads(text, object_pairs_hook=without_duplicates)
         # By way of text again, since an escape may spell half a character.
-        value = json.loads(
-            _whole_characters(json.dumps(json.loads(text, object_pairs_hook=_object), ensure_ascii=False))
-        )
+        value = json.loads(_whole_characters(json.dumps(value, ensure_ascii=False)))
     except (ValueError, RecursionError):
         value = _completed(text)
     return value if isinstance(value, dict) else {TEXT_ARGUMENT: text}
-
-
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(value := dict(pairs)) < len(pairs):
-        raise ValueError("a key is repeated")
-    return value
 
 
 def _completed(text: str) -> object:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from collections.abc import Collection, Iterable, Mapping
 from functools import cached_property
 from typing import Any, NoReturn
@@ -13,10 +14,14 @@ from trimtab.knobs.declaration import CONSTRAINTS, KNOBS, Declaration
 from trimtab.knobs.frozen import thaw
 from trimtab.knobs.names import STAGE_NAME, join_key, parse_key
 from trimtab.knobs.presets import PRESETS
-from trimtab.knobs.seeds import fresh_seed
 from trimtab.knobs.steps import CUSTOM_STEPS, DEFAULT_ORDER, PENALTY_STEPS, SWITCHES
 
 ID_KNOBS = ("logit_bias", "banned_tokens", "allowed_tokens", "protected_tokens", "stop_token_ids")
+
+
+def fresh_seed() -> int:
+    """Within 53 bits, so that a JavaScript client can send it back unchanged."""
+    return int.from_bytes(os.urandom(8)) % 2**53
 
 
 class Knobs(Declaration):

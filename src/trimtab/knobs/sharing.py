@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 
 class SharedWork(Generic[T]):
-    """The results for the last few sets of values."""
+    """The results for the last few sets of values. It does without cachetools, which would slow `import trimtab`."""
 
     def __init__(self, size: int = 8) -> None:
         self._size = size

@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from trimtab.errors import BadLogitsError, SamplingError
 from trimtab.knobs import Knobs
-from trimtab.knobs.seeds import fresh_seed
+from trimtab.knobs.knobs import fresh_seed
 from trimtab.sampling import noise
 
 Logits = NDArray[np.float64]

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from trimtab.constraints.grammar import Grammar, compile_grammar
 from trimtab.errors import KnobError, SamplingError, TrimtabWarning
 from trimtab.knobs import History, Knobs
-from trimtab.knobs.seeds import fresh_seed
+from trimtab.knobs.knobs import fresh_seed
 from trimtab.knobs.steps import CUSTOM_STEPS
 from trimtab.sampling import native, noise
 from trimtab.sampling.breakers import BreakerTracker

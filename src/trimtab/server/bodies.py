@@ -7,13 +7,16 @@ import json
 import math
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 from trimtab.errors import OverloadedError, RequestError, brief
 from trimtab.server.limits import Limits, flag_for, nesting
+from trimtab.text.files import RepeatedKeyError, without_duplicates
 
 _INLINE_BYTES = 2**15
 _INLINE_OBJECTS = 2**5  # Each may be a set of knobs.
+_OBJECT = partial(without_duplicates, unless_equal=True)  # Nothing is lost then, so the client is served.
 
 
 class Uploads:
@@ -75,15 +78,15 @@ def parse(data: bytearray, limits: Limits) -> ParsedBody:
         return value
 
     try:
-        fields = json.loads(data, parse_float=number, parse_constant=number, object_pairs_hook=_object)
+        fields = json.loads(data, parse_float=number, parse_constant=number, object_pairs_hook=_OBJECT)
     except RecursionError:
         raise RequestError(f"the body is nested too deeply ({flag_for('json_depth')})", code="limit_exceeded") from None
     except UnicodeDecodeError as error:
         raise RequestError(f"the body is not valid {error.encoding.upper()}, at byte {error.start}") from None
     except json.JSONDecodeError as error:
         raise RequestError(f"the body is not valid JSON: {error}") from None
-    except RequestError:
-        raise
+    except RepeatedKeyError as error:
+        raise RequestError(f"the key {brief(error.key)} appears twice, with different values") from None
     except ValueError:
         raise RequestError("the body holds an integer of thousands of digits") from None
     if not isinstance(fields, dict):
@@ -91,12 +94,3 @@ def parse(data: bytearray, limits: Limits) -> ParsedBody:
     if data.count(b"[") + data.count(b"{") > limits.json_depth:  # With fewer, it cannot be too deep.
         limits.enforce("json_depth", nesting(fields), "the body is nested {} levels deep")
     return ParsedBody(fields, not_finite)
-
-
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    fields = dict(pairs)
-    if len(fields) < len(pairs):
-        for key, value in pairs:
-            if value != fields[key]:
-                raise RequestError(f"the key {brief(key)} appears twice, with different values")
-    return fields

@@ -36,13 +36,21 @@ def read_stream(stream: BinaryIO, name: str) -> str:
         raise RequestError(f"{name}: is not UTF-8 or UTF-16 text; save it as UTF-8") from None
 
 
-def without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """For `json.loads`, which would let the last of two keys win."""
-    mapping: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in mapping:
-            raise ValueError(f"{key:.100}: appears twice, as {brief(mapping[key])} and {brief(value)}; keep one")
-        mapping[key] = value
+class RepeatedKeyError(ValueError):
+    def __init__(self, key: str, first: object, second: object) -> None:
+        super().__init__(f"{key:.100}: appears twice, as {brief(first)} and {brief(second)}; keep one")
+        self.key = key
+
+
+def without_duplicates(pairs: list[tuple[str, Any]], *, unless_equal: bool = False) -> dict[str, Any]:
+    """For `json.loads`, which would let the last of two keys win, and so lose the first without a word."""
+    mapping = dict(pairs)
+    if len(mapping) < len(pairs):
+        earlier: dict[str, Any] = {}
+        for key, value in pairs:
+            if key in earlier and not (unless_equal and earlier[key] == value):
+                raise RepeatedKeyError(key, earlier[key], value)
+            earlier[key] = value
     return mapping
 
 

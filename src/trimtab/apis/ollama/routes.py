@@ -13,12 +13,11 @@ from trimtab.apis.ollama.context import read_context
 from trimtab.apis.ollama.knobs import GENERATE
 from trimtab.apis.ollama.replies import OllamaLine, OllamaReply, error_shape
 from trimtab.apis.openai.chat_tools import FunctionTool
-from trimtab.apis.openai.formats import with_instruction
 from trimtab.apis.openai.routes import AnyMessage, Parts, ends_with_assistant_text
 from trimtab.apis.reply import compact, timestamp
 from trimtab.apis.route import Call, Route, ServedModel
 from trimtab.apis.writing import write_knobs
-from trimtab.core.messages import checked_messages
+from trimtab.core.messages import checked_messages, with_instruction
 from trimtab.core.request import Chat, Prompt
 from trimtab.errors import bad_field
 from trimtab.text.infill.prompt import Infill

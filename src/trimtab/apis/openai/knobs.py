@@ -8,6 +8,7 @@ from typing import Any, Literal, Required
 from typing_extensions import TypedDict
 
 from trimtab.apis.body import Json
+from trimtab.apis.callers import END_USER_FIELDS
 from trimtab.apis.dialect import Dialect
 from trimtab.apis.openai.strict import hosted_tool, is_strict
 from trimtab.apis.prompts import CHAT_PARTS, PREDICTION, SCORING_PARTS, SUFFIX, TEXT_PARTS
@@ -71,6 +72,18 @@ def _biases(value: object) -> Several:
 
 def _exceeds_range(biases: Mapping[int, float]) -> bool:
     return any(abs(bias) > _MOST_BIAS for bias in biases.values())
+
+
+def format_description(form: object) -> str | None:
+    """What a response format says to the model, which is not shown the schema.
+
+    A name alone says nothing, and nearly every client sends one, so it comes only with a description.
+    """
+    holder = form.get("json_schema") or form if isinstance(form, dict) else None
+    if not isinstance(holder, dict) or not holder.get("description"):
+        return None
+    name = f" {holder['name']}" if holder.get("name") else ""
+    return f"Reply in the JSON format{name}: {holder['description']}"
 
 
 def _response_format(form: Any) -> Any:
@@ -154,10 +167,8 @@ OPENAI = Dialect(
         alias("thinking_token_budget", "reasoning_budget_tokens", meaning(-1, None)),
     ),
     harmless=(
-        "user",
-        "metadata",
+        *END_USER_FIELDS,
         "service_tier",
-        "safety_identifier",
         "prompt_cache_key",
         "prompt_cache_retention",
         "prompt_cache_options",

@@ -12,12 +12,12 @@ from typing_extensions import TypedDict
 from trimtab.apis.body import NOT_EMPTY, Body, GeneratingBody, Json, ModelBody, OtherKind, TokenIds
 from trimtab.apis.dialect import Dialect
 from trimtab.apis.openai.chat_tools import ToolFields, read_tools
-from trimtab.apis.openai.formats import format_description, with_instruction
-from trimtab.apis.openai.knobs import CHAT, CHAT_PATH, COMPLETIONS, COMPLETIONS_PATH
+from trimtab.apis.openai.knobs import CHAT, CHAT_PATH, COMPLETIONS, COMPLETIONS_PATH, format_description
 from trimtab.apis.openai.replies import Completion, CompletionReply, error_shape
 from trimtab.apis.reply import timestamp
 from trimtab.apis.route import Call, Route, ServedModel
-from trimtab.core.messages import checked_messages
+from trimtab.core.content import TextType
+from trimtab.core.messages import ThinkingType, checked_messages, with_instruction
 from trimtab.core.request import Chat, Prompt
 from trimtab.errors import RequestError, bad_field, brief
 from trimtab.text.infill.prompt import Infill
@@ -29,7 +29,7 @@ Prompts: TypeAlias = str | TokenIds | Annotated[list[str | TokenIds], NOT_EMPTY]
 
 
 class TextPart(TypedDict, total=False):
-    type: Required[Literal["text", "input_text", "output_text"]]
+    type: Required[TextType]
     text: Required[str]
     cache_control: Any
     prompt_cache_breakpoint: Any
@@ -38,7 +38,7 @@ class TextPart(TypedDict, total=False):
 class ThinkingPart(TypedDict, total=False):
     """As Anthropic's and Mistral's models write one, and as clients send it back to any other."""
 
-    type: Required[Literal["thinking", "reasoning", "redacted_thinking"]]
+    type: Required[ThinkingType]
     thinking: str | list[TextPart | OtherKind]
     text: str
     signature: Any
@@ -77,6 +77,8 @@ class PastCall(TypedDict, total=False):
 
 
 class AnyMessage(TypedDict, total=False):
+    """The fields that a body may hold, for OpenAPI and to name any other. `checked_messages` says what they mean."""
+
     name: str
     tool_call_id: str
     tool_calls: list[PastCall]

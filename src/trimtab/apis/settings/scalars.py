@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import re
 
-from trimtab.apis.settings.mistakes import DECIMAL_COMMA
-
+DECIMAL_COMMA = "a decimal comma is not read; write a point, as in 0.7"
 _WORDS = {"true": True, "false": False, "null": None, "~": None}
 _INTEGER = re.compile(r"[-+]?[0-9]+")
 _NUMBER = re.compile(r"[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)(e[-+]?[0-9]+)?")

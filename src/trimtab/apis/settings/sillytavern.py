@@ -9,9 +9,10 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from trimtab.apis import foreign
 from trimtab.apis.dialect import Dialect
 from trimtab.apis.reading import ParsedKnobs
-from trimtab.apis.rows import Field, Several, Unsupported, alias
+from trimtab.apis.rows import Field, Several, alias
 from trimtab.apis.settings import textgen
 from trimtab.apis.settings.textgen import checked, full_order, listed_steps
 from trimtab.apis.values import flag, meaning, unless_empty
@@ -143,9 +144,7 @@ _TEXT = Dialect(
     unsupported={
         **textgen.SHARED_UNSUPPORTED,
         "encoder_rep_pen": textgen.ENCODER_PENALTY,
-        "rep_pen_slope": Unsupported("the penalty is even across its window", (0, 1)),
-        "rep_pen_decay": Unsupported("the penalty is even across its window", (0,)),
-        "skew": Unsupported("there is no such step", (0,)),
+        **foreign.refused("rep_pen_slope", "rep_pen_decay", "skew"),
         "use_default_badwordsids": textgen.SHARED_UNSUPPORTED["ban_eos_token"],
     },
     adjust=_adjust,

@@ -9,8 +9,7 @@ from typing import Any, NoReturn
 
 import yaml
 
-from trimtab.apis.settings.mistakes import DECIMAL_COMMA, invalid
-from trimtab.apis.settings.scalars import unquoted
+from trimtab.apis.settings.scalars import DECIMAL_COMMA, unquoted
 from trimtab.errors import brief
 
 _PARSER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
@@ -18,21 +17,9 @@ _DEEPEST = 128
 _LARGEST = 2_000_000  # Values and characters, counting an alias as what it stands for.
 
 
-def parse_yaml(text: str) -> Any:
-    """Keys are always strings, as in JSON. Raises ValueError with the line, the key and the cause."""
-    try:
-        return _Builder(text).document()
-    except yaml.MarkedYAMLError as error:
-        said = " ".join(filter(None, (error.problem, error.context)))
-        mark = error.problem_mark
-        if mark is None:
-            raise invalid("YAML", said, text, line=1, column=1) from None
-        raise invalid("YAML", said, text, mark.line + 1, mark.column + 1) from None
-    except (yaml.YAMLError, UnicodeError):
-        raise ValueError("is not valid YAML: it holds a control character") from None
+class StrictYaml:
+    """Keys are always strings, as in JSON. What it refuses is a ValueError with the line, the key and the cause."""
 
-
-class _Builder:
     def __init__(self, text: str) -> None:
         self._events = yaml.parse(text, _PARSER)
         self._anchors: dict[str, tuple[Any, int, int]] = {}  # Each with its size and its depth.

@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from trimtab.apis import foreign
 from trimtab.apis.dialect import Dialect
 from trimtab.apis.reading import ParsedKnobs
-from trimtab.apis.rows import Field, Several, Unsupported, alias
+from trimtab.apis.rows import Field, Several, alias
 from trimtab.apis.transformers import CONFIG
 from trimtab.apis.values import DO_SAMPLE, flag, meaning
 from trimtab.errors import brief
@@ -158,9 +159,8 @@ SHARED_ROWS = (
     checked("sampler_priority", lambda names: listed_steps(names, PRIORITIES)),
 )
 SHARED_UNSUPPORTED = {
-    **{name: CONFIG.unsupported[name] for name in ("num_beams", "penalty_alpha", "guidance_scale")},
-    "ban_eos_token": Unsupported("use min_output_tokens or ignore_eos", (False,)),
-    "add_bos_token": Unsupported("the model decides whether a prompt starts with BOS", (True,)),
+    **{name: CONFIG.unsupported[name] for name in ("num_beams", "penalty_alpha")},
+    **foreign.refused("guidance_scale", "ban_eos_token", "add_bos_token"),
 }
 SHARED_HARMLESS = ("length_penalty", "early_stopping", "negative_prompt")  # They tune what is refused above.
 # A preset is whole: a sampler that it leaves out is off, whatever the model's own file says.

@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 
 from trimtab.apis.body import Body, GeneratingBody, Json, OpenObject
 from trimtab.apis.counting import count_prompt
-from trimtab.apis.openai.formats import format_description, with_instruction
-from trimtab.apis.openai.knobs import OPENAI, response_format
+from trimtab.apis.openai.knobs import OPENAI, format_description, response_format
 from trimtab.apis.openai.replies import error_shape
 from trimtab.apis.openai.responses.items import Item, ItemReader, ReasoningOptions
 from trimtab.apis.openai.responses.replies import ResponseObject, ResponseReply
@@ -19,6 +18,7 @@ from trimtab.apis.reading import ParsedKnobs
 from trimtab.apis.route import Call, Route, ServedModel, Work
 from trimtab.apis.rows import Unsupported, alias
 from trimtab.apis.values import ONE_CHOICE
+from trimtab.core.messages import with_instruction
 from trimtab.core.request import Chat, Request
 from trimtab.errors import RequestError, brief
 

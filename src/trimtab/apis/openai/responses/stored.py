@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from trimtab.apis.body import Json
 from trimtab.apis.openai.responses.replies import ResponseObject
-from trimtab.apis.store import Store
 from trimtab.errors import RequestError, brief
+
+if TYPE_CHECKING:
+    from trimtab.apis.store import Store
 
 
 def keep(store: Store, response: ResponseObject, conversation: Sequence[Json]) -> bool:
