@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from trimtab.errors import Fault
 from trimtab.knobs import CONSTRAINTS, Knobs
-from trimtab.text.formats.description import REASONING
+from trimtab.knobs.names import REASONING
 
 _WHOLE_REPLY = (
     *("n", "logprobs", "logprobs_mode", "trace", "token_healing", "stop_at_suffix"),

@@ -51,6 +51,9 @@ _UNRELATED = frozenset(
         "tool_choice",
     }
 )
+# The stages of a served model that reasons.
+REASONING = "reasoning"
+ANSWER = "answer"
 STAGE_NAME = re.compile(r"[a-z][a-z0-9]*(_[a-z0-9]+)*")
 _LONGEST_KEY = 100
 

@@ -14,6 +14,7 @@ from trimtab.core.request import Chat, Request
 from trimtab.core.stages import ANSWER_ONLY, reasoning_budget, total_limit
 from trimtab.errors import ContextLengthError, KnobError, RequestError, bad_field
 from trimtab.knobs import CONSTRAINTS, Knobs
+from trimtab.knobs.names import ANSWER, REASONING
 from trimtab.knobs.sharing import SharedWork
 from trimtab.local.phrases import Phrases
 from trimtab.local.plan import Plan, ReasoningPlan
@@ -23,7 +24,7 @@ from trimtab.local.tool_grammar import CallCompiler
 from trimtab.sampling.tables import TokenTables
 from trimtab.text.chat import ChatTemplate
 from trimtab.text.chat_builder import UNKNOWN_CALLS, ChatBuilder
-from trimtab.text.formats.description import ANSWER, REASONING, ChatFormat, ReasoningFormat
+from trimtab.text.formats.description import ChatFormat, ReasoningFormat
 from trimtab.text.formats.known import forms_read
 from trimtab.text.healing import Healer
 from trimtab.text.infill.builder import InfillBuilder

@@ -20,7 +20,7 @@ from trimtab.apis.route import Call, Route, ServedModel, Work, with_any_of
 from trimtab.apis.tools import OfferedTools
 from trimtab.core.request import Chat, Request
 from trimtab.errors import bad_field
-from trimtab.text.formats.description import REASONING
+from trimtab.knobs.names import REASONING
 from trimtab.text.tools import Toolset
 
 _MODES = {"auto": "auto", "any": "required", "none": "none"}

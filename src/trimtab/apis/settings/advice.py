@@ -8,9 +8,8 @@ from itertools import permutations
 from trimtab.errors import brief
 from trimtab.knobs import Knobs
 from trimtab.knobs.effect import SAMPLING_SWITCHES, TUNES, is_idle
-from trimtab.knobs.names import join_key
+from trimtab.knobs.names import ANSWER, REASONING, join_key
 from trimtab.knobs.steps import SWITCHES, StepKind, steps_of_kind
-from trimtab.text.formats.description import ANSWER, REASONING
 
 Notes = Iterator[tuple[str, str]]  # A knob, and the rest of a sentence about it.
 _MOST_STOPS = 64  # They are compared in pairs.

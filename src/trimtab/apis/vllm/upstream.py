@@ -20,8 +20,7 @@ from trimtab.core.embeddings import EmbeddingRequest
 from trimtab.core.request import Chat, Prompt, Request
 from trimtab.errors import UpstreamError
 from trimtab.knobs import Knobs
-from trimtab.knobs.names import parse_key
-from trimtab.text.formats.description import ANSWER, REASONING
+from trimtab.knobs.names import ANSWER, REASONING, parse_key
 from trimtab.text.infill.prompt import Infill
 
 _BUSY = (429, 503)

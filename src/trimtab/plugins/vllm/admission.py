@@ -9,8 +9,8 @@ from trimtab.apis.vllm import wire
 from trimtab.core.stages import stage_faults
 from trimtab.errors import Fault, KnobError, RequestError, bad_field
 from trimtab.knobs import Knobs
+from trimtab.knobs.names import ANSWER
 from trimtab.plugins.vllm.model import HostedModel
-from trimtab.text.formats.description import ANSWER
 
 # vLLM's own sampling fields, which are also names of knobs, and the value of each that does nothing.
 _SAMPLING_FIELDS = {

@@ -6,8 +6,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from trimtab.knobs import Knobs
+from trimtab.knobs.names import ANSWER, REASONING
 from trimtab.sampling.sampler import Sampler
-from trimtab.text.formats.description import ANSWER, REASONING, ReasoningFormat
+from trimtab.text.formats.description import ReasoningFormat
 from trimtab.text.tokenizer import Tokenizer
 
 _PROMPT_ENDING = 16  # Tokens: enough for a marker and the white space after it.

@@ -11,11 +11,11 @@ import torch
 
 from trimtab.errors import TrimtabError
 from trimtab.knobs import Knobs
+from trimtab.knobs.names import ANSWER, REASONING
 from trimtab.plugins.vllm import admission
 from trimtab.plugins.vllm.host import HostSlots
 from trimtab.plugins.vllm.model import HostedModel
 from trimtab.sampling import gpu
-from trimtab.text.formats.description import ANSWER, REASONING
 
 if TYPE_CHECKING:
     from trimtab.plugins.vllm.device import DeviceSlots

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trimtab.knobs import Knobs
+from trimtab.knobs.names import ANSWER, REASONING
 from trimtab.plugins.vllm.model import HostedModel
 from trimtab.sampling.sampler import Sampler
-from trimtab.text.formats.description import ANSWER, REASONING
 
 
 @dataclass
