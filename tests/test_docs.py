@@ -3,9 +3,11 @@ from dataclasses import fields
 from pathlib import Path
 
 import pytest
+import typer
 
 import trimtab
 from tests.scripted import scripted_model
+from trimtab.cli.commands import application
 from trimtab.knobs.steps import CUSTOM_STEPS
 from trimtab.server.limits import Limits, flag_for
 from trimtab.server.local import LocalBackend
@@ -36,23 +38,44 @@ def test_the_examples_run(page, smol_url, tmp_path, monkeypatch):
                 value.close()
 
 
-def test_every_link_leads_somewhere_and_the_readme_lists_every_page():
-    linked = {
-        page: {
-            (page.parent / link).resolve() for link in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text("utf-8"))
-        }
-        for page in PAGES
-    }
-    assert [(page.name, link) for page in PAGES for link in linked[page] if not link.exists()] == []
-    assert set(PAGES[1:]) <= linked[PAGES[0]]
+def links(page):
+    """The file and the anchor, which may be empty, of each link into the repository."""
+    found = re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8"))
+    return [((page.parent / (path or page.name)).resolve(), anchor) for path, anchor in found]
 
 
-def test_the_server_page_states_every_limit():
-    page = (ROOT / "docs/server.md").read_text(encoding="utf-8")
-    rows = [
-        f"| `{flag_for(limit.name)}` | {limit.default:,} | {limit.metadata['counts']} |" for limit in fields(Limits)
-    ]
-    assert "\n".join(rows) in page
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
+def test_every_link_leads_somewhere(page):
+    assert [path for path, _ in links(page) if not path.exists()] == []
+    assert [(path.name, anchor) for path, anchor in links(page) if anchor and anchor not in anchors(path)] == []
+
+
+def test_the_readme_lists_every_page():
+    assert set(PAGES[1:]) <= {path for path, _ in links(PAGES[0])}
+
+
+def test_every_page_that_the_source_names_exists():
+    sources = [*(ROOT / "src").rglob("*.py"), *(ROOT / "src").rglob("*.toml")]
+    # A name in quotes is an example of someone else's file.
+    named = {name for source in sources for name in re.findall(r" (docs/[\w-]+\.md)", source.read_text("utf-8"))}
+    assert {ROOT / name for name in named} <= set(PAGES)
+
+
+def test_every_path_on_the_architecture_page_exists():
+    paths = re.findall(r"`(\w+/[\w/.]*)`", (ROOT / "docs/architecture.md").read_text(encoding="utf-8"))
+    assert [path for path in paths if not (ROOT / path).exists() and not (ROOT / "src/trimtab" / path).exists()] == []
+
+
+def test_the_help_states_every_limit():
+    parameters = typer.main.get_command(application()).commands["serve"].params
+    shown = {each.opts[0]: (each.default, each.help) for each in parameters if not each.hidden}
+    for limit in fields(Limits):
+        assert shown[flag_for(limit.name)] == (limit.default, limit.metadata["counts"])
 
 
 def test_the_deployment_page_names_every_metric():

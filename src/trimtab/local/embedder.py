@@ -93,7 +93,7 @@ class Embedder:
         prompt_name: str | None = None,
         normalize: bool | None = None,
     ) -> NDArray[np.float32]:
-        """A vector for a text, or a row for each of a list. docs/embeddings.md describes each option."""
+        """A vector for a text, or a row for each of a list. docs/library.md describes each option."""
         if not isinstance(texts, Iterable):
             raise bad_field("texts", texts, "must be a string or a list of strings")
         listed = [texts] if isinstance(texts, str) else list(texts)

@@ -1,4 +1,4 @@
-"""Every limit of the server. Flags, variables and the table in docs/server.md derive from these."""
+"""Every limit of the server. Flags, variables and their help derive from these."""
 
 from __future__ import annotations
 

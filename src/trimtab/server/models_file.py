@@ -1,4 +1,4 @@
-"""A models file: each of a server's models, with its own settings. docs/several-models.md describes it."""
+"""A models file: each of a server's models, with its own settings. docs/server.md describes it."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The lines of a recording: requests with their seeds and tokens, and their models. docs/replay.md has the format."""
+"""The lines of a recording: requests, with their seeds and tokens, and models. docs/deployment.md has the format."""
 
 from __future__ import annotations
 

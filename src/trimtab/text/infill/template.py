@@ -20,7 +20,7 @@ _Text = Annotated[str, Field(min_length=1)]
 
 
 class InfillTemplate(BaseModel):
-    """docs/editors.md describes each field. `format` is the version of this shape, for files that users keep."""
+    """docs/formats.md describes each field. `format` is the version of this shape, for files that users keep."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
