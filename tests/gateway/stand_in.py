@@ -14,12 +14,13 @@ import pytest
 
 from tests.gateway import refusals, wire
 from trimtab import Knobs
+from trimtab.apis import UPSTREAM_NAMES
 from trimtab.apis.route import Call
 from trimtab.core.events import Result
 from trimtab.core.request import Chat, Request
-from trimtab.server.gateway import DIALECTS, Gateway
+from trimtab.server.gateway import Gateway
 
-TEXT_DIALECTS = [name for name in DIALECTS if name != "anthropic"]  # That one only chats: see test_anthropic.py.
+TEXT_DIALECTS = [name for name in UPSTREAM_NAMES if name != "anthropic"]  # That one only chats: see test_anthropic.py.
 HELLO = Chat([{"role": "user", "content": "Hello"}])
 CUT, HANG = object(), object()  # Among a reply's chunks: drop the connection; or wait for the gateway to drop it.
 

@@ -11,11 +11,11 @@ import pytest
 from tests.gateway import wire
 from tests.gateway.stand_in import CUT, HANG, HELLO, Driver, Reply, StandIn, only
 from trimtab import Knobs, RequestError
+from trimtab.core.durations import seconds_to_wait
 from trimtab.core.events import Delta, Finish
 from trimtab.core.request import Request
 from trimtab.errors import ModelError, OverloadedError, UpstreamError
 from trimtab.server.gateway import transport
-from trimtab.server.gateway.failures import seconds_to_wait
 
 ERRORS = {
     "vllm": wire.event({"error": {"message": "it broke", "type": "InternalServerError", "code": 500}}) + wire.DONE,

@@ -8,9 +8,11 @@ import logging
 import sys
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager, contextmanager, suppress
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 from urllib.parse import urlsplit
 
+from trimtab.core.durations import seconds_to_wait
 from trimtab.errors import TrimtabError, UnavailableError, bad_field, brief
 
 if TYPE_CHECKING:
@@ -25,7 +27,7 @@ _LONGEST_PAUSE = 60  # Whatever Retry-After says.
 _REPLY_SECONDS = 1800
 _QUIET_SECONDS = 30  # After so long with no reply, a server has as long again to show that it is alive.
 _BUSY = (429, 503)
-_PASSING = (408, 409, 429)  # And all from 500 on.
+_PASSING = (408, 409, 429)
 _DENIED = (401, 402, 407)
 _REQUESTS_PER_SLOT = 2  # One waits for each slot, so that none is idle.
 _FEWEST_REMOTE = 16
@@ -40,6 +42,10 @@ class Response(NamedTuple):
     retry_after: int = 0  # Seconds.
 
     @property
+    def is_passing_fault(self) -> bool:
+        return self.status >= 500 or self.status in _PASSING
+
+    @property
     def error_message(self) -> str:
         error = self.body.get("error", self.body) if isinstance(self.body, dict) else self.body
         return str(error.get("message", error) if isinstance(error, dict) else error)[:500]
@@ -47,6 +53,14 @@ class Response(NamedTuple):
 
 class NoReplyError(TrimtabError):
     """One request got nothing that can be read. Another request, or a later try, may fare better."""
+
+
+class _AwayError(NoReplyError):
+    """No connection is made, which no request can be the cause of."""
+
+
+class _TooSlowError(NoReplyError):
+    """The time limit has passed."""
 
 
 def _is_object(body: object) -> bool:
@@ -156,13 +170,22 @@ async def remote(
         headers={"authorization": f"Bearer {api_key}"} if api_key else {},
         timeout=aiohttp.ClientTimeout(total=timeout or _REPLY_SECONDS, sock_connect=30),
     ) as session:
-        server = _OverHttp(session, server_root(url), timeout or _QUIET_SECONDS)
-        await server.look_up(model)
-        yield server
+        endpoint = _OverHttp(session, server_root(url), timeout or _QUIET_SECONDS)
+        await endpoint.look_up(model)
+        yield endpoint
+
+
+@dataclass
+class _Silence:
+    """The time since a server's last answer, which is a response that is no passing fault."""
+
+    timeouts: int = 0
+    was_reported: bool = False
+    outlasted_pauses: bool = False  # A request has used up all of its tries in it, so the others get one each.
 
 
 class _OverHttp:
-    """A request that meets a passing fault is tried again."""
+    """From the top down: `post` tries again, `_attempt` judges a response, `_watched` waits, and `_request` sends."""
 
     def __init__(self, session: aiohttp.ClientSession, root: str, health_seconds: float) -> None:
         self.concurrency = _FEWEST_REMOTE
@@ -172,11 +195,7 @@ class _OverHttp:
         self._host = urlsplit(root).netloc.rpartition("@")[2]
         self._health_seconds = health_seconds
         self._was_reached = False
-        self._answers = 0  # Responses that were no passing fault.
-        # These hold since the last answer.
-        self._is_down = False  # A request has used up its pauses, so the others get one try each.
-        self._timeouts = 0
-        self._said_quiet = False
+        self._silence = _Silence()  # Each answer starts a new one.
 
     async def look_up(self, model: str | None) -> None:
         """Trimtab and llama-server say how many slots they have."""
@@ -195,32 +214,38 @@ class _OverHttp:
         headers: Mapping[str, str],
         is_whole: Callable[[Any], bool] = _is_object,
     ) -> Response:
-        answers_before = self._answers
-
-        def may_wait(tries: int, *, is_busy: bool) -> bool:
-            """Where others are answered meanwhile, the fault is likely this request's, and waiting would not help."""
-            is_singled_out = self._answers > answers_before and not is_busy
-            self._is_down |= tries > len(_PAUSES) and self._answers == answers_before
-            most_tries = _TRIES_AMID_ANSWERS if is_singled_out else len(_PAUSES) + 1
-            return tries < most_tries and not self._is_down
-
+        silence = self._silence
         tries = 0
         while True:
             tries += 1
             asked_pause = 0
             try:
                 response = await self._attempt(path, body, headers, is_whole)
+            except _TooSlowError:
+                raise
             except _AwayError as error:
-                if not (self._was_reached and may_wait(tries, is_busy=True)):  # Else the address is likely wrong.
+                # If it was never reached, the address is likely wrong.
+                if not (self._was_reached and self._may_retry(tries, silence, is_busy=True)):
                     raise TrimtabError(str(error)) from None
-            except NoReplyError as error:
-                if isinstance(error, _TooSlowError) or not may_wait(tries, is_busy=False):
+            except NoReplyError:
+                if not self._may_retry(tries, silence, is_busy=False):
                     raise
             else:
-                if not _is_passing(response.status) or not may_wait(tries, is_busy=response.status in _BUSY):
+                is_busy = response.status in _BUSY
+                if not (response.is_passing_fault and self._may_retry(tries, silence, is_busy=is_busy)):
                     return response
                 asked_pause = min(response.retry_after, _LONGEST_PAUSE)
             await asyncio.sleep(max(_PAUSES[tries - 1], asked_pause))
+
+    def _may_retry(self, tries: int, began_in: _Silence, *, is_busy: bool) -> bool:
+        """Where others are answered meanwhile, the fault is likely this request's, and waiting would not help."""
+        if tries > len(_PAUSES):
+            began_in.outlasted_pauses = True
+            return False
+        is_singled_out = self._silence is not began_in and not is_busy
+        if is_singled_out and tries >= _TRIES_AMID_ANSWERS:
+            return False
+        return not self._silence.outlasted_pauses
 
     async def _attempt(
         self, path: str, body: Mapping[str, Any], headers: Mapping[str, str], is_whole: Callable[[Any], bool]
@@ -230,40 +255,40 @@ class _OverHttp:
             raise TrimtabError(f"{self._host} refuses the request: {response.error_message}")
         if response.status == 200 and not is_whole(response.body):
             raise NoReplyError(f"{self._host} answered {path} with what is no reply: {brief(response.error_message)}")
-        if not _is_passing(response.status):
-            self._answers += 1
-            self._is_down = self._said_quiet = False
-            self._timeouts = 0
+        if not response.is_passing_fault:
+            self._silence = _Silence()
         return response
 
     async def _watched(self, method: str, path: str, **options: Any) -> Response:
         """A reply may rightly take long, so a frozen server is told from a slow one by asking it something else."""
         request = asyncio.ensure_future(self._request(method, path, **options))
         try:
-            while True:
-                answers_before = self._answers
+            while not request.done():
+                silence = self._silence
                 await asyncio.wait([request], timeout=_QUIET_SECONDS)
-                if not request.done() and self._answers == answers_before:
-                    self._say_quiet()
-                    if not await self._is_alive() and not request.done() and self._answers == answers_before:
-                        raise TrimtabError(f"{self._host} seems frozen: it answers nothing, not even /health")
-                if request.done():
-                    return request.result()
+                if request.done() or self._silence is not silence:
+                    continue
+                self._report(silence)
+                if not await self._is_alive() and not request.done() and self._silence is silence:
+                    raise TrimtabError(f"{self._host} seems frozen: it answers nothing, not even /health")
+            return request.result()
         finally:
             request.cancel()
 
-    def _say_quiet(self) -> None:
-        if not self._said_quiet:
+    def _report(self, silence: _Silence) -> None:
+        if not silence.was_reported:
+            silence.was_reported = True
             limit = self._session.timeout.total
             _log.warning("No reply from %s for %g s. The time limit is %g s.", self._host, _QUIET_SECONDS, limit)
-        self._said_quiet = True
 
     async def _is_alive(self) -> bool:
         """Any response will do, and even a refused connection: a server that is shutting down may still reply."""
         try:
             await asyncio.wait_for(self._request("GET", "/health"), self._health_seconds)
-        except (TimeoutError, NoReplyError) as error:
-            return not isinstance(error, TimeoutError | _TooSlowError)
+        except (TimeoutError, _TooSlowError):
+            return False
+        except NoReplyError:
+            pass
         return True
 
     async def _request(self, method: str, path: str, **options: Any) -> Response:
@@ -275,8 +300,8 @@ class _OverHttp:
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
             raise _AwayError(f"{self._host} does not answer: {error}") from None
         except TimeoutError:
-            self._timeouts += 1
-            kind = TrimtabError if self._timeouts > self.concurrency else _TooSlowError
+            self._silence.timeouts += 1
+            kind = TrimtabError if self._silence.timeouts > self.concurrency else _TooSlowError
             raise kind(f"{self._host} gave no reply within the time limit, {self._session.timeout.total:g} s") from None
         except aiohttp.ClientError as error:
             self._was_reached = True
@@ -286,17 +311,5 @@ class _OverHttp:
             body = json.loads(data)
         except (ValueError, RecursionError):
             body = data[:500].decode(errors="replace") or reply.reason
-        pause = reply.headers.get("retry-after", "")
-        return Response(reply.status, reply.headers.get("x-request-id"), body, int(pause) if pause.isdecimal() else 0)
-
-
-class _AwayError(NoReplyError):
-    """No connection is made, which no request can be the cause of."""
-
-
-class _TooSlowError(NoReplyError):
-    """The time limit has passed."""
-
-
-def _is_passing(status: int) -> bool:
-    return status >= 500 or status in _PASSING
+        pause = seconds_to_wait(reply.headers.get("retry-after")) or 0
+        return Response(reply.status, reply.headers.get("x-request-id"), body, pause)

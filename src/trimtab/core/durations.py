@@ -1,9 +1,11 @@
-"""How long a model stays loaded, written as Ollama's `keep_alive` is."""
+"""Lengths of time, as Ollama's `keep_alive` and HTTP's Retry-After write them."""
 
 from __future__ import annotations
 
 import math
 import re
+import time
+from contextlib import suppress
 
 from trimtab.errors import bad_field
 
@@ -30,3 +32,16 @@ def seconds_in(duration: object, where: str) -> float:
     if math.isnan(seconds):
         raise bad_field(where, duration, 'must be seconds, or a time such as "5m" or "1h30m"; -1 is for ever')
     return float(seconds)
+
+
+def seconds_to_wait(retry_after: str | None) -> int | None:
+    """A Retry-After header holds seconds or a date."""
+    if retry_after is None:
+        return None
+    with suppress(ValueError, OverflowError):
+        return max(math.ceil(float(retry_after)), 0)
+    from email.utils import parsedate_to_datetime  # Slow to import, and seldom needed.
+
+    with suppress(ValueError, OverflowError):
+        return max(math.ceil(parsedate_to_datetime(retry_after).timestamp() - time.time()), 0)
+    return None

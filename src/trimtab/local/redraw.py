@@ -6,7 +6,7 @@ from trimtab.core.events import Token
 from trimtab.local.plan import Plan
 from trimtab.local.sequence import Sequence
 from trimtab.local.writer import describe
-from trimtab.sampling.snapshot import DrawSnapshot
+from trimtab.sampling.sampler import DrawSnapshot
 
 
 def redraw(plan: Plan, snapshot: DrawSnapshot) -> Token:

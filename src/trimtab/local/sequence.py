@@ -18,8 +18,7 @@ from trimtab.local.tool_grammar import after_tokens
 from trimtab.local.writer import Writer
 from trimtab.sampling.edits import Edit
 from trimtab.sampling.native import Logits
-from trimtab.sampling.sampler import Draw, Sampler
-from trimtab.sampling.snapshot import DrawSnapshot
+from trimtab.sampling.sampler import Draw, DrawSnapshot, Sampler
 from trimtab.sampling.tables import TokenTables
 from trimtab.text.tools import REQUIRED
 

@@ -11,6 +11,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import cast
 
+from rapidfuzz.distance import Prefix
+
 from trimtab.local.cache_identity import CacheIdentity
 from trimtab.local.engines.protocol import CheckpointingEngine, Engine, Run
 from trimtab.local.plan import Plan
@@ -54,15 +56,7 @@ class Slot:
 
 
 def common_length(left: Sequence[int], right: Sequence[int]) -> int:
-    low = 0
-    high = min(len(left), len(right))
-    while low < high:  # Comparing slices in C beats a Python loop by far.
-        middle = (low + high + 1) // 2
-        if left[low:middle] == right[low:middle]:
-            low = middle
-        else:
-            high = middle - 1
-    return low
+    return Prefix.similarity(left, right)
 
 
 class Slots:

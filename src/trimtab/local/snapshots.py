@@ -14,7 +14,7 @@ from cachetools import LRUCache
 
 from trimtab.core.callers import Caller
 from trimtab.errors import RequestError
-from trimtab.sampling.snapshot import DrawSnapshot
+from trimtab.sampling.sampler import DrawSnapshot
 
 _MOST_BYTES = 2**28  # About 400 positions of a vocabulary of 150,000. None are used until a request asks for a trace.
 

@@ -26,7 +26,6 @@ from trimtab.sampling.kernels.layout import DRAW, FILTERED, LOAD, NOT_RUN
 from trimtab.sampling.logprobs import Logprobs, logprobs_in, raw_logprobs
 from trimtab.sampling.native import Logits, Workspace
 from trimtab.sampling.program import program_for
-from trimtab.sampling.snapshot import DrawSnapshot
 from trimtab.sampling.tables import TokenTables
 from trimtab.sampling.trace import Survivors, Trace, build_trace
 from trimtab.text.tokenizer import Tokenizer
@@ -38,6 +37,19 @@ class Draw(NamedTuple):
     token: int
     logprobs: Logprobs | None = None
     trace: Trace | None = None
+
+
+class DrawSnapshot(NamedTuple):
+    """All that one draw depended on but the knobs, so that it can be made again under others."""
+
+    logits: NDArray[np.float32]  # The model's own.
+    prompt: NDArray[np.int32]
+    inherited: NDArray[np.int32]  # The output of earlier stages,
+    output: NDArray[np.int32]  # and of this one.
+    choice: int
+    stage: str
+    drift: NDArray[np.float64]  # How far mirostat's mu and adaptive-p's average have moved from where they began.
+    edits: tuple[Edit, ...]
 
 
 class Sampler:

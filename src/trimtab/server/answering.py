@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 from trimtab.apis.body import Body, Json
 from trimtab.apis.callers import take_caller
@@ -22,50 +22,75 @@ from trimtab.server.replaying import REPLAY_HEADER, as_replay
 from trimtab.server.transcript import RecordedRequest
 
 
+class _Asked(NamedTuple):
+    """What a request says, as far as that can be read without its model."""
+
+    route: Route
+    parsed: ParsedBody
+    host: Host
+    model: str | None
+    is_large: bool  # Work on it then leaves the event loop for a thread.
+
+
 async def answer(exchange: Exchange, routes: Sequence[Route], path_parameters: Json) -> None:
-    service, request = exchange.service, exchange.request
+    service = exchange.service
     key = service.access.check_key(exchange.headers)
-    async with service.uploads.receiving(exchange.headers, request.stream()) as data:
-        has_body = request.method == "POST"
-        large = is_large(data)
+    async with service.uploads.receiving(exchange.headers, exchange.request.stream()) as data:
+        asked = await _read(exchange, routes, path_parameters, key, data)
+        served = service.models.named(asked.model)
+        if asked.route.needs_model:
+            exchange.log_entry.model = served.name
+        has_description = asked.route.only_describes and served.engine  # From an earlier load.
+        if asked.route.needs_model and not has_description:
+            async with service.models.using(asked.model, asked.parsed.fields.get("keep_alive")) as backend:
+                await _reply(exchange, asked, backend.served, backend)
+        else:
+            await _reply(exchange, asked, served, None)
+
+
+async def _read(exchange: Exchange, routes: Sequence[Route], path_parameters: Json, key: str, data: bytes) -> _Asked:
+    """Of the `routes` that share a path, the first that claims the body takes it."""
+    service = exchange.service
+    request = exchange.request
+    has_body = request.method == "POST"
+    large = is_large(data)
+    if has_body:
+        parsed = await in_background_if(large, partial(parse, data, service.limits))
+    else:
         parsed = ParsedBody(path_parameters, [])
-        if has_body:
-            parsed = await in_background_if(large, partial(parse, data, service.limits))
-        fields = parsed.fields
-
-        address = request.client.host if request.client else ""
-        caller = take_caller(fields if has_body else dict(request.query_params), key, address)
-        host = service.host_for(caller, has_body=has_body)
-        exchange.route = route = next((route for route in routes if route.claims(fields)), routes[-1])
-        if has_body and service.log_prompts:
-            await in_background_if(large, partial(exchange.log_entry.log_body, fields, route))
-
-        name = route.model_in(fields or request.query_params)
-        served = service.models.named(name)
-        exchange.log_entry.model = served.name if route.needs_model else ""
-        loads = route.needs_model and not (route.only_describes and served.engine)
-        async with service.models.using(name, fields.get("keep_alive")) if loads else nullcontext() as backend:
-            handle = partial(_handle, route, parsed, host, service.limits, backend.served if backend else served)
-            outcome, notes = await in_background_if(large, handle)
-            if isinstance(outcome, Call | EmbeddingCall):
-                assert backend is not None
-                await _run(exchange, backend, route, fields, outcome, notes)
-                return
-            if isinstance(outcome, Work):
-                outcome = await in_background(outcome.run)
-                large = True
-            elif isinstance(outcome, Unloading):
-                await service.models.unload(name)
-                outcome = outcome.reply
-            await send_json(exchange, lambda: outcome | notes if notes else outcome, large=large)
+    fields = parsed.fields
+    address = request.client.host if request.client else ""
+    caller = take_caller(fields if has_body else dict(request.query_params), key, address)
+    exchange.route = route = next((route for route in routes if route.claims(fields)), routes[-1])
+    if has_body and service.log_prompts:
+        await in_background_if(large, partial(exchange.log_entry.log_body, fields, route))
+    model = route.model_in(fields or request.query_params)
+    return _Asked(route, parsed, service.host_for(caller, has_body=has_body), model, large)
 
 
-def _handle(route: Route, parsed: ParsedBody, host: Host, limits: Limits, served: ServedModel) -> tuple[Outcome, Json]:
+async def _reply(exchange: Exchange, asked: _Asked, served: ServedModel, backend: Backend | None) -> None:
+    service = exchange.service
+    outcome, notes = await in_background_if(asked.is_large, partial(_handle, asked, service.limits, served))
+    if isinstance(outcome, Call | EmbeddingCall):
+        assert backend is not None
+        await _run(exchange, backend, asked.route, asked.parsed.fields, outcome, notes)
+        return
+    large = asked.is_large or isinstance(outcome, Work)
+    if isinstance(outcome, Work):
+        outcome = await in_background(outcome.run)
+    elif isinstance(outcome, Unloading):
+        await service.models.unload(asked.model)
+        outcome = outcome.reply
+    await send_json(exchange, lambda: outcome | notes if notes else outcome, large=large)
+
+
+def _handle(asked: _Asked, limits: Limits, served: ServedModel) -> tuple[Outcome, Json]:
     """What the route makes of the body, and the fields to add to its reply."""
+    route, parsed, host, _, _ = asked
     body = Body(parsed.fields, served.stages)
-    asked = route.model_in(parsed.fields)
-    if asked and route.needs_model and not served.answers_to(asked):
-        body.warnings.append(f"the model {brief(asked)} is not served; {served.name} answered")
+    named = route.model_in(parsed.fields)
+    if named and route.needs_model and not served.answers_to(named):
+        body.warnings.append(f"the model {brief(named)} is not served; {served.name} answered")
     outcome = route.handle(body, replace(served, host=host))
     parsed.check_finite()
     if isinstance(outcome, Call | Work):

@@ -13,6 +13,7 @@ from trimtab.server.responder import READER_IS_BEHIND
 class _HeadJoiningTransport:
     """Sends a reply's head together with the start of its body. uvicorn sends them apart, which wakes the client twice.
 
+    That would add up to a tenth to a short reply's delay through a gateway.
     A head that no body follows goes out at the next turn of the event loop.
     """
 

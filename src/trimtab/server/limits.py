@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from trimtab.core.request import Chat, Request
-from trimtab.errors import OverloadedError, RequestError, bad_field
+from trimtab.errors import RequestError, bad_field
 from trimtab.knobs import CONSTRAINTS, Knobs
 from trimtab.knobs.knobs import ID_KNOBS
 
@@ -57,12 +57,6 @@ class Limits:
             message = f"{what.format(size)}; this server's limit is {most} ({flag_for(name)})"
             raise RequestError(message, param=param, code="limit_exceeded", status=status)
 
-    def check_queue(self, prompts: int, *, waiting_prompts: int, waiting_requests: int) -> None:
-        """A full queue still takes a request that asks for no more than an equal share, so batches shut nobody out."""
-        share = self.queue // (waiting_requests + 1)
-        if waiting_prompts >= self.queue and prompts > share:
-            raise OverloadedError(f"the queue is full, at {self.queue} prompts ({flag_for('queue')})")
-
     def check(self, requests: Sequence[Request]) -> None:
         distinct_knobs = {id(request.knobs): request.knobs for request in requests}  # Prompts often share theirs.
         for knobs in distinct_knobs.values():
@@ -97,6 +91,11 @@ class Limits:
         self.enforce("messages", len(chat.messages), "the chat has {} messages", param="messages")
         if chat.tools:
             self.enforce("grammar_size", len(json.dumps(chat.tools.tools)), "tools have {} characters", param="tools")
+
+
+def is_past_share(asked: int, room: int, other_requests: int) -> bool:
+    """A full queue still takes a request that asks for no more than an equal share, so batches shut nobody out."""
+    return asked > room // (other_requests + 1)
 
 
 def flag_for(limit: str) -> str:

@@ -14,17 +14,16 @@ from trimtab.constraints.grammar import compile_grammar
 from trimtab.core.embeddings import EmbeddingRequest, Embeddings
 from trimtab.core.events import Delta, Event, Start, Token
 from trimtab.core.request import Request
-from trimtab.errors import RequestError, TrimtabError
+from trimtab.errors import OverloadedError, RequestError, TrimtabError
 from trimtab.knobs import Knobs
-from trimtab.local import sequence
 from trimtab.local.job import Job, one_call
 from trimtab.local.model import Model
 from trimtab.local.plan import Plan
 from trimtab.local.planner import Planner
-from trimtab.local.writer import describe
+from trimtab.local.redraw import redraw
 from trimtab.server.backend import Batch, weight
 from trimtab.server.background import background_pool
-from trimtab.server.limits import Limits
+from trimtab.server.limits import Limits, flag_for, is_past_share
 
 _PLANNERS = 4  # Threads that tokenize and compile grammars; so many can be slow at once and hold up nobody.
 _PLAIN_BATCH = 4096  # A plain reply wakes the event loop only this often, since each wake slows the engine.
@@ -74,8 +73,7 @@ class LocalBackend:
         return self._model.worker.alive
 
     async def generate(self, call: Call) -> AsyncGenerator[Batch, None]:
-        waiting_requests = self._model.worker.waiting_calls + len(self._planning)
-        self._limits.check_queue(len(call.requests), waiting_prompts=self._waiting(), waiting_requests=waiting_requests)
+        self._check_queue(len(call.requests))
         inbox = _Inbox(self._limits, streaming=call.stream)
         plans = await self._plan(call.requests)
         with one_call():
@@ -125,6 +123,12 @@ class LocalBackend:
             self._planning.remove(len(requests))
         return plans
 
+    def _check_queue(self, prompts: int) -> None:
+        most = self._limits.queue
+        waiting_calls = self._model.worker.waiting_calls + len(self._planning)
+        if self._waiting() >= most and is_past_share(prompts, most, waiting_calls):
+            raise OverloadedError(f"the queue is full, at {most} prompts ({flag_for('queue')})")
+
     def _waiting(self) -> int:
         return self._model.worker.waiting + sum(self._planning)
 
@@ -146,7 +150,7 @@ class _Inspector:
         plan = replace(self._planner.plan(request), snapshots=None)
         if plan.prompt != snapshot.prompt.tolist():
             raise RequestError("the prompt comes to other tokens than it did, so this needs a new run", param="prompt")
-        return describe(plan.tokenizer, sequence.Sequence(plan, snapshot.choice, 1).redraw(snapshot))
+        return redraw(plan, snapshot)
 
 
 class _Inbox:

@@ -8,6 +8,7 @@ from contextlib import suppress
 from io import FileIO
 from pathlib import Path
 
+from trimtab.core.files import append_whole
 from trimtab.server.transcript import FORMAT_KEY, OPENING_BYTES, VERSION, is_recording
 
 _HEADER = f'{{"{FORMAT_KEY}":{VERSION}}}\n'.encode()
@@ -43,17 +44,8 @@ class RecordingFile:
         return True
 
     def append(self, lines: bytes) -> None:
-        """All of them, or else none."""
-        written = 0
-        try:
-            while written < len(lines):
-                written += os.write(self._file.fileno(), lines[written:])
-        except OSError:
-            if written and not self._is_stream:
-                with suppress(OSError):  # The next write will find the torn line, and end it.
-                    self._file.truncate(max(self._status().st_size - written, 0))
-            raise
-        self._size += written
+        append_whole(self._file.fileno(), lines)
+        self._size += len(lines)
 
     def close(self) -> None:
         self._file.close()

@@ -19,6 +19,7 @@ from filelock import FileLock, Timeout
 
 from trimtab.cli.batch.entries import Entry
 from trimtab.cli.batch.tasks import ID_PREFIX, VERSION, BatchTask
+from trimtab.core.files import append_whole, written_whole
 from trimtab.errors import RequestError, TrimtabError
 
 _OPENING = f'{{"id":"{ID_PREFIX}'.encode()
@@ -137,15 +138,10 @@ def _writing(path: Path) -> Iterator[None]:
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` only once it is whole."""
     new = hidden_beside(path, "new")
-    with _writing(path), ExitStack() as stack:
-        stack.callback(new.unlink, missing_ok=True)
-        with new.open("wb") as file:
-            if path.exists():
-                shutil.copymode(path, new)
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        new.replace(path.resolve())
+    with _writing(path), written_whole(path.resolve(), new) as file:
+        if path.exists():
+            shutil.copymode(path, new)
+        yield file
 
 
 def hidden_beside(path: Path, suffix: str) -> Path:
@@ -158,15 +154,8 @@ def _encoded(entry: Entry) -> bytes:
 
 
 def _append(path: Path, line: bytes) -> None:
-    """Each line goes to the system at once, so that a kill loses none. What a full disk cuts short is taken back."""
     with path.open("ab", buffering=0) as file:
-        end = file.tell()
-        try:
-            while line:
-                line = line[file.write(line) :]
-        except OSError:
-            file.truncate(end)
-            raise
+        append_whole(file.fileno(), line)
 
 
 def _is_torn(text: bytes, *, is_first: bool) -> bool:

@@ -5,13 +5,16 @@ In that order, lines that always fail cannot keep the others from their turn.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import AbstractAsyncContextManager
+import asyncio
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from trimtab.cli.batch.asking import Asker, PinnedDate
 from trimtab.cli.batch.entries import Entry, is_finished
 from trimtab.cli.batch.output import Output
-from trimtab.cli.batch.progress import showing_progress
 from trimtab.cli.batch.tally import Tally
 from trimtab.cli.batch.tasks import Batch, BatchTask
 from trimtab.cli.endpoints import Endpoint
@@ -19,6 +22,8 @@ from trimtab.cli.sending import run_in_order
 from trimtab.errors import TrimtabError
 
 _MOST_UNFINISHED_IN_A_ROW = 1000  # Past this, it is not the lines that make the server fail.
+_BAR_SECONDS = 0.5
+_LOG_SECONDS = 15
 
 
 class BatchRun:
@@ -42,7 +47,7 @@ class BatchRun:
         async with opening as endpoint:
             asker = Asker(endpoint, self._date)
             concurrency = concurrency or endpoint.concurrency
-            async with showing_progress(self.tally, self._total):
+            async with _showing_progress(self.tally, self._total):
                 await run_in_order(self._unsent, asker.entry_for, concurrency, self._append)
             if self.tally.unfinished.count:
                 await self._redo(asker, concurrency)
@@ -66,7 +71,7 @@ class BatchRun:
             self._redone.add(change[-1], is_finished=_is_final(change[-1]))
 
         unfinished = (held for held in self._output.held(self._batch.tasks()) if not is_finished(*held))
-        async with showing_progress(self._redone, self.tally.unfinished.count):
+        async with _showing_progress(self._redone, self.tally.unfinished.count):
             await run_in_order(unfinished, ask, concurrency, replace)
         self._output.settle()
         self.tally = self._tally_of(self._batch.tasks())
@@ -83,3 +88,26 @@ class BatchRun:
 
 def _is_final(entry: Entry) -> bool:
     return not entry["error"] or bool(entry["error"]["final"])
+
+
+@asynccontextmanager
+async def _showing_progress(tally: Tally, total: int) -> AsyncIterator[None]:
+    """On stderr: a bar in a terminal, and a line now and then in a log."""
+    console = Console(stderr=True, highlight=False)
+    columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.fields[failed]} failed"), TimeRemainingColumn()
+    progress = Progress(*columns, console=console, auto_refresh=False, transient=True, disable=not console.is_terminal)
+    bar = progress.add_task("", total=total, completed=tally.written, failed=tally.errors)
+
+    async def show() -> None:
+        while True:
+            await asyncio.sleep(_BAR_SECONDS if console.is_terminal else _LOG_SECONDS)
+            progress.update(bar, completed=tally.written, failed=tally.errors, refresh=True)
+            if not console.is_terminal:
+                console.print(f"{tally.written} of {total} done, {tally.errors} failed")
+
+    with progress:
+        showing = asyncio.create_task(show())
+        try:
+            yield
+        finally:
+            showing.cancel()

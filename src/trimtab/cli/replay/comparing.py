@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import NamedTuple
+
+from rapidfuzz.distance import Prefix
 
 from trimtab.core.events import UNKNOWN_ID
 from trimtab.server.transcript import RecordedChoice, RecordedPrompt, RecordedRequest
@@ -21,7 +22,7 @@ class Difference(NamedTuple):
 
 def first_difference(recorded: RecordedRequest, replayed: RecordedRequest) -> Difference | None:
     if recorded.vectors != replayed.vectors:
-        index = _shared_length(recorded.vectors, replayed.vectors)
+        index = Prefix.similarity(recorded.vectors, replayed.vectors)
         return Difference(f"in the vector of text {index + 1}")
     prompts = {prompt.index: prompt for prompt in replayed.prompts}
     for old in sorted(recorded.prompts, key=lambda prompt: prompt.index):
@@ -60,7 +61,7 @@ def _choices(request: RecordedRequest) -> list[RecordedChoice]:
 def _choice_difference(old: RecordedChoice, new: RecordedChoice) -> str | None:
     """By tokens, and then by text, since an upstream may report no tokens."""
     if old.tokens and new.tokens and UNKNOWN_ID not in (*old.tokens, *new.tokens):
-        index = _shared_length(old.tokens, new.tokens)
+        index = Prefix.similarity(old.tokens, new.tokens)
         if _diverge(old, new, index, len(old.tokens), len(new.tokens)):
             was = f"{old.pieces[index]!r} (id {old.tokens[index]})" if index < len(old.tokens) else "the end"
             now = f"{new.pieces[index]!r} (id {new.tokens[index]})" if index < len(new.tokens) else "the end"
@@ -68,7 +69,7 @@ def _choice_difference(old: RecordedChoice, new: RecordedChoice) -> str | None:
     for part in ("reasoning", "text", "calls"):
         old_text = getattr(old, part)
         new_text = getattr(new, part)
-        index = _shared_length(old_text, new_text)
+        index = Prefix.similarity(old_text, new_text)
         if _diverge(old, new, index, len(old_text), len(new_text)):
             was, now = (text[index : index + _SHOWN] for text in (old_text, new_text))
             return f"at character {index + 1} of its {part}{_after(old_text[:index])}: {was!r} then, and {now!r} now"
@@ -85,8 +86,3 @@ def _diverge(old: RecordedChoice, new: RecordedChoice, shared: int, old_length: 
 
 def _after(text: str) -> str:
     return f", after {text[-_SHOWN:]!r}" if text else ""
-
-
-def _shared_length(old: Sequence[object], new: Sequence[object]) -> int:
-    differences = (index for index, (was, now) in enumerate(zip(old, new, strict=False)) if was != now)
-    return next(differences, min(len(old), len(new)))

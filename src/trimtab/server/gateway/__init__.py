@@ -1,6 +1,5 @@
 """A gateway: the same checked knobs and routes, in front of another server."""
 
-from trimtab.apis import UPSTREAM_NAMES as DIALECTS
 from trimtab.server.gateway.backend import Gateway
 
-__all__ = ["DIALECTS", "Gateway"]
+__all__ = ["Gateway"]

@@ -28,6 +28,7 @@ from trimtab.server.gateway.merging import merged
 from trimtab.server.gateway.plan import UNSUPPORTED, UpstreamPlan, UpstreamPlanner
 from trimtab.server.gateway.relay import Relay
 from trimtab.server.gateway.transport import Transport
+from trimtab.server.limits import Limits, is_past_share
 from trimtab.text.formats.description import ChatFormat
 from trimtab.text.infill.template import InfillTemplate
 from trimtab.version import VERSION
@@ -57,9 +58,9 @@ class Gateway:
         chat_format: ChatFormat | None = None,
         strict: bool = False,
         timeout: float = 600,
-        most_running: int = 1024,
+        most_running: int = Limits.queue,
         fresh_seeds: bool = True,
-        grammar_seconds: int = 2,
+        grammar_seconds: int = Limits.grammar_seconds,
         truncate: bool = False,
     ) -> None:
         if dialect not in UPSTREAM_NAMES:
@@ -296,9 +297,8 @@ class Gateway:
 
     @contextmanager
     def _admitting(self, streams: int) -> Iterator[None]:
-        """A full gateway still takes a request for no more than an equal share, so batches shut nobody out."""
-        share = self._most_running // (self._requests + 1)
-        if self._admitted + streams > self._most_running and streams > share:
+        is_full = self._admitted + streams > self._most_running
+        if is_full and is_past_share(streams, self._most_running, self._requests):
             raise OverloadedError(f"the gateway holds {self._admitted} of the {self._most_running} streams that it may")
         self._requests += 1
         self._admitted += streams

@@ -6,13 +6,15 @@ import hashlib
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from trimtab.apis.upstream import UNSEEN_TEMPLATE, UpstreamModel
 from trimtab.core.request import Chat
 from trimtab.text.conversation import joined
 from trimtab.text.fitting import fit_messages
+from trimtab.text.formats.parameters import rerooted
 from trimtab.text.messages import Message, MessageCall
-from trimtab.text.tools import Toolset
+from trimtab.text.tools import Toolset, arguments_schema
 
 _JSON_IS_WANTED: Message = {"role": "system", "content": "Reply in JSON."}
 _KEPT_CHARACTERS = 31  # With the hash, they make 40.
@@ -82,3 +84,17 @@ def _taken_call(call: MessageCall, remote: UpstreamModel) -> MessageCall:
     function = call["function"].copy()
     function["name"] = taken(function["name"], remote.tool_name)
     return {**call, "id": taken(call["id"], remote.call_id), "function": function}
+
+
+def call_schema(toolset: Toolset) -> dict[str, Any]:
+    """One call in the plain form, for an upstream that cannot force a call. Every upstream takes a schema."""
+    calls = []
+    definitions = {}
+    for index, (name, function) in enumerate(toolset.functions.items()):
+        place = f"#/$defs/tool{index}"
+        definitions[f"tool{index}"] = rerooted(arguments_schema(name, function), place)
+        properties = {"name": {"const": name}, "arguments": {"$ref": place}}
+        calls.append(
+            {"type": "object", "properties": properties, "required": [*properties], "additionalProperties": False}
+        )
+    return {"anyOf": calls, "$defs": definitions}

@@ -3,12 +3,8 @@
 from __future__ import annotations
 
 import json
-import math
 import re
-import time
 from collections.abc import Callable
-from contextlib import suppress
-from email.utils import parsedate_to_datetime
 
 from trimtab.apis.upstream import FORBIDDEN, NOT_FOUND
 from trimtab.apis.vllm import wire
@@ -75,14 +71,3 @@ def _read(body: bytes) -> tuple[str, int]:
         next((message for message in messages if isinstance(message, str)), text),
         next((s for s in statuses if type(s) is int), _TGI_STATUS.get(str(fields.get("error_type")), 500)),
     )
-
-
-def seconds_to_wait(retry_after: str | None) -> int | None:
-    """A Retry-After header holds seconds or a date."""
-    if retry_after is None:
-        return None
-    with suppress(ValueError, OverflowError):
-        return max(math.ceil(float(retry_after)), 0)
-    with suppress(ValueError, OverflowError):
-        return max(math.ceil(parsedate_to_datetime(retry_after).timestamp() - time.time()), 0)
-    return None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from itertools import permutations
 from typing import TYPE_CHECKING
 
@@ -15,15 +16,16 @@ from trimtab.core.output import needs_acceptor
 from trimtab.core.precedence import check_fit, effective_knobs, refuse_warnings
 from trimtab.core.request import Chat, Request
 from trimtab.errors import KnobError, RequestError
-from trimtab.knobs import Knobs
-from trimtab.server.gateway.chats import fit_chat, taken
+from trimtab.knobs import CONSTRAINTS, Knobs
+from trimtab.knobs.sharing import SharedWork
+from trimtab.server.gateway.chats import call_schema, fit_chat, taken
 from trimtab.server.gateway.infill import markers_of, render
 from trimtab.server.gateway.sharing import SharedCache
-from trimtab.server.gateway.tools import call_schema
 from trimtab.text.fitting import WITHOUT_TOOLS, fit_messages
 from trimtab.text.formats.description import ChatFormat
 from trimtab.text.infill.prompt import Infill
 from trimtab.text.infill.template import InfillTemplate
+from trimtab.text.tokenizer import Tokenizer
 from trimtab.text.tools import REQUIRED, Toolset
 
 if TYPE_CHECKING:
@@ -36,6 +38,7 @@ _NO_SUFFIX_STOP = Knobs(stop_at_suffix=False)
 _ONE_TOKEN = Knobs(max_output_tokens=1, min_output_tokens=0)
 _ONE_ALTERNATIVE = Knobs(logprobs=1)
 UNSUPPORTED = "unsupported"  # The code of a refusal.
+_GRAMMARS = SharedWork["Grammar | None"](size=4)  # So that a failure, which may be slow, happens once for all prompts.
 
 
 @dataclass
@@ -104,10 +107,9 @@ class UpstreamPlanner:
 
     def compile_constraint(self, plan: UpstreamPlan, seconds: int) -> None:
         """For a plan that needs a grammar. It is slow, so it belongs on a thread."""
-        from trimtab.server.gateway.judging import byte_grammar  # Few gateways ever need llguidance.
-
         knobs = plan.knobs
-        plan.grammar = byte_grammar(knobs, seconds)
+        constraints = [getattr(knobs, name) for name in CONSTRAINTS]
+        plan.grammar = _GRAMMARS.result(constraints, partial(_byte_grammar, knobs, seconds))
         why = "since only the upstream can tell when this constraint is met"
         if plan.grammar is None and needs_acceptor(knobs):
             self.warn(plan, f"{knobs.spelling('stop' if knobs.stop else 'stop_at_suffix')} is not applied, {why}")
@@ -261,3 +263,20 @@ def _described(loss: Loss, knobs: Knobs) -> str:
 
 def _override(plan: UpstreamPlan, knobs: Knobs) -> None:
     plan.sent = replace(plan.sent, knobs=knobs.over(plan.sent.knobs))
+
+
+def _byte_grammar(knobs: Knobs, seconds: int) -> Grammar | None:
+    """None for one that only the upstream can compile, such as a grammar that names the model's tokens."""
+    from trimtab.constraints.grammar import compile_grammar  # Few gateways ever need llguidance.
+
+    try:
+        return compile_grammar(knobs, _byte_tokenizer(), seconds=seconds, takes_back=True)
+    except KnobError:
+        return None
+
+
+@cache
+def _byte_tokenizer() -> Tokenizer:
+    pieces = [bytes([byte]) for byte in range(256)]
+    end = len(pieces)
+    return Tokenizer([*pieces, b"<|end|>"], lambda text, _: list(text.encode()), end_tokens=[end], special=[end])

@@ -17,9 +17,10 @@ import aiohttp
 from trimtab.apis.body import Json
 from trimtab.apis.reply import compact, encoded
 from trimtab.apis.upstream import broken
+from trimtab.core.durations import seconds_to_wait
 from trimtab.errors import UpstreamError
 from trimtab.server.gateway.address import Address
-from trimtab.server.gateway.failures import UNREACHABLE, refusal, seconds_to_wait
+from trimtab.server.gateway.failures import UNREACHABLE, refusal
 from trimtab.version import VERSION
 
 ATTEMPTS = 3

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import hashlib
 import logging
-import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from trimtab.core.files import written_whole
 from trimtab.errors import ModelError
 from trimtab.folders import cache_folder
 from trimtab.local.engines.checkpoint import TEMPLATE_FILES, weight_files
@@ -46,7 +46,8 @@ def cached_import(
         target.parent.mkdir(parents=True, exist_ok=True)
         with _locked(target.with_suffix(".lock")):
             if not target.is_file():  # Another process may have written it meanwhile.
-                with _atomically(target) as partial:
+                partial = target.with_suffix(".partial")  # One name will do under the lock, even after a kill.
+                with written_whole(target, partial):
                     write(folder, partial, kind, title)
                     if _fingerprint(folder, also_reads) != fingerprint:
                         raise ModelError(f"{folder} changed while it was imported; try again")
@@ -65,19 +66,6 @@ def _fingerprint(folder: Path, also_reads: Sequence[str]) -> str:
     except OSError as error:
         raise ModelError(f"cannot read {error.filename or folder}: {error.strerror}") from None
     return hashlib.sha256(repr((_VERSION, hashes)).encode()).hexdigest()[:16]
-
-
-@contextmanager
-def _atomically(target: Path) -> Iterator[Path]:
-    """Yields the path to write to. One name will do under the lock, and a killed run's file is overwritten."""
-    partial = target.with_suffix(".partial")
-    try:
-        yield partial
-        with partial.open("r+b") as file:
-            os.fsync(file.fileno())
-        partial.replace(target)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 @contextmanager
