@@ -8,7 +8,6 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Mapping, Sequence
-from functools import cache
 from typing import Any, NoReturn
 
 from trimtab.errors import brief
@@ -50,7 +49,6 @@ def _joined(pieces: Sequence[CallDelta]) -> list[tuple[str, str]]:
 
 def _json_fault(schema: Mapping[str, Any], text: str) -> str | None:
     # Their libraries would slow every start.
-    from trimtab.constraints.schemas.patterns import Pattern
     from trimtab.constraints.schemas.reading import read
     from trimtab.constraints.schemas.validation import Validator
 
@@ -60,7 +58,7 @@ def _json_fault(schema: Mapping[str, Any], text: str) -> str | None:
         return f"is not JSON: {error}"
     try:
         document = read(schema, math.inf, lenient=True)
-        failure = Validator(document, cache(Pattern)).first_error(document.root, value)
+        failure = Validator(document).first_error(document.root, value)
     except (ValueError, RecursionError, TimeoutError) as error:
         return f"could not be checked against its schema: {error}"
     if failure is None:

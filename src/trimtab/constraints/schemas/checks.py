@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable
-from functools import cache
+from functools import partial
 
-from trimtab.constraints.schemas.patterns import Pattern
 from trimtab.constraints.schemas.reading import Document, Node, Schema
 from trimtab.constraints.schemas.shapes import Shape, schema_of_item, schemas_of_property
-from trimtab.constraints.schemas.validation import Validator
 
 # Through these, it is plain which values a schema inside applies to. Through any other, such as `then`, it is not.
 _PLAIN_WAYS = {"properties", "patternProperties", "additionalProperties", "items", "prefixItems", "allOf", "$ref"}
@@ -19,10 +17,12 @@ _UNIONS = ("anyOf", "oneOf")
 class Checks:
     """Shared by all the outputs of one schema. `checked` are the nodes that have a keyword which the grammar lacks."""
 
-    def __init__(self, document: Document, checked: Iterable[Node], label: str) -> None:
-        self.label = label
+    def __init__(self, document: Document, checked: Iterable[Node], tool: str | None) -> None:
+        from trimtab.constraints.schemas.validation import Validator  # It is slow to load, and few schemas need it.
+
+        self.validator = partial(Validator, document)  # Makes one for an output.
+        self.label = "" if tool is None else f"the tool {tool}"
         self._document = document
-        self._pattern = cache(Pattern)
         self._checked = set(checked)
         self._leading = self._leading_to(self._checked)
         self._kinds: dict[Schema, frozenset[str]] = {}  # Of each branch of a union that leads to a check.
@@ -34,9 +34,6 @@ class Checks:
                     self._checked.add(node)
         self.roots = self._relevant([self._document.root])
 
-    def validator(self) -> Validator:
-        return Validator(self._document, self._pattern)
-
     def applying(self, nodes: list[Node], kinds: set[str]) -> list[Node] | None:
         """Of the schemas that apply to a value along with `nodes`, those with a check further in.
 
@@ -46,9 +43,7 @@ class Checks:
         for node in found:
             if node in self._checked:
                 return None
-            others = list(node.get("allOf", ()))
-            if "$ref" in node:
-                others.append(self._document.definitions[node["$ref"]])
+            others = self._document.conjuncts(node)
             for keyword in _UNIONS:
                 possible = [branch for branch in node.get(keyword, ()) if kinds & self._kinds.get(branch, kinds)]
                 if len(possible) > 1 and self._relevant(possible):
@@ -61,7 +56,7 @@ class Checks:
         return self._relevant([schema_of_item(node, index) for node in nodes])
 
     def of_property(self, nodes: list[Node], name: str) -> list[Node]:
-        return self._relevant([schema for node in nodes for schema in schemas_of_property(node, name, self._pattern)])
+        return self._relevant([each for node in nodes for each in schemas_of_property(self._document, node, name)])
 
     def _relevant(self, schemas: list[Schema]) -> list[Node]:
         return [schema for schema in dict.fromkeys(schemas) if isinstance(schema, Node) and schema in self._leading]

@@ -25,7 +25,7 @@ _OPPOSITE_BOUNDS = {
 MOST_OPTIONS = 16
 _MOST_STEPS = 200
 _LONGEST_TEXTS = 200  # Characters in all the strings to avoid. Their pattern grows with the square of this.
-_LARGEST_BOUND = 2**53
+LARGEST_EXACT = 2**53  # llguidance holds every number as a float64.
 
 
 class _TooHardError(Exception):
@@ -99,7 +99,7 @@ def without_key(name: str) -> dict[str, Any]:
 
 def _beyond(keyword: str, bound: float) -> Options:
     kind, opposite, step = _OPPOSITE_BOUNDS[keyword]
-    if abs(bound) >= _LARGEST_BOUND:
+    if abs(bound) >= LARGEST_EXACT:
         raise _TooHardError
     if step < 0 and bound == 0:
         return []

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import json
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, TypeAlias
 
 from referencing import Registry, Specification
@@ -18,6 +19,8 @@ from trimtab.errors import brief
 
 REFERENCE_PREFIX = "#/$defs/"
 TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
+COMBINERS = ("$ref", "allOf", "anyOf", "oneOf")
+IN_PLACE = (*COMBINERS, "if", "then", "else", "dependentSchemas")  # These apply more schemas to the same value.
 
 # The keywords that hold schemas: one, a list of them, or a map of them.
 _HOLD_ONE = {
@@ -30,7 +33,7 @@ _HOLD_MAP = {"properties", "patternProperties", "dependentSchemas"}
 _NUMBERS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
 _COUNTS = {f"{end}{what}" for end in ("min", "max") for what in ("Length", "Items", "Contains", "Properties")}
 # The keywords that say nothing about a value of any other type.
-KEYWORDS_OF_TYPE = {
+_KEYWORDS_OF_TYPE = {
     "number": _NUMBERS,
     "string": {"minLength", "maxLength", "pattern", "format"},
     "array": {
@@ -42,7 +45,7 @@ KEYWORDS_OF_TYPE = {
         *("required", "minProperties", "maxProperties", "dependentRequired", "dependentSchemas"),
     },
 }
-_KEYWORDS = {"type", "enum", "$ref", *_HOLD_ONE, *_HOLD_LIST}.union(*KEYWORDS_OF_TYPE.values())
+_KEYWORDS = {"type", "enum", "$ref", *_HOLD_ONE, *_HOLD_LIST}.union(*_KEYWORDS_OF_TYPE.values())
 _DYNAMIC_REFERENCES = ("$dynamicRef", "$recursiveRef")
 _UNSUPPORTED = (*_DYNAMIC_REFERENCES, "disallow")
 
@@ -72,11 +75,12 @@ Schema: TypeAlias = Node | bool
 
 @dataclass(frozen=True)
 class Document:
-    root: Schema
+    root: Node
     definitions: dict[str, Schema]  # By the whole value of `$ref`.
     nodes: list[Node]
     deadline: float  # On this thread's clock, for all the work of preparing the schema.
     skipped: list[str]  # What is wrong with each keyword that a lenient reading has left out.
+    pattern: Callable[[str], Pattern]  # Parses each source once.
 
     def check_time(self) -> None:
         if time.thread_time() > self.deadline:
@@ -94,6 +98,38 @@ class Document:
             else:
                 schemas = [value]
             yield from ((keyword, schema) for schema in schemas if isinstance(schema, Node))
+
+    def conjuncts(self, node: Node) -> list[Schema]:
+        """The schemas that must hold wherever `node` does."""
+        referred = [self.definitions[node["$ref"]]] if "$ref" in node else []
+        return [*node.get("allOf", ()), *referred]
+
+    def applied_in_place(self, node: Node) -> list[Node]:
+        """`node`, and then every schema that it may apply to the same value."""
+        found = [node]
+        seen = {node}
+        for each in found:
+            for keyword, child in self.children(each):
+                if keyword in IN_PLACE and child not in seen:
+                    seen.add(child)
+                    found.append(child)
+        return found
+
+    def compile_patterns(self) -> None:
+        for node in self.nodes:
+            if "pattern" in node:
+                self.compiled(node["pattern"], node.place_of("pattern"))
+            for source in node.get("patternProperties", ()):
+                self.compiled(source, node.place_of("patternProperties"))
+
+    def compiled(self, source: str, place: str) -> Pattern:
+        """Raises SchemaError, which names the place of a pattern that is malformed."""
+        self.check_time()
+        try:
+            _ = self.pattern(source).compiled
+        except ValueError as error:
+            raise SchemaError(place, f"{brief(source)} {error}") from None
+        return self.pattern(source)
 
 
 def read(schema: Mapping[str, Any], deadline: float, *, lenient: bool = False) -> Document:
@@ -114,11 +150,12 @@ class _Reader:
     def document(self, deadline: float) -> Document:
         resolver = Registry().resolver_with_root(self._draft.create_resource(_without_bad_id(self._root)))
         root = self._schema(self._root, "", resolver)
+        assert isinstance(root, Node)
         definitions = {}
         while self._unread:
             reference, target, path, resolver = self._unread.pop()
             definitions[reference] = self._schema(target, path, resolver)
-        return Document(root, definitions, self._nodes, deadline, self._skipped)
+        return Document(root, definitions, self._nodes, deadline, self._skipped, cache(Pattern))
 
     @contextmanager
     def _skipping_faults(self) -> Iterator[None]:
@@ -269,7 +306,7 @@ def _types(given: Any, place: str) -> list[str]:
 
 
 def _applies(keyword: str, types: list[str]) -> bool:
-    for kind, keywords in KEYWORDS_OF_TYPE.items():
+    for kind, keywords in _KEYWORDS_OF_TYPE.items():
         if keyword in keywords:
             return kind in types or (kind == "number" and "integer" in types)
     return True

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Hashable, Iterable
 from functools import cached_property
 from typing import Any
 
-from trimtab.constraints.schemas.patterns import Pattern
 from trimtab.constraints.schemas.reading import Document, Node, Schema
 
 # JSON Schema's "number" is an integer or a fraction, so that no two kinds overlap.
@@ -54,8 +53,7 @@ class Shape:
                 self.kinds = frozenset()
             elif isinstance(schema, Node):
                 self._meet(schema)
-                unread += schema.get("allOf", [])
-                unread += [document.definitions[schema["$ref"]]] if "$ref" in schema else []
+                unread += document.conjuncts(schema)
 
     def _meet(self, node: Node) -> None:
         self.conjuncts.append(node)
@@ -111,8 +109,9 @@ def schema_of_item(node: Node, index: int) -> Schema:
     return first[index] if index < len(first) else node.get("items", True)
 
 
-def schemas_of_property(node: Node, name: str, pattern: Callable[[str], Pattern]) -> list[Schema]:
-    schemas = [schema for source, schema in node.get("patternProperties", {}).items() if pattern(source).matches(name)]
+def schemas_of_property(document: Document, node: Node, name: str) -> list[Schema]:
+    by_pattern = node.get("patternProperties", {})
+    schemas = [schema for source, schema in by_pattern.items() if document.pattern(source).matches(name)]
     if name in node.get("properties", ()):
         schemas.append(node["properties"][name])
     return schemas or [node.get("additionalProperties", True)]

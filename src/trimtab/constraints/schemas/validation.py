@@ -6,6 +6,7 @@ import ipaddress
 import json
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from fractions import Fraction
 from functools import partial
 from typing import Any
@@ -15,8 +16,7 @@ from jsonschema import Draft202012Validator, ValidationError, validators
 from trimtab.constraints.schemas.formats import FORMATS
 from trimtab.constraints.schemas.patterns import Pattern
 from trimtab.constraints.schemas.reading import REFERENCE_PREFIX, Document, Node, Schema
-from trimtab.constraints.schemas.repairs import repaired_string, unused_item
-from trimtab.constraints.schemas.shapes import UNWRITTEN, identity, schema_of_item, schemas_of_property
+from trimtab.constraints.schemas.shapes import UNWRITTEN, Shape, identity, schema_of_item, schemas_of_property
 
 _MOST_STEPS = 200_000  # For one check, which runs on the engine's thread.
 
@@ -46,10 +46,9 @@ _OUTLINES = {
 class Validator:
     """One output's checks against one document. A fault is the keyword that fails, or None."""
 
-    def __init__(self, document: Document, pattern: Callable[[str], Pattern]) -> None:
+    def __init__(self, document: Document) -> None:
         self._document = document
-        self._definitions = document.definitions
-        self._pattern = pattern
+        self._pattern = document.pattern
         # By schema and by the value's identity. It holds the value too, so that no other can take that identity.
         self._errors: dict[tuple[Node, int], tuple[ValidationError | None, Any]] = {}
         self._faults_in_unfinished: dict[tuple[Node, int], str | None] = {}  # By schema and depth, for one check.
@@ -85,13 +84,13 @@ class Validator:
         return self._errors[key][0]
 
     def repair(self, value: Any) -> str | None:
-        """For a value that has just failed: the JSON of a better one, or the start of that, if any is known."""
+        """For a value that has just failed: the JSON of a better one, or its start, where chance would seldom do."""
         return self._repair[1]() if self._repair and self._repair[0] is value else None
 
     def _matches(self, source: str, text: str) -> bool:
         matches = self._pattern(source).matches(text)
         if not matches:
-            self._repair = text, partial(repaired_string, self._pattern(source), text)
+            self._repair = text, partial(_repaired_string, self._pattern(source), text)
         return matches
 
     def _fault(self, schema: Schema, value: Any) -> str | None:
@@ -111,9 +110,7 @@ class Validator:
         kind = "array" if isinstance(value, list) else "object"
         if kind not in node.get("type", [kind]):
             yield "type"
-        others = list(node.get("allOf", ()))
-        if "$ref" in node:
-            others.append(self._definitions[node["$ref"]])
+        others = self._document.conjuncts(node)
         if kind == "object":
             others += [schema for name, schema in node.get("dependentSchemas", {}).items() if name in value]
         for schema in others:
@@ -134,8 +131,7 @@ class Validator:
         schema = schema_of_item(node, len(items) - 1)
         yield self._fault_so_far(schema, inner) if inner else self._fault(schema, items[-1])
         if node.get("uniqueItems") is True and not inner and self._has_repeats(items):
-            find = partial(unused_item, self._document, schema, items, lambda item: not self._fault(schema, item))
-            self._repair = items[-1], find
+            self._repair = items[-1], partial(self._unused_item, schema, items)
             yield "uniqueItems"
         if "contains" in node and not inner:
             found = sum(not self._fault(node["contains"], item) for item in items)
@@ -151,7 +147,7 @@ class Validator:
         for name, value in members.items():
             if self._fault(node.get("propertyNames", True), name):
                 yield "propertyNames"
-            for schema in schemas_of_property(node, name, self._pattern):
+            for schema in schemas_of_property(self._document, node, name):
                 if value is UNWRITTEN:
                     yield "additionalProperties" if schema is False else None
                 elif inner and value is inner[0]:
@@ -164,6 +160,18 @@ class Validator:
             if id(item) not in self._identities:
                 self._identities[id(item)] = (identity(item), item)
         return len({self._identities[id(item)][0] for item in items}) < len(items)
+
+    def _unused_item(self, schema: Schema, items: list[Any]) -> str | None:
+        """The JSON of a value that is not among the `items`: one that the schema lists, or one near its least."""
+        shape = Shape(replace(self._document, deadline=math.inf), [schema])
+        if shape.values is not None:
+            values = list(shape.values.values())
+        else:
+            least = max((node.get("minimum", node.get("exclusiveMinimum", 0)) for node in shape.conjuncts), default=0)
+            values = [math.floor(least) + step for step in range(len(items) + 1)]
+        used = set(map(identity, items))
+        unused = (value for value in values if identity(value) not in used and not self._fault(schema, value))
+        return next((json.dumps(value, ensure_ascii=False) for value in unused), None)
 
     def _has_format(self, name: str, text: str) -> bool:
         if name in _PARSERS:
@@ -182,10 +190,8 @@ class Validator:
             return True
         if any(self._pattern(source).matches(name) for source in node.get("patternProperties", ())):
             return True
-        others = [schema for keyword in ("allOf", "anyOf", "oneOf") for schema in node.get(keyword, ())]
+        others = [*self._document.conjuncts(node), *node.get("anyOf", ()), *node.get("oneOf", ())]
         others += [schema for key, schema in node.get("dependentSchemas", {}).items() if key in value]
-        if "$ref" in node:
-            others.append(self._definitions[node["$ref"]])
         if "if" in node:
             others += [node["if"], node.get("else" if self._fault(node["if"], value) else "then", True)]
         holding = (other for other in others if isinstance(other, Node) and not self._fault(other, value))
@@ -195,12 +201,12 @@ class Validator:
         """The package's, but for keywords on which it can take unbounded time, or is not exact."""
 
         def reference(_: Any, uri: str, value: Any, node: Node) -> Iterator[ValidationError]:
-            if error := self.first_error(self._definitions[uri], value):
+            if error := self.first_error(self._document.definitions[uri], value):
                 yield ValidationError("", validator=str(error.validator), path=error.path)
 
         def members(_: Any, __: Any, value: Any, node: Node) -> Iterator[ValidationError]:
             for name, member in value.items() if isinstance(value, dict) else ():
-                for schema in schemas_of_property(node, name, self._pattern):
+                for schema in schemas_of_property(self._document, node, name):
                     if error := self.first_error(schema, member):
                         keyword = "additionalProperties" if schema is False else str(error.validator)
                         yield ValidationError("", validator=keyword, path=[name, *error.path])
@@ -223,6 +229,15 @@ class Validator:
             "multipleOf": _keyword((int, float), lambda step, number: _decimal(number) % _decimal(step) == 0),
         }
         return validators.extend(Draft202012Validator, keywords)  # type: ignore[no-untyped-call]
+
+
+def _repaired_string(pattern: Pattern, text: str) -> str | None:
+    """The JSON of a string that satisfies the pattern's back-references, or of the start of one."""
+    repaired = pattern.repaired(text)
+    if repaired is None:
+        return None
+    spelt = json.dumps(repaired, ensure_ascii=False)
+    return spelt if pattern.matches(repaired) else spelt.removesuffix('"')
 
 
 def _is_met_for_good(schema: Schema, members: dict[str, Any]) -> bool:

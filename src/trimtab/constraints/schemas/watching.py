@@ -6,14 +6,12 @@ import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
+from trimtab.constraints.schemas.checks import Checks
 from trimtab.constraints.schemas.reading import Node
 from trimtab.constraints.schemas.shapes import UNWRITTEN
 from trimtab.errors import SamplingError
-
-if TYPE_CHECKING:
-    from trimtab.constraints.schemas.checks import Checks
 
 _SEPARATORS = re.compile(rb"[\s,:]*+")
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"', re.DOTALL)
