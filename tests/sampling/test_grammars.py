@@ -123,8 +123,10 @@ def preflights(monkeypatch):
     return tried
 
 
-@pytest.mark.parametrize(("bound", "most", "count"), [("CACHED_GRAMMARS", 2, 4), ("CACHED_SECONDS", 0, 6)])
+@pytest.mark.parametrize(("bound", "most", "count"), [("CACHE_PLACES", 2, 4), ("SECONDS_PER_PLACE", 1e-9, 6)])
 def test_the_cache_drops_the_least_recently_used(tokenizer, monkeypatch, preflights, bound, most, count):
+    monkeypatch.setattr(grammar, "_COMPILERS", {})
+    monkeypatch.setattr(grammar, "SECONDS_PER_PLACE", 1000)
     monkeypatch.setattr(grammar, bound, most)
     for letter in "aabacab":
         compile_grammar(Knobs(regex=bound + letter), tokenizer)

@@ -6,7 +6,8 @@ import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
-from trimtab.constraints.grammar import GrammarError, Part, literal, schema_part
+from trimtab.constraints.gbnf import literal
+from trimtab.constraints.parts import GrammarError, Part, schema_part
 from trimtab.errors import brief
 from trimtab.text.formats.description import PLACEHOLDER, ArgumentLayout, CallFormat
 from trimtab.text.formats.parameters import Schema, alternatives, is_bare_string, json_openings, keywords_of, rerooted

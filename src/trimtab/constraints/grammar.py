@@ -6,22 +6,19 @@ import json
 import re
 import threading
 import time
-from collections import OrderedDict
 from dataclasses import dataclass
 from functools import partial
+from operator import itemgetter
 from types import SimpleNamespace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary, WeakMethod
 
+from cachetools import LRUCache
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
-from trimtab.constraints import preflight
-from trimtab.constraints.gbnf import literal as literal
-from trimtab.constraints.parts import GrammarError as GrammarError
-from trimtab.constraints.parts import Part as Part
-from trimtab.constraints.parts import TooComplexError
-from trimtab.constraints.parts import parts_of as parts_of
-from trimtab.constraints.parts import schema_part as schema_part
+from trimtab.constraints import COMPILE_SECONDS, preflight
+from trimtab.constraints.gbnf import literal
+from trimtab.constraints.parts import GrammarError, Part, TooComplexError, parts_of
 from trimtab.errors import KnobError
 from trimtab.knobs import Knobs
 from trimtab.text.tokenizer import Tokenizer
@@ -30,10 +27,9 @@ if TYPE_CHECKING:
     from trimtab.constraints.schemas.enforcing import Compiled
     from trimtab.constraints.schemas.watching import Watchlist
 
-COMPILE_SECONDS = 2  # Of processor time.
-# For each vocabulary. Compile time stands in for memory, which llguidance does not report.
-CACHED_GRAMMARS = 64
-CACHED_SECONDS = 2.0
+# Compile time stands in for memory, which llguidance does not report: a slow grammar takes several places in the cache.
+CACHE_PLACES = 64  # For each vocabulary.
+SECONDS_PER_PLACE = 2 * COMPILE_SECONDS / CACHE_PLACES
 _REWORDED = {
     r"<non-verbose/>": "",
     r"\s+": " ",
@@ -59,12 +55,10 @@ class Grammar:
         return self
 
 
-def compile_grammar(
-    knobs: Knobs, tokenizer: Tokenizer, prefix: str = "", *, seconds: int = COMPILE_SECONDS, takes_back: bool = False
-) -> Grammar | None:
-    """The knobs' constraint, if any, after a `prefix` that the output must begin with. Raises KnobError."""
+def compile_grammar(knobs: Knobs, tokenizer: Tokenizer, prefix: str = "", **options: Any) -> Grammar | None:
+    """The knobs' constraint, if any, with the options of `compile_parts`. Raises KnobError."""
     try:
-        return compile_parts(parts_of(knobs), tokenizer, prefix, seconds=seconds, takes_back=takes_back)
+        return compile_parts(parts_of(knobs), tokenizer, prefix, **options)
     except GrammarError as error:
         raise KnobError([knobs.fault(knobs.constraint or "token_healing", f"cannot be enforced: {error}")]) from None
 
@@ -76,9 +70,11 @@ def compile_parts(
     *,
     seconds: int = COMPILE_SECONDS,
     takes_back: bool = False,
+    tenant: str = "",
 ) -> Grammar | None:
     """Compile grammars, of which the first is the root, in about so much processor time. Raises GrammarError.
 
+    The output must begin with the `prefix`.
     `takes_back` says that the caller will watch the grammar's `watchlist`, and take back a value that fails.
     """
     if not parts and not prefix:
@@ -91,7 +87,7 @@ def compile_parts(
     if not parts:
         matcher = compiler.compile([{"lark_grammar": f"start: TEXT\nTEXT: {literal(prefix)} /(?s:.*)/"}])
         return Grammar(matcher, compiler.vocabulary, tokenizer, lapses_after=healed, healed=healed)
-    compiled = compiler.cached(parts, seconds)
+    compiled = compiler.cached(parts, seconds, tenant)
     if compiled.unenforced and not takes_back:
         raise GrammarError(
             f"{compiled.unenforced} is checked as its value closes, which needs a loop that can take tokens back, "
@@ -130,7 +126,7 @@ class _Compiler:
         )
         self.vocabulary = LLTokenizer(TokenizerWrapper(source), eos_token=list(tokenizer.end_tokens))
         self._controls = [tokenizer.pieces[token] for token in source.special_token_ids]
-        self._recent: OrderedDict[str, tuple[Compiled, float]] = OrderedDict()
+        self._recent: LRUCache[tuple[str, str], tuple[Compiled, int]] = LRUCache(CACHE_PLACES, itemgetter(1))
         self._lock = threading.Lock()
 
     def compile(self, parts: list[Part]) -> LLMatcher:
@@ -148,24 +144,20 @@ class _Compiler:
             raise TooComplexError(f"it is too complex: it nests too deeply, or compiling it takes more than {bounds}")
         return self.compile(parts)
 
-    def cached(self, parts: list[Part], seconds: int) -> Compiled:
+    def cached(self, parts: list[Part], seconds: int, tenant: str) -> Compiled:
+        """Tenants share no entry, or the time of a request would tell one what another has asked for."""
         from trimtab.constraints.schemas.enforcing import compile_with_schemas  # Its libraries would slow every start.
 
-        key = _source(parts)
+        key = tenant, _source(parts)
         with self._lock:
             if key in self._recent:
-                self._recent.move_to_end(key)
                 return self._recent[key][0]
         began = time.thread_time()
         compiled = compile_with_schemas(parts, partial(self._compile_if_affordable, seconds=seconds), seconds)
+        places = 1 + int((time.thread_time() - began) / SECONDS_PER_PLACE)
         with self._lock:
-            self._recent[key] = (compiled, time.thread_time() - began)
-            while len(self._recent) > CACHED_GRAMMARS or self._seconds_held_before_newest() > CACHED_SECONDS:
-                self._recent.popitem(last=False)
+            self._recent[key] = compiled, min(places, CACHE_PLACES)
         return compiled
-
-    def _seconds_held_before_newest(self) -> float:
-        return sum(seconds for _, seconds in list(self._recent.values())[:-1])
 
 
 def _source(parts: list[Part]) -> str:

@@ -14,7 +14,7 @@ from typing import Any, Self, TypeAlias, overload
 import numpy as np
 
 from trimtab.apis.model_defaults import model_defaults
-from trimtab.constraints.grammar import COMPILE_SECONDS
+from trimtab.constraints import COMPILE_SECONDS
 from trimtab.core.events import Choice, Result
 from trimtab.core.fingerprint import digest, fingerprint_of
 from trimtab.core.messages import checked_messages

@@ -6,7 +6,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cache, lru_cache, partial
 
-from trimtab.constraints.grammar import COMPILE_SECONDS, Grammar, compile_grammar, parts_of
+from trimtab.constraints import COMPILE_SECONDS
+from trimtab.constraints.grammar import Grammar, compile_grammar
+from trimtab.constraints.parts import parts_of
 from trimtab.core.callers import Caller
 from trimtab.core.models import Runtime
 from trimtab.core.precedence import check_fit, effective_knobs, refuse_warnings

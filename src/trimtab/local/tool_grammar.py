@@ -8,7 +8,9 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from trimtab.constraints.calls import CallGrammarWriter
-from trimtab.constraints.grammar import Grammar, GrammarError, Part, compile_parts, literal
+from trimtab.constraints.gbnf import literal
+from trimtab.constraints.grammar import Grammar, compile_parts
+from trimtab.constraints.parts import GrammarError, Part
 from trimtab.constraints.schemas.watching import Watchlist
 from trimtab.errors import RequestError
 from trimtab.text.formats.description import CallFormat, ChatFormat
