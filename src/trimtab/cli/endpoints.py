@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import json
 import logging
+import os
 import sys
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager, contextmanager, suppress
@@ -160,11 +161,10 @@ def server_root(url: str) -> str:
 
 
 @asynccontextmanager
-async def remote(
-    url: str, api_key: str | None, model: str | None = None, timeout: float | None = None
-) -> AsyncIterator[Endpoint]:
+async def remote(url: str, model: str | None = None, timeout: float | None = None) -> AsyncIterator[Endpoint]:
     import aiohttp
 
+    api_key = os.environ.get("TRIMTAB_API_KEY")
     async with aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0),
         headers={"authorization": f"Bearer {api_key}"} if api_key else {},

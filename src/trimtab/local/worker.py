@@ -106,7 +106,8 @@ class Worker:
                     self._changed.wait_for(lambda: self._arrivals or self._stopping)
                     if self._stopping:
                         return
-                    self._collect()
+                    self.scheduler.waiting.add(self._arrivals)
+                    self._arrivals = []
             busy = self.engine_thread.submit(self._take_turn).result() if self.engine_thread else self.scheduler.step()
 
     def _take_turn(self) -> bool:
@@ -116,7 +117,3 @@ class Worker:
             if self._arrivals or self._stopping or time.monotonic() > deadline:
                 return True
         return False
-
-    def _collect(self) -> None:
-        self.scheduler.waiting.add(self._arrivals)
-        self._arrivals = []

@@ -48,7 +48,9 @@ async def answer(exchange: Exchange, routes: Sequence[Route], path_parameters: J
             await _reply(exchange, asked, served, None)
 
 
-async def _read(exchange: Exchange, routes: Sequence[Route], path_parameters: Json, key: str, data: bytes) -> _Asked:
+async def _read(
+    exchange: Exchange, routes: Sequence[Route], path_parameters: Json, key: str, data: bytearray
+) -> _Asked:
     """Of the `routes` that share a path, the first that claims the body takes it."""
     service = exchange.service
     request = exchange.request

@@ -11,7 +11,6 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
-from typing import Protocol
 
 from trimtab.apis.route import ServedModel
 from trimtab.core.durations import FOREVER, seconds_in
@@ -30,31 +29,8 @@ from trimtab.server.limits import Limits, flag_for
 _log = logging.getLogger(__name__)
 
 
-class Models(Protocol):
-    def listing(self) -> Sequence[ServedModel]:
-        """Every model, without loading any. The first is the default."""
-
-    def named(self, name: str | None) -> ServedModel:
-        """The one that answers for a body's `model`, without loading it."""
-
-    def using(self, name: str | None, keep_alive: object) -> AbstractAsyncContextManager[Backend]:
-        """Its backend, which stays loaded meanwhile, and then for as long as a body's `keep_alive` says."""
-
-    async def unload(self, name: str | None) -> None:
-        """As soon as its requests have ended."""
-
-    def gauges(self) -> Mapping[str, Mapping[str, float]]:
-        """By model."""
-
-    async def start(self) -> None: ...
-
-    async def ready(self) -> bool: ...
-
-    async def close(self) -> None: ...
-
-
 class OneModel:
-    """It answers to any name, and is never unloaded."""
+    """It stands in for a `ModelPool`. It answers to any name, and is never unloaded."""
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
@@ -138,6 +114,7 @@ class ModelPool:
         self._spent: dict[str, dict[str, float]] = {name: {} for name in self._models}
 
     def listing(self) -> Sequence[ServedModel]:
+        """Every model, without loading any. The first is the default."""
         loaded = {
             residency.name: replace(residency.backend.served, expires=residency.expires)
             for residency in self._in_memory
@@ -146,6 +123,7 @@ class ModelPool:
         return list((self._described | loaded).values())
 
     def named(self, name: str | None) -> ServedModel:
+        """The one that answers for a body's `model`, without loading it."""
         models = self.listing()
         if name is None or len(models) == 1:
             return models[0]
@@ -159,6 +137,7 @@ class ModelPool:
 
     @asynccontextmanager
     async def using(self, name: str | None, keep_alive: object) -> AsyncIterator[Backend]:
+        """Its backend, which stays loaded meanwhile, and then for as long as a body's `keep_alive` says."""
         name = self.named(name).name
         seconds = None if keep_alive is None else seconds_in(keep_alive, "keep_alive")
         if name not in self._current:
@@ -180,6 +159,7 @@ class ModelPool:
             self._leave(residency)
 
     async def unload(self, name: str | None) -> None:
+        """As soon as its requests have ended."""
         residency = self._current.get(self.named(name).name)
         if residency and residency.users:
             residency.keep_alive = 0
@@ -187,6 +167,7 @@ class ModelPool:
             await asyncio.shield(self._retire(residency))
 
     def gauges(self) -> Mapping[str, Mapping[str, float]]:
+        """By model."""
         gauges = {name: {"loaded": 0, "waiting": 0, "running": 0, **spent} for name, spent in self._spent.items()}
         for residency in self._in_memory:
             if residency.backend:

@@ -15,7 +15,7 @@ from trimtab.server.backend import Backend
 from trimtab.server.bodies import Uploads
 from trimtab.server.limits import Limits
 from trimtab.server.metrics import Metrics
-from trimtab.server.pool import ModelPool, Models, OneModel
+from trimtab.server.pool import ModelPool, OneModel
 
 if TYPE_CHECKING:
     from trimtab.server.recording import Recorder
@@ -31,7 +31,7 @@ class Service:
     stores_responses: bool = True
 
     def __post_init__(self, backend: Backend | ModelPool) -> None:
-        self.models: Models = backend if isinstance(backend, ModelPool) else OneModel(backend)
+        self.models = backend if isinstance(backend, ModelPool) else OneModel(backend)
         self.metrics = Metrics(self.models.gauges, by_model=len(self.models.listing()) > 1)
         self.uploads = Uploads(self.limits)
         self._storage = Storage(self.limits.stored_bytes) if self.stores_responses else None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 import sys
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
@@ -118,7 +117,7 @@ def batch(
                 chosen = chosen or DEFAULT_MODEL
                 endpoint = in_process(ModelSpec(name or chosen, chosen, loading))
             else:
-                endpoint = remote(server, os.environ.get("TRIMTAB_API_KEY"), chosen, timeout)
+                endpoint = remote(server, chosen, timeout)
             _finish(run, endpoint, concurrency, total)
         tally = run.tally
         if sweep:

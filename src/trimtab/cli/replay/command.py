@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -86,7 +85,7 @@ def replay(
                 defaults = knobs if preset is not None else knobs.over(spec.knobs)
                 endpoint = in_process(replace(spec, options={**spec.options, **options}, knobs=defaults))
             else:
-                endpoint = remote(server, os.environ.get("TRIMTAB_API_KEY"))
+                endpoint = remote(server)
             requests = (request for recorded, request in entries() if recorded == each)
             asyncio.run(session.replay(each, requests, endpoint))
     print(session.summary())

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Sequence
 from itertools import accumulate
 from pathlib import Path
@@ -53,12 +52,7 @@ class LlamaCppEmbedding:
     def tokenize(self, text: str) -> list[int]:
         if self._tokenizer:
             return list(self._tokenizer.encode(text).ids)
-        data = text.encode()
-        vocabulary = llama.llama_model_get_vocab(self._weights.handle)
-        size = -llama.llama_tokenize(vocabulary, data, len(data), None, 0, True, True)
-        tokens = (ctypes.c_int32 * size)()
-        llama.llama_tokenize(vocabulary, data, len(data), tokens, size, True, True)
-        return list(tokens)
+        return self._weights.encode(text, parse_special=True, add_special=True)
 
     def embed(self, texts: Sequence[Sequence[int]], prompt_length: int) -> NDArray[np.float32]:
         passes: list[list[Sequence[int]]] = [[]]

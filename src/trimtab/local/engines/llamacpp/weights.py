@@ -215,7 +215,7 @@ class Weights:
             pieces.append(buffer.raw[:size])
         return pieces
 
-    def encode(self, text: str, parse_special: bool) -> list[int]:
+    def encode(self, text: str, parse_special: bool, *, add_special: bool = False) -> list[int]:
         owner = self._owner  # Held until this returns, should another thread close the model meanwhile.
         if owner is None:
             raise UnavailableError("the model is closed")
@@ -223,7 +223,7 @@ class Weights:
         size = len(data) + 8
         while True:
             tokens = (ctypes.c_int32 * size)()
-            count = llama.llama_tokenize(self._vocab, data, len(data), tokens, size, False, parse_special)
+            count = llama.llama_tokenize(self._vocab, data, len(data), tokens, size, add_special, parse_special)
             if count >= 0:
                 return tokens[:count]
             size = -count
