@@ -14,6 +14,7 @@ from trimtab import Knobs, ModelError, RequestError, TrimtabError, load, registe
 from trimtab.core.callers import Caller
 from trimtab.core.events import Drafts
 from trimtab.core.request import Request
+from trimtab.errors import WeightsChangedError
 from trimtab.knobs.steps import CUSTOM_STEPS
 from trimtab.local.drafts import drafter, lookup
 from trimtab.local.drafts.lookup import Corpus, Replies
@@ -122,12 +123,12 @@ def test_any_request_gives_what_it_would_without_drafts(scripted, monkeypatch, c
 
     def remember(self, rows):
         advance(self, rows)
-        truths[self.sequence.plan.seed, self.sequence._index] = self.sequence.tokens
+        truths[self.sequence.plan.seed, self.sequence.choice] = self.sequence.tokens
 
     def corrupted(self, choices):
         for choice in choices:
             sequence = choice.sequence
-            truth = truths.get((sequence.plan.seed, sequence._index), [])
+            truth = truths.get((sequence.plan.seed, sequence.choice), [])
             ahead = truth[sequence.evaluated + len(sequence.pending) :][: chance.randint(0, 7)]
             ahead = [chance.randrange(260) if chance.random() < 0.2 else token for token in [*ahead, 256]]
             choice.draft = ahead[: min(sequence.room_to_draft, 32 - len(sequence.pending))]
@@ -223,6 +224,16 @@ def test_a_failing_draft_model_fails_no_request(scripted, eager, caplog):
     small.fault = lambda call: call.tokens and OSError("broken")
     assert scripted(draft=small).complete(">").text == "Hello there"
     assert "Drafting failed" in caplog.text
+
+
+def test_a_draft_model_whose_file_is_overwritten_is_given_up(scripted, eager, counted, caplog):
+    small = ScriptedEngine()
+    small.fault = lambda call: call.tokens and WeightsChangedError("small.gguf was overwritten")
+    model = scripted("one two three", draft=small)
+    assert [model.complete(">").text for _ in range(2)] == ["one two three"] * 2
+    assert caplog.messages == ["Drafting goes on without the draft model: small.gguf was overwritten."]
+    assert sum(bool(call.tokens) for call in small.calls) == 1
+    assert counted[-1][1] > 0  # Lookup still drafts, from the first reply.
 
 
 def test_a_step_of_ones_own_is_called_once_for_each_token(scripted, eager):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from trimtab.errors import Fault
 from trimtab.knobs import CONSTRAINTS, Knobs
-from trimtab.knobs.names import REASONING
+from trimtab.knobs.names import ANSWER, REASONING
 
 _WHOLE_REPLY = (
     *("n", "logprobs", "logprobs_mode", "trace", "token_healing", "stop_at_suffix"),
@@ -28,6 +28,14 @@ def stage_faults(knobs: Knobs, stages: Sequence[str]) -> list[Fault]:
             elif stage == REASONING and knob in ANSWER_ONLY:
                 faults.append(knobs.fault(key, f"{knob} applies to the answer only"))
     return faults
+
+
+def stage_begun_by(reply: bytes, marker: bytes) -> str | None:
+    """A model reasons if its reply begins with the opening marker, blanks aside. None while it may yet do so."""
+    text = reply.lstrip()
+    if text.startswith(marker):
+        return REASONING
+    return None if marker.startswith(text) else ANSWER
 
 
 def total_limit(knobs: Knobs) -> int | None:

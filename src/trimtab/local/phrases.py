@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 
 from trimtab.errors import SamplingError
+from trimtab.local.guard import Guard, Held
 from trimtab.sampling.edits import Edit
 from trimtab.sampling.native import Logits
 from trimtab.sampling.sampler import Draw, Sampler
@@ -36,58 +37,49 @@ class Phrases:
 
 
 @dataclass
-class _Position:
+class _Position(Held):
     logits: Logits
-    draw: Draw
     edits: Sequence[Edit]  # The caller's.
     banned: list[int] = field(default_factory=list)
     first_viable: list[int] | None = None  # What was banned when a draw first completed no phrase by itself.
     pinned: bool = False  # There is no other token to try.
 
 
-class PhraseGuard:
+class PhraseGuard(Guard[_Position]):
     """Holds back tokens that may begin a phrase, each with its logits, so that it can be drawn again.
 
     A redraw meets the same noise, so it gives the runner-up: an exact draw from what is left, and repeatable.
     `visible` gives the text that each of the held tokens would show.
     """
 
-    def __init__(self, phrases: Phrases, sampler: Sampler, visible: Callable[[list[int]], list[bytes]]) -> None:
+    def __init__(
+        self, phrases: Phrases, sampler: Sampler, tokens: list[int], visible: Callable[[list[int]], list[bytes]]
+    ) -> None:
+        super().__init__(sampler, tokens)
         self._phrases = phrases
-        self._sampler = sampler
         self._visible = visible
-        self._held: list[_Position] = []
         self._before = b""  # The end of the released text. After a redraw, it may begin a phrase after all.
         self._allowance = _ALLOWANCE
 
-    @property
-    def held(self) -> int:
-        return len(self._held)
-
-    def draw(self, logits: Logits, edits: Sequence[Edit]) -> tuple[int, int]:
-        """Returns how many earlier tokens were taken back, and the token that follows those that are left."""
-        before = len(self._held)
-        self._held.append(_Position(logits.copy(), self._sampler.draw(logits, edits=edits), edits))
+    def draw(self, logits: Logits, edits: Sequence[Edit]) -> bool:
+        self._hold(_Position(self._sampler.draw(logits, edits=edits), logits.copy(), edits))
         while True:
             text, ends = self._text()
             if (match := next(self._phrases.patterns.matches(text, ends[-2]), None)) is None:
                 last = self._held[-1]
                 last.first_viable = last.banned if last.first_viable is None else last.first_viable
-                return before + 1 - len(self._held), last.draw.token
+                return True
             index = self._culprit(max(bisect_right(ends, match[0]) - 1, 0))
             self._redraw(index, text[: ends[index]])
 
-    def release(self, *, everything: bool = False) -> list[Draw]:
-        """The tokens that no phrase can reach back to."""
+    def release(self, *, everything: bool) -> list[Draw]:
         patterns = self._phrases.patterns
         text, ends = self._text()
         safe = len(text) if everything else patterns.safe_length(text)
         count = max(bisect_right(ends, safe) - 1, len(self._held) - _MOST_HELD, 0)
-        released = self._held[:count]
-        self._held = self._held[count:]
         self._before = text[: ends[count]][-patterns.longest :]
         self._allowance += 2 * count
-        return [position.draw for position in released]
+        return self._let_go(count)
 
     def _text(self) -> tuple[bytes, list[int]]:
         """With where the released text ends in it, and then where each held token does."""
@@ -105,8 +97,7 @@ class PhraseGuard:
     def _redraw(self, index: int, text_before: bytes) -> None:
         position = self._held[index]
         self._allowance -= len(self._held) - 1 - index
-        self._sampler.rewind(len(self._held) - index)
-        del self._held[index + 1 :]
+        self._take_back_to(index)
         banned = [*position.banned, position.draw.token]
         if len(banned) >= _ONE_BY_ONE:
             banned = list(self._phrases.completing(text_before).union(banned))
@@ -117,6 +108,7 @@ class PhraseGuard:
             banned = position.banned if position.first_viable is None else position.first_viable
             position.draw = self._draw_without(position, banned)
             position.pinned = True
+        self._hold(position)
 
     def _draw_without(self, position: _Position, banned: list[int]) -> Draw:
         return self._sampler.draw(position.logits, edits=[*position.edits, Edit("banned_phrases", banned)])

@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 from rapidfuzz.distance import LCSseq
 
 from trimtab.core.events import Drafts, Finish
-from trimtab.errors import RequestError, bad_field
+from trimtab.errors import RequestError, WeightsChangedError, bad_field
 from trimtab.local.drafts.lookup import Corpus, Lookup, Replies
 from trimtab.local.drafts.model import DraftModel
 from trimtab.local.drafts.policy import PassCosts, draft_lengths
@@ -50,6 +50,9 @@ class Drafter:
                 lengths = draft_lengths(offers, rows, self._most_rows, self._costs[len(choices)])
             for choice, length in zip(choices, lengths, strict=True):
                 choice.take(length)
+        except WeightsChangedError as error:  # It would fail at every step from now on.
+            _log.warning("Drafting goes on without the draft model: %s.", error)
+            self._model = None
         except Exception:  # A request needs no draft, so none may fail for one.
             _log.exception("Drafting failed")
 

@@ -1,4 +1,4 @@
-"""One choice's drafts: proposing them, and checking them against its draws."""
+"""One choice's drafts: proposing them, and counting how many were right."""
 
 from __future__ import annotations
 
@@ -66,22 +66,12 @@ class Speculation:
             self._model_acceptance.record(_MODEL_PRIOR)  # So that it is tried again after a bad spell.
 
     def advance(self, rows: Logits) -> None:
-        """`rows` end with one for each token of the draft. The sequence is given just what it would get without it."""
+        """`rows` end with one for each token of the draft."""
         sequence = self.sequence
         draft = self.draft
         self.draft = []
-        first_row = len(rows) - len(draft)
         start = sequence.evaluated + len(sequence.pending)
-        sequence.advance(rows[:first_row])
-        kept = 0
-        while kept < len(draft) and sequence.evaluated == start + kept and not sequence.writer.finished:
-            pending = sequence.pending
-            if pending != draft[kept : kept + len(pending)]:
-                if not sequence.wants_every_row:  # Forced tokens that the draft began need no second evaluation.
-                    sequence.mark_evaluated(common_length(pending, draft[kept:]))
-                break
-            sequence.advance(rows[first_row + kept : first_row + kept + len(pending)])
-            kept += len(pending)
+        sequence.advance(rows, draft)
         self._followed = min(self._followed, sequence.evaluated)  # It may have taken tokens back.
         if draft:
             self._count(draft, common_length(draft, sequence.tokens[start:]))

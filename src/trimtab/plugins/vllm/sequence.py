@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
+from trimtab.core.stages import stage_begun_by
 from trimtab.knobs import Knobs
 from trimtab.knobs.names import ANSWER, REASONING
 from trimtab.plugins.vllm.model import HostedModel
@@ -68,11 +69,10 @@ class HostSequence:
     def draw_first(self, logits: NDArray[np.float32]) -> int:
         """As on Trimtab's own engines: the model reasons if the reasoning's knobs draw the marker."""
         assert self._model.markers is not None
-        opening = self._model.markers[0]
         token = self.sampler.sample(logits)
-        if token != opening:
+        if not self._opens_reasoning(token):
             self._begin(ANSWER, [])
-            token = self.sampler.draw(logits, banned=[opening]).token
+            token = self.sampler.draw(logits, banned=self._model.markers[:1]).token
         return token
 
     def record(self, token: int) -> None:
@@ -83,10 +83,16 @@ class HostSequence:
         self.trail.feedback.append(self.sampler.feedback.copy())
 
     def accept(self, token: int) -> None:
-        if self.undecided and self._model.markers and token != self._model.markers[0]:
+        if self.undecided and not self._opens_reasoning(token):
             self._begin(ANSWER, [])
         self.sampler.accept(token)
         self.record(token)
+
+    def _opens_reasoning(self, token: int) -> bool:
+        """The first token decides, since vLLM knows the marker only as one token."""
+        assert self._model.markers and self._model.tokenizer
+        pieces = self._model.tokenizer.pieces
+        return stage_begun_by(pieces[token], pieces[self._model.markers[0]].strip()) == REASONING
 
     def _ends_reasoning(self, token: int) -> bool:
         return self._model.markers is not None and token == self._model.markers[1]

@@ -13,9 +13,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-# The two stages of a model that reasons.
-REASONING = "reasoning"
-ANSWER = "answer"
+from trimtab.knobs.names import ANSWER, REASONING
 
 PLACEHOLDER = re.compile(r"(\{(?:name|id|index|arguments|key|value)\})")
 MARKER = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]{2,}\]")  # How control tokens are spelt.

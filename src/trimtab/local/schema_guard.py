@@ -15,13 +15,13 @@ from dataclasses import dataclass, field
 
 from trimtab.constraints.schemas.watching import Violation, Watchlist
 from trimtab.errors import BadLogitsError, SamplingError
+from trimtab.local.guard import Guard, Held
 from trimtab.local.phrases import Phrases
-from trimtab.local.plan import Plan
 from trimtab.local.reply_watcher import ReplyWatcher
-from trimtab.local.writer import Writer
+from trimtab.local.transcript import Transcript
 from trimtab.sampling.edits import Edit
 from trimtab.sampling.native import Logits
-from trimtab.sampling.sampler import Draw, Sampler
+from trimtab.sampling.sampler import Draw
 
 # The bound on work: so many draws, and so many more for each token of the longest text that was reached.
 _FREE_DRAWS = 512
@@ -56,32 +56,25 @@ class _TriedPlace:
 
 
 @dataclass
-class _HeldToken:
+class _HeldToken(Held):
     place: _TriedPlace
-    draw: Draw
     start: int  # Of its bytes in the text.
 
 
-class SchemaGuard:
-    """Holds back the tokens of a value until it has passed. It keeps banned phrases out too, since it owns the rewinds.
+class SchemaGuard(Guard[_HeldToken]):
+    """Holds back the tokens of a value until it has passed. As the one guard, it keeps banned phrases out too."""
 
-    `tokens` are the reply's so far, which `writer` has had. It reads them from `start`: 0, or past any reasoning.
-    """
-
-    def __init__(
-        self, plan: Plan, watchlist: Watchlist, sampler: Sampler, writer: Writer, tokens: list[int], start: int
-    ) -> None:
-        self._plan = plan
+    def __init__(self, watchlist: Watchlist, transcript: Transcript) -> None:
+        super().__init__(transcript.sampler, transcript.tokens)
+        self._plan = transcript.plan
         self._watchlist = watchlist
-        self._sampler = sampler
-        self._writer = writer
-        self._phrases = plan.phrases
-        self._before = b"".join(writer.visible(tokens[start:]))
-        self._is_past_reasoning = start > 0
+        self._writer = transcript.writer
+        self._phrases = transcript.plan.phrases
+        self._before = transcript.text_of(transcript.tokens[transcript.watched_from :])
+        self._is_past_reasoning = transcript.watched_from > 0
         self._texts: list[bytes] = []  # Of each token since, released or held.
         self._length = len(self._before)
         self._watcher = self._new_watcher()
-        self._held: list[_HeldToken] = []
         self._place = _TriedPlace()  # Of the next token.
         self._first_logits: Logits | None = None
         self._failures: Counter[int] = Counter()  # By where the value starts.
@@ -89,35 +82,22 @@ class SchemaGuard:
         self._draws = 0
         self._longest = 0
 
-    @property
-    def held(self) -> int:
-        return len(self._held)
+    def draw(self, logits: Logits, edits: Sequence[Edit]) -> bool:
+        """After a failure, the caller evaluates the last token that is left again, and comes back.
 
-    def draw(self, logits: Logits, edits: Sequence[Edit]) -> tuple[int, int | None]:
-        """Returns how many earlier tokens were taken back, and the token that follows those that are left.
-
-        After a failure the token is None: the caller evaluates the last token that is left again, and comes back.
         So a long value's logits need not be kept, and other requests get their turn between tries.
         """
-        before = len(self._held)
         if self._first_logits is None:
             self._first_logits = logits.copy()  # No token of ours comes before it.
-        if (token := self._try(logits, edits)) is not None:
-            return 0, token
-        if self._texts:
-            return before - len(self._held), None
-        while (token := self._try(self._first_logits, edits)) is None:
-            pass
-        return before, token
+        while not self._try(logits, edits):
+            if self._texts:
+                return False
+            logits = self._first_logits
+        return True
 
-    def release(self, *, everything: bool = False) -> list[Draw]:
-        """The tokens that no check can reach back to."""
-        count = len(self._held)
-        if not everything and (held_from := self._held_from()) is not None:
-            count = self._index_at(held_from)
-        released = self._held[:count]
-        del self._held[:count]
-        return [held.draw for held in released]
+    def release(self, *, everything: bool) -> list[Draw]:
+        held_from = None if everything else self._held_from()
+        return self._let_go(len(self._held) if held_from is None else self._index_at(held_from))
 
     def _new_watcher(self) -> ReplyWatcher:
         """One that has read all the text so far, in the same pieces as before."""
@@ -146,8 +126,8 @@ class SchemaGuard:
         """Of the held token that has this byte of the reply, or else of the nearest."""
         return max(bisect_right(self._held, offset, key=lambda held: held.start) - 1, 0)
 
-    def _try(self, logits: Logits, edits: Sequence[Edit]) -> int | None:
-        """Draw a token and hold it; or take tokens back and return None."""
+    def _try(self, logits: Logits, edits: Sequence[Edit]) -> bool:
+        """Draw a token and hold it; or take tokens back and return False."""
         self._draws += 1
         if self._draws > _FREE_DRAWS + _DRAWS_PER_TOKEN * self._longest:
             raise self._no_way()
@@ -158,9 +138,11 @@ class SchemaGuard:
         except SamplingError as error:
             if isinstance(error, BadLogitsError) or not (self._held or self._failures):
                 raise
-            self._leave_dead_end()
-            return None
-        self._held.append(_HeldToken(place, draw, self._length))
+            if not self._held:
+                raise self._no_way() from error
+            self._retry_from(len(self._held) - 1, banning=self._held[-1])  # It led to a dead end.
+            return False
+        self._hold(_HeldToken(draw, place, self._length))
         self._place = place.after(draw.token)
         is_end = self._writer.is_end(draw.token) or draw.token in self._plan.tables.stop_tokens
         text = b"" if is_end else self._writer.visible([held.draw.token for held in self._held])[-1]
@@ -169,8 +151,8 @@ class SchemaGuard:
         self._longest = max(self._longest, len(self._texts))
         if violation := self._watcher.feed(text, final=is_end or self._sampler.finished):
             self._fail(violation)
-            return None
-        return draw.token
+            return False
+        return True
 
     def _fail(self, violation: Violation) -> None:
         self._last_violation = violation.description
@@ -184,8 +166,7 @@ class SchemaGuard:
         first = min(self._index_at(retry_from), last)
         for held in self._held[first:last]:
             held.place.failures[held.draw.token] += 1
-        self._ban(self._held[last])
-        self._take_back_to(first)
+        self._retry_from(first, banning=self._held[last])
 
     def _suggest(self, start: int, repair: bytes) -> int:
         """Favour the tokens of a text that has `repair` from this byte on. Returns where that text first differs."""
@@ -201,22 +182,12 @@ class SchemaGuard:
             place = place.after(token)
         return differs_at
 
-    def _leave_dead_end(self) -> None:
-        if not self._held:
-            raise self._no_way()
-        self._ban(self._held[-1])
-        self._take_back_to(len(self._held) - 1)
-
-    def _ban(self, held: _HeldToken) -> None:
-        held.place.banned.append(held.draw.token)
-
-    def _take_back_to(self, index: int) -> None:
-        count = len(self._held) - index
+    def _retry_from(self, index: int, banning: _HeldToken) -> None:
+        banning.place.banned.append(banning.draw.token)
         self._place = self._held[index].place
         self._length = self._held[index].start
-        self._sampler.rewind(count)
-        del self._held[-count:]
-        del self._texts[-count:]
+        del self._texts[index - len(self._held) :]
+        self._take_back_to(index)
         self._watcher = self._new_watcher()
 
     def _no_way(self) -> SamplingError:
