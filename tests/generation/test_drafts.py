@@ -17,7 +17,7 @@ from trimtab.core.request import Request
 from trimtab.errors import WeightsChangedError
 from trimtab.knobs.steps import CUSTOM_STEPS
 from trimtab.local.drafts import drafter, lookup
-from trimtab.local.drafts.lookup import Corpus, Replies
+from trimtab.local.drafts.lookup import Corpus
 from trimtab.local.drafts.policy import Offer, PassCosts, draft_lengths
 from trimtab.local.drafts.speculation import Speculation
 
@@ -292,11 +292,11 @@ def test_a_size_that_was_slow_once_is_tried_again():
 
 def test_memory_is_bounded(monkeypatch):
     monkeypatch.setattr(lookup, "_MOST_TOKENS", 50)
-    corpus, replies = Corpus(range(500)), Replies()
+    corpus, replies = Corpus(range(500)), drafter.Drafter(ScriptedEngine())._replies_to
     for token in range(500, 1000):
         corpus.extend([token])
-        replies.to(str(token))
+        replies(str(token))
     assert len(corpus.tokens) <= 100
     assert len(corpus._ends) <= 400
     assert corpus.find((960, 961)).guess == 962
-    assert len(replies._corpora) == 16
+    assert replies.cache_info().currsize == 16

@@ -19,9 +19,8 @@ from trimtab.core.events import Cause, Delta, Event, Finish, Reason, Start, Toke
 from trimtab.core.request import Request
 from trimtab.knobs import Knobs
 from trimtab.text.infill.prompt import Infill
-from trimtab.text.infill.repeats import suffix_repeats
 from trimtab.text.replies.parser import AnswerText, ReasoningPart, ReplyParser, ReplyPart
-from trimtab.text.stops import IndentLimit, Patterns, StopMatcher
+from trimtab.text.stops import IndentLimit, Patterns, StopMatcher, suffix_repeats
 from trimtab.text.tools import CallDelta, Toolset
 
 _CUT_OFF: tuple[Cause, ...] = ("length", "indent", "time")

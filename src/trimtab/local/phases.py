@@ -43,6 +43,7 @@ class Phase(ABC):
         self._transcript = transcript
         self._plan = transcript.plan
         self._writer = transcript.writer
+        self._output = transcript.writer.output
 
     @abstractmethod
     def draw(self, logits: Logits) -> Phase:
@@ -56,9 +57,9 @@ class Phase(ABC):
         """How many more tokens the limits allow. Tokens that only rewrite a healed prompt are free."""
         plan = self._plan
         held = self._transcript.held
-        rooms = [plan.limit - self._writer.count - held, plan.room - len(self._transcript.tokens)]
+        rooms = [plan.limit - self._output.token_count - held, plan.room - len(self._transcript.tokens)]
         if self.counts_as_answer and plan.knobs.max_output_tokens:
-            rooms.append(plan.knobs.max_output_tokens - self._writer.answer_count - held)
+            rooms.append(plan.knobs.max_output_tokens - self._output.answer_token_count - held)
         return min(rooms)
 
 
@@ -143,7 +144,7 @@ class Reasoning(Phase):
         return self
 
     def successor(self) -> Phase | None:
-        if self._writer.in_reasoning:
+        if self._output.in_reasoning:
             return None
         return Gap(self._transcript) if self._plan.knobs.constraint else Answer(self._transcript, self._plan.grammar)
 
@@ -179,7 +180,7 @@ class Gap(Phase):
     def draw(self, logits: Logits) -> Phase:
         best = int(logits.argmax())
         text = self._transcript.text_of([best])
-        if text and not text.strip(b"\n") and self._writer.answer_count < _MOST_BLANKS and self.room() > 1:
+        if text and not text.strip(b"\n") and self._output.answer_token_count < _MOST_BLANKS and self.room() > 1:
             self._transcript.accept(best, logits, silent=True)
             return self
         return Answer(self._transcript, self._plan.grammar).draw(logits)
@@ -193,8 +194,8 @@ class _Answering(Phase):
     def __init__(self, transcript: Transcript, grammar: Grammar | None) -> None:
         super().__init__(transcript)
         knobs = self._plan.knobs
-        if knobs.min_output_tokens and self._writer.reasoning_count:  # The sampler counts the reasoning too.
-            least = knobs.min_output_tokens + self._writer.reasoning_count
+        if knobs.min_output_tokens and self._output.reasoning_token_count:  # The sampler counts the reasoning too.
+            least = knobs.min_output_tokens + self._output.reasoning_token_count
             knobs = knobs.replace(min_output_tokens=least, max_output_tokens=None)
         self._writer.begin_answer(enforces_calls=self.enforces_calls)
         transcript.begin_sampler(knobs, self._plan.tables, grammar)
@@ -212,7 +213,8 @@ class _Answering(Phase):
         """Nothing may end a call half-way. And the sampler takes the tokens that heal a prompt for output."""
         if self._writer.holds_call:
             return [Edit("open_call", self._ending_tokens())]
-        if self._plan.taken_back and self._writer.count + self._transcript.held < self._plan.knobs.min_output_tokens:
+        count = self._output.token_count + self._transcript.held
+        if self._plan.taken_back and count < self._plan.knobs.min_output_tokens:
             return [Edit("min_output_tokens", self._ending_tokens())]
         return []
 

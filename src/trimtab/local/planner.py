@@ -32,7 +32,6 @@ from trimtab.text.healing import Healer
 from trimtab.text.infill.builder import InfillBuilder
 from trimtab.text.infill.prompt import Infill
 from trimtab.text.piece_index import PieceIndex
-from trimtab.text.preamble import render_preamble
 from trimtab.text.tokenizer import Tokenizer
 from trimtab.text.tools import AUTO, REQUIRED
 
@@ -187,7 +186,7 @@ class Planner:
         self._check_characters(len(text))
         plan.prompt = prompt.rendered.tokens(self.tokenizer)
         if plan.request.caller != Caller():  # A library's calls all have one caller.
-            preamble = render_preamble(self.chat, chat.messages, chat.tools, chat.variables, prompt.date)
+            preamble = self.chat.preamble(chat.messages, chat.tools, chat.variables, prompt.date)
             plan.preamble = common_length(plan.prompt, preamble.tokens(self.tokenizer))
         plan.tools = chat.tools
         plan.warnings += prompt.warnings

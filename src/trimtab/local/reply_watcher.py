@@ -59,13 +59,7 @@ class ReplyWatcher:
                 self._in_call = True
                 self._accounted = max(self._accounted, len(self._reply) - len(data))
                 self._begin(self._watchlist.tools.get(part.name))
-            if isinstance(part, CallDelta):
-                violation = self._add(part.arguments, trusted)
-            else:
-                violation = (
-                    self._add(part.text, trusted) if isinstance(part, AnswerText) and not self._in_call else None
-                )
-            if violation:
+            if violation := self._add(self._json_in(part), trusted):
                 return violation
         if final and self._json and (violation := self._json.feed(b"", final=True)):
             return self._in_reply(violation)
@@ -75,6 +69,11 @@ class ReplyWatcher:
         if self._parser is None:
             return [AnswerText(text, 0)]
         return self._parser.feed(text) + (self._parser.finish() if final else [])
+
+    def _json_in(self, part: ReplyPart) -> str:
+        if isinstance(part, CallDelta):
+            return part.arguments
+        return part.text if isinstance(part, AnswerText) and not self._in_call else ""
 
     def _add(self, text: str, trusted: bool) -> Violation | None:
         if self._json is None or not text:

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import json
+import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+
+from cachetools import LRUCache, cachedmethod
 
 from trimtab.constraints.calls import CallGrammarWriter
 from trimtab.constraints.gbnf import literal
@@ -66,7 +69,8 @@ class CallCompiler:
         self._format = chat_format
         self._own = (*chat_format.calls, PLAIN)[0]
         self._tokenizer = tokenizer
-        self._recent: dict[str, OptionalCalls] = {}  # An agent sends the same tools with every turn.
+        self._recent = LRUCache[str, OptionalCalls](_CACHED_TOOLSETS)  # An agent sends the same tools each turn.
+        self._lock = threading.Lock()
 
     def required(self, toolset: Toolset, seconds: int, *, otherwise: Sequence[Part] = (), header: str = "") -> Grammar:
         """Calls in the model's own form; or, given the parts of another constraint, either those or that."""
@@ -89,14 +93,13 @@ class CallCompiler:
         writer = self._writer(Toolset(()), {})
         return self._compile(writer.parts([writer.answer(header, parts)]), seconds)
 
+    @cachedmethod(
+        lambda self: self._recent,
+        key=lambda self, toolset, seconds: json.dumps([toolset.functions, toolset.parallel, seconds]),
+        lock=lambda self: self._lock,
+    )
     def optional(self, toolset: Toolset, seconds: int) -> OptionalCalls:
         """No tool's schema is refused: where the grammar cannot enforce one, it takes any object, which is checked."""
-        key = json.dumps([toolset.functions, toolset.parallel, seconds])
-        calls = self._recent.pop(key, None) or self._compile_optional(toolset, seconds)
-        self._recent = dict([*self._recent.copy().items(), (key, calls)][-_CACHED_TOOLSETS:])
-        return calls
-
-    def _compile_optional(self, toolset: Toolset, seconds: int) -> OptionalCalls:
         schemas: dict[str, Schema] = {}
         warnings = []
         for name, function in toolset.functions.items():

@@ -32,7 +32,10 @@ def describe(tokenizer: Tokenizer, draw: Draw) -> Token:
 
 
 class Writer:
-    """Feed tokens with `write` until `finished`, and take the events from `events`."""
+    """Feed tokens with `write` until `finished`, and take the events from `events`.
+
+    `output` counts the tokens written, less those that only rewrite the healed end of the prompt.
+    """
 
     def __init__(self, plan: Plan, index: int) -> None:
         self.events: list[Event] = []
@@ -50,30 +53,13 @@ class Writer:
         self._calls = self._parser.calls if self._parser else None
         if self._calls and plan.tools and plan.optional_calls:
             self._calls.fault_of = partial(call_fault, plan.tools)
-        self._output = OutputPipeline(
+        self.output = OutputPipeline(
             index, plan.request, plan.knobs, tools=plan.tools, parser=self._parser, acceptor=acceptor
         )
 
         # SentencePiece spells a turn's first word with a space that is not part of the message.
         starts_turn = isinstance(plan.request.prompt, Chat) and not plan.request.prompt.continue_final
         self._drops_space = starts_turn and plan.tokenizer.adds_space and not plan.grammar
-
-    @property
-    def count(self) -> int:
-        """Tokens written, less those that only rewrite the healed end of the prompt."""
-        return self._output.token_count
-
-    @property
-    def reasoning_count(self) -> int:
-        return self._output.reasoning_token_count
-
-    @property
-    def answer_count(self) -> int:
-        return self._output.answer_token_count
-
-    @property
-    def in_reasoning(self) -> bool:
-        return self._output.in_reasoning
 
     @property
     def holds_call(self) -> bool:
@@ -133,8 +119,8 @@ class Writer:
         self._hidden = max(self._hidden - len(token.bytes), 0)
         if only_heals:
             return
-        self._output.count()
-        if token.id in plan.tables.stop_tokens and not self.in_reasoning:
+        self.output.count()
+        if token.id in plan.tables.stop_tokens and not self.output.in_reasoning:
             if plan.knobs.include_stop and not plan.constrained:
                 self._add(token, token.bytes)
             self.finish("stop_token", last_token=token)
@@ -147,9 +133,9 @@ class Writer:
         """End now, unless the text has just ended of itself. What was held back is let out."""
         if self.finished:
             return
-        self._output.write(self._decoder.decode(b"", final=True))
-        self._output.close(cause)
-        self._collect(last_token if self._output.cause == cause else None)
+        self.output.write(self._decoder.decode(b"", final=True))
+        self.output.close(cause)
+        self._collect(last_token if self.output.cause == cause else None)
 
     def _add(self, token: Token, data: bytes) -> None:
         text = self._decoder.decode(data)
@@ -157,13 +143,13 @@ class Writer:
             text = text.removeprefix(" ")
             self._drops_space = False
         length = len(text) + 1 if self.partial_character else len(text)
-        self._output.write(text, [(token, length)])
+        self.output.write(text, [(token, length)])
         self._collect()
 
     def _collect(self, last_token: Token | None = None) -> None:
-        if self._output.cause:
-            if fault := self._output.fault():
+        if self.output.cause:
+            if fault := self.output.fault():
                 raise SamplingError(f"the reply cannot be finished: {fault}")
-            self._output.finish(last_token)
+            self.output.finish(last_token)
             self.finished = True
-        self.events += self._output.take()
+        self.events += self.output.take()

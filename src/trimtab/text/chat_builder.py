@@ -11,7 +11,7 @@ from trimtab.errors import RequestError, bad_field, brief
 from trimtab.text import probes
 from trimtab.text.chat import ChatTemplate, RenderedChat, TemplateError
 from trimtab.text.clock import Clock
-from trimtab.text.conversation import with_results_tied
+from trimtab.text.conversation import leading_systems, with_results_tied
 from trimtab.text.fitting import ever_plainer, fit_messages, fit_tied, spell_messages
 from trimtab.text.formats.derivation import derive_format
 from trimtab.text.formats.description import ChatFormat, ReasoningFormat
@@ -32,6 +32,7 @@ _UNKNOWN_REASONING = (
     "this model marks its reasoning in a way that Trimtab does not understand, so it may come back in the answer; "
     "describe it with --chat-format or --reasoning-markers"
 )
+_FIRST_TURN = "73160529481736204958"  # Digits, which no change of case or escaping alters.
 _log = logging.getLogger(__name__)
 
 
@@ -95,6 +96,27 @@ class ChatBuilder:
             return self._build(messages, toolset and toolset.listed, variables, continue_final, Clock(date))
         except RecursionError:
             raise RequestError("a tool, a call or a variable is nested too deeply", param="messages") from None
+
+    def preamble(
+        self, messages: Sequence[Message], toolset: Toolset | None, variables: Mapping[str, Any], date: str | None
+    ) -> RenderedChat:
+        """The start of the prompt that holds only the leading system messages and tools, and may serve other end users.
+
+        Of the variables it gets only the switches, since one such as `documents` holds an end user's text.
+        """
+        opening = [*leading_systems(developer_as_system(messages)), probes.said("user", _FIRST_TURN)]
+        switches = {key: value for key, value in variables.items() if type(value) is bool or key == "reasoning_effort"}
+        try:
+            rendered = self.build(opening, toolset, switches, continue_final=False, date=date).rendered
+        except RequestError:
+            return RenderedChat([])
+        parts = []
+        for text, own in rendered.parts:
+            before, found, _ = text.partition(_FIRST_TURN)
+            parts.append((before, own))
+            if found:
+                break
+        return rendered._replace(parts=parts)
 
     def _build(
         self,

@@ -80,11 +80,6 @@ def leading_systems(messages: Sequence[Message]) -> list[Message]:
     return list(takewhile(lambda message: message["role"] == "system", messages))
 
 
-def with_results_in_order(messages: Sequence[Message]) -> list[Message]:
-    """As `with_results_tied`, and a result that cannot stand after its call is the user's to say."""
-    return with_results_as_user(with_results_tied(messages), lambda result: "tool_call_id" not in result)
-
-
 def with_results_as_user(messages: Sequence[Message], is_moved: Callable[[Message], bool]) -> list[Message]:
     fitted: list[Message] = []
     for message in messages:

@@ -1,10 +1,15 @@
-"""Ending a stream of text early: at a stop string, or at a line that is indented too little."""
+"""Ending a stream of text early: at a stop string, at a line indented too little, or where it repeats a suffix."""
 
 from __future__ import annotations
 
+import re
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
 from typing import AnyStr, Generic
+
+_TELLING = 8  # Characters, blanks aside. Fewer, such as a closing bracket, may well belong to the completion too.
+_LONGEST_REPEAT = 200
+_MOST_BLANK_LINES = 3
 
 
 class Patterns(Generic[AnyStr]):
@@ -100,3 +105,27 @@ class IndentLimit:
                     return text[:index]
                 self._blanks = self._blanks + 1 if character in " \t" else None
         return text
+
+
+def suffix_repeats(suffix: str) -> list[str]:
+    """The suffix's first lines, as far as it takes to be telling. Blank lines before them may differ in number."""
+    body = suffix.lstrip()
+    lead = suffix[: len(suffix) - len(body)]
+    opening = ""
+    for line in body[:_LONGEST_REPEAT].splitlines(keepends=True):
+        opening += line
+        if _weight(opening) >= _TELLING:
+            break
+    opening = opening.rstrip()
+    line_break = re.search(r"\r?\n", lead)
+    if not opening:
+        return []
+    if line_break is None:
+        return [lead + opening] if _weight(opening) >= _TELLING else []
+    # At the start of a line and with the same indent, even a lone bracket is the suffix's.
+    indented = lead.rpartition("\n")[2] + opening
+    return [line_break[0] * (1 + blank_lines) + indented for blank_lines in range(_MOST_BLANK_LINES + 1)]
+
+
+def _weight(text: str) -> int:
+    return len("".join(text.split()))

@@ -6,19 +6,21 @@ import logging
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import lru_cache
 from weakref import WeakKeyDictionary
 
 from rapidfuzz.distance import LCSseq
 
 from trimtab.core.events import Drafts, Finish
 from trimtab.errors import RequestError, WeightsChangedError, bad_field
-from trimtab.local.drafts.lookup import Corpus, Lookup, Replies
+from trimtab.local.drafts.lookup import Corpus, Lookup
 from trimtab.local.drafts.model import DraftModel
 from trimtab.local.drafts.policy import PassCosts, draft_lengths
 from trimtab.local.drafts.speculation import Speculation
 from trimtab.local.engines.protocol import LOOKUP_DRAFTS, NO_DRAFTS, Engine
 from trimtab.local.job import Job
 
+_MOST_CALLERS = 16
 _log = logging.getLogger(__name__)
 
 
@@ -34,7 +36,8 @@ class Drafter:
         self.why_off = "drafts are turned off" if source == NO_DRAFTS else obstacle
         self._most_rows = engine.chunk
         self._model = None if source is None or isinstance(source, str) else DraftModel(source, engine)
-        self._replies = Replies()
+        # Each caller's earlier replies. They are kept apart, since a draft's speed would tell of another's text.
+        self._replies_to = lru_cache(_MOST_CALLERS)(lambda caller: Corpus())
         self._costs: defaultdict[int, PassCosts] = defaultdict(PassCosts)  # By the number of slots that decode.
         self._corpora: WeakKeyDictionary[Job, tuple[Corpus, Corpus]] = WeakKeyDictionary()  # Its choices share them.
 
@@ -65,7 +68,7 @@ class Drafter:
         plan = speculation.sequence.plan
         tokens = speculation.sequence.tokens
         if not self.why_off:
-            self._replies.to(plan.request.caller).extend(tokens)
+            self._replies_to(plan.request.caller).extend(tokens)
         # By the texts alone, so that usage does not depend on what was drafted.
         appeared = LCSseq.similarity(plan.prediction, tokens) if plan.prediction else 0
         drafts = Drafts(speculation.drafted, speculation.accepted, appeared, len(plan.prediction) - appeared)
@@ -77,5 +80,5 @@ class Drafter:
             if job not in self._corpora:
                 self._corpora[job] = Corpus(job.plan.prompt), Corpus(job.plan.prediction)
             prompt, prediction = self._corpora[job]
-            choice.lookup = Lookup(prompt, self._replies.to(job.plan.request.caller), prediction)
+            choice.lookup = Lookup(prompt, self._replies_to(job.plan.request.caller), prediction)
         return choice.lookup

@@ -3,16 +3,12 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
-
-from trimtab.core.callers import Caller
 
 _GRAMS = (6, 3, 2, 1)  # The lengths that are indexed, longest first.
 _CONTEXT = 16  # Tokens that are compared.
 _MOST_TOKENS = 2**14  # A corpus keeps at least the last so many, and at most twice as many.
-_MOST_CALLERS = 16
 _SETTLED = 8  # A match this long is followed without looking for a better one.
 
 # After an edit, a copy tends to go on near where it stopped.
@@ -52,20 +48,6 @@ class Corpus:
             if end := self._ends.get(recent[-size:]):
                 return Match(self.tokens, end, _matching(self.tokens, end, recent))
         return None
-
-
-class Replies:
-    """Each caller's earlier replies. They are kept apart, since a draft's speed would tell of another's text."""
-
-    def __init__(self) -> None:
-        self._corpora: OrderedDict[Caller, Corpus] = OrderedDict()
-
-    def to(self, caller: Caller) -> Corpus:
-        corpus = self._corpora.setdefault(caller, Corpus())
-        self._corpora.move_to_end(caller)
-        if len(self._corpora) > _MOST_CALLERS:
-            self._corpora.popitem(last=False)
-        return corpus
 
 
 class Match(NamedTuple):
