@@ -63,7 +63,7 @@ class Planner:
         self._grammars = SharedWork[Grammar | None](size=4)
         plain, with_tools = (self.chat.format, self.chat.with_tools.format) if self.chat else (ChatFormat(),) * 2
         self._reasoning = plain.reasoning or with_tools.reasoning
-        self._calls = CallCompiler(with_tools, self.tokenizer)
+        self._calls = CallCompiler(with_tools, self.tokenizer, self.grammar_seconds)
         self._markup = self._control_tokens_in(plain.markers)
         call_texts = [text for form in forms_read(with_tools) for text in form.texts]
         self._markup_with_tools = self._control_tokens_in([*with_tools.markers, *call_texts])
@@ -139,9 +139,13 @@ class Planner:
         make = partial(TokenTables, knobs, len(self.tokenizer), self.tokenizer)
         return self._tables.result(TokenTables.sources(knobs), make)
 
-    def _grammar_for(self, knobs: Knobs) -> Grammar | None:
-        make = partial(compile_grammar, knobs, self.tokenizer, seconds=self.grammar_seconds, takes_back=True)
-        return self._grammars.result([getattr(knobs, name) for name in CONSTRAINTS], make)
+    def _compile(self, knobs: Knobs, tenant: str, prefix: str = "") -> Grammar | None:
+        seconds = self.grammar_seconds
+        return compile_grammar(knobs, self.tokenizer, prefix, seconds=seconds, takes_back=True, tenant=tenant)
+
+    def _grammar_for(self, knobs: Knobs, tenant: str) -> Grammar | None:
+        sources = [tenant, *(getattr(knobs, name) for name in CONSTRAINTS)]
+        return self._grammars.result(sources, partial(self._compile, knobs, tenant))
 
     def _control_tokens_in(self, texts: Iterable[str]) -> frozenset[int]:
         names = self.tokenizer.special_pattern.findall(" ".join(texts))
@@ -238,20 +242,20 @@ class Planner:
     def _plan_grammar(self, plan: Plan) -> None:
         knobs = plan.knobs
         tools = plan.tools
-        seconds = self.grammar_seconds
+        tenant = plan.request.caller.tenant
         # Alone first, so that its faults bear its name.
-        plan.grammar = plan.answer_grammar = self._grammar_for(knobs)
+        plan.grammar = plan.answer_grammar = self._grammar_for(knobs, tenant)
         header = plan.reply_format.answer if plan.reply_format else ""
         if tools and tools.choice == REQUIRED:
             if knobs.constraint:
                 plan.warnings.append(f"{knobs.spelling(knobs.constraint)} does nothing, since a tool must be called")
-            plan.grammar = self._calls.required(tools, seconds)
+            plan.grammar = self._calls.required(tools, tenant)
         elif tools and knobs.constraint:
-            plan.grammar = self._calls.required(tools, seconds, otherwise=parts_of(knobs), header=header)
+            plan.grammar = self._calls.required(tools, tenant, otherwise=parts_of(knobs), header=header)
         elif header and knobs.constraint:
-            plan.grammar = self._calls.answer(header, parts_of(knobs), seconds)
+            plan.grammar = self._calls.answer(header, parts_of(knobs), tenant)
         if tools and tools.choice == AUTO:  # Even under a constraint, whose own text may hold a call.
-            plan.optional_calls = self._calls.optional(tools, seconds)
+            plan.optional_calls = self._calls.optional(tools, tenant)
         enforced = plan.grammar or (plan.optional_calls.grammar if plan.optional_calls else None)
         plan.warnings += enforced.warnings if enforced else ()
 
@@ -272,7 +276,4 @@ class Planner:
         if plan.taken_back:
             del plan.prompt[text.stop - len(plan.taken_back) : text.stop]
             tail = self.tokenizer.decode(plan.taken_back)
-            plan.grammar = compile_grammar(
-                plan.knobs, self.tokenizer, tail, seconds=self.grammar_seconds, takes_back=True
-            )
-            plan.answer_grammar = plan.grammar
+            plan.grammar = plan.answer_grammar = self._compile(plan.knobs, plan.request.caller.tenant, tail)

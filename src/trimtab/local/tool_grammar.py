@@ -63,16 +63,17 @@ class OptionalCalls:
 
 
 class CallCompiler:
-    """For one model. `seconds` bounds each compilation."""
+    """For one model. `seconds` bounds each compilation, and what is compiled for one `tenant` serves no other."""
 
-    def __init__(self, chat_format: ChatFormat, tokenizer: Tokenizer) -> None:
+    def __init__(self, chat_format: ChatFormat, tokenizer: Tokenizer, seconds: int) -> None:
         self._format = chat_format
         self._own = (*chat_format.calls, PLAIN)[0]
         self._tokenizer = tokenizer
+        self._seconds = seconds
         self._recent = LRUCache[str, OptionalCalls](_CACHED_TOOLSETS)  # An agent sends the same tools each turn.
         self._lock = threading.Lock()
 
-    def required(self, toolset: Toolset, seconds: int, *, otherwise: Sequence[Part] = (), header: str = "") -> Grammar:
+    def required(self, toolset: Toolset, tenant: str, *, otherwise: Sequence[Part] = (), header: str = "") -> Grammar:
         """Calls in the model's own form; or, given the parts of another constraint, either those or that."""
         schemas = {name: arguments_schema(name, function) for name, function in toolset.functions.items()}
         own = self._own
@@ -83,22 +84,22 @@ class CallCompiler:
                 branches = [writer.calls(form, after_reasoning=self._format.reasoning is not None)]
                 if otherwise:
                     branches.append(writer.answer(header, otherwise))
-                return self._compile(writer.parts(branches), seconds)
+                return self._compile(writer.parts(branches), tenant)
             except GrammarError as error:
                 fault = error
         raise RequestError(f"tools: a call cannot be enforced: {fault}", param="tools")
 
-    def answer(self, header: str, parts: Sequence[Part], seconds: int) -> Grammar:
+    def answer(self, header: str, parts: Sequence[Part], tenant: str) -> Grammar:
         """A constraint, after the header that this model writes before any answer."""
         writer = self._writer(Toolset(()), {})
-        return self._compile(writer.parts([writer.answer(header, parts)]), seconds)
+        return self._compile(writer.parts([writer.answer(header, parts)]), tenant)
 
     @cachedmethod(
         lambda self: self._recent,
-        key=lambda self, toolset, seconds: json.dumps([toolset.functions, toolset.parallel, seconds]),
+        key=lambda self, toolset, tenant: json.dumps([tenant, toolset.functions, toolset.parallel]),
         lock=lambda self: self._lock,
     )
-    def optional(self, toolset: Toolset, seconds: int) -> OptionalCalls:
+    def optional(self, toolset: Toolset, tenant: str) -> OptionalCalls:
         """No tool's schema is refused: where the grammar cannot enforce one, it takes any object, which is checked."""
         schemas: dict[str, Schema] = {}
         warnings = []
@@ -109,35 +110,35 @@ class CallCompiler:
                 schemas[name] = {**function["parameters"], **_ANY_ARGUMENTS}
                 warnings.append(f"{error}, so their type is ignored")
         try:
-            grammar = self._compile_entries(toolset, schemas, seconds)
+            grammar = self._compile_entries(toolset, schemas, tenant)
         except GrammarError:
             try:
-                grammar = self._compile_checked(toolset, schemas, self._refused(toolset, schemas, seconds), seconds)
+                grammar = self._compile_checked(toolset, schemas, self._refused(toolset, schemas, tenant), tenant)
             except GrammarError:  # They are too much only together.
-                grammar = self._compile_checked(toolset, schemas, list(schemas), seconds)
+                grammar = self._compile_checked(toolset, schemas, list(schemas), tenant)
         grammar = replace(grammar, warnings=(*warnings, *grammar.warnings))
         return OptionalCalls(grammar, self._format.calls, tuple(schemas))
 
-    def _refused(self, toolset: Toolset, schemas: Mapping[str, Schema], seconds: int) -> list[str]:
+    def _refused(self, toolset: Toolset, schemas: Mapping[str, Schema], tenant: str) -> list[str]:
         """Found by halving, since an agent may bring a hundred tools and each attempt starts a process."""
         try:
-            self._compile_entries(toolset, schemas, seconds)
+            self._compile_entries(toolset, schemas, tenant)
         except GrammarError:
             if len(schemas) == 1:
                 return list(schemas)
             items = list(schemas.items())
             first = dict(items[: len(items) // 2])
             second = dict(items[len(items) // 2 :])
-            return self._refused(toolset, first, seconds) + self._refused(toolset, second, seconds)
+            return self._refused(toolset, first, tenant) + self._refused(toolset, second, tenant)
         return []
 
     def _compile_checked(
-        self, toolset: Toolset, schemas: Mapping[str, Schema], checked: list[str], seconds: int
+        self, toolset: Toolset, schemas: Mapping[str, Schema], checked: list[str], tenant: str
     ) -> Grammar:
         """The schemas of the `checked` tools are left wholly to the watchlist."""
         from trimtab.constraints.schemas.enforcing import checks_alone  # Its libraries would slow every start.
 
-        grammar = self._compile_entries(toolset, {**schemas, **dict.fromkeys(checked, _ANY_ARGUMENTS)}, seconds)
+        grammar = self._compile_entries(toolset, {**schemas, **dict.fromkeys(checked, _ANY_ARGUMENTS)}, tenant)
         checks = dict(grammar.watchlist.tools) if grammar.watchlist else {}
         warnings = list(grammar.warnings)
         for name in checked:
@@ -146,7 +147,7 @@ class CallCompiler:
                 warnings += more
         return replace(grammar, watchlist=Watchlist(None, checks), warnings=tuple(warnings))
 
-    def _compile_entries(self, toolset: Toolset, schemas: Mapping[str, Schema], seconds: int) -> Grammar:
+    def _compile_entries(self, toolset: Toolset, schemas: Mapping[str, Schema], tenant: str) -> Grammar:
         writer = self._writer(toolset, schemas, lenient=True)
         entries = {_label(None, tool): writer.json_arguments(name) for tool, name in enumerate(schemas)}
         entries |= {_label(_AGAIN, tool): writer.call_to(self._own, name) for tool, name in enumerate(schemas)}
@@ -157,13 +158,13 @@ class CallCompiler:
             elif form.opener not in openers:  # The parser reports the first form with each.
                 openers.add(form.opener)
                 entries[_label(index, None)] = writer.after_opener(form)
-        return self._compile(writer.parts([f"{literal(label)} {rest}" for label, rest in entries.items()]), seconds)
+        return self._compile(writer.parts([f"{literal(label)} {rest}" for label, rest in entries.items()]), tenant)
 
     def _writer(self, toolset: Toolset, schemas: Mapping[str, Schema], *, lenient: bool = False) -> CallGrammarWriter:
         return CallGrammarWriter(schemas, self._tokenizer, parallel=toolset.parallel, lenient=lenient)
 
-    def _compile(self, parts: list[Part], seconds: int) -> Grammar:
-        grammar = compile_parts(parts, self._tokenizer, seconds=seconds, takes_back=True)
+    def _compile(self, parts: list[Part], tenant: str) -> Grammar:
+        grammar = compile_parts(parts, self._tokenizer, seconds=self._seconds, takes_back=True, tenant=tenant)
         assert grammar is not None
         return grammar
 

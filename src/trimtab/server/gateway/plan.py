@@ -108,8 +108,9 @@ class UpstreamPlanner:
     def compile_constraint(self, plan: UpstreamPlan, seconds: int) -> None:
         """For a plan that needs a grammar. It is slow, so it belongs on a thread."""
         knobs = plan.knobs
-        constraints = [getattr(knobs, name) for name in CONSTRAINTS]
-        plan.grammar = _GRAMMARS.result(constraints, partial(_byte_grammar, knobs, seconds))
+        tenant = plan.request.caller.tenant
+        sources = [tenant, *(getattr(knobs, name) for name in CONSTRAINTS)]
+        plan.grammar = _GRAMMARS.result(sources, partial(_byte_grammar, knobs, seconds, tenant))
         why = "since only the upstream can tell when this constraint is met"
         if plan.grammar is None and needs_acceptor(knobs):
             self.warn(plan, f"{knobs.spelling('stop' if knobs.stop else 'stop_at_suffix')} is not applied, {why}")
@@ -265,12 +266,12 @@ def _override(plan: UpstreamPlan, knobs: Knobs) -> None:
     plan.sent = replace(plan.sent, knobs=knobs.over(plan.sent.knobs))
 
 
-def _byte_grammar(knobs: Knobs, seconds: int) -> Grammar | None:
+def _byte_grammar(knobs: Knobs, seconds: int, tenant: str) -> Grammar | None:
     """None for one that only the upstream can compile, such as a grammar that names the model's tokens."""
     from trimtab.constraints.grammar import compile_grammar  # Few gateways ever need llguidance.
 
     try:
-        return compile_grammar(knobs, _byte_tokenizer(), seconds=seconds, takes_back=True)
+        return compile_grammar(knobs, _byte_tokenizer(), seconds=seconds, takes_back=True, tenant=tenant)
     except KnobError:
         return None
 
