@@ -10,7 +10,7 @@ from huggingface_hub import hf_hub_download
 
 from tests.conftest import SMOL
 from trimtab import Knobs, Sampler, SamplingError, Tokenizer
-from trimtab.constraints.acceptor import Acceptor
+from trimtab.constraints.final_check import Acceptor
 from trimtab.constraints.grammar import compile_grammar
 
 

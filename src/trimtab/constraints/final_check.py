@@ -1,4 +1,4 @@
-"""The last word on a finished reply, whoever wrote it and whatever a grammar has missed. It needs no tokenizer.
+"""The last word on a reply that has ended, or that a stop would end, whoever wrote it and whatever a grammar missed.
 
 Each function names the fault, or returns None. A keyword that cannot be read, such as a remote `$ref`, has no say.
 """
@@ -8,10 +8,42 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from trimtab.errors import brief
 from trimtab.text.tools import REQUIRED, CallDelta, Toolset
+
+if TYPE_CHECKING:
+    from trimtab.constraints.grammar import Grammar
+
+
+class Acceptor:
+    """Tells whether the output, cut at some point, would satisfy the grammar. Each byte is read about once."""
+
+    def __init__(self, grammar: Grammar) -> None:
+        self._grammar = grammar
+        self._matcher = grammar.matcher.deep_copy()
+        self._texts: list[str] = []
+        self._read = 0  # How many of them the matcher has been given.
+
+    def advance(self, text: str) -> None:
+        """Add text that is certain to be in the output."""
+        self._texts.append(text)
+
+    def accepts(self, ending: str) -> bool:
+        tokenize = self._grammar.vocabulary.greedy_tokenize
+        self._matcher.consume_tokens(tokenize("".join(self._texts[self._read :])))
+        self._read = len(self._texts)
+        ahead = self._matcher.deep_copy()
+        return ahead.consume_tokens(tokenize(ending)) and ahead.is_accepting() and self._passes_checks(ending)
+
+    def _passes_checks(self, ending: str) -> bool:
+        """A stop can cut a number short, and so make another value of it."""
+        watchlist = self._grammar.watchlist
+        if watchlist is None:
+            return True
+        answer = "".join([*self._texts, ending]).encode()[self._grammar.healed :]
+        return watchlist.passes_as_answer(answer)
 
 
 def reply_fault(

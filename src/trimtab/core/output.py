@@ -13,8 +13,7 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from trimtab.constraints.acceptor import Acceptor
-from trimtab.constraints.final_check import reply_fault
+from trimtab.constraints.final_check import Acceptor, reply_fault
 from trimtab.core.events import Cause, Delta, Event, Finish, Reason, Start, Token
 from trimtab.core.request import Request
 from trimtab.knobs import Knobs

@@ -6,8 +6,7 @@ import codecs
 from collections.abc import Sequence
 from functools import partial
 
-from trimtab.constraints.acceptor import Acceptor
-from trimtab.constraints.final_check import call_fault
+from trimtab.constraints.final_check import Acceptor, call_fault
 from trimtab.core.events import Cause, Event, Token
 from trimtab.core.output import OutputPipeline, needs_acceptor
 from trimtab.core.request import Chat

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from trimtab.apis.upstream import Ending, UpstreamEvent, broken
-from trimtab.constraints.acceptor import Acceptor
+from trimtab.constraints.final_check import Acceptor
 from trimtab.core.events import Cause, Event, Start, Token
 from trimtab.core.output import OutputPipeline
 from trimtab.errors import UpstreamError
