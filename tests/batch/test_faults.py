@@ -85,10 +85,11 @@ def test_a_lines_own_fault_finishes_it_until_it_is_mended(batch, server):
     assert texts() == ["p0", "mended", None, None, "p4"]
 
 
-def test_retry_after_is_heeded(batch, server):
+@pytest.mark.parametrize("seconds", [1, 0.9])
+def test_retry_after_is_heeded(batch, server, seconds):
     times = []
     server.answer = lambda path, body: times.append(time.monotonic()) or (times[1:] == [] and busy)
-    busy = (*error(429), ("retry-after", 1))
+    busy = (*error(429), ("retry-after", seconds))
     assert batch(LINES[:1], "--server", server.url).status == 0
     assert times[1] - times[0] >= 1
 

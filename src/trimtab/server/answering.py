@@ -22,7 +22,7 @@ from trimtab.server.replaying import REPLAY_HEADER, as_replay
 from trimtab.server.transcript import RecordedRequest
 
 
-class _Asked(NamedTuple):
+class _Incoming(NamedTuple):
     """What a request says, as far as that can be read without its model."""
 
     route: Route
@@ -36,21 +36,21 @@ async def answer(exchange: Exchange, routes: Sequence[Route], path_parameters: J
     service = exchange.service
     key = service.access.check_key(exchange.headers)
     async with service.uploads.receiving(exchange.headers, exchange.request.stream()) as data:
-        asked = await _read(exchange, routes, path_parameters, key, data)
-        served = service.models.named(asked.model)
-        if asked.route.needs_model:
+        incoming = await _read(exchange, routes, path_parameters, key, data)
+        served = service.models.named(incoming.model)
+        if incoming.route.needs_model:
             exchange.log_entry.model = served.name
-        has_description = asked.route.only_describes and served.engine  # From an earlier load.
-        if asked.route.needs_model and not has_description:
-            async with service.models.using(asked.model, asked.parsed.fields.get("keep_alive")) as backend:
-                await _reply(exchange, asked, backend.served, backend)
+        has_description = incoming.route.only_describes and served.engine  # From an earlier load.
+        if incoming.route.needs_model and not has_description:
+            async with service.models.using(incoming.model, incoming.parsed.fields.get("keep_alive")) as backend:
+                await _reply(exchange, incoming, backend.served, backend)
         else:
-            await _reply(exchange, asked, served, None)
+            await _reply(exchange, incoming, served, None)
 
 
 async def _read(
     exchange: Exchange, routes: Sequence[Route], path_parameters: Json, key: str, data: bytearray
-) -> _Asked:
+) -> _Incoming:
     """Of the `routes` that share a path, the first that claims the body takes it."""
     service = exchange.service
     request = exchange.request
@@ -67,28 +67,28 @@ async def _read(
     if has_body and service.log_prompts:
         await in_background_if(large, partial(exchange.log_entry.log_body, fields, route))
     model = route.model_in(fields or request.query_params)
-    return _Asked(route, parsed, service.host_for(caller, has_body=has_body), model, large)
+    return _Incoming(route, parsed, service.host_for(caller, has_body=has_body), model, large)
 
 
-async def _reply(exchange: Exchange, asked: _Asked, served: ServedModel, backend: Backend | None) -> None:
+async def _reply(exchange: Exchange, incoming: _Incoming, served: ServedModel, backend: Backend | None) -> None:
     service = exchange.service
-    outcome, notes = await in_background_if(asked.is_large, partial(_handle, asked, service.limits, served))
+    outcome, notes = await in_background_if(incoming.is_large, partial(_handle, incoming, service.limits, served))
     if isinstance(outcome, Call | EmbeddingCall):
         assert backend is not None
-        await _run(exchange, backend, asked.route, asked.parsed.fields, outcome, notes)
+        await _run(exchange, backend, incoming.route, incoming.parsed.fields, outcome, notes)
         return
-    large = asked.is_large or isinstance(outcome, Work)
+    large = incoming.is_large or isinstance(outcome, Work)
     if isinstance(outcome, Work):
         outcome = await in_background(outcome.run)
     elif isinstance(outcome, Unloading):
-        await service.models.unload(asked.model)
+        await service.models.unload(incoming.model)
         outcome = outcome.reply
     await send_json(exchange, lambda: outcome | notes if notes else outcome, large=large)
 
 
-def _handle(asked: _Asked, limits: Limits, served: ServedModel) -> tuple[Outcome, Json]:
+def _handle(incoming: _Incoming, limits: Limits, served: ServedModel) -> tuple[Outcome, Json]:
     """What the route makes of the body, and the fields to add to its reply."""
-    route, parsed, host, _, _ = asked
+    route, parsed, host, _, _ = incoming
     body = Body(parsed.fields, served.stages)
     named = route.model_in(parsed.fields)
     if named and route.needs_model and not served.answers_to(named):

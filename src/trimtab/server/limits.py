@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+from trimtab.constraints import COMPILE_SECONDS
 from trimtab.core.request import Chat, Request
 from trimtab.errors import RequestError, bad_field
 from trimtab.knobs import CONSTRAINTS, Knobs
@@ -26,7 +27,7 @@ class Limits:
     stored_bytes: int = _limit(256 * 2**20, "Bytes of stored responses. Past it, the least recently used go.")
     json_depth: int = _limit(128, "Levels of nesting in a body, and so in a schema.")
     grammar_size: int = _limit(2**19, "Characters in a schema, regex, grammar or choice list, or in all tools.")
-    grammar_seconds: int = _limit(2, "Seconds of processor time to compile one constraint.")
+    grammar_seconds: int = _limit(COMPILE_SECONDS, "Seconds of processor time to compile one constraint.")
     stops: int = _limit(256, "Stop strings, and likewise DRY's sequence breakers.")
     phrases: int = _limit(16_384, "Banned phrases.")
     stop_length: int = _limit(1024, "Characters in one stop string, breaker or banned phrase.")
