@@ -19,7 +19,7 @@ from tests.gateway.stand_in import Driver, only
 from tests.gateway.test_tools import TOOLS, WEATHER
 from tests.serving import serve, wait_until
 from trimtab import Knobs, Sampler
-from trimtab.apis.ollama.tools import taken_tool
+from trimtab.apis.ollama.upstream import taken_tool
 from trimtab.apis.registry import DIALECTS
 from trimtab.core.callers import Caller
 from trimtab.core.request import Chat, Request

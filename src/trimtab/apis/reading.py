@@ -51,20 +51,15 @@ class ParsedKnobs:
         return [Request(prompt, self.knobs, self.defaults, **options) for prompt in prompts]
 
 
-class _KnobField(NamedTuple):
-    """A field that sets knobs, as its row says. One that has no row goes to `Knobs` as it stands."""
+class _OwnField(NamedTuple):
+    """A field that a row of the dialect reads, for one stage or for all."""
 
-    row: Field | None = None
+    row: Field
     stage: str = ""
 
 
-class _ForeignField(NamedTuple):
-    """Another engine's name for a knob."""
-
-    row: Field
-
-
-_Kind: TypeAlias = _KnobField | _ForeignField | Unsupported | Literal["harmless", "unknown"]
+# A "core" field goes to `Knobs` as it stands, and a "foreign" one is another engine's name for a knob.
+_Kind: TypeAlias = _OwnField | Unsupported | Literal["core", "foreign", "harmless", "unknown"]
 
 
 class KnobReader:
@@ -104,7 +99,7 @@ class KnobReader:
         for path, value in self._fields.items():
             name = path.removeprefix(f"{holder}.")
             is_outside = name == path and name not in self._dialect.outer
-            if is_outside and isinstance(self._listed_kind(name) or self._core_kind(name), _KnobField | _ForeignField):
+            if is_outside and _sets_knobs(self._listed_kind(name) or self._core_kind(name)):
                 self._faults.append(Fault(name, value, f"belongs in {holder}"))
             else:
                 fields[name] = value
@@ -127,7 +122,7 @@ class KnobReader:
         """By the dialect's tables, and then by those of other engines."""
         dialect = self._dialect
         if name in dialect.fields:
-            return _KnobField(dialect.fields[name])
+            return _OwnField(dialect.fields[name])
         if name in dialect.unsupported:
             return dialect.unsupported[name]
         if name in dialect.harmless:
@@ -135,37 +130,38 @@ class KnobReader:
         if not self._from_client:
             return None
         if name in foreign.FIELDS:
-            return _ForeignField(foreign.FIELDS[name])
+            return "foreign"
         return "harmless" if name in foreign.HARMLESS else foreign.UNSUPPORTED.get(name)
 
     def _core_kind(self, name: str) -> _Kind:
         """By the names that `Knobs` knows. A stage's knob is read as the dialect reads the plain one."""
         if (key := parse_key(name)) is None:
             return "unknown"
+        if not key.stage:
+            return "core"
         plain = name.removeprefix(f"{key.stage}_")
         stages = self._body.stages
-        if key.stage and plain in _COMMON_WORDS and stages is not None and not nearest(key.stage, stages):
+        if plain in _COMMON_WORDS and stages is not None and not nearest(key.stage, stages):
             return "unknown"
         row = self._dialect.fields.get(plain)
-        return _KnobField(row, key.stage) if row and not row.companions else _KnobField()
+        return _OwnField(row, key.stage) if row and not row.companions else "core"
 
     # The second pass: the knobs, and all that the caller must hear.
 
     def _make_knobs(self, kinds: Mapping[str, _Kind]) -> Knobs:
         unknown: Json = {}
         for name, kind in kinds.items():
-            match kind:
-                case _KnobField(None):
-                    self._set(name, self._fields[name], name)
-                case _KnobField(Field() as row, stage):
-                    unknown |= self._read_own(name, row, stage)
-                case Unsupported() if self._fields[name] not in kind.off:
-                    self._report_unsupported(name, kind)
-                case "unknown":
-                    unknown[name] = self._fields[name]
+            if kind == "core":
+                self._set(name, self._fields[name], name)
+            elif isinstance(kind, _OwnField):
+                unknown |= self._read_own(name, kind.row, kind.stage)
+            elif isinstance(kind, Unsupported) and self._fields[name] not in kind.off:
+                self._report_unsupported(name, kind)
+            elif kind == "unknown":
+                unknown[name] = self._fields[name]
         for name, kind in kinds.items():
-            if isinstance(kind, _ForeignField):  # Last, since it yields to the route's own.
-                self._read_foreign(name, kind.row)
+            if kind == "foreign":  # Last, since it yields to the route's own.
+                self._read_foreign(name)
         self._report_unknown(unknown)
         return self._checked_knobs()
 
@@ -176,12 +172,12 @@ class KnobReader:
         last_given = [each for each in (name, *row.companions) if each in self._fields][-1]
         for knob, value in values.items():
             self._set(join_key(stage, knob), value, last_given)
-        if is_typeddict(row.type):
+        if row.type and is_typeddict(row.type):
             self._body.check(self._fields[name], row.type, name)
         return self._body.take_unread()
 
-    def _read_foreign(self, name: str, row: Field) -> None:
-        for knob, value in (self._converted(name, row) or {}).items():
+    def _read_foreign(self, name: str) -> None:
+        for knob, value in (self._converted(name, foreign.FIELDS[name]) or {}).items():
             if knob == _LIMIT and self._zero_limits:
                 own_name = self._zero_limits[0]
                 own_value = 0
@@ -270,6 +266,10 @@ class KnobReader:
         except KnobError:
             return None
         return knobs if all(cannot_matter(key, knobs) for key in zeros) else None
+
+
+def _sets_knobs(kind: _Kind) -> bool:
+    return isinstance(kind, _OwnField) or kind in ("core", "foreign")
 
 
 def _is_zero(value: object) -> bool:

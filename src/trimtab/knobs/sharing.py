@@ -1,6 +1,7 @@
 """Doing work on a large knob once, although a call's many prompts each have their own `Knobs`.
 
 Those all hold the very same frozen values, so a value's identity serves as a key, which costs nothing to hash.
+A string keeps its hash, so it is its own key.
 """
 
 from __future__ import annotations
@@ -19,12 +20,12 @@ class SharedWork(Generic[T]):
     def __init__(self, size: int = 8) -> None:
         self._size = size
         # Each entry holds its values, so that no others can take their identities.
-        self._recent: OrderedDict[tuple[int, ...], tuple[T, Sequence[object]]] = OrderedDict()
+        self._recent: OrderedDict[tuple[int | str, ...], tuple[T, Sequence[object]]] = OrderedDict()
         self._lock = threading.Lock()
 
     def result(self, values: Sequence[object], work: Callable[[], T]) -> T:
         """What `work` returns, which must depend on nothing but `values`."""
-        key = tuple(map(id, values))
+        key = tuple(value if isinstance(value, str) else id(value) for value in values)
         with self._lock:
             if key in self._recent:
                 self._recent.move_to_end(key)

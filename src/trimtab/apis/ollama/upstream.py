@@ -14,10 +14,10 @@ from trimtab.apis.body import Json
 from trimtab.apis.ollama.embeddings import EMBED_PATH, Embedded
 from trimtab.apis.ollama.knobs import WITH_OWN_SAMPLER
 from trimtab.apis.ollama.replies import OllamaCall, OllamaChunk
-from trimtab.apis.ollama.tools import taken_tool
 from trimtab.apis.openai.routes import MODELS_PATH
 from trimtab.apis.openai.upstream import ModelList, server_of
 from trimtab.apis.reply import compact, encoded, token_of
+from trimtab.apis.schemas import describe_instead, hosted_parameters
 from trimtab.apis.upstream import (
     NOT_FOUND,
     TRIMTAB,
@@ -46,6 +46,9 @@ _OWN_SAMPLERS_FAMILIES = {
     *("olmo3", "qwen25vl", "qwen3", "qwen3moe", "qwen35", "qwen35moe", "qwen3next", "qwen3vl", "qwen3vlmoe"),
 }
 _LEAST_CONTEXT = 2048
+# It reads these keywords of a tool's parameter, and drops the rest without a word.
+_READ = ("type", "description", "enum", "items", "anyOf", "properties", "required")
+_NOT_MISSED = ("title", "additionalProperties")
 
 
 @dataclass(frozen=True)
@@ -177,3 +180,28 @@ def _read_call(call: OllamaCall) -> CallDelta:
     function = call["function"]
     arguments = compact(function.get("arguments") or {})
     return CallDelta(0, arguments, call.get("id") or secrets.token_hex(8), function["name"])
+
+
+def taken_tool(tool: Json) -> Json:
+    function = tool["function"]
+    if "parameters" not in function:
+        return tool
+    parameters = hosted_parameters(function)
+    description = f"{function.get('description', '')}\n{parameters.pop('description', '')}".strip()
+    parameters["properties"] = _taken_properties(parameters["properties"])
+    return {**tool, "function": {**function, "description": description, "parameters": parameters}}
+
+
+def _taken_properties(properties: object) -> Json:
+    return {name: _taken(schema) for name, schema in properties.items()} if isinstance(properties, dict) else {}
+
+
+def _taken(schema: object) -> Json:
+    if not isinstance(schema, dict):  # It refuses `true` and `false`.
+        return {}
+    describe_instead(schema, lambda keyword, _: keyword not in (*_READ, *_NOT_MISSED))
+    if "properties" in schema:
+        schema["properties"] = _taken_properties(schema["properties"])
+    if isinstance(schema.get("anyOf"), list):
+        schema["anyOf"] = list(map(_taken, schema["anyOf"]))
+    return schema

@@ -7,6 +7,7 @@ from typing import Any, Literal, Required
 
 from typing_extensions import TypedDict
 
+from trimtab.apis import foreign
 from trimtab.apis.body import Json
 from trimtab.apis.callers import END_USER_FIELDS
 from trimtab.apis.dialect import Dialect
@@ -159,9 +160,7 @@ OPENAI = Dialect(
         # vLLM's extensions, which clients send to any server of this API.
         alias("top_k", read=meaning(-1, 0)),
         alias("structured_outputs", "json_schema", _structured_outputs),
-        alias("guided_json", "json_schema"),
-        alias("guided_regex", "regex"),
-        alias("guided_choice", "choice"),
+        *(foreign.FIELDS[name] for name in ("guided_json", "guided_regex", "guided_choice")),
         alias("guided_grammar", "grammar"),
         alias("bad_words", "banned_phrases"),
         alias("thinking_token_budget", "reasoning_budget_tokens", meaning(-1, None)),
