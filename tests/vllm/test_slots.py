@@ -11,7 +11,8 @@ import torch
 from tests.gpu.conftest import DEVICE, INTERPRETED, needs_gpu, quiet_interpreter  # noqa: F401
 from tests.vllm.engine import CLOSE, END, OPEN, PLAIN, THINKING, TOKENIZER, Engine, Request, logits_after, params_with
 from trimtab import KnobError, Knobs, RequestError, Sampler, Tokenizer
-from trimtab.plugins.vllm import admission, failures, wire
+from trimtab.apis.vllm import wire
+from trimtab.plugins.vllm import admission, failures
 from trimtab.sampling import gpu
 
 PROMPT = [4, 5, 6, 4, 5, 7, 8, 4, 5, 9, 10]

@@ -19,7 +19,7 @@ GUARD_FIELD = "routed_experts_prompt_start"
 GUARD_VALUE = 2**31 - 1
 
 # The knobs that vLLM takes over, and the field of its own that does each one's work.
-_VLLM_FIELDS = {
+VLLM_FIELDS = {
     **{name: name for name in ("n", "stop", "stop_token_ids", "ignore_eos", "skip_special_tokens", "logprobs")},
     **dict.fromkeys(declaration.CONSTRAINTS, "structured_outputs"),
     "max_output_tokens": "max_tokens",
@@ -39,8 +39,8 @@ _WHY_NOT = {
 
 def refusal(knob: str) -> str | None:
     """What the plug-in says of a knob that it does not take."""
-    if knob in _VLLM_FIELDS:
-        return f"is up to vLLM; set its {_VLLM_FIELDS[knob]}"
+    if knob in VLLM_FIELDS:
+        return f"is up to vLLM; set its {VLLM_FIELDS[knob]}"
     if declaration.KNOBS[knob].scope == "sampler":
         return None
     return f"cannot be done: {_WHY_NOT.get(knob, 'a plug-in only draws the tokens')}"

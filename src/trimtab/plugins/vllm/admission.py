@@ -99,7 +99,8 @@ def _check(knobs: Knobs, choice: int, model: HostedModel) -> None:
 
 
 def _loop_faults(knobs: Knobs) -> list[Fault]:
-    turned_on = (name for name in knobs.given if not knobs.is_off(name))
+    names = dict.fromkeys((*wire.VLLM_FIELDS, *knobs.given))  # First those that the caller can put right.
+    turned_on = (name for name in names if not knobs.is_off(name))
     faults = [knobs.fault(name, rule) for name in turned_on if (rule := wire.refusal(name))]
     for stage in knobs.stages:
         keys = (key for name, key in knobs.stage_keys(stage).items() if wire.refusal(name))
