@@ -12,8 +12,9 @@ from tests.generation.conftest import HI
 from tests.scripted import CHATML, CONTROLS, ScriptedEngine, small_tokenizer
 from tests.text.families import CALLS, FAMILIES, HARMONY, TOOLS, WEATHER, template
 from trimtab import Model, RequestError, TrimtabWarning
-from trimtab.local.loading import read_chat_format
 from trimtab.local.planner import Planner
+from trimtab.text.files import read_description
+from trimtab.text.formats.description import ChatFormat
 from trimtab.text.replies.parser import ReplyParser
 from trimtab.text.tools import CallDelta, Toolset
 
@@ -278,7 +279,7 @@ def test_a_format_that_is_not_understood_is_named_at_loading_and_can_be_given_in
         caplog.clear()
         (tmp_path / "odd.toml").write_text(ODD_FORMAT)
         with Model(
-            ScriptedEngine(chat_template=ODD), "odd", chat_format=read_chat_format(tmp_path / "odd.toml")
+            ScriptedEngine(chat_template=ODD), "odd", chat_format=read_description(tmp_path / "odd.toml", ChatFormat)
         ) as model:
             result = recite(model, "HMM rain SO CALL weather WITH city IS 2024; days IS 3; END", tools=TOOLS)
         assert (caplog.text, result.reasoning, calls_of(result)) == ("", "rain ", CALLS[:1])
@@ -297,4 +298,4 @@ def test_a_format_that_is_not_understood_is_named_at_loading_and_can_be_given_in
 def test_a_bad_format_file_is_refused_with_its_fault(tmp_path, old, new, message):
     (tmp_path / "odd.toml").write_text(ODD_FORMAT.replace(old, new))
     with pytest.raises(RequestError, match=f"odd.toml: .*{message}"):
-        read_chat_format(tmp_path / "odd.toml")
+        read_description(tmp_path / "odd.toml", ChatFormat)
