@@ -110,7 +110,7 @@ def with_every_call_answered(messages: Sequence[Message]) -> list[Message]:
 
 
 @dataclass(eq=False)
-class _Call:
+class _TiedCall:
     given_id: str | None
     call: MessageCall  # With an id that no other has.
     answered: bool = False
@@ -124,7 +124,7 @@ def with_results_tied(messages: Sequence[Message]) -> list[Message]:
     unless that is the turn's only one. Neither that nor one that answers no call has a `tool_call_id`.
     """
     fitted: list[Message] = []
-    calls: dict[str, _Call] = {}
+    calls: dict[str, _TiedCall] = {}
     for spoken, others in _turns(messages):
         earlier = list(calls.values())
         spoken = [_with_unique_ids(_without_call_id(message), calls) for message in spoken]
@@ -156,7 +156,7 @@ def _turns(messages: Sequence[Message]) -> Iterator[tuple[list[Message], list[Me
     yield spoken, others
 
 
-def _with_unique_ids(message: Message, calls: dict[str, _Call]) -> Message:
+def _with_unique_ids(message: Message, calls: dict[str, _TiedCall]) -> Message:
     """Adds its calls to `calls`."""
     if "tool_calls" not in message:
         return message
@@ -167,12 +167,14 @@ def _with_unique_ids(message: Message, calls: dict[str, _Call]) -> Message:
         while not call_id or call_id in calls:
             call_id = f"call{number:05}"
             number += 1
-        calls[call_id] = _Call(call.get("id"), {**call, "id": call_id})
+        calls[call_id] = _TiedCall(call.get("id"), {**call, "id": call_id})
         own.append(calls[call_id].call)
     return {**message, "tool_calls": own}
 
 
-def _matches(results: dict[int, Message], current: list[_Call], earlier: list[_Call]) -> Iterator[tuple[int, _Call]]:
+def _matches(
+    results: dict[int, Message], current: list[_TiedCall], earlier: list[_TiedCall]
+) -> Iterator[tuple[int, _TiedCall]]:
     """The call that each result answers, if any. The surest signs go first, so that no guess takes another's call."""
     left = dict(results)
     waiting = [*current, *(call for call in earlier if not call.answered)]
@@ -180,11 +182,11 @@ def _matches(results: dict[int, Message], current: list[_Call], earlier: list[_C
         _has_id(result, call) for result in results.values() for call in (*current, *earlier)
     )
 
-    def may_answer(result: Message, call: _Call) -> bool:
+    def may_answer(result: Message, call: _TiedCall) -> bool:
         other_id = result.get("tool_call_id") and call.given_id and not has_foreign_ids
         return not other_id and result.get("name", "") in ("", call.call["function"]["name"])
 
-    def has_name(result: Message, call: _Call) -> bool:
+    def has_name(result: Message, call: _TiedCall) -> bool:
         return bool(result.get("name")) and may_answer(result, call)
 
     for fits, again in ((_has_id, False), (_has_id, True), (has_name, False), (may_answer, False)):
@@ -196,7 +198,7 @@ def _matches(results: dict[int, Message], current: list[_Call], earlier: list[_C
                 yield place, call
 
 
-def _has_id(result: Message, call: _Call) -> bool:
+def _has_id(result: Message, call: _TiedCall) -> bool:
     return bool(call.given_id) and result.get("tool_call_id") == call.given_id
 
 
