@@ -1,4 +1,4 @@
-"""What drafts add to the wire: a prediction, their counts, and who the caller is."""
+"""What drafts add to the wire: a prediction, and their counts."""
 
 import pytest
 
@@ -31,7 +31,8 @@ def test_a_prediction_is_passed_on_or_is_a_mild_loss():
     assert [loss[:2] for loss in trimtab.translate(body, "openai", "vllm").losses] == [("prediction", "approximate")]
 
 
-def test_llama_cpps_timings_count_drafts(drafting, wire):
+def test_llama_cpps_timings_count_drafts(drafting):
     [timings] = values_of("timings", drafting.reply("/completion", prompt=f"{TEXT}. Again:", temperature=0))
     assert 0 < timings["draft_n_accepted"] <= timings["draft_n"]
-    assert "draft_n" not in wire.reply("/completion", prompt="a")["timings"]
+    with wired(draft="off") as plain:
+        assert "draft_n" not in plain.reply("/completion", prompt="a")["timings"]
