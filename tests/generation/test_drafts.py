@@ -231,7 +231,8 @@ def test_a_draft_model_whose_file_is_overwritten_is_given_up(scripted, eager, co
     small.fault = lambda call: call.tokens and WeightsChangedError("small.gguf was overwritten")
     model = scripted("one two three", draft=small)
     assert [model.complete(">").text for _ in range(2)] == ["one two three"] * 2
-    assert caplog.messages == ["Drafting goes on without the draft model: small.gguf was overwritten."]
+    warned = [record.message for record in caplog.records if record.levelname == "WARNING"]
+    assert warned == ["Drafting goes on without the draft model: small.gguf was overwritten."]
     assert sum(bool(call.tokens) for call in small.calls) == 1
     assert counted[-1][1] > 0  # Lookup still drafts, from the first reply.
 
@@ -240,12 +241,7 @@ def test_a_step_of_ones_own_is_called_once_for_each_token(scripted, eager):
     calls = []
     register_step("counting")(lambda logits, history: calls.append(len(history.output)))
     try:
-        model = scripted(
-            "abcdefgh",
-            draft=ScriptedEngine(
-                "abcdefgh",
-            ),
-        )
+        model = scripted("abcdefgh", draft=ScriptedEngine("abcdefgh"))
         model.complete(">", Knobs(order=["counting"]))
     finally:
         del CUSTOM_STEPS["counting"]

@@ -83,6 +83,14 @@ def test_a_fault_is_a_400_in_trimtabs_words(with_plugin, knobs, message):
     assert message in reply.json()["error"]["message"]
 
 
+def test_a_row_with_no_token_left_fails_its_request_and_no_other(with_plugin, local):
+    with ThreadPoolExecutor(2) as pool:
+        sound = pool.submit(post, with_plugin, SEEDED[0])
+        cornered = post(with_plugin, {"allowed_tokens": [5], "no_repeat_ngram_size": 1}, [7, 8])
+    assert cornered.status_code == 500, cornered.text
+    assert tokens_of(sound.result()) == expected(local, SEEDED[0])
+
+
 def test_two_ranks_with_the_triton_kernels_and_stages(tmp_path):
     """A rank that drew other tokens would hold another cache, and then the log probabilities would be wrong."""
     checkpoint = tiny.write_llama(tmp_path / "tiny", hidden_size=128)
