@@ -1,11 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
+NEEDS_ENGINE := --config-settings cmake.define.TRIMTAB_NEEDS_ENGINE=ON
 INSTALL := $(BIN)/pip install --disable-pip-version-check --quiet --constraint constraints.txt
-NATIVE := $(wildcard $(addprefix src/trimtab/local/engines/llamacpp/native/,*.cmake *.h))
+ENGINE := $(wildcard $(addprefix engine/,*.* kernels/* patches/*/*))
 
-.PHONY: serve test lint test-oldest test-peers test-processors test-trained test-vllm test-gpu sweep bench docs constraints
+.PHONY: serve test lint test-oldest test-peers test-processors test-trained test-vllm test-gpu sweep bench docs constraints wheel pin
 
-serve: .venv/llama  ## Serve MODEL (by default a small one) with the flags in ARGS.
+serve: .venv/installed  ## Serve MODEL (by default a small one) with the flags in ARGS.
 	$(BIN)/trimtab serve $(MODEL) $(ARGS)
 
 test: lint  ## The linters and the quick suite, on the real model.
@@ -48,25 +49,29 @@ docs: .venv/tested  ## Rewrite the generated pages.
 	$(BIN)/python -m tests.knobs.reference_page
 	$(BIN)/python -m tests.apis.compatibility_page
 
+wheel: | $(BIN)/pip  ## A wheel in dist/ that needs no compiler, with kernels for each kind of CPU.
+	$(INSTALL) auditwheel patchelf
+	rm -rf build/wheel
+	$(BIN)/pip wheel --no-deps $(NEEDS_ENGINE) --wheel-dir build/wheel .
+	PATH="$(CURDIR)/$(BIN):$$PATH" auditwheel repair --wheel-dir dist build/wheel/*.whl
+
+pin:  ## Move to the llama.cpp inside llama-cpp-python VERSION, or say which patch fails on it.
+	$(PYTHON) engine/source.py pin build/pin $(VERSION)
+
 constraints:  ## Pin what .venv holds now.
 	$(BIN)/pip list --format freeze --exclude trimtab --exclude pip | sed 's/+cpu$$//' > constraints.txt
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "Trimtab needs Python 3.11 or later; name one with PYTHON=")'
-	@command -v $(firstword $(CXX)) c++ > /dev/null || { echo "Trimtab needs a C++ compiler, such as g++; name one with CXX=" >&2; exit 1; }
 	$(PYTHON) -m venv .venv
 
-.venv/installed: pyproject.toml constraints.txt | $(BIN)/pip
-	@echo "Installing into .venv."
-	$(INSTALL) --editable .
+.venv/installed: pyproject.toml constraints.txt $(ENGINE) | $(BIN)/pip
+	@echo "Installing into .venv. The first time, this compiles llama.cpp, which takes a few minutes."
+	$(INSTALL) $(NEEDS_ENGINE) --editable .
 	@touch $@
 
-.venv/llama: .venv/installed $(NATIVE)
-	PIP_CONSTRAINT=constraints.txt $(BIN)/trimtab build-engine
-	@touch $@
-
-.venv/tested: .venv/llama
-	$(INSTALL) --editable '.[llamacpp,transformers,dev]'
+.venv/tested: .venv/installed
+	$(INSTALL) --editable '.[transformers,dev]'
 	@touch $@
 
 .peers/vllm-installed: tests/vllm/real.py .venv/tested

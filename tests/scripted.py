@@ -197,7 +197,15 @@ def scripted_model(reply="Hello there", *, name="scripted", infill=False, **opti
         options["tokenizer"] = small_tokenizer(controls=CONTROLS + INFILL_CONTROLS)
     for_model = {
         key: options.pop(key)
-        for key in ("preset", "infill_template", "reasoning_markers", "strict", "draft", "engine_thread")
+        for key in (
+            "preset",
+            "infill_template",
+            "reasoning_markers",
+            "strict",
+            "draft",
+            "engine_thread",
+            "keeps_snapshots",
+        )
         if key in options
     }
     return Model(ScriptedEngine(reply, **options), name, **for_model)

@@ -9,7 +9,8 @@ import pytest
 
 import trimtab
 
-HEAVY = {"numpy", "numba", "torch", "llama_cpp", "llguidance", "starlette", "uvicorn", "aiohttp", "huggingface_hub"}
+ENGINES_AND_JIT = {"numba", "torch", "trimtab_engine", "llguidance"}
+HEAVY = {*ENGINES_AND_JIT, "numpy", "starlette", "uvicorn", "aiohttp", "huggingface_hub"}
 
 
 def modules_of(imported):
@@ -48,7 +49,7 @@ def test_importing_loads_no_engine_web_framework_or_jit(module):
 
 def test_a_gateway_loads_no_engine_or_jit():
     loaded = modules_of("trimtab.server.gateway, trimtab.server.run")
-    assert loaded.isdisjoint({"numba", "torch", "llama_cpp", "llguidance"})
+    assert loaded.isdisjoint(ENGINES_AND_JIT)
 
 
 def test_no_two_classes_share_a_name():

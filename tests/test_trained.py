@@ -1,14 +1,19 @@
 """Models that were trained to call tools, to fill in and to reason, through a server and OpenAI's client."""
 
 import json
+from contextlib import closing
 
 import jsonschema
+import numpy as np
 import openai
 import pytest
+from scipy.special import log_softmax
 
 import trimtab
-from bench.models import GRANITE, SMOL_3, trained_model
+from bench.models import GRANITE, SMOL_3
 from tests.serving import serve
+from trimtab.local.engines import checkpoint, open_engine
+from trimtab.local.engines.protocol import EngineOptions, Run
 
 pytestmark = pytest.mark.trained
 PARAMETERS = {
@@ -22,14 +27,18 @@ TOOLS = [{"type": "function", "function": FUNCTION}]
 GREEDY = {"model": "", "temperature": 0}
 
 
+def fetched(repo):
+    try:
+        checkpoint.folder_of(repo, lambda *_: None)
+    except trimtab.ModelError as error:
+        pytest.skip(str(error))
+    return repo
+
+
 def served(repo, quantisation):
     """Strictly, so that any warning fails the test."""
-    try:
-        path = trained_model(repo, quantisation)
-    except OSError as error:
-        pytest.skip(f"{repo} cannot be fetched: {error}")
     with (
-        trimtab.load(path, context=2048, slots=2, threads=1, strict=True) as model,
+        trimtab.load(f"{fetched(repo)}:{quantisation}", context=2048, slots=2, threads=1, strict=True) as model,
         serve(model) as url,
         openai.OpenAI(base_url=f"{url}/v1", api_key="none") as client,
     ):
@@ -44,6 +53,26 @@ def granite():
 @pytest.fixture(scope="module")
 def smol_3():
     yield from served(SMOL_3, "Q4_0")
+
+
+@pytest.mark.parametrize("repo", [GRANITE, SMOL_3])
+def test_by_its_name_it_runs_on_llamacpp_with_transformers_logits(repo):
+    text = "def mean(values):\n    return sum(values) / len(values)\n\nThe capital of Norway is Oslo, and of Peru"
+
+    def run(**options):
+        with closing(open_engine(fetched(repo), EngineOptions(slots=1, context=64, **options))) as engine:
+            tokens = engine.tokenizer.start(engine.tokenizer.encode(text))
+            [logits] = engine.evaluate([Run(0, 0, tokens, outputs=len(tokens))])
+            return engine.runtime, (tokens, engine.info.chat_template), log_softmax(logits.astype(float), axis=1)
+
+    runtime, prompt, ours = run()
+    _, their_prompt, theirs = run(engine="transformers", repeatable=False)
+    assert (runtime.engine, runtime.repeatability, prompt) == ("llamacpp", "batch-invariant", their_prompt)
+    divergence = (np.exp(theirs) * (theirs - ours)).sum(axis=1).mean()
+    agreement = (ours.argmax(axis=1) == theirs.argmax(axis=1)).mean()
+    print(f"{repo}: KL {divergence:.4f}, the same best token in {agreement:.0%}")
+    assert divergence < 0.02
+    assert agreement > 0.8
 
 
 def asking(text):

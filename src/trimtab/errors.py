@@ -144,14 +144,8 @@ class EmbeddingModelError(ModelError):
         super().__init__(f"{model} is not a causal language model: it embeds, so use load_embedder or trimtab serve")
 
 
-class MissingExtraError(ModelError):
-    """An optional dependency is not installed."""
-
-    def __init__(self, extra: str, module: str | None) -> None:
-        super().__init__(
-            f"this needs the {extra} extra ({module} is not installed). "
-            f"In Trimtab's source folder, run: pip install '.[{extra}]'"
-        )
+class MissingEngineError(ModelError):
+    """An engine is not installed."""
 
 
 _BRIEF = reprlib.Repr()

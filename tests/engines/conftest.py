@@ -23,6 +23,12 @@ def checkpoint(tmp_path, import_cache):
 
 
 @pytest.fixture
+def without_torch(monkeypatch):
+    """As far as the converter can tell."""
+    monkeypatch.setattr("trimtab.local.engines.llamacpp.converter.find_spec", lambda name: None)
+
+
+@pytest.fixture
 def opened():
     """Opens engines, and closes them after the test."""
     with ExitStack() as stack:

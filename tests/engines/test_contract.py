@@ -8,7 +8,6 @@ import pytest
 from tests.engines import tiny
 from tests.engines.calls import decode, prefill
 from trimtab.errors import GenerationError
-from trimtab.local.engines.llamacpp import library
 from trimtab.local.engines.protocol import Run
 
 NETWORKS = {
@@ -104,9 +103,9 @@ def test_runs_of_any_lengths_may_be_evaluated_together(engine):
         (900, (1, 30, 1, 1), [[1], [0, 2, 3]]),
     ],
 )
-def test_stock_llamacpp_mixes_runs_only_where_it_gains(checkpoint, opened, monkeypatch, held, lengths, expected):
-    monkeypatch.setattr(library, "edits", lambda: library.STOCK)
+def test_llamacpp_on_a_gpu_mixes_runs_only_where_it_gains(checkpoint, opened, monkeypatch, held, lengths, expected):
     engine = opened(checkpoint, repeatable=False)
+    monkeypatch.setattr(engine, "has_edited_kernels", False)
     groups = engine.passes([Run(slot, held, [1] * length) for slot, length in enumerate(lengths)])
     assert [[run.slot for run in group] for group in groups] == expected
 

@@ -7,7 +7,7 @@ import pytest
 import trimtab
 from tests.serving import wait_until
 from trimtab import Knobs
-from trimtab.local.engines.llamacpp.weights import llama
+from trimtab.local.engines.llamacpp.library import llama
 
 
 @pytest.fixture

@@ -13,9 +13,9 @@ from tests.engines.calls import decode, prefill
 from trimtab import GenerationError, ModelError
 from trimtab.errors import UnavailableError
 from trimtab.local.engines import open_engine
-from trimtab.local.engines.llamacpp import weights
+from trimtab.local.engines.llamacpp import library
+from trimtab.local.engines.llamacpp.library import llama
 from trimtab.local.engines.llamacpp.sources import gguf_for
-from trimtab.local.engines.llamacpp.weights import llama
 from trimtab.local.engines.protocol import EngineOptions
 
 KILL_HALF_WAY = """
@@ -136,10 +136,10 @@ def test_a_cached_model_writes_nothing_so_its_caches_may_be_read_only(hub, check
 
 @pytest.mark.parametrize(("status", "cause"), [(1, "the KV cache is full"), (-3, "it gave no reason")])
 def test_a_failure_in_llamacpp_gives_its_cause_and_keeps_the_slot(checkpoint, opened, monkeypatch, status, cause):
-    engine, native = opened(checkpoint), llama.llama_decode
+    engine, native = opened(checkpoint), llama.llama_process
     prefill(engine, 0, 0, [1, 2])
     with monkeypatch.context() as patch:
-        patch.setattr(llama, "llama_decode", lambda *arguments: native(*arguments) or status)
+        patch.setattr(llama, "llama_process", lambda *arguments: native(*arguments) or status)
         with pytest.raises(GenerationError, match=rf"^llama\.cpp could not evaluate the tokens: {cause}$"):
             decode(engine, [(0, 2, 3)])
     assert len(decode(engine, [(0, 2, 3)])) == 1
@@ -148,7 +148,7 @@ def test_a_failure_in_llamacpp_gives_its_cause_and_keeps_the_slot(checkpoint, op
 def test_a_path_that_llamacpp_logs_stays_out_of_the_error(checkpoint, opened, monkeypatch):
     engine = opened(checkpoint)
     line = b"compute: failed at /home/ann/llama.cpp/ggml.c:12 and C:\\ann\\ggml.c, with 3/4 done"
-    monkeypatch.setattr(llama, "llama_decode", lambda *_: weights._on_log(4, line, None) or -3)
+    monkeypatch.setattr(llama, "llama_process", lambda *_: library._on_log(4, line, None) or -3)
     with pytest.raises(GenerationError, match=r": failed at ggml\.c:12 and ggml\.c, with 3/4 done$"):
         prefill(engine, 0, 0, [1, 2])
 

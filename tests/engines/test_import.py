@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 
+import gguf
 import numpy as np
 import pytest
 import tokenizers
@@ -79,28 +80,48 @@ def test_a_first_load_shows_progress_and_needs_no_pytorch(hub, checkpoint):
 
 
 @pytest.mark.parametrize(
-    ("settings", "reason"),
+    "settings",
     [
-        ({"architectures": ["Qwen2ForCausalLM"]}, "this is Qwen2ForCausalLM"),
-        ({"rope_scaling": {"rope_type": "llama3", "factor": 8.0}}, "llama3 rope scaling"),
-        ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "dynamic rope scaling"),
-        ({"rope_parameters": {"rope_type": "yarn"}}, "yarn rope scaling"),
-        ({"attention_bias": True}, "sets attention_bias"),
-        ({"quantization_config": {"quant_method": "awq"}}, "sets quantization_config"),
+        {"architectures": ["Qwen2ForCausalLM"]},
+        {"rope_scaling": {"rope_type": "llama3", "factor": 8.0}},
+        {"rope_scaling": {"type": "dynamic", "factor": 2.0}},
+        {"rope_parameters": {"rope_type": "yarn"}},
+        {"attention_bias": True},
+        {"quantization_config": {"quant_method": "awq"}},
     ],
 )
-def test_anything_but_a_plain_llama_is_refused_with_what_to_do(tmp_path, import_cache, opened, settings, reason):
-    with pytest.raises(ModelError, match=rf"{reason}\. Use a GGUF build.*convert_hf_to_gguf.*--engine transformers"):
+def test_anything_but_a_plain_llama_needs_pytorch_and_says_so(tmp_path, import_cache, opened, without_torch, settings):
+    with pytest.raises(ModelError, match=r"needs the transformers extra.*Use a GGUF build.*--engine transformers"):
         opened(tiny.write_llama(tmp_path, **settings), engine="llamacpp")
+
+
+@pytest.mark.parametrize("quant", ["Q4_K_M", "q6_k", "Q8_0", "F16"])
+def test_a_name_after_a_colon_quantises_a_checkpoint(hub, tmp_path, import_cache, opened, quant):
+    hub.repos["owner/wide"] = folder = tiny.write_llama(tmp_path / "wide", **tiny.WIDE)
+    engine = opened(f"owner/wide:{quant}")
+    file_type = gguf.GGUFReader(*engine.info.files).fields["general.file_type"].contents()
+    assert file_type == gguf.LlamaFileType[f"MOSTLY_{quant.upper()}"]
+    rows = [prefill(each, 0, 0, tiny.tokens(9))[0] for each in (engine, opened(folder, dtype="float32"))]
+    assert np.corrcoef(rows)[0, 1] > 0.9
+    assert {path.suffix for path in import_cache.iterdir()} == {".gguf", ".lock"}
+    requests = hub.requests
+    assert (opened(f"owner/wide:{quant}").info.files, hub.requests) == (engine.info.files, requests)
+
+
+def test_an_unknown_quantisation_is_refused_before_the_download(hub, checkpoint, opened):
+    hub.repos["owner/tiny"] = checkpoint
+    with pytest.raises(ModelError, match=r"cannot be quantised to 'Q4_KM'.*Q4_K_M"):
+        opened("owner/tiny:Q4_KM")
+    assert not hub.fetched
 
 
 def test_a_tokenizer_that_llamacpp_would_change_goes_to_transformers(checkpoint, import_cache, opened):
     source = tokenizers.Tokenizer.from_file(str(checkpoint / "tokenizer.json"))
     source.normalizer = tokenizers.normalizers.Lowercase()
     source.save(str(checkpoint / "tokenizer.json"))
-    with pytest.raises(ModelError, match="cannot tokenize as"):
+    with pytest.raises(ModelError, match="does not tokenize as"):
         opened(checkpoint, engine="llamacpp")
-    assert not [path for path in import_cache.iterdir() if path.suffix != ".lock"]
+    assert not [path for path in import_cache.iterdir() if path.suffix not in (".lock", ".refused")]
     assert opened(checkpoint).name == "transformers"
 
 
@@ -131,6 +152,6 @@ def test_an_untied_model_without_its_output_layer(checkpoint, opened):
         opened(checkpoint, engine="llamacpp")
 
 
-def test_a_tokenizer_with_more_ids_than_the_model(tmp_path, import_cache, opened):
+def test_a_tokenizer_with_more_ids_than_the_model(tmp_path, import_cache, opened, without_torch):
     with pytest.raises(ModelError, match="has ids past the vocab_size"):
         opened(tiny.write_llama(tmp_path, vocab_size=256), engine="llamacpp")

@@ -12,12 +12,10 @@ from tests.engines.groupings import SIZES, assert_batch_invariant, prefilled
 from trimtab import Knobs
 from trimtab.local.engines import probes
 from trimtab.local.engines.llamacpp import engine as llamacpp
-from trimtab.local.engines.llamacpp import library, native
+from trimtab.local.engines.llamacpp import library
+from trimtab.local.engines.llamacpp.library import llama
 from trimtab.local.engines.llamacpp.sources import gguf_for
-from trimtab.local.engines.llamacpp.weights import llama
 from trimtab.local.engines.protocol import Run
-
-pytestmark = pytest.mark.skipif(not library.is_edited(), reason="llama.cpp was built without the edits")
 
 
 def quantised(source, kind):
@@ -27,10 +25,6 @@ def quantised(source, kind):
 @pytest.fixture
 def wide(tmp_path, import_cache):
     return gguf_for(str(tiny.write_llama(tmp_path / "wide", **tiny.WIDE)), "float16")[0]
-
-
-def test_the_library_was_built_from_these_edits():
-    assert library.edits() == native.digest(), "run `trimtab build-engine`"
 
 
 @pytest.mark.parametrize("kind", tiny.QUANTISATIONS)
@@ -98,18 +92,18 @@ def test_a_setting_that_fails_its_probe_gives_way_to_the_next(checkpoint, opened
 
 
 @pytest.mark.parametrize("enough", [True, False])
-def test_a_library_without_the_edits_is_tried_in_isolation(checkpoint, opened, monkeypatch, caplog, enough):
-    monkeypatch.setattr(library, "edits", lambda: library.STOCK)
+def test_a_library_that_depends_on_the_batch_is_tried_in_isolation(checkpoint, opened, monkeypatch, caplog, enough):
+    monkeypatch.setattr(probes, "ignores_grouping", lambda *_: False)
     if not enough:
         monkeypatch.setattr(probes, "_logits", lambda engine, length, crowded: np.array([crowded]))
     runtime = opened(checkpoint).runtime
     assert runtime.repeatability == ("isolated" if enough else "none")
-    assert ("trimtab build-engine" in runtime.why_unrepeatable) == ("trimtab build-engine" in caplog.text) != enough
+    assert ("use one slot" in runtime.why_unrepeatable) == ("use one slot" in caplog.text) != enough
 
 
 def test_loading_leaves_no_team_of_threads_with_the_caller(checkpoint, opened, monkeypatch):
-    threads, decode = set(), llama.llama_decode
-    monkeypatch.setattr(llama, "llama_decode", lambda *given: threads.add(threading.current_thread()) or decode(*given))
+    threads, run = set(), llama.llama_process
+    monkeypatch.setattr(llama, "llama_process", lambda *given: threads.add(threading.current_thread()) or run(*given))
     opened(checkpoint)
     assert [thread.is_alive() for thread in threads] == [False]
 

@@ -1,9 +1,8 @@
-"""The edits on other processors than this one: Arm under QEMU, and x86 with fewer instructions.
+"""The patches on other processors than this one: Arm under QEMU, and x86 with fewer instructions.
 
 `make test-processors` runs it, on x86 Linux with CMake, Ninja, g++-aarch64-linux-gnu and qemu-user.
 """
 
-import shutil
 import subprocess
 from contextlib import contextmanager
 from functools import cache
@@ -12,11 +11,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from bench.source import PEERS, llama_cpp_source
+from bench.source import PEERS
+from engine import source
 from tests.engines import tiny
 from tests.engines.groupings import SIZES, assert_batch_invariant, prefilled
 from trimtab.core.models import Runtime
-from trimtab.local.engines.llamacpp import native
 from trimtab.local.engines.llamacpp.sources import gguf_for
 from trimtab.local.engines.probes import ignores_grouping
 
@@ -39,16 +38,8 @@ def built(processor):
     """The command that starts the bridge. Processors of one family share a folder, and so most of the compile."""
     family = processor.partition("-")[0]
     root = PEERS / "processors"
-    source, folder = root / "llama.cpp", root / family
-    edited = root / f"edited-{native.digest()}"
-    if not edited.exists():
-        shutil.copytree(llama_cpp_source(), source, dirs_exist_ok=True)  # It keeps the times, and so the objects.
-        script = Path(native.__file__).with_name("edits.cmake")
-        subprocess.run(["cmake", f"-DPROJECT_SOURCE_DIR={source}", "-P", script], check=True)
-        for stale in root.glob("edited-*"):
-            stale.unlink()
-        edited.touch()
-    switches = [PROCESSORS[processor], f"-DLLAMA_SOURCE={source}", "-DGGML_NATIVE=OFF", "-DCMAKE_BUILD_TYPE=Release"]
+    patched, folder = source.prepare(root) / source.LLAMA_CPP, root / family
+    switches = [PROCESSORS[processor], f"-DLLAMA_SOURCE={patched}", "-DGGML_NATIVE=OFF", "-DCMAKE_BUILD_TYPE=Release"]
     switches += [f"-DGGML_{name}=ON" for name in ("LLAMAFILE", "AVX", "AVX2", "FMA", "F16C", "BMI2")]
     switches += [f"-DCMAKE_{name}={value}" for name, value in ARM.items() if family == "arm"]
     project = Path(__file__).with_name("bridge")

@@ -91,11 +91,11 @@ def test_a_checkpoint_is_fetched_once_for_both_engines(hub, checkpoint, opened):
     assert hub.requests == requests
 
 
-def test_what_cannot_be_imported_is_refused_before_its_weights_come(hub, tmp_path, opened):
+def test_what_cannot_be_imported_is_refused_before_its_weights_come(hub, tmp_path, opened, without_torch):
     hub.repos["owner/scaled"] = tiny.write_llama(
         tmp_path / "scaled", rope_scaling={"rope_type": "linear", "factor": 2.0}
     )
-    with pytest.raises(ModelError, match=r"linear rope scaling.*GGUF build.*--engine transformers"):
+    with pytest.raises(ModelError, match=r"needs the transformers extra.*GGUF build.*--engine transformers"):
         opened("owner/scaled", engine="llamacpp")
     assert "model.safetensors" not in hub.fetched
     assert opened("owner/scaled").name == "transformers"
@@ -154,7 +154,8 @@ def test_a_model_that_is_not_causal(builds, opened, monkeypatch):
         opened(builds)
 
 
-def test_missing_extras_are_named_with_their_commands(checkpoint):
-    code = "import sys, trimtab; sys.modules.update(llama_cpp=None, torch=None); trimtab.load(sys.argv[1])"
+def test_missing_engines_are_named_with_their_commands(checkpoint):
+    code = "import sys, trimtab, trimtab_engine; trimtab_engine.NAME = ''; sys.modules['torch'] = None; "
+    code += "trimtab.load(sys.argv[1])"
     error = subprocess.run([sys.executable, "-c", code, checkpoint], capture_output=True, text=True, check=False).stderr
-    assert re.search(r"(?s)ModelError: no engine.*pip install .*\[llamacpp\].*pip install .*\[transformers\]", error)
+    assert re.search(r"(?s)ModelError: no engine.*trimtab build-engine.*pip install .*\[transformers\]", error)

@@ -1,6 +1,5 @@
 """Models of a few thousand random weights, which load in no time and can have any architecture."""
 
-import ctypes
 import json
 import re
 from contextlib import closing
@@ -11,8 +10,8 @@ import numpy as np
 import tokenizers
 from safetensors.numpy import save_file
 
+from trimtab.local.engines.llamacpp import quantizer
 from trimtab.local.engines.llamacpp.vocabulary import checked_vocabulary
-from trimtab.local.engines.llamacpp.weights import llama
 
 WIDE = {"hidden_size": 256, "intermediate_size": 512}  # K-quants need rows of 256.
 VOCAB, END = 320, "<|endoftext|>"
@@ -186,7 +185,5 @@ def write_gguf(folder, architecture, metadata=None):
 
 
 def quantize(source, target, kind):
-    params = llama.llama_model_quantize_default_params()
-    params.ftype, params.nthread = getattr(llama, f"LLAMA_FTYPE_MOSTLY_{kind}"), 1
-    assert llama.llama_model_quantize(bytes(source), bytes(target), ctypes.byref(params)) == 0
+    quantizer.quantize(source, target, kind)
     return target

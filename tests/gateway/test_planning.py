@@ -196,5 +196,5 @@ def test_without_a_template_the_upstreams_own_infill_is_used(upstream, gateway, 
 
 
 def test_the_gateway_loads_no_kernel_or_engine():
-    code = "import sys, trimtab.server.gateway; print(*{'numba', 'llama_cpp', 'torch'} & set(sys.modules))"
+    code = "import sys, trimtab.server.gateway; print(*{'numba', 'trimtab_engine', 'torch'} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.strip() == ""

@@ -3,8 +3,9 @@
 import ctypes
 import weakref
 
-import llama_cpp as llama
 import numpy as np
+
+from trimtab.local.engines.llamacpp.library import llama
 
 _CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
 _EVERYTHING = 2**16  # As a window. llama.cpp allocates it.

@@ -3,7 +3,6 @@
 import itertools
 from contextlib import closing
 
-import llama_cpp
 import numpy as np
 import pytest
 import torch
@@ -12,6 +11,7 @@ from tests.conftest import SMOL
 from tests.sampling.peers import LlamaChain, transformers_processors
 from tests.sampling.real import real_rows
 from trimtab import Knobs, Sampler
+from trimtab.local.engines.llamacpp.library import llama
 from trimtab.local.engines.llamacpp.sources import gguf_for
 from trimtab.local.engines.llamacpp.weights import Weights
 from trimtab.sampling.reference import softmax
@@ -68,7 +68,7 @@ def positions(smol):
 @pytest.fixture(scope="module")
 def vocab(smol):
     with closing(Weights(gguf_for(SMOL), vocab_only=True)) as weights:
-        yield llama_cpp.llama_model_get_vocab(weights.handle)
+        yield llama.llama_model_get_vocab(weights.handle)
 
 
 def same(shares, their_logits):

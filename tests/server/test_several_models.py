@@ -41,7 +41,7 @@ class Fleet:
         name = spec.name
         if name in self.broken:
             raise ModelError("cannot read /secret/path")
-        with scripted_model(f"I am {name}", name=name, engine_thread=engine_thread) as model:
+        with scripted_model(f"I am {name}", name=name, engine_thread=engine_thread, keeps_snapshots=True) as model:
             self.loads.append(name)
             self.engines[name] = model.engine
             self.most_at_once = max(self.most_at_once, len(self.engines))

@@ -6,9 +6,9 @@ from trimtab.cli.loading import log_to_stderr
 
 
 def build_engine() -> None:
-    """Compile and install llama.cpp, edited so that seeds repeat at its full speed.
+    """Compile llama.cpp for this machine, with the flags in CMAKE_ARGS, such as -DGGML_CUDA=on.
 
-    CMAKE_ARGS is passed on, as for a GPU.
+    Without that variable, it only adds an engine that is missing.
     """
     from trimtab.local.engines.llamacpp.installer import install
 

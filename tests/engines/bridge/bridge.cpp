@@ -22,7 +22,7 @@ int main(int, char ** arguments) {
     params.n_threads = params.n_threads_batch = 1;
     params.kv_unified = true;
     llama_context * context = llama_init_from_model(model, params);
-    llama_batch batch = llama_batch_init(BATCH, 0, 1);
+    llama_batch_ext * batch = llama_batch_ext_init(context);
     const int vocab_size = llama_vocab_n_tokens(llama_model_get_vocab(model));
 
     std::string command;
@@ -33,13 +33,14 @@ int main(int, char ** arguments) {
         } else if (command == "copy") {
             llama_memory_seq_cp(llama_get_memory(context), first, second, -1, -1);
         } else {  // "evaluate TOKENS OUTPUTS", and then each token's id, position, slot, and whether it is an output.
-            batch.n_tokens = first;
-            for (int row = 0, wanted; row < batch.n_tokens; row++) {
-                std::cin >> batch.token[row] >> batch.pos[row] >> batch.seq_id[row][0] >> wanted;
-                batch.n_seq_id[row] = 1;
-                batch.logits[row] = wanted;
+            llama_batch_ext_clear(batch);
+            for (int row = 0, token, position, slot, wanted; row < first; row++) {
+                std::cin >> token >> position >> slot >> wanted;
+                llama_batch_ext_add_token(batch, slot, token);
+                llama_batch_ext_set_pos(batch, row, &position);
+                llama_batch_ext_set_output_logits(batch, row, wanted);
             }
-            if (llama_decode(context, batch)) return 1;
+            if (llama_process(context, LLAMA_PROCESS_TYPE_DECODE, batch)) return 1;
             fwrite(llama_get_logits(context), sizeof(float), (size_t) second * vocab_size, stdout);
             fflush(stdout);
         }

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
-from trimtab.errors import MissingExtraError, ModelError, UnsupportedModelError, brief
+from trimtab.errors import MissingEngineError, ModelError, UnsupportedModelError, brief
 from trimtab.local.engines.protocol import Engine, EngineOptions
 
 T = TypeVar("T")
@@ -34,21 +34,21 @@ def on_chosen_engine(model: str, choice: str, on_llamacpp: Callable[[], T], on_t
     """Open a Hub id, `repo:quant`, GGUF file or folder. "auto" takes llama.cpp wherever that can run it."""
     _check_source(model)
     if choice == "transformers":
-        return _needing_extra("transformers", on_transformers)
+        return _needing_extra(on_transformers)
     try:
-        return _needing_extra("llamacpp", on_llamacpp)
-    except (UnsupportedModelError, MissingExtraError) as refusal:
+        return on_llamacpp()
+    except (UnsupportedModelError, MissingEngineError) as refusal:
         from trimtab.local.engines.hub import names_gguf
 
         if choice == "llamacpp" or names_gguf(model):
             raise
         try:
-            engine = _needing_extra("transformers", on_transformers)
+            engine = _needing_extra(on_transformers)
         except ModelError as failure:
-            if not any(isinstance(error, MissingExtraError) for error in (refusal, failure)):
+            if not any(isinstance(error, MissingEngineError) for error in (refusal, failure)):
                 raise
             raise ModelError(f"no engine can run {model}.\nllama.cpp: {refusal}\ntransformers: {failure}") from None
-        _log.info("Running on transformers, since llama.cpp cannot: %s", str(refusal).partition(". ")[0])
+        _log.info("Running on transformers: %s", str(refusal).partition(". ")[0])
         return engine
 
 
@@ -61,8 +61,11 @@ def _check_source(model: str) -> None:
         raise ModelError(f"cannot look for {brief(model)}: {getattr(error, 'strerror', error)}") from None
 
 
-def _needing_extra(extra: str, open_it: Callable[[], T]) -> T:
+def _needing_extra(open_it: Callable[[], T]) -> T:
     try:
         return open_it()
     except ModuleNotFoundError as error:
-        raise MissingExtraError(extra, error.name) from None
+        raise MissingEngineError(
+            f"this needs the transformers extra ({error.name} is not installed). "
+            "In Trimtab's source folder, run: pip install '.[transformers]'"
+        ) from None

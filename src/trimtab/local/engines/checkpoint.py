@@ -32,6 +32,12 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
     return value
 
 
+def generation_config(folder: Path) -> dict[str, Any]:
+    """With the end tokens of config.json, if it names none."""
+    ends = {"eos_token_id": read_json(folder / "config.json").get("eos_token_id")}
+    return ends | read_json(folder / "generation_config.json", optional=True)
+
+
 def chat_templates(folder: Path) -> dict[str, str]:
     """By name. As in transformers, those in files of their own replace all that tokenizer_config.json holds."""
     paths = {name: folder / file for name, file in TEMPLATE_FILES.items()}
@@ -56,6 +62,12 @@ def weights_among(names: Collection[str], folder: Path) -> list[str]:
         if all(file in names for file in files):
             return files
     return []
+
+
+def settings_among(names: Collection[str]) -> list[str]:
+    """All that loading may read, beside the weights."""
+    at_the_top = [name for name in names if "/" not in name and name.endswith(_SETTINGS_SUFFIXES)]
+    return at_the_top + [name for name in names if name == TEMPLATE_FILES["tool_use"]]
 
 
 def weight_paths(folder: Path) -> tuple[Path, ...]:
@@ -84,8 +96,7 @@ def fetch(repo: str, names: Collection[str], check: Check) -> Path:
     """Download a checkpoint that has these files. `check` may refuse it by its settings, before the weights come."""
     if "config.json" not in names:
         raise ModelError(f"{repo} is not a checkpoint: it has no config.json")
-    settings = [name for name in names if "/" not in name and name.endswith(_SETTINGS_SUFFIXES)]
-    folder = hub.download(repo, settings + [name for name in names if name == TEMPLATE_FILES["tool_use"]])
+    folder = hub.download(repo, settings_among(names))
     check(folder, names)
     weights = weights_among(names, folder)
     if not weights:

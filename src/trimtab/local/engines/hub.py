@@ -14,7 +14,7 @@ from huggingface_hub import constants
 
 from trimtab.errors import ModelError
 
-_DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
+DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 _WORD = r"\w[\w.+-]*"
 _REPO = re.compile(rf"(?P<id>(\w[\w.-]*/)?\w[\w.-]*)(@(?P<revision>{_WORD}(/{_WORD})*))?")
 _MAIN = "main"
@@ -121,7 +121,7 @@ def _explaining_errors(repo: str) -> Iterator[None]:
     except errors.RevisionNotFoundError:
         raise ModelError(f"{repo} names no branch, tag or commit of that repository") from None
     except Exception as error:  # The client raises its HTTP library's errors as they are.
-        if isinstance(error, OSError) and (error.filename or error.errno in _DISK_FAULTS):
+        if isinstance(error, OSError) and (error.filename or error.errno in DISK_FAULTS):
             raise ModelError(
                 f"cannot store {repo} in {constants.HF_HUB_CACHE}: {error.strerror}. "
                 "Free some space, or point HF_HOME at a folder that you can write to."

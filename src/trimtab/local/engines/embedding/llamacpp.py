@@ -18,8 +18,9 @@ from trimtab.local.engines.embedding.sources import checkpoint_folder, has_recip
 from trimtab.local.engines.llamacpp import library
 from trimtab.local.engines.llamacpp.context import BaseContext
 from trimtab.local.engines.llamacpp.importer import GGUF_TYPES, cached_import
+from trimtab.local.engines.llamacpp.library import llama
 from trimtab.local.engines.llamacpp.sources import gguf_for
-from trimtab.local.engines.llamacpp.weights import Weights, llama
+from trimtab.local.engines.llamacpp.weights import Weights
 from trimtab.local.engines.protocol import EngineOptions, Run
 
 _BATCH_SIZE = 32

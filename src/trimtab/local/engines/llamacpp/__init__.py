@@ -1,1 +1,1 @@
-"""llama.cpp, through the low-level API of llama-cpp-python, and the GGUF files that it reads."""
+"""llama.cpp, as the package trimtab_engine holds it, and the GGUF files that it reads."""

@@ -1,4 +1,4 @@
-"""Whether a checkpoint is a plain Llama, which is all that the import takes."""
+"""Whether a checkpoint is a plain Llama, which is imported without PyTorch."""
 
 from __future__ import annotations
 
@@ -30,8 +30,8 @@ _PLAIN_SETTINGS = {
 
 def unsupported(reason: str) -> UnsupportedModelError:
     return UnsupportedModelError(
-        f"only plain Llama checkpoints can be imported for llama.cpp, and {reason}. Use a GGUF build of the model "
-        "(owner/name-GGUF:Q4_K_M), convert it with llama.cpp's convert_hf_to_gguf.py, or use --engine transformers."
+        f"llama.cpp cannot run this checkpoint, since {reason}. "
+        "Use a GGUF build of the model (owner/name-GGUF:Q4_K_M), or --engine transformers."
     )
 
 
@@ -41,24 +41,20 @@ def rope_of(config: Mapping[str, Any]) -> dict[str, Any]:
     return base | (config.get("rope_scaling") or {}) | (config.get("rope_parameters") or {})
 
 
-def check_importable(folder: Path, names: Collection[str]) -> None:
+def is_plain_llama(folder: Path, names: Collection[str]) -> bool:
     """`names` are the checkpoint's files, of which `folder` need only have the settings so far."""
-    _check_config(read_json(folder / "config.json"))
-    for name in (*weight_files(folder), "tokenizer.json"):
-        if name not in names:
-            raise unsupported(f"this one has no {name}")
-
-
-def _check_config(config: Mapping[str, Any]) -> None:
+    config = read_json(folder / "config.json")
     if config.get("architectures") != ["LlamaForCausalLM"]:
-        raise unsupported(f"this is {', '.join(config.get('architectures') or ['of no stated architecture'])}")
+        return False
     rope = rope_of(config)
-    rope_type = rope.get("rope_type", rope.get("type", "default"))
-    if rope_type != "default":
-        raise unsupported(f"this one has {rope_type} rope scaling")
-    for key, expected in _PLAIN_SETTINGS.items():
-        if config.get(key, expected) != expected:
-            raise unsupported(f"this one sets {key}")
+    return (
+        rope.get("rope_type", rope.get("type", "default")) == "default"
+        and all(config.get(key, plain) == plain for key, plain in _PLAIN_SETTINGS.items())
+        and all(name in names for name in (*weight_files(folder), "tokenizer.json"))
+    )
+
+
+def check_sizes(config: Mapping[str, Any]) -> None:
     for key in (*_SIZES, *_OPTIONAL_SIZES):
         value = config.get(key)
         if value is None and key in _OPTIONAL_SIZES:

@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 
 from trimtab.errors import GenerationError, ModelError
 from trimtab.local.engines.cache_checkpoints import Checkpoint
-from trimtab.local.engines.llamacpp.weights import Weights, forget_errors, last_error, llama
+from trimtab.local.engines.llamacpp.library import forget_errors, last_error, llama
+from trimtab.local.engines.llamacpp.weights import Weights
 from trimtab.local.engines.protocol import Run
 
 _CELL_PADDING = 256  # llama.cpp sizes and reads its caches in multiples of this.
@@ -26,7 +27,7 @@ class BaseContext:
     """What generating and embedding share. `size` and `advice` are for the error if there is no room for `params`."""
 
     def __init__(self, weights: Weights, params: Any, threads: int, size: str, advice: str) -> None:
-        batch = params.n_ubatch = params.n_batch  # One micro-batch for each call: it never splits off a lone token.
+        params.n_ubatch = params.n_batch  # One micro-batch for each call: it never splits off a lone token.
         params.n_threads = params.n_threads_batch = threads
         params.kv_unified = True
         params.offload_kqv = params.op_offload = weights.on_gpu
@@ -34,31 +35,29 @@ class BaseContext:
         self.handle = llama.llama_init_from_model(weights.handle, params)
         if not self.handle:
             raise ModelError(f"llama.cpp cannot hold {size}: {last_error()}. {advice}")
-        self._batch = llama.llama_batch_init(batch, 0, 1)
+        self._batch = llama.llama_batch_ext_init(self.handle)
         self._free = weakref.finalize(self, _free, self.handle, self._batch, weights)  # Closed, or merely dropped.
         self._free.atexit = False  # It may still be running on another thread.
-        for index in range(batch):
-            self._batch.n_seq_id[index] = 1
-        self._columns = self._batch.token, self._batch.pos, self._batch.seq_id[:batch], self._batch.logits
         self._weights = weights
 
     def decode(self, runs: Sequence[Run]) -> None:
         """One batch, in which a run's slot is its sequence."""
         batch = self._batch
-        tokens, positions, sequences, wanted = self._columns
-        index = 0
+        llama.llama_batch_ext_clear(batch)
+        position = ctypes.c_int32()
         for sequence, start, given, outputs in runs:
-            first_wanted = start + len(given) - outputs
-            for position, token in enumerate(given, start):
-                tokens[index] = token
-                positions[index] = position
-                sequences[index][0] = sequence
-                wanted[index] = position >= first_wanted
-                index += 1
-        batch.n_tokens = index
+            first_wanted = len(given) - outputs
+            for offset, token in enumerate(given):
+                index = llama.llama_batch_ext_add_token(batch, sequence, token)
+                if index < 0:
+                    raise GenerationError(f"llama.cpp's batch has no place for token {token} of slot {sequence}")
+                position.value = start + offset
+                llama.llama_batch_ext_set_pos(batch, index, position)
+                if offset >= first_wanted:
+                    llama.llama_batch_ext_set_output_logits(batch, index, True)
         forget_errors()
         with self._weights.unchanged():
-            status = llama.llama_decode(self.handle, batch)
+            status = llama.llama_process(self.handle, llama.LLAMA_PROCESS_TYPE_DECODE, batch)
         if status:
             cause = "the KV cache is full" if status == _NO_ROOM else last_error()
             raise GenerationError(f"llama.cpp could not evaluate the tokens: {cause}")
@@ -128,13 +127,13 @@ class Context(BaseContext):
 
 def _free(handle: object, batch: object, weights: Weights) -> None:
     """Takes the weights only to keep them alive, since they must outlast their context."""
-    llama.llama_batch_free(batch)
+    llama.llama_batch_ext_free(batch)
     llama.llama_free(handle)
 
 
 @lru_cache(maxsize=64)
 def _matrices(address: int, heights: tuple[int, ...], columns: int) -> list[NDArray[np.float32]]:
-    """Cached, like the batch's columns: a forward pass empties the CPU's caches, which makes Python slow."""
+    """Cached, since a forward pass empties the CPU's caches, which makes Python slow."""
     values: Any = (ctypes.c_float * (sum(heights) * columns)).from_address(address)
     return np.split(np.frombuffer(values, np.float32).reshape(-1, columns), np.cumsum(heights[:-1], dtype=int))
 

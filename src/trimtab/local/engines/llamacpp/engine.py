@@ -19,7 +19,7 @@ from trimtab.local.engines.checked import CheckedEngine
 from trimtab.local.engines.llamacpp import library
 from trimtab.local.engines.llamacpp.context import Context
 from trimtab.local.engines.llamacpp.sources import gguf_for
-from trimtab.local.engines.llamacpp.weights import Weights, wants_gpu
+from trimtab.local.engines.llamacpp.weights import Weights
 from trimtab.local.engines.protocol import EngineOptions, Run
 
 # Small enough that a newcomer does not wait long for a pass.
@@ -38,8 +38,8 @@ def open_llamacpp(model: str, options: EngineOptions, meanwhile: Callable[[], ob
 
     Probes decide, and never the clock: each setting has its own last bits, and a seed's text must outlive a restart.
     """
-    wants_gpu(options.device)  # A GPU that is not there is refused before a download.
-    files = gguf_for(model, options.dtype)
+    library.wants_gpu(options.device)  # A GPU that is not there is refused before a download.
+    files = gguf_for(model, options.dtype, trusted=options.trust_remote_code)
     engine = LlamaCppEngine(files, options, meanwhile, repack=True)
     if options.repeatable and engine.has_edited_kernels and engine.runtime.repeatability != "batch-invariant":
         # Some processors repack for kernels that the edits do not reach, such as AMX.
@@ -73,7 +73,7 @@ class LlamaCppEngine(CheckedEngine):
                 meanwhile()
             self._native = opening.result()
             self._checkpoints = Checkpoints(options.slots)
-            self.has_edited_kernels = library.is_edited() and not weights.on_gpu
+            self.has_edited_kernels = not weights.on_gpu
             device = options.device.replace("auto", "gpu") if weights.on_gpu else "cpu"
             self.runtime = Runtime(
                 self.name,
@@ -99,9 +99,7 @@ class LlamaCppEngine(CheckedEngine):
     def _probe(self) -> Runtime:
         if self.has_edited_kernels and probes.ignores_grouping(self._native, len(self.tokenizer)):
             return replace(self.runtime, repeatability="batch-invariant")
-        needs_edits = self.runtime.device == "cpu" and not self.has_edited_kernels
-        remedy = "run `trimtab build-engine`" if needs_edits else "use one slot"
-        return probes.with_isolation_tried(self, self.chunk, remedy)  # A whole chunk reaches the tiled kernels.
+        return probes.with_isolation_tried(self, self.chunk, "use one slot")  # A whole chunk reaches the tiled kernels.
 
     def _mixes(self, runs: Sequence[Run]) -> bool:
         if self.has_edited_kernels:  # Their attention skips the other slots' keys.

@@ -1,37 +1,81 @@
-"""Turning a plain Llama checkpoint into a cached GGUF file, without PyTorch."""
+"""Turning a checkpoint into a cached GGUF file."""
 
 from __future__ import annotations
 
 import hashlib
 import logging
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from trimtab.core.files import written_whole
-from trimtab.errors import ModelError
+from trimtab.errors import ModelError, UnsupportedModelError, brief
 from trimtab.folders import cache_folder
-from trimtab.local.engines.checkpoint import TEMPLATE_FILES, weight_files
+from trimtab.local.engines.checkpoint import TEMPLATE_FILES, read_json, settings_among, weight_files, weight_paths
 from trimtab.local.engines.contents import hash_of
-from trimtab.local.engines.llamacpp.architecture import check_importable
+from trimtab.local.engines.hub import files_in
+from trimtab.local.engines.llamacpp.architecture import is_plain_llama
+from trimtab.local.engines.llamacpp.converter import check_convertible, convert
+from trimtab.local.engines.llamacpp.quantizer import QUANTISATIONS, quantize
 
 _VERSION = 1  # Raise it when an import would come out differently.
 GGUF_TYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
+_WRITTEN_DIRECTLY = ("Q8_0", *GGUF_TYPES.values())
 _SETTINGS = ("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json")
 _log = logging.getLogger(__name__)
 
 
-def import_checkpoint(folder: Path, dtype: str, title: str) -> Path:
-    check_importable(folder, {path.name for path in folder.iterdir() if path.is_file()})
-    return cached_import(folder, GGUF_TYPES.get(dtype, "Q8_0"), title, _write_llama)
+def kind_named(quant: str, dtype: str) -> str:
+    """The type of an import's weights."""
+    kind = quant.upper() or GGUF_TYPES.get(dtype, "Q8_0")
+    if kind not in (*_WRITTEN_DIRECTLY, *QUANTISATIONS):
+        kinds = ", ".join((*_WRITTEN_DIRECTLY, *QUANTISATIONS))
+        raise ModelError(f"a checkpoint cannot be quantised to {brief(quant)}. The kinds are {kinds}.")
+    return kind
 
 
-def _write_llama(folder: Path, target: Path, kind: str, title: str) -> None:
-    from trimtab.local.engines.llamacpp.convert import write_gguf  # Slow to import, and needed only once.
+def check_importable(folder: Path, names: Collection[str]) -> None:
+    if not is_plain_llama(folder, names):
+        check_convertible(folder)
 
-    write_gguf(folder, target, kind, title)
+
+def import_checkpoint(folder: Path, kind: str, title: str, *, trusted: bool) -> Path:
+    names = files_in(folder)
+    is_plain = is_plain_llama(folder, names)
+
+    def write_directly(target: Path, kind: str) -> None:
+        if not is_plain:
+            return convert(folder, target, kind, title, trusted=trusted)
+        from trimtab.local.engines.llamacpp.plain_llama import write_gguf  # Slow to import, and needed only once.
+
+        try:
+            return write_gguf(folder, target, kind, title)
+        except UnsupportedModelError as refusal:
+            with suppress(UnsupportedModelError):  # The converter knows more tokenizers, and quantised tensors.
+                return convert(folder, target, kind, title, trusted=trusted)
+            raise refusal
+
+    def write(folder: Path, target: Path, kind: str, title: str) -> None:
+        if kind in _WRITTEN_DIRECTLY:
+            return write_directly(target, kind)
+        floats = target.with_suffix(".floats")
+        try:
+            write_directly(floats, _half_precision(folder))
+            _log.info("Quantising %s to %s, once.", title, kind)
+            return quantize(floats, target, kind)
+        finally:
+            floats.unlink(missing_ok=True)
+
+    also_reads = [] if is_plain else [*sorted(settings_among(names)), *(path.name for path in weight_paths(folder))]
+    return cached_import(folder, kind, title, write, also_reads)
+
+
+def _half_precision(folder: Path) -> str:
+    """The one that loses least of this checkpoint."""
+    config = read_json(folder / "config.json")
+    return "BF16" if "bfloat16" in (config.get("dtype"), config.get("torch_dtype")) else "F16"
 
 
 def cached_import(

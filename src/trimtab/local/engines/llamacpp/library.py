@@ -1,33 +1,118 @@
-"""Which build of llama.cpp is loaded. `python -m` on this module prints its edits, or "stock"."""
+"""The llama.cpp that was built with this package: starting it, its kernels, and its errors."""
 
 from __future__ import annotations
 
+import ctypes
+import importlib
+import logging
+import os
 import re
+import threading
+from collections import deque
 from functools import cache
+from pathlib import Path
+from typing import Any
 
-from trimtab.local.engines.llamacpp.native import STOCK
-from trimtab.local.engines.llamacpp.weights import llama
+import trimtab_engine
+
+from trimtab.errors import MissingEngineError, ModelError, UnsupportedModelError, brief
+
+_CPU_VARIABLE = "TRIMTAB_CPU"
+_NATIVE = "native"
+_LIBRARIES = Path(trimtab_engine.__file__).resolve().with_name("lib")
+_ERROR_LEVEL = 4
+_FOLDERS = re.compile(r"(?<![\w.])(?:[A-Za-z]:)?[/\\](?:[^\s/\\]+[/\\])+")
+_log = logging.getLogger(__name__)
+_errors: deque[str] = deque(maxlen=8)
+_starting = threading.Lock()
+
+
+def _bindings() -> Any:
+    """Their annotations describe Python values, where ctypes takes and gives pointers."""
+    if not trimtab_engine.NAME:
+        raise MissingEngineError("Trimtab was installed without llama.cpp. To compile it, run: trimtab build-engine")
+    try:
+        return importlib.import_module("trimtab_engine.llama_cpp")
+    except (RuntimeError, OSError) as error:
+        advice = "To compile it for this machine, run: CMAKE_ARGS= trimtab build-engine"
+        raise ModelError(f"llama.cpp cannot start: {error}. {advice}") from None
+
+
+llama = _bindings()
+
+
+@llama.llama_log_callback  # type: ignore[untyped-decorator]
+def _on_log(level: int, text: bytes, _: object) -> None:
+    line = text.decode(errors="replace").strip()
+    if level == _ERROR_LEVEL:
+        _errors.append(line)
+    _log.debug(line)
+
+
+def start() -> str:
+    """Returns the name of the CPU kernels."""
+    with _starting:
+        return _start_once()
 
 
 @cache
-def _features() -> dict[str, str]:
-    return dict(re.findall(r"(\w+) = (\S+) \|", llama.llama_print_system_info().decode()))
+def _start_once() -> str:
+    llama.llama_log_set(_on_log, None)
+    kernels = _load_back_ends()  # First, since a llama.cpp that has none looks for them in the working directory.
+    llama.llama_backend_init()
+    return kernels
 
 
-def edits() -> str:
-    """The digest of the files in native/ that the library was built with, or `STOCK`."""
-    return _features().get("TRIMTAB", STOCK)
+def _load_back_ends() -> str:
+    built: list[str] = trimtab_engine.VARIANTS or [_NATIVE]
+    wanted = os.environ.get(_CPU_VARIABLE)
+    if wanted and wanted not in built:
+        raise ModelError(f"{_CPU_VARIABLE}={brief(wanted)}: must be one of {', '.join(built)} in this build")
+    if not trimtab_engine.VARIANTS:  # All is linked in.
+        return _NATIVE
+    for variant in [wanted] if wanted else reversed(built):
+        if _load_back_end(_LIBRARIES / f"libggml-cpu-{variant}.so"):
+            break
+    else:
+        raise ModelError(f"llama.cpp's {variant} kernels do not load on this processor: {last_error()}")
+    for library in sorted(_LIBRARIES.glob("libggml-*.so")):
+        if not library.name.startswith("libggml-cpu-") and not _load_back_end(library):
+            _log.warning("Going on without %s: %s", library.name, last_error())
+    return variant
 
 
-def is_edited() -> bool:
-    return edits() != STOCK
+def _load_back_end(library: Path) -> bool:
+    """ggml declines one that needs instructions which the processor lacks."""
+    load = ctypes.CDLL(os.fspath(_LIBRARIES / "libtrimtab-ggml.so")).ggml_backend_load
+    load.restype = ctypes.c_void_p
+    forget_errors()
+    return bool(load(os.fsencode(library)))
 
 
 def build() -> str:
     """Everything about the library that decides the last bits of a logit."""
-    kernels = " ".join(name for name in _features() if name != "TRIMTAB")
-    return f"llama-cpp-python {llama.__version__}, edits {edits()}, {kernels}"
+    kernels = start()
+    features = re.findall(r"(\w+) = \S+ \|", llama.llama_print_system_info().decode())
+    return f"{trimtab_engine.NAME}, {kernels} kernels, {' '.join(features)}"
 
 
-if __name__ == "__main__":
-    print(edits())
+def wants_gpu(device: str) -> bool:
+    start()
+    has_gpu = bool(llama.llama_supports_gpu_offload())
+    if device not in ("auto", "cpu") and not has_gpu:
+        raise UnsupportedModelError(
+            f"this build of llama.cpp finds no GPU for device={device!r}. Compile it with its back end, as by "
+            "`CMAKE_ARGS=-DGGML_CUDA=on trimtab build-engine`, or use --engine transformers."
+        )
+    return has_gpu and device != "cpu"
+
+
+def last_error() -> str:
+    """llama.cpp returns only a code or a null; the cause is the first error that it logged since the last call."""
+    cause = _errors[0].split(": ", 1)[-1] if _errors else "it gave no reason"
+    forget_errors()
+    return _FOLDERS.sub("", cause)  # It may go into a reply.
+
+
+def forget_errors() -> None:
+    _errors.clear()

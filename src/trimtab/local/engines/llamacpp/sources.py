@@ -8,7 +8,6 @@ from pathlib import Path
 
 from trimtab.errors import ModelError, RequestError, TrimtabError
 from trimtab.local.engines import checkpoint, hub
-from trimtab.local.engines.llamacpp.architecture import check_importable
 
 _SPLIT = re.compile(r"-\d{5}-of-(?P<count>\d{5})\.gguf$")
 _PREFERRED = ("Q4_K_M", "Q8_0")  # Where a repository has several and the user names none.
@@ -16,7 +15,7 @@ _PREFERRED = ("Q4_K_M", "Q8_0")  # Where a repository has several and the user n
 _NOT_A_MODEL = re.compile(r"(?i:mmproj)|imatrix|(?<![a-z])(mtp|eagle3|dflash|dspark)-")
 
 
-def gguf_for(model: str, dtype: str = "auto") -> list[Path]:
+def gguf_for(model: str, dtype: str = "auto", *, trusted: bool = False) -> list[Path]:
     """The parts of a GGUF file, in order: found, downloaded, or imported from a checkpoint."""
     path = Path(model).expanduser()
     if dtype != "auto" and hub.names_gguf(model):
@@ -35,9 +34,9 @@ def gguf_for(model: str, dtype: str = "auto") -> list[Path]:
         names = hub.files_at_commit(folder) or hub.files_in(folder)
     if chosen := _choose(names, quant, dtype, name):
         return _checked_paths(folder, chosen)
-    from trimtab.local.engines.llamacpp.importer import import_checkpoint
+    from trimtab.local.engines.llamacpp.importer import import_checkpoint, kind_named
 
-    return [import_checkpoint(folder, dtype, title=hub.title_of(name))]
+    return [import_checkpoint(folder, kind_named(quant, dtype), hub.title_of(name), trusted=trusted)]
 
 
 def parts_of(name: str) -> list[str]:
@@ -55,7 +54,8 @@ def choose_gguf(names: Sequence[str], quant: str, source: str) -> list[str]:
     if quant in names and quant.endswith(".gguf"):
         return parts_of(quant)
     models = [name for name in ggufs if not _NOT_A_MODEL.search(name.rpartition("/")[2])]
-    if not quant and (not ggufs or (not models and "config.json" in names)):
+    is_checkpoint = not models and "config.json" in names
+    if is_checkpoint or not (quant or ggufs):
         return []
     for candidate in [quant] if quant else _PREFERRED:
         matches = _with_quantisation(models, candidate)
@@ -110,6 +110,9 @@ def _from_hub(repo: str, quant: str, dtype: str) -> Path:
     names = hub.list_files(repo)
     if chosen := _choose(names, quant, dtype, repo):
         return hub.download(repo, chosen)
+    from trimtab.local.engines.llamacpp.importer import check_importable, kind_named
+
+    kind_named(quant, dtype)  # A mistake is refused before the download.
     return checkpoint.fetch(repo, names, check_importable)
 
 

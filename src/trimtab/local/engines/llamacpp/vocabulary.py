@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -65,26 +65,29 @@ def checked_vocabulary(folder: Path, config: Mapping[str, Any], scratch: Path) -
     except Exception as error:  # The library raises nothing narrower.
         raise ModelError(f"cannot read {folder / 'tokenizer.json'}: {error}") from None
     if any(token >= config["vocab_size"] for token in source.get_vocab().values()):
-        raise unsupported("this one's tokenizer.json has ids past the vocab_size of its config.json")
+        raise unsupported("its tokenizer.json has ids past the vocab_size of its config.json")
     source.no_truncation()
     source.no_padding()
-    expected = [source.encode(probe, add_special_tokens=False).ids for probe in _PROBES]
     for candidate in _candidates(folder, config, source):
         with closing(gguf.GGUFWriter(scratch, "llama")) as writer:
             candidate.write_to(writer)
             writer.write_header_to_file()
             writer.write_kv_data_to_file()
             writer.write_tensors_to_file()
-        with closing(Weights([scratch], vocab_only=True)) as weights:
-            if [weights.encode(probe, False) for probe in _PROBES] == expected:
-                return candidate
-    raise unsupported("llama.cpp cannot tokenize as this one's tokenizer.json does")
+        if tokenizes_alike(scratch, lambda text: source.encode(text, add_special_tokens=False).ids):
+            return candidate
+    raise unsupported("it does not tokenize as the checkpoint does")
+
+
+def tokenizes_alike(path: Path, encode: Callable[[str], list[int]]) -> bool:
+    with closing(Weights([path], vocab_only=True)) as weights:
+        return all(weights.encode(probe, False) == encode(probe) for probe in _PROBES)
 
 
 def _candidates(folder: Path, config: Mapping[str, Any], source: Any) -> Iterator[Vocabulary]:
     model = read_json(folder / "tokenizer.json")["model"]
     if model.get("type", "BPE") != "BPE":
-        raise unsupported(f"this one has a {model['type']} tokenizer")
+        raise unsupported(f"it has a {model['type']} tokenizer")
     settings = read_json(folder / "tokenizer_config.json", optional=True)
     added = source.get_added_tokens_decoder()
     byte_fallback = bool(model.get("byte_fallback"))

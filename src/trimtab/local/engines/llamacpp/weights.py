@@ -4,71 +4,26 @@ from __future__ import annotations
 
 import ctypes
 import json
-import logging
 import os
-import re
 import weakref
-from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import llama_cpp
-
 from trimtab.core.models import ModelInfo
-from trimtab.errors import EmbeddingModelError, ModelError, UnavailableError, UnsupportedModelError, WeightsChangedError
+from trimtab.errors import EmbeddingModelError, ModelError, UnavailableError, WeightsChangedError
+from trimtab.local.engines.llamacpp.library import forget_errors, last_error, llama, wants_gpu
 from trimtab.local.engines.llamacpp.mapping import ModelFiles
 from trimtab.text.tokenizer import Tokenizer
 
-llama: Any = llama_cpp  # Its annotations describe Python values, where ctypes takes and gives pointers.
 GENERATION_CONFIG_KEY = "trimtab.generation_config"  # An import's generation_config.json.
-_ERROR_LEVEL = 4
-_FOLDERS = re.compile(r"(?<![\w.])(?:[A-Za-z]:)?[/\\](?:[^\s/\\]+[/\\])+")
 _RENAMED = {"temp": "temperature", "penalty_last_n": "repeat_last_n", "penalty_repeat": "repeat_penalty"}
 _SAMPLING_NUMBERS = (
     *_RENAMED,
     *("top_k", "top_p", "min_p", "xtc_probability", "xtc_threshold", "mirostat", "mirostat_tau", "mirostat_eta"),
 )
-_log = logging.getLogger(__name__)
-_errors: deque[str] = deque(maxlen=8)
-
-
-@llama.llama_log_callback  # type: ignore[untyped-decorator]
-def _on_log(level: int, text: bytes, _: object) -> None:
-    line = text.decode(errors="replace").strip()
-    if level == _ERROR_LEVEL:
-        _errors.append(line)
-    _log.debug(line)
-
-
-@cache
-def _start() -> None:
-    llama.llama_log_set(_on_log, None)
-    llama.llama_backend_init()
-
-
-def last_error() -> str:
-    """llama.cpp returns only a code or a null; the cause is the first error that it logged since the last call."""
-    cause = _errors[0].split(": ", 1)[-1] if _errors else "it gave no reason"
-    forget_errors()
-    return _FOLDERS.sub("", cause)  # It may go into a reply.
-
-
-def forget_errors() -> None:
-    _errors.clear()
-
-
-def wants_gpu(device: str) -> bool:
-    _start()
-    has_gpu = bool(llama.llama_supports_gpu_offload())
-    if device not in ("auto", "cpu") and not has_gpu:
-        raise UnsupportedModelError(
-            f"this build of llama.cpp finds no GPU for device={device!r}. Install llama-cpp-python again with "
-            "its backend, such as CMAKE_ARGS=-DGGML_CUDA=on, or use --engine transformers."
-        )
-    return has_gpu and device != "cpu"
 
 
 class _Owner:
@@ -190,6 +145,10 @@ class Weights:
     def _sampling_fields(self) -> dict[str, Any]:
         """The settings that the file recommends, under the names that llama-server gives them in a request."""
         fields: dict[str, Any] = {}
+        if suppressed := self._suppressed_tokens():
+            fields["logit_bias"] = [[token, False] for token in suppressed]
+        if self.metadata(GENERATION_CONFIG_KEY):  # The rest would be the converter's copy of that.
+            return fields
         for key in _SAMPLING_NUMBERS:
             if text := self.metadata(f"general.sampling.{key}"):
                 fields[_RENAMED.get(key, key)] = text  # Whoever reads the fields says what is wrong with it.
@@ -197,8 +156,6 @@ class Weights:
                     fields[_RENAMED.get(key, key)] = json.loads(text)
         if sequence := self.metadata("general.sampling.sequence"):
             fields["samplers"] = [name.strip() for name in sequence.split(";") if name.strip()]
-        if suppressed := self._suppressed_tokens():
-            fields["logit_bias"] = [[token, False] for token in suppressed]
         return fields
 
     def _suppressed_tokens(self) -> list[int]:

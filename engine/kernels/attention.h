@@ -1,4 +1,4 @@
-// Batch-invariant attention for ggml's CPU backend. edits.cmake compiles it into ggml-cpu/ops.cpp.
+// Batch-invariant attention for ggml's CPU backend. A patch compiles it into ggml-cpu/ops.cpp.
 //
 // A query's output depends only on the keys and values that it sees, taken in the order of their positions:
 //

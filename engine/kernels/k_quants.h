@@ -1,4 +1,4 @@
-// Batch-invariant products of Q4_K, Q5_K and Q6_K weights on x86. edits.cmake compiles it into ggml-cpu/repack.cpp.
+// Batch-invariant products of Q4_K, Q5_K and Q6_K weights on x86. A patch compiles it into ggml-cpu/repack.cpp.
 //
 // Sixteen rows of weights are interleaved word by word, so that each lane of a vector works on a row of its own. A block
 // of 256 weights is summed in integers, which is exact, and then rounded once:

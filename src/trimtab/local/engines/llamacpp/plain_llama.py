@@ -18,8 +18,8 @@ from rich.progress import track
 from safetensors import SafetensorError, safe_open
 
 from trimtab.errors import ModelError
-from trimtab.local.engines.checkpoint import read_json, weight_files
-from trimtab.local.engines.llamacpp.architecture import add_sizes, rope_of, unsupported
+from trimtab.local.engines.checkpoint import generation_config, read_json, weight_files
+from trimtab.local.engines.llamacpp.architecture import add_sizes, check_sizes, rope_of, unsupported
 from trimtab.local.engines.llamacpp.vocabulary import checked_vocabulary
 from trimtab.local.engines.llamacpp.weights import GENERATION_CONFIG_KEY
 
@@ -48,14 +48,14 @@ class _Tensor:
 
 def write_gguf(folder: Path, target: Path, kind: str, title: str) -> None:
     config = read_json(folder / "config.json")
+    check_sizes(config)
     tensors = _named_tensors(folder, config)
     _check_shapes(folder, tensors, config)
     wanted = gguf.GGMLQuantizationType[kind]
     with closing(gguf.GGUFWriter(target, "llama")) as writer:
         _describe(writer, config)
         checked_vocabulary(folder, config, scratch=target).write_to(writer)
-        generation = read_json(folder / "generation_config.json", optional=True)
-        writer.add_string(GENERATION_CONFIG_KEY, json.dumps({"eos_token_id": config.get("eos_token_id")} | generation))
+        writer.add_string(GENERATION_CONFIG_KEY, json.dumps(generation_config(folder)))
         writer.add_name(title)
         writer.add_file_type(gguf.LlamaFileType["ALL_F32" if kind == "F32" else f"MOSTLY_{kind}"])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
@@ -123,7 +123,7 @@ def _named_tensors(folder: Path, config: Mapping[str, Any]) -> dict[str, _Tensor
                 continue
             name = names.get_name(tensor.name, try_suffixes=(".weight",))
             if name is None or tensor.dtype not in _FLOAT_TYPES:
-                raise unsupported(f"this one has a {tensor.dtype} tensor {tensor.name}")
+                raise unsupported(f"it has a {tensor.dtype} tensor {tensor.name}")
             tensors[name] = tensor
     return tensors
 

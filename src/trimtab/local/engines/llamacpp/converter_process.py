@@ -1,0 +1,148 @@
+"""The process that runs llama.cpp's converter, and accepts the result only if it agrees with transformers.
+
+The converter passes over settings that it does not know, so that a file can load and yet be another model.
+"""
+
+from __future__ import annotations
+
+import errno
+import json
+import logging
+import os
+import re
+import sys
+import threading
+from contextlib import closing
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+import transformers
+import trimtab_engine
+from transformers import dynamic_module_utils
+
+from trimtab.local.engines import checkpoint
+from trimtab.local.engines.hub import DISK_FAULTS
+from trimtab.local.engines.llamacpp.context import Context
+from trimtab.local.engines.llamacpp.converter import CANNOT_WRITE, REFUSED
+from trimtab.local.engines.llamacpp.weights import GENERATION_CONFIG_KEY, Weights
+from trimtab.local.engines.protocol import EngineOptions, Run
+
+_PROSE = (
+    "The harbour was quiet at dawn. The boats had come in before the storm, and the fishermen sat on the wall, "
+    "mending their nets and talking about the weather. By noon the wind had dropped, so they went out again."
+)
+_MOST_DIVERGENCE = 0.05  # Mean KL, in nats. Rounding to Q8_0 or bfloat16 gives a few thousandths.
+
+
+def convert(folder: Path, target: Path, kind: str, title: str, trusted: bool) -> None:
+    _decide_on_own_code(trusted)
+    sys.path.insert(0, os.fspath(Path(trimtab_engine.__file__).with_name("converter")))  # It has a gguf of its own.
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    _new_converter(folder, target, kind, title, tokenizer).write_vocab()  # First, since it takes only seconds.
+    _check_tokenizer(target, folder, tokenizer)
+    _new_converter(folder, target, kind, title, tokenizer).write()
+    with closing(Weights([target], repack=False)) as weights:
+        weights.check_causal()
+        _check_logits(weights, folder, tokenizer.encode(_PROSE))
+
+
+def _decide_on_own_code(trusted: bool) -> None:
+    """The converter trusts some families' checkpoints by itself. transformers asks this function in every case."""
+    decide: Any = dynamic_module_utils.resolve_trust_remote_code
+
+    def by_the_user(asked: object, *arguments: Any, **options: Any) -> Any:
+        return decide(trusted and asked is not False, *arguments, **options)
+
+    for module in list(sys.modules.values()):
+        if getattr(module, "__dict__", {}).get("resolve_trust_remote_code") is decide:
+            vars(module)["resolve_trust_remote_code"] = by_the_user
+
+
+def _new_converter(folder: Path, target: Path, kind: str, title: str, tokenizer: Any) -> Any:
+    conversion = import_module("conversion")
+    gguf = import_module("gguf")
+    settings = conversion.ModelBase.load_hparams(folder, False, guess=False)
+    family = conversion.get_model_class(conversion.get_model_architecture(settings, conversion.ModelType.TEXT))
+    file_type = gguf.LlamaFileType["ALL_F32" if kind == "F32" else f"MOSTLY_{kind}"]
+    converter = family(folder, file_type, target, model_name=title)
+    describe = converter.prepare_metadata
+
+    def describe_as_the_checkpoint_does(vocab_only: bool) -> None:
+        describe(vocab_only=vocab_only)
+        writer = converter.gguf_writer
+        writer.add_string(GENERATION_CONFIG_KEY, json.dumps(checkpoint.generation_config(folder)))
+        framed = tokenizer.encode("a")
+        writer.add_add_bos_token(framed[0] != tokenizer.encode("a", add_special_tokens=False)[0])
+        if templates := checkpoint.chat_templates(folder):
+            writer.add_chat_template([{"name": name, "template": text} for name, text in templates.items()])
+
+    converter.prepare_metadata = describe_as_the_checkpoint_does
+    return converter
+
+
+def _check_tokenizer(path: Path, folder: Path, tokenizer: Any) -> None:
+    """Either of its tokenizers will do. transformers rebuilds some families' own, and may leave a step out."""
+    from trimtab.local.engines.llamacpp.vocabulary import tokenizes_alike  # Only now, since it imports gguf.
+
+    sources = [tokenizer]
+    if (own := folder / "tokenizer.json").is_file():
+        sources.append(transformers.PreTrainedTokenizerFast(tokenizer_file=os.fspath(own)))
+    if not any(tokenizes_alike(path, partial(source.encode, add_special_tokens=False)) for source in sources):
+        _refuse("it does not tokenize as the checkpoint does")
+
+
+def _check_logits(weights: Weights, folder: Path, tokens: list[int]) -> None:
+    """Where transformers can run the checkpoint, in half of the memory."""
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    if 2 * sum(path.stat().st_size for path in checkpoint.weight_paths(folder)) > memory:
+        return
+    try:
+        network = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="auto")
+        expected = network(torch.tensor([tokens]), use_cache=False).logits[0].float()
+    except Exception:  # Each family and kind of quantisation has its own.
+        return
+    with closing(Context(weights, 1, len(tokens), len(tokens), EngineOptions().thread_count())) as context:
+        logits = torch.tensor(context.evaluate([Run(0, 0, tokens, outputs=len(tokens))])[0])
+    width = min(expected.shape[1], logits.shape[1])
+    theirs, ours = (rows[:, :width].log_softmax(-1) for rows in (expected, logits))
+    divergence = torch.where(theirs.isneginf(), 0, theirs.exp() * (theirs - ours)).sum(-1).mean()
+    if not divergence <= _MOST_DIVERGENCE:
+        _refuse(f"its logits are not the checkpoint's, with a KL divergence of {divergence:.2f}")
+
+
+def _refuse(reason: str, status: int = REFUSED) -> NoReturn:
+    print(f"\n{reason}")
+    sys.exit(status)
+
+
+def _first_sentence(error: Exception) -> str:
+    return re.split(r"[.!]?\n|[.!] |[.!]$", str(error).strip())[0]
+
+
+def _end_with_the_parent() -> None:
+    """Or it would go on writing a file whose lock is free."""
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(1)
+
+
+def main(job: dict[str, Any]) -> None:
+    threading.Thread(target=_end_with_the_parent, daemon=True).start()
+    logging.disable(logging.WARNING)
+    transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+    try:
+        with torch.inference_mode():
+            convert(Path(job["folder"]), Path(job["target"]), job["kind"], job["title"], job["trusted"])
+    except NotImplementedError as error:
+        _refuse(f"its converter says: {_first_sentence(error)}")
+    except Exception as error:
+        # NumPy tells of a full disk with no number.
+        if isinstance(error, OSError) and (error.errno in DISK_FAULTS or "requested and" in str(error)):
+            _refuse(error.strerror or os.strerror(errno.ENOSPC), CANNOT_WRITE)
+        _refuse(f"converting it failed with {type(error).__name__}: {_first_sentence(error)}", status=1)
+
+
+if __name__ == "__main__":
+    main(json.loads(sys.argv[1]))
