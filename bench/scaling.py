@@ -15,6 +15,7 @@ TEMPLATE = "{% for message in messages %}{{ message.role }}: {{ message.content 
 
 class IdleEngine:
     name, slots, context, chunk = "idle", 4, 2**17, 128
+    sequences, cells = slots, slots * context
     runtime = Runtime(name, repeatability="batch-invariant")
     info = ModelInfo(chat_template=TEMPLATE)
 

@@ -74,10 +74,12 @@ class ScriptedEngine:
         self.runtime = Runtime(self.name, repeatability=info.pop("repeatability", "batch-invariant"), rewinds=True)
         self.reply, self.logits, self.fault, self.delay = reply, None, None, 0.0
         self.slots, self.context, self.chunk = slots, context, chunk
+        self.sequences = info.pop("sequences", slots)
+        self.cells = info.pop("cells", self.sequences * context)
         self.tokenizer = tokenizer or small_tokenizer()
         self.info = ModelInfo(**{"architecture": "scripted", "chat_template": CHATML, **info})
         self.calls, self.closed, self.can_truncate = [], False, True
-        self.cache = [[] for _ in range(slots)]  # For each slot: each token, and the shape of its pass.
+        self.cache = [[] for _ in range(self.sequences)]  # For each slot: each token, and the shape of its pass.
         self.waiting = threading.Event()  # Set while a call is being held.
         self._open, self._violations, self._lent = threading.Event(), [], np.zeros(0)
         self._open.set()
@@ -107,7 +109,7 @@ class ScriptedEngine:
 
     def evaluate(self, runs):
         slots, tokens = tuple(run.slot for run in runs), tuple(token for run in runs for token in run.tokens)
-        self._require(0 < len(set(slots)) == len(slots), f"a pass of {runs}")
+        self._require(0 < len(set(slots)) == len(slots) <= self.slots, f"a pass of {runs}")
         self._require(all(0 < run.outputs <= len(run.tokens) <= self.chunk for run in runs), f"the sizes of {runs}")
         decodes = all(run.outputs == len(run.tokens) and (run.start or run.outputs == 1) for run in runs)
         self._enter(Call("decode" if decodes else "prefill", slots, tokens))
@@ -118,6 +120,8 @@ class ScriptedEngine:
         for slot, start, given, outputs in runs:
             self._append(slot, start, given, shape)
             histories += [self.cache[slot][: start + len(given) - back] for back in reversed(range(outputs))]
+        if self.cells < self.sequences * self.context:
+            self._require(self.cells_held(range(self.sequences)) <= self.cells, "the pool overflows")
         return np.split(self._lend(histories), np.cumsum([run.outputs for run in runs])[:-1])
 
     def truncate(self, slot, length):
@@ -130,6 +134,10 @@ class ScriptedEngine:
         self._require(source != target, "a slot copied onto itself")
         self._enter(Call("copy", (source, target)))
         self.cache[target] = list(self.cache[source])
+
+    def cells_held(self, slots):
+        """A copy shares its source's very tuples."""
+        return len({id(cell) for slot in slots for cell in self.cache[slot]})
 
     def close(self):
         self.closed = True

@@ -10,7 +10,7 @@ from trimtab.cli.flags import flag, flag_group
 from trimtab.cli.foreign import FOREIGN_FLAGS, without_foreign
 from trimtab.errors import RequestError
 from trimtab.knobs import Knobs
-from trimtab.local.engines.protocol import DEFAULT_CONTEXT, ENGINES, EngineOptions
+from trimtab.local.engines.protocol import ENGINES, EngineOptions
 from trimtab.text.files import read_text
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -34,9 +34,8 @@ with_model_flags = flag_group(
     [
         _model_flag("engine", str, f"One of {', '.join(ENGINES)}. Auto takes llama.cpp wherever it can run the model."),
         _model_flag("slots", int, "How many sequences are generated at once."),
-        _model_flag(
-            "context", int | None, f"Tokens for each request. By default the model's, up to {DEFAULT_CONTEXT}."
-        ),
+        _model_flag("context", int | None, "Tokens for each request. By default the model's, if memory allows."),
+        _model_flag("memory", str | None, "For weights and caches, such as 12G. By default all free.", metavar="SIZE"),
         _model_flag("threads", int | None, "The engine's threads. By default one for each physical core."),
         _model_flag("repeatable", bool, "Keep a seed's text the same in any batch."),
         _model_flag(

@@ -83,6 +83,7 @@ class Job:
         """`rows` end with the logits after the first `end` tokens. The prompt's first completion gives its event."""
         plan = self.plan
         if self.scoring:
+            del self._scored[end - len(rows) :]  # They come again if the slot has lost them.
             for row, token in zip(rows, plan.prompt[end - len(rows) + 1 :], strict=False):
                 scores = raw_logprobs(row, token, plan.knobs.logprobs or 0)
                 self._scored.append(describe(plan.tokenizer, Draw(token, scores)))

@@ -1,4 +1,4 @@
-"""`load`. It imports little at first, so that the rest can be imported while the engine clears its caches."""
+"""`load`. It imports little at first, so that the rest can be imported while the engine makes its context."""
 
 from __future__ import annotations
 
@@ -33,6 +33,7 @@ def load(
     device: str = "auto",
     dtype: str = "auto",
     trust_remote_code: bool = False,
+    memory: int | str | None = None,
     preset: Knobs | str | Path | None = None,
     chat_template: str | None = None,
     chat_format: ChatFormat | str | Path | None = None,
@@ -42,7 +43,7 @@ def load(
     draft: str | os.PathLike[str] | None = None,
 ) -> Model:
     """Load a Hub id, `repo:quant`, GGUF file or folder. docs/library.md describes each option."""
-    options = EngineOptions(engine, slots, context, threads, repeatable, device, dtype, trust_remote_code)
+    options = EngineOptions(engine, slots, context, threads, repeatable, device, dtype, trust_remote_code, memory)
     # Whatever else can be wrong is read first, since a model may take minutes to fetch.
     defaults = _read_preset(preset, strict)
     text_options = read_text_options(chat_template, chat_format, infill_template, reasoning_markers)

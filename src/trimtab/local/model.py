@@ -79,7 +79,7 @@ class Model:
         self.tokenizer = engine.tokenizer
         self.context = engine.context
         self.runtime = engine.runtime
-        _log.info("%s runs on %s", name, self.runtime)
+        _log.info("%s runs on %s Its context is %d tokens.", name, self.runtime, self.context)
         info = engine.info
         tokenizer = engine.tokenizer
         source = chat_template or info.chat_template or info.tool_template

@@ -154,14 +154,14 @@ class Planner:
     def _check_length(self, tokens: int, output: int) -> None:
         if tokens + output > self.context:
             message = f"the prompt is {tokens} tokens, which leaves no room in a context of {self.context} tokens"
-            raise ContextLengthError(message, prompt_tokens=tokens, context=self.context)
+            raise ContextLengthError(f"{message} (--context)", prompt_tokens=tokens, context=self.context)
 
     def _check_characters(self, count: int) -> None:
         """Refuse a huge text that cannot fit however it is tokenized. It goes uncounted."""
         least = count // self.tokenizer.longest_piece
         if count > _ALWAYS_COUNTED and least > self.context:
             message = f"the prompt is at least {least} tokens, which leaves no room in a context of {self.context}"
-            raise ContextLengthError(message, context=self.context)
+            raise ContextLengthError(f"{message} (--context)", context=self.context)
 
     def _raw_prompt(self, prompt: object) -> list[int]:
         if isinstance(prompt, str):

@@ -16,7 +16,7 @@ from trimtab.local.drafts.drafter import Drafter
 from trimtab.local.engines.protocol import Engine, Run
 from trimtab.local.job import Job
 from trimtab.local.pacing import Pacer
-from trimtab.local.slots import Slots
+from trimtab.local.slots import Slot, Slots
 from trimtab.local.task import Task
 
 Runs: TypeAlias = dict[Task, Run]
@@ -39,6 +39,7 @@ class Scheduler:
     ) -> None:
         self.waiting = FairQueue()
         self.running: list[Task] = []
+        self.paused: list[Task] = []  # The youngest of `running`, while the pool has no room for them.
         self.timings = Timings()
         self._engine = engine
         self._slots = Slots(engine)
@@ -52,14 +53,15 @@ class Scheduler:
             self._retire(task)
         self._pacer.begin(shared=self._is_shared())
         self._admit()
+        active = self._share_the_pool()
 
         # Beside a prompt, a draft would only take rows from it. Beside an isolated choice, its pass cannot be timed.
-        may_draft = all(task.decoding and not task.plan.isolated for task in self.running)
+        may_draft = all(task.can_decode and not task.plan.isolated for task in active)
         if may_draft:
-            self._drafter.propose([task.decoding for task in self.running if task.decoding])
-        decodes = self._schedule_decodes()
+            self._drafter.propose([task.decoding for task in active if task.decoding])
+        decodes = self._schedule_decodes(active)
         rows = sum(len(run.tokens) for run in decodes.values())
-        prefills = self._schedule_prefills(beside=rows)
+        prefills = self._schedule_prefills(active, beside=rows)
 
         has_drafts = any(task.decoding and task.decoding.draft for task in decodes)
         with self._pacer.evaluating(decodes=bool(decodes), drafts=has_drafts):
@@ -72,7 +74,7 @@ class Scheduler:
         """Whether a choice is decoding while another call has work."""
         calls = {task.job.call_id for task in self.running}
         calls.update(itertools.islice(self.waiting.call_ids, 2))
-        return len(calls) > 1 and any(task.decoding for task in self.running)
+        return len(calls) > 1 and any(task.decoding and task not in self.paused for task in self.running)
 
     def _admit(self) -> None:
         """Each free slot is filled once, though a choice may end at its first token: newcomers arrive between steps."""
@@ -84,29 +86,47 @@ class Scheduler:
             with self._failing_alone(job):
                 task = Task(job, self._slots, self._drafter)
                 self.running.append(task)
-                if not task.prompt_left:  # An earlier choice has evaluated it.
+                if not task.lacking:  # An earlier choice has evaluated it.
                     task.begin_reply()
                     self._report(task)
             if not self._pacer.has_time:
                 return
 
-    def _schedule_decodes(self) -> Runs:
-        runs: Runs = {}
+    def _share_the_pool(self) -> list[Task]:
+        """The oldest tasks, as many as the pool can hold with a step's more tokens. One alone always fits.
+
+        The others wait, and give up their cells as those are needed.
+        """
+        lengths: dict[Slot, int] = {}
+        active: list[Task] = []
+        self.paused = []
         for task in self.running:
-            if task.decoding and not task.job.over:
+            if not task.job.over:
+                with self._failing_alone(task.job):
+                    task.rewind()
+        for task in self.running:
+            lengths[task.slot] = min(task.length + self._engine.chunk, self._engine.context)
+            fits = not self.paused and self._slots.can_hold(lengths)
+            (active if fits else self.paused).append(task)
+        return active
+
+    def _schedule_decodes(self, tasks: list[Task]) -> Runs:
+        runs: Runs = {}
+        for task in tasks:
+            if task.can_decode and not task.job.over:
                 with self._failing_alone(task.job):
                     runs[task] = task.decode_run()
         return runs
 
-    def _schedule_prefills(self, beside: int) -> Runs:
+    def _schedule_prefills(self, tasks: list[Task], beside: int) -> Runs:
         """Up to one chunk in all, `beside` so many decoded tokens.
 
         The shortest and the oldest prompts go first by turns, so that none starves.
         """
-        prefilling = [task for task in self.running if not task.decoding and not task.job.over]
+        prefilling = [task for task in tasks if not task.can_decode and not task.job.over]
         self._oldest_first = not self._oldest_first
         if not self._oldest_first:
-            prefilling.sort(key=lambda task: task.prompt_left)
+            prefilling.sort(key=lambda task: task.lacking)
         runs: Runs = {}
         budget = self._engine.chunk
         for task in prefilling:
@@ -119,7 +139,7 @@ class Scheduler:
         return runs
 
     def _prefill_size(self, task: Task, budget: int, beside: int) -> int:
-        wanted = self._slots.next_chunk(task.slot, task.plan)
+        wanted = self._slots.next_chunk(task.slot, task.plan, task.length)
         whole = task.plan.isolated
         if whole and wanted > budget:
             return 0
@@ -139,6 +159,9 @@ class Scheduler:
             return 0
         began = time.perf_counter()
         try:
+            paused = {task.slot: task.plan for task in reversed(self.paused)}
+            if not self._slots.make_room(sum(len(run.tokens) for run in runs.values()), paused):
+                return 0  # A copy has undone some sharing in this step, so the next will pause more.
             results = self._engine.evaluate(list(runs.values()))
         except BaseException as error:
             return self._run_each_alone(runs, error)

@@ -1,4 +1,7 @@
-"""One choice of a job, in one slot: it prefills what the slot lacks of the prompt, and then decodes."""
+"""One choice of a job, in one slot: it prefills what the slot lacks of the prompt, and then decodes.
+
+A slot may lose tokens to a full pool, or to a rewind that its engine cannot make. Those are prefilled again.
+"""
 
 from __future__ import annotations
 
@@ -27,12 +30,25 @@ class Task:
         self._events: list[Event] = []
 
     @property
-    def prompt_left(self) -> int:
-        return len(self.plan.prompt) - self.slot.length
+    def length(self) -> int:
+        """How many tokens the slot must hold before the choice can decode."""
+        return len(self.plan.prompt) + (self.decoding.sequence.evaluated if self.decoding else 0)
+
+    @property
+    def lacking(self) -> int:
+        return self.length - self.slot.length
+
+    @property
+    def can_decode(self) -> bool:
+        return self.decoding is not None and not self.lacking
 
     @property
     def generated(self) -> int:
         return len(self.decoding.sequence.tokens) if self.decoding else 0
+
+    def rewind(self) -> None:
+        """Drop a wrong draft, or tokens that were taken back."""
+        self._slots.rewind(self.slot, self.plan, self.length)
 
     def catch_up(self, coming: Iterable[Slot]) -> bool:
         """Returns whether to prefill now. `coming` are the other slots, as this step will leave them."""
@@ -41,19 +57,19 @@ class Task:
             return True
         held = self.slot.length
         ready = self._slots.catch_up(self.slot, self.plan, self.job.reusable, coming)
-        self.job.cached = max(self.job.cached + self.slot.length - held, 0)
+        self.job.cached = max(min(self.job.cached, held) + self.slot.length - held, 0)
         return ready
 
     def prefill_run(self, size: int) -> Run:
         start = self.slot.length
         outputs = size if self.job.scoring else 1
-        return Run(self.slot.index, start, self.plan.prompt[start : start + size], outputs)
+        text = self.plan.prompt + self.decoding.sequence.tokens if self.decoding else self.plan.prompt
+        return Run(self.slot.index, start, text[start : start + size], outputs)
 
     def decode_run(self) -> Run:
         assert self.decoding is not None
         sequence = self.decoding.sequence
         draft = self.decoding.draft
-        self._slots.rewind(self.slot, self.plan, len(self.plan.prompt) + sequence.evaluated)
         self._slots.save_if_due(self.slot)
         pending = sequence.pending
         outputs = len(pending) if sequence.wants_every_row else 1
@@ -61,13 +77,15 @@ class Task:
 
     def record(self, run: Run, rows: Logits) -> None:
         """The engine has evaluated the run, and these are its logits."""
+        decodes = self.can_decode
         self.slot.append(run.tokens, self.plan)
         if self.decoding:
-            self._advance(self.decoding, rows)
+            if decodes:
+                self._advance(self.decoding, rows)
             return
         if start := self.job.record_prompt(rows, end=self.slot.length):
             self._events.append(start)
-        if not self.prompt_left:
+        if not self.lacking:
             self.begin_reply()
 
     def begin_reply(self) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections import deque
+from collections import OrderedDict, deque
 from statistics import median_low
 
 import numpy as np
@@ -18,30 +18,33 @@ _MOST_PADDING = 256  # Models of one family pad the same vocabulary to different
 
 
 class DraftModel:
-    """Its slots mirror those of the model that it drafts for."""
+    """It has a slot for each that can be busy in the model that it drafts for, and keeps no idle ones."""
 
     def __init__(self, engine: Engine, target: Engine) -> None:
         _check_fits(engine, target)
         self._engine = engine
         self._held: list[list[int]] = [[] for _ in range(engine.slots)]
         self._identities = [CacheIdentity()] * engine.slots
+        self._lent: OrderedDict[int, int] = OrderedDict()  # Its slots by the target's, the stalest first.
         self._timings: deque[float] = deque(maxlen=9)
         self._known = min(len(engine.tokenizer), len(target.tokenizer))
         self._logits = np.full(len(target.tokenizer), -np.inf, np.float32)
 
     @property
     def context(self) -> int:
-        return self._engine.context
+        """So that its pool never runs out."""
+        return min(self._engine.context, self._engine.cells // self._engine.slots)
 
     @property
     def token_seconds(self) -> float:
         return median_low(self._timings) if self._timings else 0.0
 
-    def draft(self, slot: int, text: list[int], identity: CacheIdentity, sampler: Sampler, count: int) -> list[int]:
+    def draft(self, target: int, text: list[int], identity: CacheIdentity, sampler: Sampler, count: int) -> list[int]:
         """Up to `count` tokens after `text`. None while it catches up on a long one, a chunk at each call."""
         engine = self._engine
         if max(text) >= self._known:
             return []
+        slot = self._slot_for(target)
         allowed = self._identities[slot].shared_length(identity)
         held = engine.truncate(slot, min(common_length(self._held[slot], text), allowed, len(text) - 1))
         self._identities[slot] = identity
@@ -64,6 +67,13 @@ class DraftModel:
             pending = following
             draft += following
         return draft[:count]
+
+    def _slot_for(self, target: int) -> int:
+        if target not in self._lent:
+            is_full = len(self._lent) == self._engine.slots
+            self._lent[target] = self._lent.popitem(last=False)[1] if is_full else len(self._lent)
+        self._lent.move_to_end(target)
+        return self._lent[target]
 
     def _evaluate(self, slot: int, tokens: list[int]) -> None:
         [rows] = self._engine.evaluate([Run(slot, len(self._held[slot]), tokens)])

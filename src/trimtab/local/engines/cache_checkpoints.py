@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-MOST_BYTES = 2**30  # For all slots together.
+MOST_BYTES = 2**30  # For as many slots as can be busy at once.
 MOST_PER_SLOT = 8
 _LEAST_PER_SLOT = 2  # However large they are: one for a chat's next turn, and one for rewinding within a reply.
 
@@ -21,8 +22,8 @@ class Checkpoints:
     """For each slot, the shortest first. They never change, so slots may share them."""
 
     def __init__(self, slots: int) -> None:
-        self._saved: list[list[Checkpoint]] = [[] for _ in range(slots)]
-        self._bytes_per_slot = MOST_BYTES // slots
+        self._saved: defaultdict[int, list[Checkpoint]] = defaultdict(list)
+        self._slots = slots
 
     def latest(self, slot: int) -> Checkpoint | None:
         return self._saved[slot][-1] if self._saved[slot] else None
@@ -33,9 +34,7 @@ class Checkpoints:
     def add(self, slot: int, checkpoint: Checkpoint) -> None:
         saved = self._saved[slot]
         saved.append(checkpoint)
-        while len(saved) > _LEAST_PER_SLOT and (
-            len(saved) > MOST_PER_SLOT or sum(each.state.nbytes for each in saved) > self._bytes_per_slot
-        ):
+        while len(saved) > most_kept(checkpoint.state.nbytes, self._slots):
             del saved[_least_missed([each.length for each in saved])]
 
     def drop_after(self, slot: int, length: int) -> None:
@@ -43,6 +42,11 @@ class Checkpoints:
 
     def copy(self, source: int, target: int) -> None:
         self._saved[target] = self._saved[source].copy()
+
+
+def most_kept(size: int, slots: int) -> int:
+    """For each slot, of checkpoints of so many bytes."""
+    return max(_LEAST_PER_SLOT, min(MOST_PER_SLOT, MOST_BYTES // slots // max(size, 1)))
 
 
 def _least_missed(lengths: list[int]) -> int:

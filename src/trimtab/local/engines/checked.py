@@ -21,13 +21,17 @@ class CheckedEngine(ABC):
     name: str
     runtime: Runtime
 
-    def __init__(self, tokenizer: Tokenizer, info: ModelInfo, slots: int, context: int, chunk: int) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, info: ModelInfo, slots: int, context: int, chunk: int, sequences: int = 0
+    ) -> None:
         self.tokenizer = tokenizer
         self.info = info
         self.slots = slots
+        self.sequences = sequences or slots
         self.context = context
+        self.cells = self.sequences * context
         self.chunk = chunk
-        self._held: list[list[int]] = [[] for _ in range(slots)]
+        self._held: list[list[int]] = [[] for _ in range(self.sequences)]
         self._closed = False
 
     def passes(self, runs: Sequence[Run]) -> list[list[Run]]:
@@ -76,6 +80,9 @@ class CheckedEngine(ABC):
                     raise
                 self._held[target] = self._held[source].copy()
 
+    def cells_held(self, slots: Sequence[int]) -> int:
+        return sum(len(self._held[slot]) for slot in slots)
+
     def close(self) -> None:
         if not self._closed:
             self._closed = True
@@ -105,12 +112,12 @@ class CheckedEngine(ABC):
 
     def _fits(self, runs: Sequence[Run]) -> bool:
         """A pass has room for a token of each slot, and one chunk more."""
-        return sum(len(run.tokens) - 1 for run in runs) <= self.chunk
+        return len(runs) <= self.slots and sum(len(run.tokens) - 1 for run in runs) <= self.chunk
 
     def _check_slot(self, slot: int) -> None:
         if self._closed:
             raise GenerationError("the model is closed")
-        _check("the slot", slot, 0, self.slots - 1)
+        _check("the slot", slot, 0, self.sequences - 1)
 
     def _check_runs(self, runs: Sequence[Run]) -> None:
         last = len(self.tokenizer) - 1

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from trimtab.core.models import ModelInfo, Runtime
 from trimtab.errors import RequestError
+from trimtab.local.engines.memory import bytes_in
 
 if TYPE_CHECKING:
     import numpy as np
@@ -22,12 +23,12 @@ ENGINES = ("auto", "llamacpp", "transformers")
 LOOKUP_DRAFTS = "lookup"
 NO_DRAFTS = "off"
 ROW_GROUP = 4  # Kernels multiply so many tokens at once, so a pass is cheapest at a multiple of it.
-DEFAULT_CONTEXT = 8192  # Or the model's own, if that is less.
+DEFAULT_CONTEXT = 8192  # Or the model's own if that is less, on an engine that does not fit it to the memory.
 
 
 @dataclass(frozen=True)
 class EngineOptions:
-    """`context` is for each slot. `repeatable` asks for logits that do not depend on batching or caching."""
+    """`context` is for each request. `repeatable` asks for logits that do not depend on batching or caching."""
 
     engine: str = "auto"
     slots: int = 4
@@ -37,6 +38,7 @@ class EngineOptions:
     device: str = "auto"  # "auto" takes a GPU if the engine has one; "cpu" never does; "cuda:1" insists on that one.
     dtype: str = "auto"  # The weights' type: "auto", "float32", "float16" or "bfloat16".
     trust_remote_code: bool = False
+    memory: int | str | None = None  # For all of this process's models. By default, what is free.
 
     def __post_init__(self) -> None:
         for name, least, most in (("slots", 1, 256), ("context", 8, 2**24), ("threads", 1, 512)):
@@ -52,6 +54,8 @@ class EngineOptions:
         for name in ("repeatable", "trust_remote_code"):  # The string "false" must not turn one on.
             if type(getattr(self, name)) is not bool:
                 raise RequestError(f"{name}={getattr(self, name)!r}: must be True or False", param=name)
+        if self.memory is not None:
+            bytes_in(self.memory)
 
     def context_for(self, trained: int | None) -> int:
         if trained is None:
@@ -81,7 +85,7 @@ class Run(NamedTuple):
 
 
 class Engine(Protocol):
-    """A KV cache for each of `slots` sequences, used from one thread at a time.
+    """A KV cache for each of `sequences` slots, in a pool of `cells`. It is used from one thread at a time.
 
     Logits are float32 with one column for each of the tokenizer's tokens, and valid until the next call.
     After a call that fails, the caller truncates the slots that it named. Only a `GenerationError` is fit for a reply.
@@ -90,8 +94,10 @@ class Engine(Protocol):
     name: str
     tokenizer: Tokenizer
     info: ModelInfo
-    slots: int
-    context: int
+    slots: int  # The most runs in one pass.
+    sequences: int
+    context: int  # The most tokens in one slot,
+    cells: int  # and in all of them. It is no less.
     chunk: int  # The most tokens in one run.
     runtime: Runtime
 
@@ -106,6 +112,9 @@ class Engine(Protocol):
 
     def copy(self, source: int, target: int) -> None:
         """Make one slot hold what another does."""
+
+    def cells_held(self, slots: Sequence[int]) -> int:
+        """By these slots together. A cell that several share counts once."""
 
     def close(self) -> None: ...
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import ctypes
-import math
 import weakref
 from collections.abc import Sequence
+from contextlib import closing
 from functools import lru_cache
 from typing import Any
 
@@ -15,10 +15,10 @@ from numpy.typing import NDArray
 from trimtab.errors import GenerationError, ModelError
 from trimtab.local.engines.cache_checkpoints import Checkpoint
 from trimtab.local.engines.llamacpp.library import forget_errors, last_error, llama
+from trimtab.local.engines.llamacpp.sizing import CELL_PADDING, CacheCosts, padded
 from trimtab.local.engines.llamacpp.weights import Weights
 from trimtab.local.engines.protocol import Run
 
-_CELL_PADDING = 256  # llama.cpp sizes and reads its caches in multiples of this.
 _NO_ROOM = 1
 _PARTIAL = llama.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
 
@@ -67,17 +67,18 @@ class BaseContext:
 
 
 class Context(BaseContext):
-    def __init__(self, weights: Weights, sequences: int, length: int, batch: int, threads: int) -> None:
+    def __init__(self, weights: Weights, sequences: int, cells: int, batch: int, threads: int) -> None:
         params = llama.llama_context_default_params()
-        params.n_ctx = math.ceil(length / _CELL_PADDING) * _CELL_PADDING * sequences
+        params.n_ctx = padded(cells)
         params.n_seq_max = sequences
         params.n_batch = batch
         params.swa_full = False  # A sliding-window layer keeps little more than its window, as in llama-server.
-        size = f"{sequences} slots of {length} tokens"
-        super().__init__(weights, params, threads, size, "Try fewer slots or a smaller context.")
+        super().__init__(
+            weights, params, threads, f"a cache of {cells} tokens", "Try fewer slots or a smaller context."
+        )
         self._memory = llama.llama_get_memory(self.handle)
         self._vocab_size = weights.vocab_size
-        self._window = llama.llama_model_n_swa(weights.handle)
+        self._window = weights.window
         self.sequences = sequences
         self.rewinds = not (
             llama.llama_model_is_recurrent(weights.handle) or llama.llama_model_is_hybrid(weights.handle)
@@ -123,6 +124,17 @@ class Context(BaseContext):
         # Cells that had slid from the window may have been used again.
         first = llama.llama_memory_seq_pos_min(self._memory, sequence)
         return bool(0 <= first <= max(0, length + 1 - self._window))
+
+
+def cache_costs(weights: Weights) -> CacheCosts:
+    """From two small contexts. Each is longer than any window, whose own cache is then the same in both."""
+    shorter = padded(weights.window + 1)
+    sizes = []
+    for cells in (shorter, shorter + CELL_PADDING):
+        with closing(Context(weights, 1, cells, batch=1, threads=1)) as context:
+            sizes.append(llama.llama_cache_bytes(context.handle))
+    cell = (sizes[1] - sizes[0]) // CELL_PADDING
+    return CacheCosts(cell, state=sizes[0] - shorter * cell)
 
 
 def _free(handle: object, batch: object, weights: Weights) -> None:

@@ -1,4 +1,4 @@
-"""The llama.cpp engine, with one KV cache for all slots and flash attention: llama.cpp's own defaults."""
+"""The llama.cpp engine, with one pool of KV cache for all slots and flash attention: llama.cpp's own defaults."""
 
 from __future__ import annotations
 
@@ -16,11 +16,12 @@ from trimtab.core.models import Runtime
 from trimtab.local.engines import probes
 from trimtab.local.engines.cache_checkpoints import Checkpoint, Checkpoints
 from trimtab.local.engines.checked import CheckedEngine
-from trimtab.local.engines.llamacpp import library
-from trimtab.local.engines.llamacpp.context import Context
+from trimtab.local.engines.llamacpp import library, sizing
+from trimtab.local.engines.llamacpp.context import Context, cache_costs
 from trimtab.local.engines.llamacpp.sources import gguf_for
 from trimtab.local.engines.llamacpp.weights import Weights
 from trimtab.local.engines.protocol import EngineOptions, Run
+from trimtab.local.engines.shared_cells import SharedCells
 
 # Small enough that a newcomer does not wait long for a pass.
 _CPU_CHUNK = 128
@@ -50,7 +51,7 @@ def open_llamacpp(model: str, options: EngineOptions, meanwhile: Callable[[], ob
 
 
 class LlamaCppEngine(CheckedEngine):
-    """`meanwhile` is called while the cache is cleared."""
+    """`meanwhile` is called while the context is made."""
 
     name = "llamacpp"
 
@@ -58,20 +59,33 @@ class LlamaCppEngine(CheckedEngine):
         self, files: Sequence[Path], options: EngineOptions, meanwhile: Callable[[], object], *, repack: bool
     ) -> None:
         with ExitStack() as stack:
+            weights_size = sum(path.stat().st_size for path in files)
+            room = sizing.room_beside(weights_size, options)
             weights = stack.enter_context(closing(Weights(files, options.device, repack=repack)))
             weights.check_causal()
-            context = options.context_for(weights.trained_context)
             chunk = _GPU_CHUNK if weights.on_gpu else _CPU_CHUNK
 
+            batch = chunk + options.slots
+            size = sizing.whole_contexts(options.slots, options.context_for(weights.trained_context))
+            if room is not None and not weights.on_gpu:
+                costs = cache_costs(weights)
+                size = sizing.pool_size(options, weights.trained_context, costs, room)
+                sizing.promise(weights, weights_size + size.bytes_at(costs, options.slots))
+                stack.callback(sizing.promise, weights, 0)
+            # Slots never share a window's cells, and llama.cpp gives windows no more cells than the pool has.
+            cells = max(size.cells, size.sequences * min(weights.window, size.context) + bool(weights.window) * batch)
+
             def open_context() -> Context:
-                sizes = options.slots, context, chunk + options.slots, options.thread_count()
+                sizes = size.sequences, cells, batch, options.thread_count()
                 return stack.enter_context(closing(Context(weights, *sizes)))
 
             with ThreadPoolExecutor(1) as pool:
-                opening = pool.submit(open_context)  # Mostly the clearing of its caches, which needs no GIL.
-                super().__init__(weights.tokenizer, weights.info, options.slots, context, chunk)
+                opening = pool.submit(open_context)  # It needs no GIL.
+                super().__init__(weights.tokenizer, weights.info, options.slots, size.context, chunk, size.sequences)
                 meanwhile()
             self._native = opening.result()
+            self.cells = size.cells
+            self._shared_cells = SharedCells(size.sequences)
             self._checkpoints = Checkpoints(options.slots)
             self.has_edited_kernels = not weights.on_gpu
             device = options.device.replace("auto", "gpu") if weights.on_gpu else "cpu"
@@ -95,6 +109,9 @@ class LlamaCppEngine(CheckedEngine):
 
     def checkpoint_within(self, slot: int, length: int) -> int:
         return self._checkpoints.longest_within(slot, length)
+
+    def cells_held(self, slots: Sequence[int]) -> int:
+        return super().cells_held(slots) - self._shared_cells.counted_twice(slots)
 
     def _probe(self) -> Runtime:
         if self.has_edited_kernels and probes.ignores_grouping(self._native, len(self.tokenizer)):
@@ -120,11 +137,13 @@ class LlamaCppEngine(CheckedEngine):
         self._checkpoints.drop_after(slot, length)
         kept = self._native.truncate(slot, length, self._checkpoints.latest(slot))
         self._checkpoints.drop_after(slot, kept)
+        self._shared_cells.truncate(slot, kept)
         return kept
 
     def _copy(self, source: int, target: int) -> None:
         self._native.copy(source, target)
         self._checkpoints.copy(source, target)
+        self._shared_cells.copy(source, target, len(self._held[source]))
 
     def _free(self) -> None:
         self._resources.close()

@@ -95,6 +95,11 @@ class Weights:
         return int(llama.llama_model_n_ctx_train(self.handle)) or None
 
     @property
+    def window(self) -> int:
+        """Of its sliding-window layers, or 0."""
+        return int(llama.llama_model_n_swa(self.handle))
+
+    @property
     def vocab_size(self) -> int:
         return int(llama.llama_vocab_n_tokens(self._vocab))
 

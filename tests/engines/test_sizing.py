@@ -1,0 +1,100 @@
+"""Fitting the context and the pool to the memory."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from tests.engines import tiny
+from tests.engines.calls import prefill
+from trimtab import ModelError, RequestError
+from trimtab.local.engines import memory
+from trimtab.local.engines.llamacpp.context import cache_costs
+from trimtab.local.engines.llamacpp.sizing import CacheCosts, PoolSize, pool_size, room_beside
+from trimtab.local.engines.llamacpp.weights import Weights
+from trimtab.local.engines.protocol import EngineOptions
+
+GIB = 2**30
+LLAMA_8B = CacheCosts(cell=2**17, state=0)
+
+
+@pytest.mark.parametrize(
+    ("options", "costs", "room", "expected"),
+    [
+        ({}, LLAMA_8B, 200 * GIB, PoolSize(131_072, 32, 4 * 131_072)),
+        ({}, LLAMA_8B, 24 * GIB, PoolSize(131_072, 32, 131_072)),
+        ({}, LLAMA_8B, 8 * GIB, PoolSize(49_152, 32, 49_152)),
+        ({}, LLAMA_8B, -GIB, PoolSize(8192, 4, 8192)),
+        ({"memory": "5G"}, LLAMA_8B, GIB // 4, PoolSize(1536, 32, 1536)),
+        ({"context": 4096}, LLAMA_8B, 8 * GIB, PoolSize(4096, 32, 16_384)),
+        ({"context": 32_768, "slots": 64}, LLAMA_8B, GIB, PoolSize(32_768, 64, 32_768)),
+        ({"context": 4096}, CacheCosts(cell=2**14, state=GIB // 4), 16 * GIB, PoolSize(4096, 6, 16_384)),
+    ],
+)
+def test_the_context_is_the_models_own_as_far_as_memory_allows(options, costs, room, expected):
+    assert pool_size(EngineOptions(**options), 131_072, costs, room) == expected
+
+
+@pytest.mark.parametrize(
+    ("architecture", "cell", "has_state"), [("llama", 2048, False), ("gemma2", 256, True), ("mamba", 0, True)]
+)
+def test_the_costs_are_llamacpps_own(tmp_path, architecture, cell, has_state):
+    costs = cache_costs(Weights([tiny.write_gguf(tmp_path, architecture)]))
+    assert (costs.cell, costs.state > 0) == (cell, has_state)
+
+
+def test_a_pool_takes_memory_only_as_it_fills(tmp_path, import_cache, opened):
+    def resident():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+    folder = tiny.write_llama(tmp_path, max_position_embeddings=65_536, num_key_value_heads=4, **tiny.WIDE)
+    opened(folder)
+    before = resident()
+    engine = opened(folder, context=None, memory="64G")
+    prefill(engine, 0, 0, tiny.tokens(100))
+    assert (engine.context, engine.cells) == (65_536, 4 * 65_536)
+    assert resident() - before < 2048 * engine.cells / 8
+
+
+def test_what_a_model_was_promised_is_not_promised_again(checkpoint, opened):
+    options = EngineOptions(memory="1000G")
+    before = room_beside(0, options)
+    engine = opened(checkpoint, context=1024)
+    assert before - room_beside(0, options) == engine.info.size + 256 * engine.cells
+    engine.close()
+    assert room_beside(0, options) == before
+
+
+def test_weights_past_the_given_memory_are_refused(checkpoint, opened):
+    with pytest.raises(ModelError, match="memory='1K' is less"):
+        opened(checkpoint, memory="1K")
+
+
+@pytest.mark.parametrize(("size", "expected"), [("12G", 12 * GIB), ("1.5 GiB", 3 * GIB // 2), ("2mb", 2**21), (9, 9)])
+def test_a_size(size, expected):
+    assert memory.bytes_in(size) == expected
+
+
+@pytest.mark.parametrize("size", ["lots", "-1G", "1,5G", True, 1.5, ""])
+def test_what_is_no_size(size):
+    with pytest.raises(RequestError, match="must be a size"):
+        EngineOptions(memory=size)
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "expected"),
+    [
+        ("0::/", {}, 8 * GIB),
+        ("0::/a/b", {"a/b/memory.max": "max", "a/memory.max": GIB, "a/memory.stat": "anon 24\nfile 999\n"}, GIB - 24),
+        ("0::/outside", {"memory.max": GIB, "memory.stat": "anon 5\nshmem 2\n"}, GIB - 7),
+        ("4:memory:/a\n1:cpu:/", {"memory/a/memory.limit_in_bytes": 99, "memory/a/memory.stat": "total_rss 9\n"}, 90),
+    ],
+)
+def test_a_cgroups_limit_counts(tmp_path, monkeypatch, membership, files, expected):
+    proc = {"proc/meminfo": f"MemTotal: 99999999 kB\nMemAvailable:  {8 * 2**20} kB\n", "proc/self/cgroup": membership}
+    for name, text in (proc | {f"cgroup/{name}": text for name, text in files.items()}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(str(text))
+    monkeypatch.setattr(memory, "_PROC", tmp_path / "proc")
+    monkeypatch.setattr(memory, "_CGROUPS", tmp_path / "cgroup")
+    assert memory.free_memory() == expected
