@@ -95,6 +95,10 @@ class Reply(ABC):
     def end(self) -> Iterable[str]:
         return ()
 
+    def ping(self) -> str:
+        """What its clients pass over, at any point of a stream."""
+        return ": ping\n\n"
+
     def failed(self, error: Json) -> str:
         """`error` is in the route's error shape."""
         return server_event(error)

@@ -101,6 +101,7 @@ class Call:
     recalled: Json = field(default_factory=dict)
     # If the call ends early, this is given the events that were generated and never yielded.
     on_unread: Callable[[list[tuple[int, Event]]], object] = lambda events: None
+    on_accepted: Callable[[], object] = lambda: None  # Called once it can no longer be refused, perhaps again.
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterator, Callable
-from contextlib import aclosing
+from contextlib import aclosing, closing
 from dataclasses import replace
 from functools import partial
 
@@ -16,12 +16,12 @@ from trimtab.server.background import in_background
 from trimtab.server.encoding import encode_in_pieces
 from trimtab.server.exchange import Exchange
 from trimtab.server.log_entry import LogEntry
+from trimtab.server.stream_writer import StreamWriter
 from trimtab.server.transcript import RecordedRequest
 
 Observer = LogEntry | RecordedRequest  # It sees all that the backend makes, whether or not that reaches the client.
 _Observing = Callable[[Batch], Batch]
 _INLINE_TOKENS = 2**11  # Encoding more than this leaves the event loop for a thread.
-_STREAM_HEADERS = {"cache-control": "no-cache", "x-accel-buffering": "no"}
 
 
 async def embed(
@@ -45,8 +45,12 @@ async def generate(
                 observer.see(index, event)
         return batch
 
-    async with aclosing(backend.generate(replace(call, on_unread=observed))) as batches:
-        await (_stream if call.stream else _gather)(exchange, call, batches, observed)
+    call = replace(call, on_unread=observed)
+    if call.stream:
+        await _stream(exchange, backend, call, observed)
+    else:
+        async with aclosing(backend.generate(call)) as batches:
+            await _gather(exchange, call, batches, observed)
 
 
 async def _gather(exchange: Exchange, call: Call, batches: AsyncIterator[Batch], observed: _Observing) -> None:
@@ -60,28 +64,26 @@ async def _gather(exchange: Exchange, call: Call, batches: AsyncIterator[Batch],
     await send_json(exchange, lambda: call.reply.whole(list(map(Result.of, events))), large=held > _INLINE_TOKENS)
 
 
-async def _stream(exchange: Exchange, call: Call, batches: AsyncIterator[Batch], observed: _Observing) -> None:
+async def _stream(exchange: Exchange, backend: Backend, call: Call, observed: _Observing) -> None:
     unfinished = len(call.requests)  # Prompts that have not started, and choices of those that have.
-    while unfinished:
-        batch = observed(await anext(batches))
-        for _, event in batch:
-            if isinstance(event, Start):
-                unfinished += event.knobs.n - 1
-            elif isinstance(event, Finish):
-                unfinished -= 1
-        large = sum(weight(event) for _, event in batch) > _INLINE_TOKENS
-        data = await in_background(partial(_chunks, call.reply, batch)) if large else _chunks(call.reply, batch)
-        if exchange.streaming is None:
-            exchange.streaming = call.reply
-            await exchange.responder.begin(200, {"content-type": call.reply.stream_type, **_STREAM_HEADERS})
-        if not unfinished:  # The last events share a write with the stream's end.
-            await exchange.responder.write(data + encoded("".join(call.reply.end())), last=True)
-        elif data:
-            await exchange.responder.write(data, last=False)
+    with closing(StreamWriter(exchange, call.reply)) as writer:
+        async with aclosing(backend.generate(replace(call, on_accepted=writer.accept))) as batches:
+            while unfinished:
+                batch = observed(await anext(batches))
+                for _, event in batch:
+                    if isinstance(event, Start):
+                        unfinished += event.knobs.n - 1
+                    elif isinstance(event, Finish):
+                        unfinished -= 1
+                large = sum(weight(event) for _, event in batch) > _INLINE_TOKENS
+                last = not unfinished
+                await writer.write(partial(_chunks, call.reply, batch, last=last), large=large, last=last)
 
 
-def _chunks(reply: Reply, batch: Batch) -> bytes:
-    return b"".join(encoded(chunk) for index, event in batch for chunk in reply.chunks(index, event))
+def _chunks(reply: Reply, batch: Batch, *, last: bool) -> bytes:
+    """The last events share a write with the stream's end."""
+    data = b"".join(encoded(chunk) for index, event in batch for chunk in reply.chunks(index, event))
+    return data + encoded("".join(reply.end())) if last else data
 
 
 async def send_json(exchange: Exchange, make: Callable[[], object], *, large: bool) -> None:

@@ -80,6 +80,7 @@ class LocalBackend:
             inbox.jobs = [Job(plan, partial(inbox.put, index)) for index, plan in enumerate(plans)]
         try:
             self._model.worker.submit(inbox.jobs)
+            call.on_accepted()
             while batch := await inbox.take():
                 yield batch
         finally:

@@ -132,6 +132,9 @@ class MessageReply(Reply):
         message: AnthropicMessage = {**self._head, **unfinished, "usage": _usage(start, 0), **notes(start)}
         yield _event({"type": "message_start", "message": message})
 
+    def ping(self) -> str:
+        return server_event({"type": "ping"}, "ping")
+
     def more(self, progress: Progress, delta: Delta) -> Iterator[str]:
         if delta.reasoning:
             yield from self._open("thinking", {"type": "thinking", "thinking": "", "signature": ""})

@@ -102,6 +102,9 @@ class OllamaReply(Reply):
     def closing(self, number: int, start: Start, choice: Choice) -> Iterator[str]:
         yield compact(self._last(start, choice, Delta(0))) + "\n"
 
+    def ping(self) -> str:
+        return compact(self._line(Delta(0))) + "\n"
+
     def failed(self, error: Json) -> str:
         return compact(error) + "\n"
 

@@ -146,7 +146,7 @@ class Gateway:
         with self._watching():
             remote, plans = await self._plans_for(call)
             jobs = [(index, choice) for index, plan in enumerate(plans) for choice in range(plan.knobs.n)]
-            streams = (self._choice(index, plans[index], remote, choice) for index, choice in jobs)
+            streams = (self._choice(call, index, plans[index], remote, choice) for index, choice in jobs)
             lanes = min(len(jobs), self._most_running)
             with self._admitting(lanes):
                 for plan in plans:
@@ -184,14 +184,15 @@ class Gateway:
         return remote, [self._planner.plan(request, remote) for request in call.requests]
 
     async def _choice(
-        self, index: int, plan: UpstreamPlan, remote: UpstreamModel, choice: int
+        self, call: Call, index: int, plan: UpstreamPlan, remote: UpstreamModel, choice: int
     ) -> AsyncGenerator[tuple[int, list[Event]], None]:
         attempts = Attempts(self._planner, plan, remote, choice)
         outgoing: Translation | None = await attempts.first()
         begun = False
         while outgoing:
             try:
-                async with aclosing(self._stream(outgoing, plan, Relay(plan, choice, attempts.knobs))) as stream:
+                relay = Relay(plan, choice, attempts.knobs)
+                async with aclosing(self._stream(call, outgoing, plan, relay)) as stream:
                     async for events in stream:
                         if not begun:
                             begun = True
@@ -209,10 +210,11 @@ class Gateway:
                     self._running -= 1
 
     async def _stream(
-        self, outgoing: Translation, plan: UpstreamPlan, relay: Relay
+        self, call: Call, outgoing: Translation, plan: UpstreamPlan, relay: Relay
     ) -> AsyncGenerator[list[Event], None]:
         try:
             async with self._transport.stream(str(outgoing.route), outgoing.body) as stream:
+                call.on_accepted()
                 async with aclosing(stream.payloads()) as arrivals:
                     async for payloads in arrivals:
                         self._feed(relay, outgoing, payloads)

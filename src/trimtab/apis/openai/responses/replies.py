@@ -145,6 +145,7 @@ class ResponseReply(Reply):
         }
         self._items: dict[str | int, _Item] = {}  # Calls go by their index, and the others by their kind.
         self._sequence = count()
+        self._is_created = False
         self._holds_calls = False  # From the first that must come whole, so that they keep their order.
         self._unreported: list[Token] = []  # Tokens without text of the message's go out with its next piece.
 
@@ -163,8 +164,12 @@ class ResponseReply(Reply):
         return self._finished(start, choice)
 
     def opening(self, numbers: range, start: Start) -> Iterator[str]:
-        for name in ("created", "in_progress"):
-            yield self._event(name, response=self._response(start, "in_progress", []))
+        yield self._progress_of(self._response(start, "in_progress", []))
+
+    def ping(self) -> str:
+        """An event, since Codex's timer does not count a comment."""
+        output = [item.json("in_progress") for item in self._items.values()]
+        return self._progress_of({**self._head, "status": "in_progress", "output": output})
 
     def more(self, progress: Progress, delta: Delta) -> Iterator[str]:
         if delta.reasoning:
@@ -205,6 +210,11 @@ class ResponseReply(Reply):
         cause = {"code": fault["code"] or "server_error", "message": fault["message"]}
         response = {**self._head, "status": "failed", "output": [], "error": cause, "store": False}
         return first + self._event("failed", response=response)
+
+    def _progress_of(self, response: ResponseObject) -> str:
+        names = ["in_progress"] if self._is_created else ["created", "in_progress"]
+        self._is_created = True
+        return "".join(self._event(name, response=response) for name in names)
 
     def _conclude(self, item: _Item, done: Json) -> Iterator[str]:
         if item.is_custom:  # Its text is known only once its arguments are whole.

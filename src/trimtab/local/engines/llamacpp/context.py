@@ -73,9 +73,8 @@ class Context(BaseContext):
         params.n_seq_max = sequences
         params.n_batch = batch
         params.swa_full = False  # A sliding-window layer keeps little more than its window, as in llama-server.
-        super().__init__(
-            weights, params, threads, f"a cache of {cells} tokens", "Try fewer slots or a smaller context."
-        )
+        size = f"a cache of {cells} tokens"
+        super().__init__(weights, params, threads, size, "Try fewer slots or a smaller context.")
         self._memory = llama.llama_get_memory(self.handle)
         self._vocab_size = weights.vocab_size
         self._window = weights.window

@@ -89,7 +89,8 @@ def _check_tokenizer(path: Path, folder: Path, tokenizer: Any) -> None:
 
     sources = [tokenizer]
     if (own := folder / "tokenizer.json").is_file():
-        sources.append(transformers.PreTrainedTokenizerFast(tokenizer_file=os.fspath(own)))
+        plain: Any = transformers.PreTrainedTokenizerFast
+        sources.append(plain(tokenizer_file=os.fspath(own)))
     if not any(tokenizes_alike(path, partial(source.encode, add_special_tokens=False)) for source in sources):
         _refuse("it does not tokenize as the checkpoint does")
 

@@ -1,0 +1,61 @@
+"""Writing a streamed reply, with pings while it has nothing to say."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+
+from starlette.requests import ClientDisconnect
+
+from trimtab.apis.reply import Reply, encoded
+from trimtab.errors import RequestError
+from trimtab.server.background import in_background_if
+from trimtab.server.exchange import Exchange
+
+PING_SECONDS = 8.0  # Proxies and agents hang up on silence, which a queue or a long prompt can make last minutes.
+_HEADERS = {"cache-control": "no-cache", "x-accel-buffering": "no"}
+
+
+class StreamWriter:
+    """The first write sends the status. So pings wait for `accept`, after which no refusal can come."""
+
+    def __init__(self, exchange: Exchange, reply: Reply) -> None:
+        self._exchange = exchange
+        self._reply = reply
+        self._loop = asyncio.get_running_loop()
+        self._due = self._loop.time() + PING_SECONDS
+        self._turn = asyncio.Lock()
+        self._pinger: asyncio.TimerHandle | asyncio.Task[None] | None = None
+
+    def accept(self) -> None:
+        if self._pinger is None:  # A timer first, since most streams end before they would need a task.
+            self._pinger = self._loop.call_at(self._due, self._start_pinging)
+
+    def close(self) -> None:
+        if self._pinger:
+            self._pinger.cancel()
+
+    async def write(self, make: Callable[[], bytes], *, large: bool = False, last: bool = False) -> None:
+        """`make` runs in the writer's turn too, since a reply may number its events."""
+        exchange = self._exchange
+        async with self._turn:
+            if exchange.responder.ended:  # A ping has found that the reader is gone, or comes after the end.
+                raise ClientDisconnect
+            data = await in_background_if(large, make)
+            if exchange.streaming is None:
+                exchange.streaming = self._reply
+                await exchange.responder.begin(200, {"content-type": self._reply.stream_type, **_HEADERS})
+            if data or last:
+                self._due = self._loop.time() + PING_SECONDS
+                await exchange.responder.write(data, last=last)
+
+    def _start_pinging(self) -> None:
+        self._pinger = asyncio.create_task(self._ping())
+
+    async def _ping(self) -> None:
+        with suppress(RequestError, ClientDisconnect):
+            while True:
+                if self._loop.time() >= self._due:
+                    await self.write(lambda: encoded(self._reply.ping()))
+                await asyncio.sleep(self._due - self._loop.time())
