@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 PROGRAMS = Path(__file__).parent / "programs"
-_NODE_FOLDER = Path(__file__).parents[2] / ".peers" / "ai-sdk"
+_PEERS = Path(__file__).parents[2] / ".peers"
 _NO_TELEMETRY = {
     "DO_NOT_TRACK": "1",
     "OTEL_SDK_DISABLED": "true",
@@ -46,17 +46,22 @@ def python(tmp_path):
     return lambda source, url: _run([sys.executable, "-c", _LOOPBACK_ONLY], source, url, tmp_path)
 
 
+def npm_installed(project, name, *flags):
+    """The folder under .peers/ that has the packages of the project's package-lock.json."""
+    if shutil.which("npm") is None:
+        pytest.fail("these tests install their clients with npm, which is not on PATH", pytrace=False)
+    folder, lock = _PEERS / name, (project / "package-lock.json").read_text()
+    installed = folder / "installed"
+    if not installed.exists() or installed.read_text() != lock:
+        folder.mkdir(parents=True, exist_ok=True)
+        for file in ("package.json", "package-lock.json"):
+            shutil.copy(project / file, folder)
+        subprocess.run(["npm", "ci", "--no-audit", "--no-fund", *flags], cwd=folder, check=True)
+        installed.write_text(lock)
+    return folder
+
+
 @pytest.fixture(scope="session")
 def node():
-    """With the packages of programs/package-lock.json, installed under .peers/."""
-    if shutil.which("npm") is None:
-        pytest.fail("these tests install the AI SDK with npm, which is not on PATH", pytrace=False)
-    lock = (PROGRAMS / "package-lock.json").read_text()
-    installed = _NODE_FOLDER / "installed"
-    if not installed.exists() or installed.read_text() != lock:
-        _NODE_FOLDER.mkdir(parents=True, exist_ok=True)
-        for name in ("package.json", "package-lock.json"):
-            shutil.copy(PROGRAMS / name, _NODE_FOLDER)
-        subprocess.run(["npm", "ci", "--ignore-scripts", "--no-audit", "--no-fund"], cwd=_NODE_FOLDER, check=True)
-        installed.write_text(lock)
-    return lambda source, url: _run(["node", "--input-type=module"], source, url, _NODE_FOLDER)
+    folder = npm_installed(PROGRAMS, "ai-sdk", "--ignore-scripts")
+    return lambda source, url: _run(["node", "--input-type=module"], source, url, folder)
