@@ -26,7 +26,7 @@ _WEATHER_SERVER = [sys.executable, str(_PROJECT / "weather_server.py")]
 
 
 class Agent:
-    """A subclass has its `title` in the docs, its `command`, and the calls that `show` a picture and `run` a command."""
+    """A subclass has its `title` in the docs, its `command`, and the calls that `show` a picture and `run` a line."""
 
     def __init__(self, home, url):
         self.home = home

@@ -1,14 +1,15 @@
-"""Fitting the context and the pool to the memory."""
+"""Fitting the context and the pool to the memory, and the threads to the cores."""
 
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from tests.engines import tiny
 from tests.engines.calls import prefill
 from trimtab import ModelError, RequestError
-from trimtab.local.engines import memory
+from trimtab.local.engines import cgroups, cores, memory
 from trimtab.local.engines.llamacpp.context import cache_costs
 from trimtab.local.engines.llamacpp.sizing import CacheCosts, PoolSize, pool_size, room_beside
 from trimtab.local.engines.llamacpp.weights import Weights
@@ -16,6 +17,20 @@ from trimtab.local.engines.protocol import EngineOptions
 
 GIB = 2**30
 LLAMA_8B = CacheCosts(cell=2**17, state=0)
+
+
+@pytest.fixture
+def machine(tmp_path, monkeypatch):
+    """Writes files into a stand-in for /proc, or for the cgroups' mount."""
+
+    def write(root, files):
+        for name, text in files.items():
+            (tmp_path / root / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / root / name).write_text(str(text))
+
+    monkeypatch.setattr(cgroups, "PROC", tmp_path / "proc")
+    monkeypatch.setattr(cgroups, "_MOUNT", tmp_path / "cgroup")
+    return write
 
 
 @pytest.mark.parametrize(
@@ -90,11 +105,36 @@ def test_what_is_no_size(size):
         ("4:memory:/a\n1:cpu:/", {"memory/a/memory.limit_in_bytes": 99, "memory/a/memory.stat": "total_rss 9\n"}, 90),
     ],
 )
-def test_a_cgroups_limit_counts(tmp_path, monkeypatch, membership, files, expected):
-    proc = {"proc/meminfo": f"MemTotal: 99999999 kB\nMemAvailable:  {8 * 2**20} kB\n", "proc/self/cgroup": membership}
-    for name, text in (proc | {f"cgroup/{name}": text for name, text in files.items()}).items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(str(text))
-    monkeypatch.setattr(memory, "_PROC", tmp_path / "proc")
-    monkeypatch.setattr(memory, "_CGROUPS", tmp_path / "cgroup")
+def test_a_cgroups_limit_counts(machine, membership, files, expected):
+    machine("proc", {"meminfo": f"MemTotal: 99999999 kB\nMemAvailable:  {8 * 2**20} kB\n", "self/cgroup": membership})
+    machine("cgroup", files)
     assert memory.free_memory() == expected
+
+
+@pytest.mark.parametrize(
+    ("membership", "files"),
+    [
+        ("0::/a", {"cpu.max": "max 100000\n", "a/cpu.max": "150000 100000\n"}),
+        ("1:cpu,cpuacct:/", {"cpu,cpuacct/cpu.cfs_quota_us": "50000\n", "cpu,cpuacct/cpu.cfs_period_us": 100_000}),
+    ],
+)
+def test_so_does_its_quota(machine, membership, files):
+    machine("proc", {"self/cgroup": membership})
+    machine("cgroup", files)
+    assert cores.usable_cores() == 1
+
+
+def test_threads_follow_the_cores_that_others_leave(machine, monkeypatch):
+    def after(seconds, ours, in_all):
+        """The processor time so far, on four of five processors."""
+        rows = [f"cpu{cpu} {25 * in_all} 0 0 777 5 0 0 9 0 0" for cpu in range(5)]
+        machine("proc", {"stat": "\n".join(["cpu 1 2 3 4 5 6 7 8 9 10", *rows, "intr 5"])})
+        monkeypatch.setattr(cores, "time", SimpleNamespace(monotonic=lambda: seconds, process_time=lambda: ours))
+
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(4))
+    monkeypatch.setattr(cores, "usable_cores", lambda: 4)
+    after(0, 0, 0)
+    free = cores.FreeCores()
+    for sample, expected in [((1, 4, 4), 4), ((2, 7, 8), 3), ((2.1, 7, 9), 3), ((3, 7, 12), 1), ((4, 8, 13), 4)]:
+        after(*sample)
+        assert free.count() == expected

@@ -25,6 +25,7 @@ class EmbeddingBackend:
         self._embedder = embedder
         self._engine_thread = engine_thread
         self._limits = limits
+        self._one_turn = asyncio.Lock()  # Or another model would wait for a turn of each request.
         self._requests = 0
         self._engine_seconds = 0.0
         self.served = ServedModel(
@@ -70,8 +71,10 @@ class EmbeddingBackend:
                 finally:
                     self._engine_seconds += time.monotonic() - began
 
-            while await asyncio.wrap_future(self._engine_thread.submit(take_turn)):
-                pass
+            has_more = True
+            while has_more:
+                async with self._one_turn:
+                    has_more = await asyncio.wrap_future(self._engine_thread.submit(take_turn))
         finally:
             self._requests -= 1
         return Embeddings(np.concatenate(rows), sum(map(len, tokenized.texts)))

@@ -8,14 +8,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from trimtab.errors import bad_field
+from trimtab.local.engines import cgroups
 
-_PROC = Path("/proc")
-_CGROUPS = Path("/sys/fs/cgroup")
-# By a hierarchy's controller, which is empty in version 2: its limit, and the part of its use that cannot be dropped.
-_MEMORY_FILES = {
-    "": ("memory.max", ("anon", "shmem")),
-    "memory": ("memory.limit_in_bytes", ("total_rss", "total_shmem")),
-}
+# In each version of cgroups: the limit, and the parts of what is in use that cannot be dropped.
+_LIMITS = {"memory.max": ("anon", "shmem"), "memory.limit_in_bytes": ("total_rss", "total_shmem")}
 _SIZE = re.compile(r"([0-9]{1,15}(?:\.[0-9]+)?) ?(?:([KMGT])I?)?B?", re.IGNORECASE)
 
 
@@ -31,24 +27,18 @@ def bytes_in(size: object) -> int:
 def free_memory() -> int | None:
     """The least of what the machine and each of this process's cgroups have free. None on other systems than Linux."""
     try:
-        on_the_machine = 1024 * _numbers_in(_PROC / "meminfo")["MemAvailable"]
+        on_the_machine = 1024 * _numbers_in(cgroups.PROC / "meminfo")["MemAvailable"]
     except (OSError, KeyError):
         return None
     return min([on_the_machine, *_free_in_cgroups()])
 
 
 def _free_in_cgroups() -> Iterator[int]:
-    with suppress(OSError):
-        for line in (_PROC / "self" / "cgroup").read_text().splitlines():
-            _, controller, place = line.split(":", 2)
-            if controller not in _MEMORY_FILES:
-                continue
-            limit, uses = _MEMORY_FILES[controller]
-            own = Path(place.lstrip("/"))
-            for folder in (_CGROUPS / controller / each for each in (own, *own.parents)):
-                with suppress(OSError, ValueError):  # It is outside this container, or its limit is "max".
-                    used = _numbers_in(folder / "memory.stat")
-                    yield int((folder / limit).read_text()) - sum(used.get(name, 0) for name in uses)
+    for folder in cgroups.folders("memory"):
+        for limit, uses in _LIMITS.items():
+            with suppress(OSError, ValueError):  # The other version's, or "max".
+                used = _numbers_in(folder / "memory.stat")
+                yield int((folder / limit).read_text()) - sum(used.get(name, 0) for name in uses)
 
 
 def _numbers_in(path: Path) -> dict[str, int]:

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from trimtab.core.models import ModelInfo, Runtime
 from trimtab.errors import RequestError
+from trimtab.local.engines.cores import usable_cores
 from trimtab.local.engines.memory import bytes_in
 
 if TYPE_CHECKING:
@@ -65,14 +64,7 @@ class EngineOptions:
         return self.context or min(trained, DEFAULT_CONTEXT)
 
     def thread_count(self) -> int:
-        """By default one for each physical core that this process may use; siblings only slow a matmul."""
-        if self.threads:
-            return self.threads
-        try:
-            topology = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-            return len({Path(topology.format(cpu)).read_text() for cpu in os.sched_getaffinity(0)})
-        except (AttributeError, OSError):
-            return max(1, (os.cpu_count() or 2) // 2)
+        return self.threads or usable_cores()
 
 
 class Run(NamedTuple):

@@ -48,7 +48,7 @@ class LlamaCppEmbedding:
         self.dimensions = self._width * (len(self._own_pooling.modes) if self._own_pooling else 1)
         # The texts beside it in a pass move a vector's last bits.
         self.batch_size = 1 if options.repeatable and not weights.on_gpu else _BATCH_SIZE
-        self._native = self._new_context(options.thread_count())
+        self._native = self._new_context(options.threads)
 
     def tokenize(self, text: str) -> list[int]:
         if self._tokenizer:
@@ -77,7 +77,7 @@ class LlamaCppEmbedding:
         self.recipe = recipe.prepare(self._tokenizer)
         return cached_import(folder, GGUF_TYPES.get(dtype, "F16"), title, bert.write_gguf, module_files(folder))
 
-    def _new_context(self, threads: int) -> BaseContext:
+    def _new_context(self, threads: int | None) -> BaseContext:
         params = llama.llama_context_default_params()
         params.embeddings = True
         # Every token attends to every other of its text, so a text cannot be split between passes.

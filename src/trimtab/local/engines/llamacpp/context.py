@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from trimtab.errors import GenerationError, ModelError
 from trimtab.local.engines.cache_checkpoints import Checkpoint
+from trimtab.local.engines.cores import FreeCores
 from trimtab.local.engines.llamacpp.library import forget_errors, last_error, llama
 from trimtab.local.engines.llamacpp.sizing import CELL_PADDING, CacheCosts, padded
 from trimtab.local.engines.llamacpp.weights import Weights
@@ -24,11 +25,15 @@ _PARTIAL = llama.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
 
 
 class BaseContext:
-    """What generating and embedding share. `size` and `advice` are for the error if there is no room for `params`."""
+    """What generating and embedding share. `size` and `advice` are for the error if there is no room for `params`.
 
-    def __init__(self, weights: Weights, params: Any, threads: int, size: str, advice: str) -> None:
+    Without `threads`, their number follows the cores that are free, which changes no bit.
+    """
+
+    def __init__(self, weights: Weights, params: Any, threads: int | None, size: str, advice: str) -> None:
         params.n_ubatch = params.n_batch  # One micro-batch for each call: it never splits off a lone token.
-        params.n_threads = params.n_threads_batch = threads
+        self._free_cores = None if threads else FreeCores()
+        params.n_threads = params.n_threads_batch = self._threads = threads or 1
         params.kv_unified = True
         params.offload_kqv = params.op_offload = weights.on_gpu
         forget_errors()
@@ -55,6 +60,9 @@ class BaseContext:
                 llama.llama_batch_ext_set_pos(batch, index, position)
                 if offset >= first_wanted:
                     llama.llama_batch_ext_set_output_logits(batch, index, True)
+        if self._free_cores and (threads := self._free_cores.count()) != self._threads:
+            llama.llama_set_n_threads(self.handle, threads, threads)
+            self._threads = threads
         forget_errors()
         with self._weights.unchanged():
             status = llama.llama_process(self.handle, llama.LLAMA_PROCESS_TYPE_DECODE, batch)
@@ -67,7 +75,7 @@ class BaseContext:
 
 
 class Context(BaseContext):
-    def __init__(self, weights: Weights, sequences: int, cells: int, batch: int, threads: int) -> None:
+    def __init__(self, weights: Weights, sequences: int, cells: int, batch: int, threads: int | None) -> None:
         params = llama.llama_context_default_params()
         params.n_ctx = padded(cells)
         params.n_seq_max = sequences

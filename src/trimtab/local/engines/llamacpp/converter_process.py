@@ -28,7 +28,7 @@ from trimtab.local.engines.hub import DISK_FAULTS
 from trimtab.local.engines.llamacpp.context import Context
 from trimtab.local.engines.llamacpp.converter import CANNOT_WRITE, REFUSED
 from trimtab.local.engines.llamacpp.weights import GENERATION_CONFIG_KEY, Weights
-from trimtab.local.engines.protocol import EngineOptions, Run
+from trimtab.local.engines.protocol import Run
 
 _PROSE = (
     "The harbour was quiet at dawn. The boats had come in before the storm, and the fishermen sat on the wall, "
@@ -105,7 +105,7 @@ def _check_logits(weights: Weights, folder: Path, tokens: list[int]) -> None:
         expected = network(torch.tensor([tokens]), use_cache=False).logits[0].float()
     except Exception:  # Each family and kind of quantisation has its own.
         return
-    with closing(Context(weights, 1, len(tokens), len(tokens), EngineOptions().thread_count())) as context:
+    with closing(Context(weights, 1, len(tokens), len(tokens), threads=None)) as context:
         logits = torch.tensor(context.evaluate([Run(0, 0, tokens, outputs=len(tokens))])[0])
     width = min(expected.shape[1], logits.shape[1])
     theirs, ours = (rows[:, :width].log_softmax(-1) for rows in (expected, logits))

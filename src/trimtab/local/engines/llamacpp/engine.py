@@ -76,7 +76,7 @@ class LlamaCppEngine(CheckedEngine):
             cells = max(size.cells, size.sequences * min(weights.window, size.context) + bool(weights.window) * batch)
 
             def open_context() -> Context:
-                sizes = size.sequences, cells, batch, options.thread_count()
+                sizes = size.sequences, cells, batch, options.threads
                 return stack.enter_context(closing(Context(weights, *sizes)))
 
             with ThreadPoolExecutor(1) as pool:
