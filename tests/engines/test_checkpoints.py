@@ -75,7 +75,7 @@ def test_a_seed_gives_the_same_text_amid_prompts_that_share_their_starts(model):
 def test_a_sliding_window_is_given_little_more_memory_than_its_size(tmp_path, opened, caplog):
     caplog.set_level(logging.DEBUG, "trimtab")
     opened(tiny.write_gguf(tmp_path, "gemma2"), context=1024, slots=4, repeatable=False)
-    assert re.findall(r"KV cache, size = (\d+) cells", caplog.text) == ["4096", "256"]
+    assert re.findall(r"KV cache, size = (\d+) cells", caplog.text)[-2:] == ["4096", "512"]  # 32 windows and a pass.
 
 
 @pytest.mark.parametrize(("size", "kept"), [(1, 8), (100, 4), (1000, 2)])

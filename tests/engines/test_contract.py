@@ -32,7 +32,7 @@ def engine(request, checkpoint, opened, tmp_path):
         return opened(checkpoint, engine=name)
     if name == "transformers":
         tiny.write_network(tmp_path / kind, kind, **tiny.SIZES | NETWORKS[kind])
-        return opened(tmp_path / kind)
+        return opened(tmp_path / kind, engine=name)
     return opened(tiny.write_gguf(tmp_path / kind, kind))
 
 
@@ -130,7 +130,7 @@ def test_a_copy_that_is_cut_back_past_a_window_is_right(engine):
         lambda engine: decode(engine, []),
         lambda engine: prefill(engine, 0, 3, []),
         lambda engine: prefill(engine, 0, 3, [1] * 62),
-        lambda engine: prefill(engine, 4, 0, [1, 2]),
+        lambda engine: prefill(engine, engine.sequences, 0, [1, 2]),
         lambda engine: engine.evaluate([Run(0, 3, [1, 2], 3)]),
         lambda engine: engine.evaluate([Run(slot, 0, [1] * 60) for slot in (1, 2, 3)]),
         lambda engine: engine.truncate(-1, 0),

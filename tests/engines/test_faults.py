@@ -161,7 +161,7 @@ def test_an_interruption_while_the_caches_are_made_frees_them_before_the_weights
         monkeypatch.setattr(llama, name, lambda handle, name=name, free=free: freed.append(name) or free(handle))
     with pytest.raises(KeyboardInterrupt):
         open_engine(str(checkpoint), EngineOptions(threads=1), meanwhile=lambda: signal.raise_signal(signal.SIGINT))
-    assert freed == ["llama_free", "llama_model_free"]
+    assert freed == [*["llama_free"] * 3, "llama_model_free"]  # Two contexts only measure the cache.
 
 
 def test_a_model_closed_while_text_is_tokenized_is_freed_afterwards(checkpoint, opened, monkeypatch):

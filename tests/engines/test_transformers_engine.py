@@ -35,7 +35,7 @@ class OwnModel(LlamaForCausalLM):
 )
 def test_a_batch_of_unlike_lengths_agrees_with_the_plain_model(tmp_path, opened, kind, settings, abilities):
     network = tiny.write_network(tmp_path, kind, **tiny.SIZES | settings)
-    engine, texts = opened(tmp_path), [tiny.tokens(length, length) for length in (20, 3, 9)]
+    engine, texts = opened(tmp_path, engine="transformers"), [tiny.tokens(length, length) for length in (20, 3, 9)]
     assert (engine.name, engine.abilities) == ("transformers", abilities)
     for slot, text in enumerate(texts):
         prefill(engine, slot, 0, text[:-1])

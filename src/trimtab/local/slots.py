@@ -178,7 +178,7 @@ class Slots:
         With slots to spare, only a conversation's own next turn should: others may share a long preamble with it.
         """
         if len(self._slots) > self._engine.slots and plan.infill_prefix is None:
-            return shared >= max(slot.prompt_length - _REPLY_OPENING, 1)
+            return shared >= slot.prompt_length - _REPLY_OPENING and 2 * shared > slot.prompt_length
         return 2 * shared > slot.length
 
     def _whole_chunks(self, length: int) -> int:

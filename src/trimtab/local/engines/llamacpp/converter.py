@@ -8,11 +8,13 @@ import os
 import signal
 import subprocess
 import sys
+from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 
 import trimtab_engine
 
+from trimtab.core.fingerprint import digest
 from trimtab.errors import ModelError
 from trimtab.local.engines.checkpoint import read_json
 from trimtab.local.engines.llamacpp.architecture import unsupported
@@ -36,7 +38,8 @@ def check_convertible(folder: Path) -> None:
 
 def convert(folder: Path, target: Path, kind: str, title: str, *, trusted: bool) -> None:
     check_convertible(folder)
-    refusal = target.with_suffix(f".{trimtab_engine.NAME}.refused")
+    setup = digest([trimtab_engine.NAME, version("transformers"), trusted])
+    refusal = target.with_suffix(f".{setup}.refused")
     if refusal.is_file():
         raise unsupported(refusal.read_text("utf-8"))
     _log.info("Converting %s for llama.cpp, once.", title)

@@ -136,8 +136,8 @@ def main(job: dict[str, Any]) -> None:
     try:
         with torch.inference_mode():
             convert(Path(job["folder"]), Path(job["target"]), job["kind"], job["title"], job["trusted"])
-    except NotImplementedError as error:
-        _refuse(f"its converter says: {_first_sentence(error)}")
+    except (NotImplementedError, ValueError, KeyError, AssertionError) as error:
+        _refuse(f"its converter says {type(error).__name__}: {_first_sentence(error)}")
     except Exception as error:
         # NumPy tells of a full disk with no number.
         if isinstance(error, OSError) and (error.errno in DISK_FAULTS or "requested and" in str(error)):
