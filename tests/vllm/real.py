@@ -31,7 +31,7 @@ def install():
     required = [text for text in vllm.requires if "extra ==" not in text]
     kept = [text for text in required if not Requirement(text).name.lower().startswith(_LEFT_OUT)]
     pins = [line for line in (ROOT / "constraints.txt").read_text().split() if line.startswith(("torch=", "triton="))]
-    subprocess.run([*pip, *kept, *pins, "--editable", ROOT], check=True)
+    subprocess.run([*pip, *kept, *pins, "--editable", ROOT], env=os.environ | {"TRIMTAB_NO_ENGINE": "1"}, check=True)
 
 
 def vllm_server(checkpoint, home, *flags, plugin=True, **variables):
