@@ -92,10 +92,11 @@ def pinned_archive(folder: Path) -> Path:
 
 
 def unpack(archive: Path, target: Path) -> Path:
-    """Without the archive's own `.git` entries. `target` appears whole or not at all."""
+    """Only its plain files, and none of git's. `target` appears whole or not at all."""
     with tempfile.TemporaryDirectory(dir=target.parent) as scratch, tarfile.open(archive) as tar:
-        members = (member for member in tar if ".git" not in member.name.split("/"))
-        tar.extractall(scratch, members, filter="data")
+        members = (member for member in tar if member.isfile() and not {"", "..", ".git"} & {*member.name.split("/")})
+        tar.extraction_filter = getattr(tarfile, "data_filter", None)  # Debian 12's Python 3.11.2 has none.
+        tar.extractall(scratch, members)
         [top] = Path(scratch).iterdir()
         return top.rename(target)
 

@@ -83,11 +83,11 @@ def test_kernels_can_be_chosen_by_name(from_wheel):
 
 
 @pytest.mark.skipif(not shutil.which("qemu-x86_64"), reason="needs qemu-user")
-@pytest.mark.parametrize(("processor", "kernels"), [("Nehalem", "baseline"), ("Haswell", "avx2")])
+@pytest.mark.parametrize(("processor", "kernels"), [("SandyBridge", "baseline"), ("Haswell", "avx2")])
 def test_an_older_processor_gets_kernels_that_it_can_run(from_wheel, tmp_path, processor, kernels):
     code = (
         "import sys; from trimtab.local.engines import EngineOptions, open_engine; "
-        "print(open_engine(sys.argv[1], EngineOptions(context=64, threads=1)).runtime)"
+        "print(repr(open_engine(sys.argv[1], EngineOptions(context=64, threads=1)).runtime))"
     )
     model = f"{tiny.write_llama(tmp_path / 'wide', **tiny.WIDE)}:Q4_K_M"
     qemu = [shutil.which("qemu-x86_64"), "-cpu", processor]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from contextlib import ExitStack
 from dataclasses import replace
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from trimtab.text.infill.template import InfillTemplate
 
 _DRAFT_RULE = f'must be "{LOOKUP_DRAFTS}", "{NO_DRAFTS}", or a model'
+_log = logging.getLogger(__name__)
 
 
 def load(
@@ -57,6 +59,8 @@ def open_model(source: str, options: EngineOptions, draft: str | os.PathLike[str
     with ExitStack() as engines:
         engine = open_engine(source, options, meanwhile=lambda: import_module("trimtab.local.model"))
         engines.callback(engine.close)
+        if options.memory is not None and (engine.name, engine.runtime.device) != ("llamacpp", "cpu"):
+            _log.warning("The limit on memory does not apply to %s, since only llama.cpp on a CPU keeps one.", source)
         drafts: str | Engine | None = None if draft is None else os.fspath(draft)
         if isinstance(drafts, str) and drafts not in (LOOKUP_DRAFTS, NO_DRAFTS):
             drafts = _open_draft_model(drafts, options, engine.context)

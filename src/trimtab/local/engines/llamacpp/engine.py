@@ -64,7 +64,6 @@ class LlamaCppEngine(CheckedEngine):
             weights = stack.enter_context(closing(Weights(files, options.device, repack=repack)))
             weights.check_causal()
             chunk = _GPU_CHUNK if weights.on_gpu else _CPU_CHUNK
-
             batch = chunk + options.slots
             size = sizing.whole_contexts(options.slots, options.context_for(weights.trained_context))
             if room is not None and not weights.on_gpu:

@@ -74,7 +74,7 @@ def _load_back_ends() -> str:
         if _load_back_end(_LIBRARIES / f"libggml-cpu-{variant}.so"):
             break
     else:
-        raise ModelError(f"llama.cpp's {variant} kernels do not load on this processor: {last_error()}")
+        raise ModelError(f"llama.cpp's {variant} kernels do not load on this processor")
     for library in sorted(_LIBRARIES.glob("libggml-*.so")):
         if not library.name.startswith("libggml-cpu-") and not _load_back_end(library):
             _log.warning("Going on without %s: %s", library.name, last_error())
