@@ -1,5 +1,6 @@
 """A stream's speed with the default threads, where it must share the cores."""
 
+import secrets
 import subprocess
 import sys
 import threading
@@ -40,24 +41,30 @@ def over_fixed_threads(threads, beside):
     return median(rates[default] / rates[fixed] for rates in rounds)
 
 
-def share_beside_embeddings():
+def share_beside(model, clients, path, body):
+    """Of the stream's speed, while so many clients keep a second model busy."""
     done = threading.Event()
 
-    def embed(client):
-        while not done.is_set():
-            client.post("/v1/embeddings", json={"model": EMBEDDER, "input": ["A kitten naps. " * 40] * 4})
+    def ask(client):
+        client.post(path, json=body | {"model": "other", "cache_salt": secrets.token_hex()}).raise_for_status()
 
-    with servers.running([*SERVE, EMBEDDER]) as url, httpx.Client(base_url=url, timeout=None) as client:
-        client.post("/v1/embeddings", json={"model": EMBEDDER, "input": "Hi"}).raise_for_status()
+    def keep_asking(client):
+        while not done.is_set():
+            ask(client)
+
+    with servers.running([*SERVE, f"other={model}"]) as url, httpx.Client(base_url=url, timeout=None) as client:
+        ask(client)
         alone = median(rate(url) for _ in range(3))
-        with ThreadPoolExecutor(EMBEDDING_CLIENTS) as pool:
-            for _ in range(EMBEDDING_CLIENTS):
-                pool.submit(embed, client)
+        with ThreadPoolExecutor(clients) as pool:
+            asking = [pool.submit(keep_asking, client) for _ in range(clients)]
             try:
                 time.sleep(1)
-                return median(rate(url) for _ in range(3)) / alone
+                beside = median(rate(url) for _ in range(3))
             finally:
                 done.set()
+    for future in asking:
+        future.result()
+    return beside / alone
 
 
 def main():
@@ -65,5 +72,7 @@ def main():
     report.target("speed on idle cores, over a thread for each", idle, at_least=0.95)
     busy = over_fixed_threads(1, a_busy_process())
     report.target("speed beside a busy process, over one thread's", busy, at_least=0.9)
-    share = share_beside_embeddings()
+    share = share_beside(EMBEDDER, EMBEDDING_CLIENTS, "/v1/embeddings", {"input": ["A kitten naps. " * 40] * 4})
     report.target(f"share of its speed beside {EMBEDDING_CLIENTS} embedding clients", share, at_least=0.35)
+    share = share_beside(SMOL, 1, "/v1/completions", {"prompt": " rain" * 1500, "max_tokens": 1})
+    report.target("share of its speed beside another model's long prompts", share, at_least=0.35)

@@ -9,13 +9,14 @@ import threading
 import time
 from collections.abc import Sequence
 from concurrent.futures import Executor
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet
 
 from trimtab.errors import UnavailableError
 from trimtab.local.job import Job
 from trimtab.local.scheduler import Scheduler
 
 TURN_SECONDS = 0.02  # On a shared thread. Turns of one step would slow a small model to the pace of a large one.
+_last_step_seconds: WeakKeyDictionary[Executor, float] = WeakKeyDictionary()  # On each shared thread.
 _log = logging.getLogger(__name__)
 
 
@@ -108,12 +109,17 @@ class Worker:
                         return
                     self.scheduler.waiting.add(self._arrivals)
                     self._arrivals = []
-            busy = self.engine_thread.submit(self._take_turn).result() if self.engine_thread else self.scheduler.step()
+            thread = self.engine_thread
+            busy = thread.submit(self._take_turn, thread).result() if thread else self.scheduler.step()
 
-    def _take_turn(self) -> bool:
-        """Returns whether there is more to do."""
-        deadline = time.monotonic() + TURN_SECONDS
+    def _take_turn(self, thread: Executor) -> bool:
+        """As long as the last model's last step, which may be a whole chunk. Returns whether there is more to do."""
+        began = time.monotonic()
+        deadline = began + max(TURN_SECONDS, _last_step_seconds.get(thread, 0))
         while self.scheduler.step():
-            if self._arrivals or self._stopping or time.monotonic() > deadline:
+            now = time.monotonic()
+            _last_step_seconds[thread] = now - began
+            began = now
+            if self._arrivals or self._stopping or now > deadline:
                 return True
         return False
