@@ -74,6 +74,7 @@ class Slots:
         self._clock = itertools.count(1)
         self._slots = [Slot(index) for index in range(engine.sequences)]
         self._checkpointing = cast(CheckpointingEngine, engine) if engine.runtime.checkpoints else None
+        self._surely_free = 0  # Cells. Only a pass takes any, so they need not be counted before each.
         self._truncates = True  # Until the engine has had to drop more than it was asked to.
 
     @property
@@ -111,7 +112,8 @@ class Slots:
 
     def make_room(self, cells: int, paused: Mapping[Slot, Plan]) -> bool:
         """Free so many cells, if that can be done: from the idle slots' ends, the stalest first, and then `paused`."""
-        if not self._shortfall(cells):
+        self._surely_free -= cells
+        if self._surely_free >= 0 or not self._shortfall(cells):
             return True
         idle = sorted((slot for slot in self._slots if not slot.busy), key=lambda slot: slot.last_used)
         for slot in (*idle, *paused):
@@ -170,7 +172,8 @@ class Slots:
         engine = self._engine
         if engine.cells >= engine.sequences * engine.context:
             return 0
-        return max(engine.cells_held(range(engine.sequences)) + cells - engine.cells, 0)
+        self._surely_free = engine.cells - engine.cells_held(range(engine.sequences)) - cells
+        return max(-self._surely_free, 0)
 
     def _is_continued(self, slot: Slot, plan: Plan, shared: int) -> bool:
         """Whether a prompt should take this slot's place, and not the stalest one's.
