@@ -48,7 +48,8 @@ def test_echo_scores_the_prompt_as_generation_would(smol):
 
 @pytest.mark.parametrize("more", [{}, {"regex": r" [A-Z][a-z]+ was the name of the [a-z]+\.", "max_tokens": 12}])
 def test_logprobs_are_the_same_to_the_bit_cold_cached_and_amid_traffic(smol, more):
-    prompt, knobs = f"{len(more)}. {STORY}", WARM.replace(logprobs=1, **more)
+    opening = "Orchard" if more else "Valley"  # No other test's prompt begins so, and the model keeps many.
+    prompt, knobs = f"{opening}. {STORY}", WARM.replace(logprobs=1, **more)
     cold, cached = smol.complete(prompt, knobs), smol.complete(prompt, knobs)
     others = [smol.stream_complete(text, WARM.replace(seed=9)) for text in (prompt[:40], prompt + cold.text)]
     amid = smol.complete(prompt, knobs.replace(n=2))
