@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -22,6 +23,10 @@ def bytes_in(size: object) -> int:
         raise bad_field("memory", size, 'must be a size, such as "512M" or "12G"')
     power = " KMGT".index((parsed[2] or " ").upper())
     return int(float(parsed[1]) * 1024**power)
+
+
+def total_memory() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def free_memory() -> int | None:

@@ -18,6 +18,7 @@ from pathlib import Path
 
 from trimtab.errors import WeightsChangedError
 from trimtab.local.engines.contents import hash_of_open, stamp_of
+from trimtab.local.engines.memory import total_memory
 
 _log = logging.getLogger(__name__)
 
@@ -113,4 +114,4 @@ class ModelFiles:
 def _memory_size() -> float:
     if sys.platform == "win32":  # It lets nobody truncate a mapped file, so every file may be mapped.
         return 0
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return total_memory()
