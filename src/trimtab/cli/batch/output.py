@@ -13,14 +13,14 @@ import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
 
 from filelock import FileLock, Timeout
 
 from trimtab.cli.batch.entries import Entry
 from trimtab.cli.batch.tasks import ID_PREFIX, VERSION, BatchTask
-from trimtab.core.files import append_whole, written_whole
-from trimtab.errors import RequestError, TrimtabError
+from trimtab.cli.writing import hidden_beside, replacing, writing
+from trimtab.core.files import append_whole
+from trimtab.errors import RequestError
 
 _OPENING = f'{{"id":"{ID_PREFIX}'.encode()
 _VERSIONED = re.compile(re.escape(_OPENING) + rb"(\d{1,4})_")
@@ -48,12 +48,12 @@ class Output:
                 yield task, entry
 
     def append(self, entry: Entry) -> None:
-        with _writing(self.path):
+        with writing(self.path):
             _append(self._file, _encoded(entry))
 
     def replace(self, place: int, old_id: str, entry: Entry) -> None:
         """Places must rise from one `settle` to the next."""
-        with _writing(self.path):
+        with writing(self.path):
             if not self._journal.exists():
                 self._journal.touch()
                 shutil.copymode(self._file, self._journal)
@@ -61,7 +61,7 @@ class Output:
 
     def drop_torn_line(self) -> None:
         """Only once `held` has found the file to be this batch's."""
-        with _writing(self.path), self._file.open("r+b") as file:
+        with writing(self.path), self._file.open("r+b") as file:
             whole = sum(len(text) for text in file if text.endswith(b"\n"))
             if whole < file.tell():
                 file.truncate(whole)
@@ -114,39 +114,15 @@ def open_output(path: Path) -> Iterator[Output]:
     if not path.resolve().parent.is_dir():
         raise RequestError(f"cannot write {path}: there is no such folder")
     with ExitStack() as stack:
-        with _writing(path):
+        with writing(path):
             file = stack.enter_context(path.open("ab"))
             stack.enter_context(_alone(path))
         output = Output(path)
         output.settle()  # What a run that was killed has left.
         stack.callback(output.settle)
         yield output
-        with _writing(path):
+        with writing(path):
             os.fsync(file.fileno())
-
-
-@contextmanager
-def _writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        kind = RequestError if isinstance(error, PermissionError) else TrimtabError
-        raise kind(f"cannot write {path}: {error.strerror}") from None
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` only once it is whole."""
-    new = hidden_beside(path, "new")
-    with _writing(path), written_whole(path.resolve(), new) as file:
-        if path.exists():
-            shutil.copymode(path, new)
-        yield file
-
-
-def hidden_beside(path: Path, suffix: str) -> Path:
-    real = path.resolve()
-    return real.with_name(f".{real.name}.{suffix}")
 
 
 def _encoded(entry: Entry) -> bytes:

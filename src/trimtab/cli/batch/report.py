@@ -21,8 +21,9 @@ from trimtab.cli.batch import plots
 from trimtab.cli.batch.entries import Entry
 from trimtab.cli.batch.lines import Line
 from trimtab.cli.batch.measures import Sample, Summary, measures_in, remarks, samples_in
-from trimtab.cli.batch.output import Output, hidden_beside, replacing
+from trimtab.cli.batch.output import Output
 from trimtab.cli.batch.tasks import Batch, BatchTask
+from trimtab.cli.writing import hidden_beside, replacing
 from trimtab.errors import RequestError
 
 _SHOWN_LINES = 500  # A browser is slow with more, and the output file has them all.
