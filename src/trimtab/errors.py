@@ -144,6 +144,17 @@ class EmbeddingModelError(ModelError):
         super().__init__(f"{model} is not a causal language model: it embeds, so use load_embedder or trimtab serve")
 
 
+class NoRoomError(ModelError):
+    """There is not the memory for a model. `fits_alone` says whether there would be, if the others were closed."""
+
+    status = 503
+    code = "out_of_memory"
+
+    def __init__(self, message: str, *, fits_alone: bool = False) -> None:
+        super().__init__(message)
+        self.fits_alone = fits_alone
+
+
 class MissingEngineError(ModelError):
     """An engine is not installed."""
 

@@ -1,6 +1,8 @@
 """Fitting the context and the pool to the memory, and the threads to the cores."""
 
+import gc
 import os
+import random
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -8,15 +10,17 @@ import pytest
 
 from tests.engines import tiny
 from tests.engines.calls import prefill
-from trimtab import ModelError, RequestError
+from trimtab import RequestError
+from trimtab.errors import NoRoomError
 from trimtab.local.engines import cgroups, cores, memory
+from trimtab.local.engines.account import ACCOUNT, OWN_BYTES, Account
 from trimtab.local.engines.llamacpp.context import cache_costs
-from trimtab.local.engines.llamacpp.sizing import CacheCosts, PoolSize, pool_size, room_beside
+from trimtab.local.engines.llamacpp.sizing import Costs, PoolSize, pool_size, unmeasured_pool
 from trimtab.local.engines.llamacpp.weights import Weights
 from trimtab.local.engines.protocol import EngineOptions
 
 GIB = 2**30
-LLAMA_8B = CacheCosts(cell=2**17, state=0)
+LLAMA_8B = Costs(fixed=5 * GIB, cell=2**17, sequence=0)
 
 
 @pytest.fixture
@@ -37,17 +41,38 @@ def machine(tmp_path, monkeypatch):
     ("options", "costs", "room", "expected"),
     [
         ({}, LLAMA_8B, 200 * GIB, PoolSize(131_072, 32, 4 * 131_072)),
-        ({}, LLAMA_8B, 24 * GIB, PoolSize(131_072, 32, 131_072)),
-        ({}, LLAMA_8B, 8 * GIB, PoolSize(49_152, 32, 49_152)),
-        ({}, LLAMA_8B, -GIB, PoolSize(8192, 4, 8192)),
-        ({"memory": "5G"}, LLAMA_8B, GIB // 4, PoolSize(1536, 32, 1536)),
-        ({"context": 4096}, LLAMA_8B, 8 * GIB, PoolSize(4096, 32, 16_384)),
-        ({"context": 32_768, "slots": 64}, LLAMA_8B, GIB, PoolSize(32_768, 64, 32_768)),
-        ({"context": 4096}, CacheCosts(cell=2**14, state=GIB // 4), 16 * GIB, PoolSize(4096, 6, 16_384)),
+        ({}, LLAMA_8B, 29 * GIB, PoolSize(131_072, 32, 131_072)),
+        ({}, LLAMA_8B, 13 * GIB, PoolSize(51_200, 32, 51_200)),
+        ({}, LLAMA_8B, 4 * GIB, PoolSize(2048, 4, 2048)),
+        ({"context": 4096}, LLAMA_8B, 13 * GIB, PoolSize(4096, 32, 16_384)),
+        ({"context": 32_768, "slots": 64}, LLAMA_8B, 10 * GIB, PoolSize(32_768, 64, 32_768)),
+        ({"context": 4096}, Costs(0, 2**14, 3 * GIB // 4), 16 * GIB, PoolSize(4096, 6, 16_384)),
     ],
 )
 def test_the_context_is_the_models_own_as_far_as_memory_allows(options, costs, room, expected):
     assert pool_size(EngineOptions(**options), 131_072, costs, room) == expected
+
+
+def test_what_a_pool_has_to_spare_never_keeps_it_from_fitting():
+    draw = random.Random(1)
+    for _ in range(2000):
+        costs = Costs(draw.randrange(GIB), draw.randrange(1, 2**18), draw.choice([0, draw.randrange(GIB)]))
+        options = EngineOptions(slots=draw.randint(1, 8), context=draw.randint(8, 131_072))
+        least = PoolSize(options.context, options.slots, options.context + -options.context % 256).bytes_at(costs)
+        room = least + draw.randrange(2 ** draw.randint(0, 36))
+        assert least <= pool_size(options, 131_072, costs, room).bytes_at(costs) <= room
+
+
+@pytest.mark.parametrize(
+    ("options", "trained", "expected"),
+    [
+        ({}, 131_072, PoolSize(32_768, 4, 32_768)),
+        ({}, 4096, PoolSize(4096, 4, 16_384)),
+        ({"context": 50_000}, 131_072, PoolSize(50_000, 4, 4 * 50_176)),
+    ],
+)
+def test_where_memory_is_not_known_one_request_may_fill_a_pool_of_fixed_size(options, trained, expected):
+    assert unmeasured_pool(EngineOptions(**options), trained) == expected
 
 
 @pytest.mark.parametrize(
@@ -71,18 +96,37 @@ def test_a_pool_takes_memory_only_as_it_fills(tmp_path, import_cache, opened):
     assert resident() - before < 2048 * engine.cells / 8
 
 
-def test_what_a_model_was_promised_is_not_promised_again(checkpoint, opened):
-    options = EngineOptions(memory="1000G")
-    before = room_beside(0, options)
+def test_a_model_claims_its_whole_pool_until_it_is_closed(checkpoint, opened):
+    gc.collect()
+    before = ACCOUNT.claimed
     engine = opened(checkpoint, context=1024)
-    assert before - room_beside(0, options) == engine.info.size + 256 * engine.cells
+    assert ACCOUNT.claimed - before > engine.info.size + 256 * engine.cells
     engine.close()
-    assert room_beside(0, options) == before
+    assert ACCOUNT.claimed == before
 
 
 def test_weights_past_the_given_memory_are_refused(checkpoint, opened):
-    with pytest.raises(ModelError, match="memory='1K' is less"):
+    with pytest.raises(NoRoomError, match=r"there is 0 MiB for models.*--memory"):
         opened(checkpoint, memory="1K")
+
+
+def test_memory_is_counted_once_whether_or_not_a_model_has_touched_it(machine):
+    def now(free, held):
+        machine("proc", {"meminfo": f"MemAvailable: {free * 2**20} kB", "self/status": f"RssAnon:\t{held * 2**20} kB"})
+        return (account.room(None) + OWN_BYTES) / GIB
+
+    account = Account()
+    assert now(free=10, held=1) == 10
+    claim = account.claim(6 * GIB)
+    assert now(free=10, held=1) == now(free=5, held=6) == 4
+    assert now(free=3, held=6) == 2  # Another program has taken some.
+    assert now(free=2, held=9) == 2  # The program that has loaded the model has.
+    for size, fits_alone in ((3 * GIB, True), (9 * GIB, False)):
+        with pytest.raises(NoRoomError) as caught:
+            account.claim(size)
+        assert caught.value.fits_alone == fits_alone
+    del claim
+    assert now(free=7, held=4) == 7
 
 
 @pytest.mark.parametrize(("size", "expected"), [("12G", 12 * GIB), ("1.5 GiB", 3 * GIB // 2), ("2mb", 2**21), (9, 9)])

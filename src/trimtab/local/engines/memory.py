@@ -38,6 +38,14 @@ def free_memory() -> int | None:
     return min([on_the_machine, *_free_in_cgroups()])
 
 
+def held_memory() -> int:
+    """What this process holds that `free_memory` does not count as free. Mapped files it does count. 0 if unknown."""
+    try:
+        return 1024 * _numbers_in(cgroups.PROC / "self" / "status")["RssAnon"]
+    except (OSError, KeyError):
+        return 0
+
+
 def _free_in_cgroups() -> Iterator[int]:
     for folder in cgroups.folders("memory"):
         for limit, uses in _LIMITS.items():
@@ -47,4 +55,5 @@ def _free_in_cgroups() -> Iterator[int]:
 
 
 def _numbers_in(path: Path) -> dict[str, int]:
-    return {name: int(number) for name, number in re.findall(r"^(\w+):? +(\d+)", path.read_text(), re.MULTILINE)}
+    lines = re.findall(r"^(\w+):?[ \t]+(\d+)", path.read_text(errors="replace"), re.MULTILINE)
+    return {name: int(number) for name, number in lines}

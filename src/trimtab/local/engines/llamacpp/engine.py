@@ -23,9 +23,6 @@ from trimtab.local.engines.llamacpp.weights import Weights
 from trimtab.local.engines.protocol import EngineOptions, Run
 from trimtab.local.engines.shared_cells import SharedCells
 
-# Small enough that a newcomer does not wait long for a pass.
-_CPU_CHUNK = 128
-_GPU_CHUNK = 512
 # ggml's own attention scores each token of a mixed pass against the keys of every slot in it. On a model of 135M
 # parameters, this many scores take as long as one pass over the weights.
 _SCORES_WORTH_A_PASS = 2**16
@@ -59,24 +56,13 @@ class LlamaCppEngine(CheckedEngine):
         self, files: Sequence[Path], options: EngineOptions, meanwhile: Callable[[], object], *, repack: bool
     ) -> None:
         with ExitStack() as stack:
-            weights_size = sum(path.stat().st_size for path in files)
-            room = sizing.room_beside(weights_size, options)
+            claim = stack.enter_context(sizing.claim_weights(files, options))
             weights = stack.enter_context(closing(Weights(files, options.device, repack=repack)))
             weights.check_causal()
-            chunk = _GPU_CHUNK if weights.on_gpu else _CPU_CHUNK
-            batch = chunk + options.slots
-            size = sizing.whole_contexts(options.slots, options.context_for(weights.trained_context))
-            if room is not None and not weights.on_gpu:
-                costs = cache_costs(weights)
-                size = sizing.pool_size(options, weights.trained_context, costs, room)
-                sizing.promise(weights, weights_size + size.bytes_at(costs, options.slots))
-                stack.callback(sizing.promise, weights, 0)
-            # Slots never share a window's cells, and llama.cpp gives windows no more cells than the pool has.
-            cells = max(size.cells, size.sequences * min(weights.window, size.context) + bool(weights.window) * batch)
+            size, chunk, batch, cells = sizing.lay_out(weights, options, claim, cache_costs)
 
             def open_context() -> Context:
-                sizes = size.sequences, cells, batch, options.threads
-                return stack.enter_context(closing(Context(weights, *sizes)))
+                return stack.enter_context(closing(Context(weights, size.sequences, cells, batch, options.threads)))
 
             with ThreadPoolExecutor(1) as pool:
                 opening = pool.submit(open_context)  # It needs no GIL.

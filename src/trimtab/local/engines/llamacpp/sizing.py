@@ -1,31 +1,47 @@
-"""How large a model's pool of KV cache is, and how many sequences share it."""
+"""How much memory a model takes on llama.cpp, how large its pool of KV cache is, and how many sequences share it."""
 
 from __future__ import annotations
 
-import threading
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
-from trimtab.errors import ModelError
 from trimtab.local.engines import cache_checkpoints
-from trimtab.local.engines.memory import bytes_in, free_memory
+from trimtab.local.engines.account import ACCOUNT, SHARE_ALONE, Claim, Need, context_within
+from trimtab.local.engines.llamacpp.library import llama, wants_gpu
+from trimtab.local.engines.llamacpp.weights import Weights
 from trimtab.local.engines.protocol import DEFAULT_CONTEXT, EngineOptions
 
 CELL_PADDING = 256  # llama.cpp sizes and reads its caches in multiples of this.
+# Small enough that a newcomer does not wait long for a pass.
+_CPU_CHUNK = 128
+_GPU_CHUNK = 512
 _MOST_SEQUENCES = 32  # Unless there are more slots.
-_CONTEXT_STEP = 4096  # So that a context that is cut, and with it the fingerprint, seldom moves between starts.
-# Shares of the memory that the weights leave. The rest is for other models and programs.
-_FOR_ONE_CONTEXT = 0.8
-_FOR_THE_POOL = 0.5
+# Shares of the memory that the weights leave, for what a pool can do without.
+_FOR_SPARE_CELLS = 0.5
 _FOR_IDLE_STATES = 0.1
-_promised: WeakKeyDictionary[object, int] = WeakKeyDictionary()
-_promising = threading.Lock()
+# Upper bounds in bytes, which a test holds against the memory that a full pool is measured to take.
+_PER_VOCABULARY_TOKEN = 1024  # The tokenizers, and the constraints' index.
+_PER_REPACKED_WEIGHT = 34 / 32  # Q8_0 is the widest kind that is repacked.
+_PER_HIDDEN_VALUE = 32 * 4  # The floats that are alive at once in a layer, for each value of a token's hidden state.
+_PER_LOGIT = 2 * 4  # In the graph, and copied out of it.
+_PER_MASK_ENTRY = 4 + 2
+_PER_CELL_RECORD = 256
 
 
 class CacheCosts(NamedTuple):
     cell: int  # Bytes for each token.
     state: int  # Bytes for each sequence: its recurrent state, and its sliding window.
+
+
+class Costs(NamedTuple):
+    """All of a model's bytes."""
+
+    fixed: int
+    cell: int
+    sequence: int
 
 
 @dataclass(frozen=True)
@@ -34,52 +50,100 @@ class PoolSize:
     sequences: int
     cells: int
 
-    def bytes_at(self, costs: CacheCosts, slots: int) -> int:
-        return self.cells * costs.cell + self.sequences * _sequence_bytes(costs, slots)
+    def bytes_at(self, costs: Costs) -> int:
+        return costs.fixed + self.cells * costs.cell + self.sequences * costs.sequence
 
 
-def whole_contexts(slots: int, context: int) -> PoolSize:
-    """A pool that never runs out."""
-    return PoolSize(context, slots, slots * padded(context))
+class Layout(NamedTuple):
+    pool: PoolSize
+    chunk: int  # The most tokens of one run,
+    batch: int  # and of one pass.
+    cells: int  # To ask llama.cpp for.
 
 
-def pool_size(options: EngineOptions, trained: int | None, costs: CacheCosts, room: int) -> PoolSize:
-    """The model's own context where it fits in `room` bytes, in a pool that one request may fill."""
-    slots = options.slots
-    per_sequence = _sequence_bytes(costs, slots)
-    spares = int(_FOR_IDLE_STATES * max(room, 0) / max(per_sequence, 1))
-    sequences = max(slots, min(slots + spares, _MOST_SEQUENCES))
-    fitting = (room - sequences * per_sequence) / max(costs.cell, 1)
-    context = options.context_for(trained)
-    if trained and not options.context:
-        most = int(_FOR_ONE_CONTEXT * fitting)
-        step = _CONTEXT_STEP if most >= _CONTEXT_STEP else CELL_PADDING
-        least = CELL_PADDING if options.memory else DEFAULT_CONTEXT  # What is free now may soon be more.
-        context = trained if trained <= most else min(trained, max(most - most % step, least))
-    cells = min(slots * padded(context), max(context, int(_FOR_THE_POOL * fitting)))
-    return PoolSize(context, sequences, padded(cells))
+def claim_weights(files: Sequence[Path], options: EngineOptions) -> Claim:
+    """Before they are loaded. A GPU's memory is not in the account."""
+    return ACCOUNT.claim(0 if wants_gpu(options.device) else _size_of(files), options.memory)
 
 
-def room_beside(weights: int, options: EngineOptions) -> int | None:
-    """Bytes for a cache, once weights of this size are loaded. Ask before they are. None if it cannot be known."""
-    limit = free_memory() if options.memory is None else bytes_in(options.memory)
-    if limit is None:
-        return None
-    if options.memory is not None and limit < weights:
-        raise ModelError(f"its weights take {weights / 2**20:,.0f} MiB, and memory={options.memory!r} is less")
-    with _promising:
-        return limit - weights - sum(_promised.values())
+def lay_out(weights: Weights, options: EngineOptions, claim: Claim, measure: Callable[[Weights], CacheCosts]) -> Layout:
+    """Sizes the pool to the room that the weights' `claim` has, and makes that cover all that the model may take."""
+    room = claim.room
+    if weights.on_gpu or room == math.inf:
+        pool = unmeasured_pool(options, weights.trained_context)
+    else:
+        costs = costs_of(weights, measure(weights), options.slots)
+        pool = pool_size(options, weights.trained_context, costs, room)
+        claim.resize(pool.bytes_at(costs))
+    chunk = _GPU_CHUNK if weights.on_gpu else _CPU_CHUNK
+    batch = chunk + options.slots
+    # Slots never share a window's cells, and llama.cpp gives windows no more cells than the pool has.
+    in_windows = pool.sequences * min(weights.window, pool.context) + batch if weights.window else 0
+    return Layout(pool, chunk, batch, max(pool.cells, in_windows))
 
 
-def promise(model: object, size: int) -> None:
-    """Until it is dropped or promised 0. A pool takes its memory late, so what is free does not show it."""
-    with _promising:
-        _promised[model] = size
+def least_need(weights: Weights, options: EngineOptions, share: float, cache: CacheCosts) -> Need:
+    """With the context that the model would have if no other were loaded."""
+    costs = costs_of(weights, cache, options.slots)
+    pool = least_pool(options, weights.trained_context, costs, ACCOUNT.capacity(options.memory), share)
+    return Need(pool.bytes_at(costs), pool.context)
+
+
+def unmeasured_pool(options: EngineOptions, trained: int | None) -> PoolSize:
+    """Where free memory is not known, a pool has a fixed size for each slot. By default one request may fill it."""
+    cells = options.slots * padded(options.context_for(trained))
+    return PoolSize(options.context or min(trained or DEFAULT_CONTEXT, cells), options.slots, cells)
+
+
+def least_pool(options: EngineOptions, trained: int | None, costs: Costs, room: float, share: float) -> PoolSize:
+    """One context. By default it is the model's own, as far as that fits in a `share` of what the rest leaves."""
+    context = context_within(share * _cells_within(room, costs, options.slots), options, trained)
+    return PoolSize(context, options.slots, padded(context))
+
+
+def pool_size(options: EngineOptions, trained: int | None, costs: Costs, room: float) -> PoolSize:
+    """The least pool, with more sequences and up to a context for each slot, as far as `room` has bytes to spare."""
+    least = least_pool(options, trained, costs, room, SHARE_ALONE)
+    for_states = min(_FOR_IDLE_STATES * (room - costs.fixed), room - least.bytes_at(costs))
+    sequences = max(options.slots, min(options.slots + int(for_states // max(costs.sequence, 1)), _MOST_SEQUENCES))
+    spare = int(_FOR_SPARE_CELLS * _cells_within(room, costs, sequences))
+    cells = min(options.slots * least.cells, max(least.cells, spare - spare % CELL_PADDING))
+    return PoolSize(least.context, sequences, cells)
+
+
+def costs_of(weights: Weights, cache: CacheCosts, slots: int) -> Costs:
+    batch = _CPU_CHUNK + slots
+    return Costs(
+        fixed=fixed_bytes(weights, batch, has_logits=True),
+        cell=cache.cell + cell_overhead(batch),
+        sequence=cache.state * (1 + cache_checkpoints.most_kept(cache.state, slots)),
+    )
+
+
+def fixed_bytes(weights: Weights, batch: int, *, has_logits: bool) -> int:
+    """The weights, the vocabulary, and the buffers of a pass of `batch` tokens.
+
+    A repacked tensor takes the place of its mapped pages. Only embeddings that are the output layer too are held twice.
+    """
+    width: int = llama.llama_model_n_embd(weights.handle)
+    size = _size_of(weights.info.files) + weights.vocab_size * _PER_VOCABULARY_TOKEN + batch * width * _PER_HIDDEN_VALUE
+    if has_logits:
+        size += int(weights.vocab_size * (width * _PER_REPACKED_WEIGHT + batch * _PER_LOGIT))
+    return size
+
+
+def cell_overhead(batch: int) -> int:
+    """What a cell costs beside its keys and values."""
+    return batch * _PER_MASK_ENTRY + _PER_CELL_RECORD
 
 
 def padded(cells: int) -> int:
     return cells + -cells % CELL_PADDING
 
 
-def _sequence_bytes(costs: CacheCosts, slots: int) -> int:
-    return costs.state * (1 + cache_checkpoints.most_kept(costs.state, slots))
+def _cells_within(room: float, costs: Costs, sequences: int) -> float:
+    return (room - costs.fixed - sequences * costs.sequence) / costs.cell
+
+
+def _size_of(files: Sequence[Path]) -> int:
+    return sum(path.stat().st_size for path in files)
