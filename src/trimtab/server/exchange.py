@@ -31,7 +31,8 @@ class Exchange:
         self.request = Request(scope, receive)
         # Of a header that is repeated, the first counts.
         self.headers = {key.decode("latin-1"): value.decode("latin-1") for key, value in reversed(scope["headers"])}
-        self.log_entry = LogEntry(service.metrics, scope["method"], name, self.headers.get("x-request-id", ""))
+        given_id = self.headers.get("x-request-id", "")
+        self.log_entry = LogEntry(service.metrics, scope["method"], scope["path"], name, given_id)
         self.responder = Responder(scope, send, self.log_entry.id, service.limits.stall_seconds)
         self.route: Route | None = None
         self.streaming: Reply | None = None  # Once a stream's headers are out.

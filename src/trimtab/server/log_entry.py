@@ -8,6 +8,7 @@ import re
 import secrets
 import time
 from collections import defaultdict
+from urllib.parse import quote
 
 from trimtab.apis.body import Json
 from trimtab.apis.dialect import Dialect
@@ -21,6 +22,7 @@ from trimtab.server.redaction import without_secrets
 
 CLIENT_GONE = 499  # As nginx logs it.
 _MOST_SEEDS = 8  # In a log line.
+_LONGEST_PATH = 200
 _MOST_FAULTS = 32  # That are counted for one request, since finding a misspelt knob is slow.
 _IGNORED_VALUE = re.compile(r"=.*(?=: was ignored)")  # A warning quotes it, and it may be a prompt or a key.
 _log = logging.getLogger("trimtab.requests")
@@ -29,13 +31,14 @@ _log = logging.getLogger("trimtab.requests")
 class LogEntry:
     """It keeps no text of the prompt or the reply."""
 
-    def __init__(self, metrics: Metrics, method: str, route: str, given_id: str) -> None:
+    def __init__(self, metrics: Metrics, method: str, path: str, route: str, given_id: str) -> None:
         self.id = given_id if re.fullmatch(r"[\w.:-]{1,128}", given_id, re.ASCII) else secrets.token_hex(8)
         self.status = 200
         self.model = ""  # Only ever one that is served, so that a client cannot make up labels.
         self._embedded_tokens = 0
         self._metrics = metrics
         self._method = method
+        self._path = path
         self._route = route
         self._began = time.monotonic()
         self._first_token = 0.0  # Seconds after it began.
@@ -68,7 +71,9 @@ class LogEntry:
     def end(self, *, routine: bool = False) -> None:
         """A `routine` request, such as a probe or a move of a slider, is logged only if it fails or debugging is on."""
         self._series(self._metrics.requests, self._route, self.status).inc()
-        words = [self._method, self._route, str(self.status), f"{time.monotonic() - self._began:.3f}s", f"id={self.id}"]
+        # A refused path may be no route's. It is escaped, so that a client cannot forge a line or a field.
+        place = quote(self._path[:_LONGEST_PATH], safe="/:@") if 400 <= self.status < 500 else self._route
+        words = [self._method, place, str(self.status), f"{time.monotonic() - self._began:.3f}s", f"id={self.id}"]
         if self.model and self._metrics.by_model:
             words.append(f"model={self.model}")
         if self._embedded_tokens:
@@ -123,8 +128,8 @@ def _seed_words(starts: list[Start]) -> list[str]:
 
 
 def _loggable_cause(error: TrimtabError) -> str:
-    """Not the message of a refusal, which may quote the prompt."""
-    if error.status >= 500:
+    """Not the message of a refusal, which may quote the prompt. That of a missing model has only names."""
+    if error.status >= 500 or error.code == "model_not_found":
         return str(error)
     return f"{error.code or ''} {(error.param or '')[:100]}".strip() or "invalid_request"
 
