@@ -3,7 +3,6 @@ import typer
 
 from trimtab import KnobError, Knobs, RequestError
 from trimtab.cli.flags import with_knob_flags
-from trimtab.knobs import KNOBS
 
 
 def knobs_from(*arguments):
@@ -68,10 +67,3 @@ def test_how_a_file_was_saved_is_no_part_of_its_constraint(tmp_path, encoding, e
         path.write_bytes((text + ending).encode(encoding))
         assert knobs_from(f"--{knob.replace('_', '-')}", f"@{path}") == Knobs(**{knob: text})
         assert knobs_from("--set", f"answer_{knob}=@{path}") == Knobs(**{f"answer_{knob}": text})
-
-
-@pytest.mark.parametrize("command", ["run", "serve"])
-def test_help_shows_every_knob(trimtab_command, command):
-    status, out, _ = trimtab_command(command, "--help")
-    assert status == 0
-    assert [knob for knob in KNOBS if f"--{knob.replace('_', '-')}" not in out] == []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -9,25 +10,35 @@ from typing import Annotated
 
 import typer
 
+from trimtab.cli.help import PagedCommand
 from trimtab.errors import KnobError, RequestError, TrimtabError
 from trimtab.version import VERSION
 
 # Each is a function in the module of its name, with underscores for the dashes.
 _COMMANDS = ("serve", "run", "batch", "replay", "explain", "translate", "build-engine")
+# To Click, \b keeps a paragraph's lines as they are.
+_EXAMPLES = """\b
+To start, chat with a small model, or serve it with a playground:
+  trimtab run HuggingFaceTB/SmolLM2-135M-Instruct
+  trimtab serve HuggingFaceTB/SmolLM2-135M-Instruct
+"""
 
 
 def application(commands: Sequence[str] = _COMMANDS) -> typer.Typer:
     app = typer.Typer(
-        no_args_is_help=True,
+        epilog=_EXAMPLES,
+        rich_markup_mode=None,
         add_completion=False,
         pretty_exceptions_enable=False,
-        context_settings={"help_option_names": ["-h", "--help"]},
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
     )
     app.callback()(_trimtab)
     for command in commands:
         name = command.replace("-", "_")
         settings = {"auto_envvar_prefix": "TRIMTAB"} if command == "serve" else None
-        app.command(context_settings=settings)(getattr(import_module(f"trimtab.cli.{name}"), name))
+        function = getattr(import_module(f"trimtab.cli.{name}"), name)
+        summary = inspect.cleandoc(function.__doc__ or "").partition("\n")[0]  # Click would cut it short.
+        app.command(cls=PagedCommand, short_help=summary, context_settings=settings)(function)
     return app
 
 
@@ -45,8 +56,8 @@ def _trimtab(
 
 def dispatch(arguments: list[str] | None) -> None:
     """Only the command that is named is built, since several have a hundred flags."""
-    first = (sys.argv[1:] if arguments is None else arguments)[:1]
-    named = [command for command in _COMMANDS if command in first]
+    arguments = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    named = [command for command in _COMMANDS if command == arguments[0]]
     try:
         application(named or _COMMANDS)(arguments, prog_name="trimtab")
     except TrimtabError as error:

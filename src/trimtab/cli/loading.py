@@ -18,10 +18,12 @@ MODEL_HELP = "A Hub id, repo:quant, a GGUF file or a folder."
 PRESET_HELP = "Default knobs: llamacpp, llamasharp, or a settings file."
 SERVER_HELP = "Send the requests to this server. Its key is TRIMTAB_API_KEY."
 _DEFAULTS = EngineOptions()
+_COMMON = ("engine", "slots", "context", "memory", "threads", "device")
 
 
 def _model_flag(name: str, kind: Any, words: str, *spellings: str, **option: Any) -> Any:
-    return flag(name, kind, getattr(_DEFAULTS, name, None), *spellings, help=words, rich_help_panel="Model", **option)
+    panel = "Model" if name in _COMMON else "Model: more"
+    return flag(name, kind, getattr(_DEFAULTS, name, None), *spellings, help=words, rich_help_panel=panel, **option)
 
 
 def _load_options(flags: dict[str, Any]) -> dict[str, Any]:
