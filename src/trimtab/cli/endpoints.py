@@ -1,4 +1,4 @@
-"""Where `batch` and `replay` send their requests: a server, or the same application inside this process."""
+"""Where the commands send their requests: a server, or the same application inside this process."""
 
 from __future__ import annotations
 
@@ -20,8 +20,11 @@ if TYPE_CHECKING:
     import aiohttp
     from starlette.types import ASGIApp, Message
 
+    from trimtab.apis.upstream import Upstream
+    from trimtab.server.backend import Backend
     from trimtab.server.specs import ModelSpec
 
+KEY_VARIABLE = "TRIMTAB_API_KEY"
 _PAUSES = (0.5, 1, 2, 4, 8, 16, 30)  # Seconds before each new try: a minute in all, as a restart may take.
 _TRIES_AMID_ANSWERS = 4  # For a request that fails while the server answers others.
 _LONGEST_PAUSE = 60  # Whatever Retry-After says.
@@ -41,6 +44,7 @@ class Response(NamedTuple):
     request_id: str | None
     body: Any  # Text, if it is not JSON.
     retry_after: int = 0  # Seconds.
+    data: bytes = b""  # The body as it came, which may be a stream.
 
     @property
     def is_passing_fault(self) -> bool:
@@ -72,6 +76,8 @@ class Endpoint(Protocol):
     concurrency: int  # How many requests in flight keep it busy.
     is_trimtab: bool
 
+    async def get(self, path: str) -> Response: ...
+
     async def post(
         self, path: str, body: Mapping[str, Any], headers: Mapping[str, str], is_whole: Callable[[Any], bool] = ...
     ) -> Response:
@@ -80,25 +86,33 @@ class Endpoint(Protocol):
 
 def in_process(spec: ModelSpec) -> AbstractAsyncContextManager[Endpoint]:
     """Loads the model now, outside the event loop, where Ctrl-C can stop that. Leaving the block frees it."""
-    from trimtab.local.job import one_call
-    from trimtab.server.app import create_app
     from trimtab.server.limits import Limits
     from trimtab.server.opening import local_backend
-    from trimtab.server.service import Service
 
     stack = ExitStack()
     backend = stack.enter_context(local_backend(spec, None, limits=Limits(queue=sys.maxsize)))  # The caller bounds it.
 
     @asynccontextmanager
     async def running() -> AsyncIterator[Endpoint]:
-        with stack, _without_request_lines(), one_call():  # No one else waits, so no prompt need yield to a reply.
-            await backend.start()
-            try:
-                yield _InProcess(create_app(Service(backend)), _REQUESTS_PER_SLOT * backend.served.slots)
-            finally:
-                await backend.close()
+        with stack:
+            async with over_backend(backend) as endpoint:
+                yield endpoint
 
     return running()
+
+
+@asynccontextmanager
+async def over_backend(backend: Backend) -> AsyncIterator[Endpoint]:
+    from trimtab.local.job import one_call
+    from trimtab.server.app import create_app
+    from trimtab.server.service import Service
+
+    with _without_request_lines(), one_call():  # No one else waits, so no prompt need yield to a reply.
+        await backend.start()
+        try:
+            yield _InProcess(create_app(Service(backend)), _REQUESTS_PER_SLOT * backend.served.slots)
+        finally:
+            await backend.close()
 
 
 @contextmanager
@@ -121,18 +135,24 @@ class _InProcess:
         self._app = app
         self.concurrency = concurrency
 
+    async def get(self, path: str) -> Response:
+        return await self._request("GET", path, b"", {})
+
     async def post(
         self, path: str, body: Mapping[str, Any], headers: Mapping[str, str], is_whole: Callable[[Any], bool] = bool
     ) -> Response:
+        return await self._request("POST", path, json.dumps(body).encode(), headers)
+
+    async def _request(self, method: str, path: str, body: bytes, headers: Mapping[str, str]) -> Response:
         incoming = asyncio.Queue["Message"]()
-        incoming.put_nowait({"type": "http.request", "body": json.dumps(body).encode()})
+        incoming.put_nowait({"type": "http.request", "body": body})
         sent: list[Message] = []
 
         async def send(message: Message) -> None:
             sent.append(message)
 
         pairs = [(name.encode(), value.encode()) for name, value in headers.items()]
-        scope = {"type": "http", "method": "POST", "path": path, "query_string": b"", "headers": pairs}
+        scope = {"type": "http", "method": method, "path": path, "query_string": b"", "headers": pairs}
         answering = asyncio.ensure_future(self._app(scope, incoming.get, send))
         try:
             await asyncio.shield(answering)
@@ -142,13 +162,21 @@ class _InProcess:
             raise
         head, *pieces = sent
         request_id = dict(head["headers"])[b"x-request-id"].decode()
-        response = Response(head["status"], request_id, json.loads(b"".join(piece["body"] for piece in pieces)))
+        data = b"".join(piece["body"] for piece in pieces)
+        response = Response(head["status"], request_id, _parsed(data), data=data)
         if response.status == UnavailableError.status:
             raise TrimtabError(response.error_message)
         return response
 
 
-def server_root(url: str) -> str:
+def _parsed(data: bytes) -> Any:
+    try:
+        return json.loads(data)
+    except (ValueError, RecursionError):
+        return data[:500].decode(errors="replace")
+
+
+def server_root(url: str, argument: str = "--server") -> str:
     """An address may be given as OpenAI's clients take it, with /v1 at its end."""
     try:
         parts = urlsplit(url)
@@ -156,18 +184,24 @@ def server_root(url: str) -> str:
     except ValueError:
         valid = False
     if not valid:
-        raise bad_field("--server", url, "must be an address such as http://127.0.0.1:8080")
+        raise bad_field(argument, url, "must be an address such as http://127.0.0.1:8080")
     return url.rstrip("/").removesuffix("/v1")
 
 
 @asynccontextmanager
-async def remote(url: str, model: str | None = None, timeout: float | None = None) -> AsyncIterator[Endpoint]:
+async def remote(
+    url: str, model: str | None = None, timeout: float | None = None, upstream: type[Upstream] | None = None
+) -> AsyncIterator[Endpoint]:
+    """`upstream` says which headers the server wants, if not OpenAI's."""
     import aiohttp
 
-    api_key = os.environ.get("TRIMTAB_API_KEY")
+    headers = dict(upstream.headers) if upstream else {}
+    if key := os.environ.get(KEY_VARIABLE):
+        key_header = upstream and upstream.key_header
+        headers |= {key_header: key} if key_header else {"authorization": f"Bearer {key}"}
     async with aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0),
-        headers={"authorization": f"Bearer {api_key}"} if api_key else {},
+        headers=headers,
         timeout=aiohttp.ClientTimeout(total=timeout or _REPLY_SECONDS, sock_connect=30),
     ) as session:
         endpoint = _OverHttp(session, server_root(url), timeout or _QUIET_SECONDS)
@@ -206,6 +240,9 @@ class _OverHttp:
             props = await self._watched("GET", "/props", params={"model": model} if model else {})
             wanted = _REQUESTS_PER_SLOT * int(props.body["total_slots"])
             self.concurrency = min(max(wanted, _FEWEST_REMOTE), _MOST_REMOTE)
+
+    async def get(self, path: str) -> Response:
+        return await self._watched("GET", path)
 
     async def post(
         self,
@@ -307,9 +344,6 @@ class _OverHttp:
             self._was_reached = True
             raise NoReplyError(f"the connection to {self._host} broke: {error}") from None
         self._was_reached = True
-        try:
-            body = json.loads(data)
-        except (ValueError, RecursionError):
-            body = data[:500].decode(errors="replace") or reply.reason
+        body = _parsed(data) if data else reply.reason
         pause = seconds_to_wait(reply.headers.get("retry-after")) or 0
-        return Response(reply.status, reply.headers.get("x-request-id"), body, pause)
+        return Response(reply.status, reply.headers.get("x-request-id"), body, pause, data)

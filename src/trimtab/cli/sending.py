@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterator
-from typing import TypeVar
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
 Item = TypeVar("Item")
 Outcome = TypeVar("Outcome")
@@ -36,3 +37,15 @@ async def run_in_order(
                 group.create_task(work())
     except ExceptionGroup as failures:
         raise failures.exceptions[0] from None
+
+
+def run_blocking(work: Coroutine[Any, Any, Outcome]) -> Outcome:
+    """`asyncio.run`, for a library's function. In a notebook this thread already runs a loop, so it takes another."""
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        pass
+    else:
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(asyncio.run, work).result()
+    return asyncio.run(work)
