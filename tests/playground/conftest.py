@@ -1,3 +1,4 @@
+import os
 import shutil
 
 import pytest
@@ -11,13 +12,20 @@ FLAGS = ["--disable-gpu", "--disable-quic"]  # Playwright turns off background n
 DESKTOP = {"width": 1360, "height": 860}
 
 
+def launch(playwright):
+    if firefox := os.environ.get("TRIMTAB_FIREFOX"):
+        return playwright.firefox.launch(executable_path=firefox, channel="moz-firefox")  # By WebDriver BiDi.
+    path = shutil.which("chromium") or shutil.which("chromium-browser")
+    assert path, "these tests need chromium on PATH"
+    as_users_have_it = ["--disable-back-forward-cache"]
+    return playwright.chromium.launch(executable_path=path, args=FLAGS, ignore_default_args=as_users_have_it)
+
+
 @pytest.fixture(scope="module")
 def tab():
     """Shared, since a new one costs more than most tests; but not for the session, since it holds the event loop."""
-    path = shutil.which("chromium") or shutil.which("chromium-browser")
-    assert path, "these tests need chromium on PATH"
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=FLAGS).new_page(reduced_motion="reduce")
+        yield launch(playwright).new_page(reduced_motion="reduce")
 
 
 @pytest.fixture
@@ -37,6 +45,7 @@ def visit(tab):
     for event, watcher in watchers.items():
         tab.on(event, watcher)
     yield opened
+    tab.unroute_all()
     tab.evaluate("sessionStorage.clear()")
     for event, watcher in watchers.items():
         tab.remove_listener(event, watcher)

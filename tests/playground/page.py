@@ -1,5 +1,8 @@
 """What a user does on the page, and sees there."""
 
+import json
+import subprocess
+
 from playwright.sync_api import expect
 
 expect.set_options(timeout=20_000)
@@ -34,6 +37,17 @@ def tokens(page, side="A"):
 
 def text(page, side="A"):
     return "".join(tokens(page, side).all_text_contents())
+
+
+def run_copied_command(page):
+    button(page, "Copy as code").click()
+    expect(page.locator("#copy-notes")).to_contain_text("gave the text on the page")
+    code = page.locator("#copy pre").text_content()
+    page.get_by_label("Dialect").select_option("openai")  # The next time, it is this server's code again.
+    button(page, "Close").click()
+    ran = subprocess.run(["sh"], input=code, capture_output=True, text=True, check=True)
+    choice = json.loads(ran.stdout)["choices"][0]
+    return choice["message"]["content"] if "message" in choice else choice["text"]
 
 
 def chart(page):

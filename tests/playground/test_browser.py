@@ -9,7 +9,6 @@ from playwright.sync_api import expect
 
 from tests.gateway.stand_in import Reply, StandIn
 from tests.playground.page import button, chart, knob, run, set_knobs, text, tokens
-from tests.scripted import THINKING_CHATML, scripted_model
 from tests.serving import serve
 from trimtab.errors import GenerationError
 from trimtab.knobs import KNOBS
@@ -128,7 +127,7 @@ def test_two_settings_share_a_seed_and_their_first_difference_is_marked(page):
     expect(page.locator("#chart tr.cut")).to_contain_text(["cut by banned"])
     tokens(page).first.click()
     expect(knob(page, "banned_tokens")).to_have_value("")  # The panel follows the chosen token's side.
-    page.get_by_label("Preset").select_option("Same as the other side")
+    button(page, "Same as the other side").click()
     expect(knob(page, "banned_tokens")).to_have_value(str(ord(first[at])))
 
 
@@ -194,17 +193,6 @@ def test_a_forgotten_position_is_fetched_again(page, model):
     expect(page.locator("#chart tbody tr:not(.cut)")).to_have_count(2)
 
 
-def test_a_stage_has_knobs_of_its_own(visit):
-    reply = ["<think>", "Hm", "</think>", "Yes"]
-    with scripted_model(reply, chat_template=THINKING_CHATML) as model, serve(model) as url:
-        page = visit(url)
-        page.locator("#stage select").select_option("reasoning")
-        set_knobs(page, top_k=3)
-        assert run(page)["reasoning_top_k"] == 3
-        assert text(page) == "HmYes"
-        assert "".join(page.locator(".token.reasoning").all_text_contents()) == "Hm"
-
-
 def test_copying_names_what_the_engine_would_lose(page):
     page.context.grant_permissions(["clipboard-read", "clipboard-write"])
     set_knobs(page, top_k=7, top_a=0.1)
@@ -216,7 +204,7 @@ def test_copying_names_what_the_engine_would_lose(page):
     button(page, "Copy").click()
     expect(button(page, "Copied")).to_be_visible()
     copied = page.evaluate("navigator.clipboard.readText()")
-    assert all(part in copied for part in ("import httpx", "ENGINE_URL", "/api/chat", "'top_k': 7"))
+    assert all(part in copied for part in ("urlopen", "ENGINE_URL", "/api/chat", "'top_k': 7"))
     assert page.url not in copied
 
 

@@ -43,11 +43,20 @@ def code(client, request, dialect="openai"):
     return client.post("/playground/code", json=body).raise_for_status().json()
 
 
+def run(language, snippet, **variables):
+    """Python gets no package but its own."""
+    program = [sys.executable, "-S"] if language == "Python" else ["sh"]
+    return subprocess.run(
+        program, input=snippet, env=os.environ | variables, capture_output=True, text=True, check=False
+    )
+
+
 def test_the_files_need_no_key_and_the_routes_do(client):
     anonymous = {"authorization": ""}
     assert client.get("/", headers=anonymous).status_code == 200
     assert client.get("/playground/main.js", headers=anonymous).status_code == 200
-    assert client.get("/playground/declaration", headers=anonymous).status_code == 401
+    for name in ("models", "declaration"):
+        assert client.get(f"/playground/{name}", headers=anonymous).status_code == 401
     for name in ("check", "redraw", "code"):
         assert client.post(f"/playground/{name}", json={}, headers=anonymous).status_code == 401
 
@@ -133,8 +142,7 @@ def test_copied_code_runs_and_gives_the_same_text(client, language):
     request = {"prompt": 'it\'s "$HOME" `id` \\ é\n' * 6, "seed": 2**63 - 1, "max_tokens": 8, "include_stop": True}
     snippet = code(client, request)["snippets"][language]
     assert KEY not in snippet
-    program = [sys.executable if language == "Python" else "sh", "-c", snippet]
-    ran = subprocess.run(program, env=os.environ | {"TRIMTAB_API_KEY": KEY}, capture_output=True, text=True, check=True)
+    ran = run(language, snippet, TRIMTAB_API_KEY=KEY)
     text = client.post("/v1/completions", json=request).json()["choices"][0]["text"]
     assert (repr(text) if language == "Python" else json.dumps(text)) in ran.stdout
 
@@ -144,10 +152,14 @@ def test_code_for_another_engine_takes_its_address_and_key_from_the_environment(
     body = {"request": CHAT | {"max_tokens": 2}, "dialect": "ollama"}
     snippet = client.post("/playground/code", json=body).json()["snippets"][language]
     assert "TRIMTAB_API_KEY" not in snippet
-    program = [sys.executable if language == "Python" else "sh", "-c", snippet]
-    variables = {"ENGINE_URL": str(client.base_url), "ENGINE_API_KEY": KEY}
-    ran = subprocess.run(program, env=os.environ | variables, capture_output=True, text=True, check=True)
-    assert "done_reason" in ran.stdout
+    assert "done_reason" in run(language, snippet, ENGINE_URL=str(client.base_url), ENGINE_API_KEY=KEY).stdout
+
+
+@pytest.mark.parametrize("language", ["Python", pytest.param("curl", marks=pytest.mark.peers)])
+def test_code_too_long_for_one_argument_is_sent_whole_and_shows_its_refusal(client, language):
+    snippet = code(client, {"prompt": "$x `y`\nEND\n" * 20_000})["snippets"][language]
+    ran = run(language, snippet, TRIMTAB_API_KEY=KEY)
+    assert "context_length_exceeded" in ran.stdout + ran.stderr
 
 
 def test_code_for_this_server_keeps_a_knob_that_turns_its_default_off(client):

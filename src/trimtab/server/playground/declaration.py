@@ -33,11 +33,17 @@ _EDITORS: dict[str, tuple[rules.Rule[Any], ...]] = {
 _EDITORS_BY_TYPE = {"number": "number", "integer": "number", "boolean": "flag", "string": "text"}
 
 
+def listing(served: ServedModel) -> Json:
+    """The server's models, of which none is loaded for this."""
+    return {"models": [{"name": model.name, "kind": _kind(model)} for model in served.all_models()]}
+
+
 def declaration(served: ServedModel) -> Json:
     local = served.local is not None
     return {
         "model": served.name,
-        "models": [model.name for model in served.host.models()],
+        "kind": _kind(served),
+        "sees": False,
         "traces": local,
         "stages": served.stages,
         "modes": {
@@ -52,6 +58,11 @@ def declaration(served: ServedModel) -> Json:
         "optional_steps": [INFILL, *CUSTOM_STEPS],
         "dialects": {api.name: api.title for api in DIALECTS.values()},
     }
+
+
+def _kind(served: ServedModel) -> str:
+    """A model that has never been loaded passes for a language model."""
+    return "embedding" if served.dimensions else "language"
 
 
 def _belongs_to_presets(knob: Knob[Any, Any]) -> bool:

@@ -18,7 +18,7 @@ from trimtab.knobs import Knobs
 from trimtab.knobs.effect import TUNES
 from trimtab.knobs.presets import PRESETS
 from trimtab.knobs.steps import DEFAULT_ORDER
-from trimtab.server.playground.declaration import declaration
+from trimtab.server.playground.declaration import declaration, listing
 from trimtab.server.playground.snippets import ANOTHER_ENGINE, Destination, snippets
 
 _DIALECT = "openai"
@@ -117,6 +117,14 @@ def _error(error: TrimtabError) -> Json:
 
 
 ROUTES = (
+    Route(
+        "GET",
+        "/playground/models",
+        lambda _, served: listing(served),
+        _error,
+        "The playground's menu of models",
+        needs_model=False,
+    ),
     Route("GET", "/playground/declaration", lambda _, served: declaration(served), _error, "The playground's controls"),
     Route("POST", "/playground/check", _check, _error, "Check a request without running it", body=CheckBody),
     Route(

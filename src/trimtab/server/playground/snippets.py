@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 _URL_VARIABLE = "ENGINE_URL"
+_LONGEST_ARGUMENT = 100_000  # Bytes. Linux refuses one of 128 KiB, which a picture soon fills.
 
 
 class Destination(NamedTuple):
@@ -38,19 +39,31 @@ def _curl(route: str, body: Mapping[str, object], destination: Destination) -> s
     lines = [f"curl {url}", "-H 'Content-Type: application/json'"]
     if destination.key_variable:
         lines.append(f'-H "Authorization: Bearer ${destination.key_variable}"')
-    lines.append(f"-d {shlex.quote(json.dumps(body, indent=2, ensure_ascii=False))}")
+    text = json.dumps(body, indent=2, ensure_ascii=False)
+    fits = len(text.encode(errors="replace")) < _LONGEST_ARGUMENT
+    lines.append(f"-d {shlex.quote(text)}" if fits else f"--data-binary @- <<'END'\n{text}\nEND")
     return " \\\n  ".join(lines) + "\n"
 
 
 def _python(route: str, body: Mapping[str, object], destination: Destination) -> str:
+    """It needs only the standard library."""
     url = repr(destination.url + route) if destination.url else f'os.environ["{_URL_VARIABLE}"] + {route!r}'
-    lines = ["import httpx", "", f"body = {_literal(body)}"]
-    arguments = f"{url}, json=body"
-    if destination.key_variable:
-        lines = ["import os", "", *lines]
-        lines.append(f'headers = {{"Authorization": "Bearer " + os.getenv("{destination.key_variable}", "none")}}')
-        arguments += ", headers=headers"
-    lines += [f"reply = httpx.post({arguments}, timeout=None)", "print(reply.json())"]
+    key = destination.key_variable
+    lines = [
+        "import json",
+        *(["import os"] if key else []),
+        "from urllib.error import HTTPError",
+        "from urllib.request import Request, urlopen",
+        "",
+        f"url = {url}",
+        'headers = {"Content-Type": "application/json"}',
+        *([f'headers["Authorization"] = "Bearer " + os.getenv("{key}", "none")'] if key else []),
+        f"body = {_literal(body)}",
+        "try:",
+        "    print(json.load(urlopen(Request(url, json.dumps(body).encode(), headers))))",
+        "except HTTPError as error:",
+        "    raise SystemExit(error.read().decode())",
+    ]
     return "\n".join(lines) + "\n"
 
 

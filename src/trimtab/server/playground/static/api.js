@@ -5,10 +5,13 @@ import { $ } from "./dom.js";
 const KEY = "trimtab.key";
 const PROBE_MILLISECONDS = 1000;
 const PROXY_FAILURES = [502, 503, 504];
-const MODEL = new URLSearchParams(location.search).get("model"); // Without one, the server's first answers.
 const reconnectListeners = [];
+let model = {}; // As a request's fields.
 let keyPrompt = null;
 let probing = false;
+
+/** Every later request names it, so that no other model can answer unremarked. */
+export const useModel = (name) => (model = { model: name });
 
 export const hasKey = () => sessionStorage.getItem(KEY) !== null;
 
@@ -71,9 +74,8 @@ function askForKey(refusal) {
 }
 
 async function send(path, fields, signal) {
-  const model = MODEL ? { model: MODEL } : {};
   const request = fields ? { method: "POST", body: joined({ ...asTexts(model), ...fields }) } : {};
-  const url = fields || !MODEL ? path : `${path}?${new URLSearchParams(model)}`;
+  const url = fields ? path : `${path}?${new URLSearchParams(model)}`;
   for (;;) {
     const key = sessionStorage.getItem(KEY);
     const headers = { "content-type": "application/json" };
@@ -88,8 +90,8 @@ async function send(path, fields, signal) {
   }
 }
 
-export async function call(name, fields) {
-  const response = await send(`playground/${name}`, fields);
+export async function call(name, fields, signal) {
+  const response = await send(`playground/${name}`, fields, signal);
   return response.json();
 }
 

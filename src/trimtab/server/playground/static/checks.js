@@ -1,7 +1,11 @@
 // The server's verdict on each setting. No rule is repeated here.
 
 import { call, coalesced, joined } from "./api.js";
+import { $ } from "./dom.js";
 import { requestFields, sides } from "./state.js";
+
+const PATIENCE_MILLISECONDS = 1000;
+let stopper = null; // Of the check in progress.
 
 /** By side: `faults`, and the rest of the last reply that had none. */
 export const verdicts = { A: { faults: [] }, B: { faults: [] } };
@@ -28,12 +32,33 @@ export function blame(side, error) {
 
 async function checkSide(side) {
   const request = joined(requestFields(side));
-  const verdict = await call("check", { request }).catch((error) => ({ advice: [], faults: faultsOf(error) }));
-  const current = request === joined(requestFields(side)); // If not, another check is on its way.
+  const refusal = (error) => ({ advice: [], faults: faultsOf(error) });
+  const verdict = await call("check", { request }, stopper.signal).catch(refusal);
+  const current = !stopper.signal.aborted && request === joined(requestFields(side)); // If not, another follows.
   if (current) Object.assign(verdicts[side], { faults: [] }, verdict);
   return current;
 }
 
 export const check = coalesced(async () => {
-  if ((await Promise.all(sides().map(checkSide))).every(Boolean)) announce();
+  stopper = new AbortController();
+  const patience = setTimeout(() => ($("#waiting").hidden = false), PATIENCE_MILLISECONDS);
+  const current = await Promise.all(sides().map(checkSide));
+  clearTimeout(patience);
+  $("#waiting").hidden = true;
+  if (current.every(Boolean)) announce();
 });
+
+/** Ends when the verdicts are current, or on `signal`. A check that hangs is then begun afresh. */
+export function checkUntil(signal) {
+  return new Promise((resolve) => {
+    signal.onabort = () => {
+      stopper.abort();
+      check();
+      resolve();
+    };
+    check().then(() => {
+      signal.onabort = null;
+      resolve();
+    });
+  });
+}

@@ -1,15 +1,18 @@
 // One knob's control, built from its declaration.
 
 import { el, options } from "./dom.js";
-import { KINDS } from "./kinds.js";
+import { indented, KINDS } from "./kinds.js";
 import { server, setKnob, staged, state } from "./state.js";
 
-const EXAMPLE_SCHEMA = {
-  type: "object",
-  properties: { name: { type: "string", maxLength: 24 }, mood: { enum: ["calm", "stormy"] } },
-  required: ["name", "mood"],
-  additionalProperties: false,
-};
+const EXAMPLE_SCHEMA = `{
+  "type": "object",
+  "properties": {
+    "name": {"type": "string", "maxLength": 24},
+    "mood": {"enum": ["calm", "stormy"]}
+  },
+  "required": ["name", "mood"],
+  "additionalProperties": false
+}`;
 
 /** What a knob holds where it is not set: the value for all stages, else the server's, else its own default. */
 function fallback(knob) {
@@ -59,9 +62,8 @@ function number(knob, set) {
 
 function schema(knob, set) {
   const box = typed(knob, set);
-  const indented = (value) => JSON.stringify(value, null, 2);
-  const example = el("button.link", { onclick: () => set(indented(EXAMPLE_SCHEMA)) }, "Start from an example");
-  const tidy = el("button.link", { onclick: () => set(indented(JSON.parse(box.input.value))) }, "Indent");
+  const example = el("button.link", { onclick: () => set(EXAMPLE_SCHEMA) }, "Start from an example");
+  const tidy = el("button.link", { onclick: () => set(indented(box.input.value)) }, "Indent");
   function show(text, otherwise) {
     box.show(text, otherwise);
     example.hidden = text !== undefined;

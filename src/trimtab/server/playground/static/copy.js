@@ -22,10 +22,13 @@ function knobsToCopy() {
 function whatItGives() {
   const run = shownRun(state.side);
   if (!run) return "This is the request that Run would send to this server.";
-  if (run.promptIsCurrent && sameFields(knobsToCopy(), run.seeded(run.knobs))) {
-    return "This is the request that gave the text on the page, with its seed.";
+  if (!run.promptIsCurrent || !sameFields(knobsToCopy(), run.seeded(run.knobs))) {
+    return "The prompt or the knobs have changed since the last run, so this may not give the text on the page.";
   }
-  return "The prompt or the knobs have changed since the last run, so this may not give the text on the page.";
+  if (run.error) return "This is the request of the last run, which failed.";
+  if (run.running || run.stopped) return "This is the request of the last run. The page has only the start of its text.";
+  if (run.seed === undefined) return "This is the last run's request. It has no seed, so its text may be another.";
+  return "This is the request that gave the text on the page, with its seed.";
 }
 
 function notesForOtherEngine(losses) {
@@ -66,6 +69,12 @@ const refresh = coalesced(async () => {
   }
 });
 
+/** No code stays on show that is not for what was asked. */
+function ask() {
+  show({}, el("p.quiet", {}, "Waiting for the server…"));
+  refresh();
+}
+
 async function copy() {
   try {
     await navigator.clipboard.writeText(code.textContent);
@@ -76,16 +85,16 @@ async function copy() {
   }
 }
 
-async function open() {
+function open() {
   $("#copy-title").textContent = state.comparing ? `Copy ${state.side} as code` : "Copy as code";
   dialect.value = OWN_DIALECT;
-  await refresh();
   dialog.showModal();
+  ask();
 }
 
 export function buildCopy() {
   fill(dialect, options({ ...server.dialects, [OWN_DIALECT]: "This server" }));
-  dialect.onchange = refresh;
+  dialect.onchange = ask;
   copyButton.onclick = copy;
   $("#copy-open").onclick = open;
   $("#copy-close").onclick = () => dialog.close();

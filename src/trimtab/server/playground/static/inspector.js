@@ -10,7 +10,7 @@ const CONTEXT = 28; // Characters shown before the token.
 const GATEWAY = "This server is a gateway: its upstream does the sampling, so steps cannot be traced or redrawn.";
 const NOTHING_CHOSEN = "Choose a token to see what else could have come, and which step cut each.";
 let chosen = null;
-let shownKnobs = null; // Those that the chart was last drawn for.
+let drawnFor = null; // The knobs that the chart was last drawn for, and whose they were.
 
 const quoted = (trace) => el("code", {}, tokenLabel(trace));
 
@@ -32,23 +32,26 @@ async function redraw(run, moment, knobs) {
   }
 }
 
-function showRedrawn(original, redrawn, phrasesChanged) {
+function showRedrawn(original, redrawn, whose, phrasesChanged) {
   drawChart(redrawn);
-  const words = ["After the same text, with the knobs as they are now, ", quoted(redrawn)];
+  const words = [`After the same text, with ${whose} knobs as they are now, `, quoted(redrawn)];
   if (redrawn.id === original.id) words.push(" would still be drawn.");
   else words.push(" would be drawn, and not ", quoted(original), ".");
   if (phrasesChanged) words.push(" Banned phrases look ahead, so changing them needs a new run.");
   note("redrawn", words);
 }
 
+/** The chart obeys the knobs in the panel, whichever side's text the token is in. */
 const refresh = coalesced(async () => {
   const subject = chosen;
   const trace = subject?.tokens[subject.index].trace;
   if (!trace?.moment) return;
   const { run } = subject;
-  const knobs = { ...state.knobs[run.side] };
-  if (shownKnobs && sameFields(knobs, shownKnobs)) return;
-  shownKnobs = knobs;
+  const knobs = { ...state.knobs[state.side] };
+  const whose = state.comparing || run.compared ? `${state.side}'s` : "the";
+  if (drawnFor?.whose === whose && sameFields(knobs, drawnFor.knobs)) return;
+  drawnFor = { knobs, whose };
+  $("#chart").dataset.side = state.side;
   if (sameFields(run.seeded(knobs), run.seeded(run.knobs))) {
     drawChart(trace);
     note("quiet", "As generated. Move a knob to redraw this position.");
@@ -56,7 +59,7 @@ const refresh = coalesced(async () => {
   }
   try {
     const redrawn = await redraw(run, trace.moment, knobs);
-    if (subject === chosen) showRedrawn(trace, redrawn, knobs.banned_phrases !== run.knobs.banned_phrases);
+    if (subject === chosen) showRedrawn(trace, redrawn, whose, knobs.banned_phrases !== run.knobs.banned_phrases);
   } catch (error) {
     if (subject === chosen) note("fault", `Not redrawn: ${error.message}`);
   }
@@ -71,10 +74,10 @@ function textBefore(tokens, index) {
 /** `subject` is a run, the tokens of one of its choices, an index, and whether the page `suggested` it; or null. */
 export function inspect(subject) {
   chosen = subject;
-  shownKnobs = null;
+  drawnFor = null;
   const { run, tokens = [], index, suggested } = subject ?? {};
   const trace = tokens[index]?.trace;
-  const ofSide = state.comparing ? ` of ${run?.side}` : "";
+  const ofSide = run?.compared ? ` of ${run.side}` : "";
   $("#chart").classList.toggle("raised", Boolean(trace) && !suggested);
   $("#chart").dataset.side = run?.side ?? "A";
   $("#chart-title").textContent = trace ? `Candidates for token ${index + 1}${ofSide}` : "Candidates";
@@ -91,7 +94,7 @@ export function buildInspector() {
   $("#chart-lower").onclick = () => $("#chart").classList.remove("raised");
   onChange(refresh);
   onReconnect(() => {
-    shownKnobs = null;
+    drawnFor = null;
     refresh();
   });
 }

@@ -18,6 +18,21 @@ const ESCAPES = { n: "\n", t: "\t", r: "\r", "\\": "\\" };
 const unescaped = (line) => line.replace(/\\([ntr\\])/g, (_, letter) => ESCAPES[letter]);
 const escaped = (text) => text.replace(/[\n\t\r\\]/g, (sign) => JSON.stringify(sign).slice(1, -1));
 
+/** Only blanks change. Parsing the JSON would round long numbers, reorder some keys and drop repeated ones. */
+export function indented(text) {
+  let depth = 0;
+  const newLine = () => "\n" + "  ".repeat(depth);
+  const pieces = text.match(/"(?:[^"\\]|\\.)*"|\{\s*\}|\[\s*\]|[{}[\],:]|[^\s{}[\],:]+/g);
+  const spaced = (piece) => {
+    if (piece === "{" || piece === "[") depth++;
+    if (piece === "}" || piece === "]") depth--;
+    if (["{", "[", ","].includes(piece)) return piece + newLine();
+    if (["}", "]"].includes(piece)) return newLine() + piece;
+    return piece === ":" ? ": " : piece;
+  };
+  return pieces.map(spaced).join("");
+}
+
 export const KINDS = {
   number: { read: (typed) => json(typed, typed.trim(), withWholeDecimal(typed.trim())), show: asTyped },
   ids: {

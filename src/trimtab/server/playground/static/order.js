@@ -4,11 +4,14 @@ import { onVerdict, verdicts } from "./checks.js";
 import { $, el, fill } from "./dom.js";
 import { server, setKnob, staged, state } from "./state.js";
 
+const NONE_ON = "No step is on, so tokens are drawn as the model rates them.";
+const UNKNOWN = "Which steps are on is not known while there is an error.";
 const list = $("#order ol");
 const showAll = $("#order input");
 const reset = $("#order .link");
 let order = []; // Every step that has a place.
 let on = [];
+let known = false; // If not, the list is the last that was.
 let dragged = null;
 
 const shown = () => order.filter((name) => showAll.checked || on.includes(name));
@@ -76,7 +79,8 @@ function render() {
   const others = showAll.checked ? server.optional_steps.filter((name) => !order.includes(name)) : [];
   fill(list, shown().map(item), others.map(unplaced));
   if (focused) $(`[data-step=${focused}]`, list)?.focus();
-  $("#order .empty").hidden = list.children.length > 0;
+  list.inert = !known;
+  $("#order p").textContent = known ? (on.length ? "" : NONE_ON) : UNKNOWN;
   reset.hidden = !(staged("order") in state.knobs[state.side]);
 }
 
@@ -84,7 +88,9 @@ export function buildOrder() {
   showAll.onchange = render;
   reset.onclick = () => setKnob(staged("order"), undefined);
   onVerdict(() => {
-    ({ order, on } = verdicts[state.side].steps?.[state.stage] ?? { order, on });
+    const { steps, faults } = verdicts[state.side];
+    ({ order, on } = steps?.[state.stage] ?? { order: [], on: [] });
+    known = Boolean(steps) && !faults.length;
     render();
   });
 }

@@ -1,6 +1,6 @@
 // Running one setting or two, and marking where two part.
 
-import { blame, check, refuses, verdicts } from "./checks.js";
+import { blame, checkUntil, refuses, verdicts } from "./checks.js";
 import { compareRuns } from "./difference.js";
 import { $, el, fill } from "./dom.js";
 import { inspect } from "./inspector.js";
@@ -95,7 +95,7 @@ function seedForRun() {
 }
 
 async function generate(signal) {
-  await check();
+  await checkUntil(signal);
   if (signal.aborted || refuses()) return;
   const seed = seedForRun();
   panes = sides().map((side) => new Pane(new Run(side, seed), choose));
@@ -127,8 +127,7 @@ async function start() {
   }
 }
 
-function runOrStop({ detail: clickCount }) {
-  if (clickCount > 1) return; // A double click means what its first click does.
+function runOrStop() {
   if (stopper) stopper.abort();
   else start();
 }
@@ -149,5 +148,5 @@ export function buildOutput() {
   fill($("#panes"), el("p.placeholder", {}, "Press Run, or Ctrl+Enter. The text appears here token by token."));
   $("#run").onclick = runOrStop;
   addEventListener("keydown", onKey);
-  onChange(() => panes.forEach((pane) => pane.offerReply()));
+  onChange(() => panes.forEach((pane) => pane.offerReplies()));
 }

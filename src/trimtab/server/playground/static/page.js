@@ -3,25 +3,20 @@
 import { onReconnect } from "./api.js";
 import { check } from "./checks.js";
 import { buildCopy } from "./copy.js";
-import { $, el, fill, options } from "./dom.js";
+import { $ } from "./dom.js";
 import { buildInspector } from "./inspector.js";
 import { buildOrder } from "./order.js";
 import { buildOutput } from "./output.js";
 import { buildPanel } from "./panel.js";
 import { buildPresets } from "./presets.js";
 import { buildPrompt } from "./prompt.js";
-import { change, compare, onChange, server, state } from "./state.js";
+import { change, compare, onChange, state } from "./state.js";
 
-/** Another model has other defaults and stages, so the page loads again. What was typed outlasts that. */
-function modelMenu() {
-  const names = Object.fromEntries(server.models.map((name) => [name, name]));
-  const menu = el("select", { "aria-label": "Model" }, options(names));
-  menu.value = server.model;
-  menu.onchange = () => (location.search = new URLSearchParams({ model: menu.value }));
-  return menu;
-}
+// A double click means what its first click does, since the second may land on what has taken the button's place.
+addEventListener("click", (event) => event.detail > 1 && event.target.closest("button") && event.stopPropagation(), {
+  capture: true,
+});
 
-fill($("#model"), server.models.length > 1 ? modelMenu() : server.model);
 $("#compare").checked = state.comparing;
 $("#compare").onchange = ({ target }) => compare(target.checked);
 buildPrompt();

@@ -28,7 +28,7 @@ export class Pane {
   head = el("div.row.head");
   #body = el("div");
   #foot = el("div.foot");
-  #addToChat = el("button.link.push", { onclick: () => keepReply(this.run.choices[0].answer) }, "Add to chat");
+  #offers = []; // Each choice's "Add to chat".
   #choose;
 
   /** `choose(pane, choice, index)` hears of each token that the user picks. */
@@ -53,14 +53,23 @@ export class Pane {
     });
     this.node.setAttribute("aria-busy", run.running);
     if (run.running) return;
-    this.offerReply();
-    fill(this.#foot, this.#notes(), el("div.row.quiet", {}, this.#summary(), this.#seedButton(), this.#addToChat));
+    run.choices.forEach((choice, index) => this.texts[index].after(this.#closing(choice)));
+    this.offerReplies();
+    fill(this.#foot, this.#notes(), el("div.row.quiet", {}, this.#summary(), this.#seedButton()));
   }
 
   /** A reply can be added only to the chat that it answers, and so only once. */
-  offerReply() {
-    const { mode, choices, promptIsCurrent } = this.run;
-    this.#addToChat.hidden = !(mode === "chat" && choices[0]?.answer && promptIsCurrent);
+  offerReplies() {
+    const answersChat = this.run.mode === "chat" && this.run.promptIsCurrent;
+    for (const offer of this.#offers) offer.hidden = !answersChat;
+  }
+
+  /** The line under a choice's text. */
+  #closing({ answer, finishReason }) {
+    const offer = answer && el("button.link.push", { onclick: () => keepReply(answer) }, "Add to chat");
+    if (offer) this.#offers.push(offer);
+    const cut = answer ? "cut at the length limit" : "cut at the length limit, before any answer";
+    return el("div.row.quiet.closing", {}, finishReason === "length" && el("span", {}, cut), offer);
   }
 
   #newText(choice) {
@@ -93,15 +102,13 @@ export class Pane {
   }
 
   #summary() {
-    const { tokenCount, seconds, choices, error } = this.run;
-    const finishReason = choices[0]?.finishReason;
-    const facts = [];
+    const { model, tokenCount, seconds, choices, stopped } = this.run;
+    const facts = model ? [model] : [];
     const noun = tokenCount === 1 ? "token" : "tokens";
     if (tokenCount !== undefined) facts.push(`${tokenCount} ${noun} in ${seconds.toFixed(1)} s`);
     const total = (count) => choices.reduce((sum, { drafts }) => sum + drafts[count], 0);
     if (total("drafted")) facts.push(`${total("accepted")} of ${total("drafted")} drafted tokens accepted`);
-    if (finishReason === "length") facts.push("cut at the length limit");
-    if (!finishReason && !error) facts.push("stopped");
+    if (stopped) facts.push("stopped");
     return el("span", {}, facts.join(", "));
   }
 

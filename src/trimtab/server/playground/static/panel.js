@@ -3,7 +3,7 @@
 import { onVerdict, verdicts } from "./checks.js";
 import { control } from "./control.js";
 import { $, el, fill, options, segments } from "./dom.js";
-import { change, onChange, server, setKnob, sides, staged, state } from "./state.js";
+import { change, onChange, parseKey, server, setKnob, sides, staged, state } from "./state.js";
 
 const controls = server.knobs.filter((knob) => knob.kind !== "order").map(control);
 const controlNamed = (name) => controls.find(({ knob }) => knob.name === name);
@@ -24,27 +24,41 @@ function showValues() {
   $("#knobs").dataset.side = state.side;
   $("#sides").hidden = !state.comparing;
   $(`#sides [value=${state.side}]`).checked = true;
+  showStages();
+}
+
+/** A stage's knobs are out of sight until it is chosen, so they are named. */
+function showStages() {
+  const own = Object.keys(state.knobs[state.side]).filter((key) => parseKey(key).stage);
   $("#stage select").value = state.stage;
+  $("#stage p").textContent = own.length ? `Set for one stage: ${own.join(", ")}` : "";
 }
 
 /** Bring a knob into view, whichever side and stage it belongs to. */
 function reveal(side, key) {
-  const stage = controlNamed(key) ? undefined : server.stages.find((stage) => key.startsWith(`${stage}_`));
-  const found = controlNamed(stage ? key.slice(stage.length + 1) : key);
-  change({ side, stage: stage ?? "" });
-  if (!found) {
-    setKnob(key, undefined); // It was kept from a server that had another model.
-    return;
-  }
-  found.node.closest("details")?.setAttribute("open", "");
-  $(`#knob-${found.knob.name}`).focus();
+  const { stage, name } = parseKey(key);
+  change({ side, stage });
+  const input = $(`#knob-${name}`);
+  input.closest("details")?.setAttribute("open", "");
+  input.focus();
+}
+
+function unset(side, key) {
+  change({ side });
+  setKnob(key, undefined);
 }
 
 /** Under the Run button go the faults that have no control, and links to those that have stopped a run. */
 function faultLines(side, { key, message, stoppedRun }) {
   if (!(key in state.knobs[side])) return [el("p.fault", {}, message)];
+  const label = state.comparing ? `${key} in ${side}` : key;
+  const { stage, name } = parseKey(key);
+  if (!controlNamed(name) || (stage && !server.stages.includes(stage))) {
+    const link = el("button.link", { onclick: () => unset(side, key) }, "Unset it");
+    return [el("p.fault", {}, `${label}: ${message}. `, link)]; // The order, or a stage that another model had.
+  }
   if (!stoppedRun) return [];
-  const link = el("button.link", { onclick: () => reveal(side, key) }, state.comparing ? `${key} in ${side}` : key);
+  const link = el("button.link", { onclick: () => reveal(side, key) }, label);
   return [el("p.fault", {}, link, `: ${message}`)];
 }
 

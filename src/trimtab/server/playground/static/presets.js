@@ -1,34 +1,28 @@
-// The menu of presets, and its undo.
+// Setting many knobs at once, and undoing that.
 
 import { $, el, fill } from "./dom.js";
-import { onChange, replaceKnobs, sameFields, server, STARTING_KNOBS, state } from "./state.js";
+import { onChange, otherSide, parseKey, replaceKnobs, sameFields, server, STARTING_KNOBS, state } from "./state.js";
 
-const SAME_AS_OTHER = "Same as the other side";
+// Arrow keys choose each entry of a menu that they pass. So it holds only presets, of which each undoes the last.
+const PRESETS = { "Default sampling": {}, ...server.presets };
 const menu = $("#preset");
 const undoButton = $("#preset-undo");
 
-// By side, until its knobs are next edited: the menu's `entry`, and the knobs `before` and `after` it. Arrow keys
-// choose each entry that they pass, so every entry starts from `before`, and one undo takes them all back.
+// By side, until its knobs are next edited: the `preset` in force, and the knobs `before` and `after` all that was
+// applied. One undo takes it all back.
 const applied = {};
 
-/** A preset says how tokens are drawn. The seed, lengths, stops, constraints and lists of tokens stay. */
-const withPreset = (preset) => (knobs) => {
-  const kept = Object.entries(knobs).filter(([key]) => !server.preset_knobs.includes(key));
-  return { ...Object.fromEntries(kept), ...preset };
-};
-
-const ENTRIES = {
-  "Default sampling": withPreset({}),
-  ...Object.fromEntries(Object.entries(server.presets).map(([name, preset]) => [name, withPreset(preset)])),
-  [SAME_AS_OTHER]: () => ({ ...state.knobs[state.side === "A" ? "B" : "A"] }),
-  "Clear every knob": ({ seed }) => (seed === undefined ? { ...STARTING_KNOBS } : { ...STARTING_KNOBS, seed }),
-};
-
-function apply(entry) {
+function apply(after, preset = "") {
   const before = applied[state.side]?.before ?? state.knobs[state.side];
-  const after = ENTRIES[entry](before);
-  applied[state.side] = { entry, before, after };
+  applied[state.side] = { preset, before, after };
   replaceKnobs(after);
+}
+
+/** A preset says how tokens are drawn, in every stage. The seed, lengths, stops, constraints and lists stay. */
+function applyPreset() {
+  const stays = ([key]) => !server.preset_knobs.includes(parseKey(key).name);
+  const kept = Object.entries(state.knobs[state.side]).filter(stays);
+  apply({ ...Object.fromEntries(kept), ...PRESETS[menu.value] }, menu.value);
 }
 
 function undo() {
@@ -42,17 +36,17 @@ function render() {
   for (const [side, { after }] of Object.entries(applied)) {
     if (!sameFields(after, state.knobs[side])) delete applied[side];
   }
-  menu.value = applied[state.side]?.entry ?? "";
+  menu.value = applied[state.side]?.preset ?? "";
   undoButton.hidden = !applied[state.side];
-  const sameAsOther = [...menu.options].find(({ value }) => value === SAME_AS_OTHER);
-  sameAsOther.hidden = !state.comparing;
-  sameAsOther.disabled = !state.comparing;
+  $("#same").hidden = !state.comparing;
 }
 
 export function buildPresets() {
   const heading = el("option", { value: "", hidden: true }, "Preset…");
-  fill(menu, heading, ...Object.keys(ENTRIES).map((entry) => el("option", {}, entry)));
-  menu.onchange = () => apply(menu.value);
+  fill(menu, heading, ...Object.keys(PRESETS).map((name) => el("option", {}, name)));
+  menu.onchange = applyPreset;
+  $("#clear").onclick = () => apply(STARTING_KNOBS);
+  $("#same").onclick = () => apply({ ...state.knobs[otherSide()] });
   undoButton.onclick = undo;
   onChange(render);
 }

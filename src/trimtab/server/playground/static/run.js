@@ -12,6 +12,7 @@ export class Run {
   warnings = [];
   running = true;
   mode = state.mode;
+  compared = state.comparing;
   prompt = promptFields();
 
   /** `seed` is JSON text, or absent for the server to draw one. */
@@ -45,6 +46,7 @@ export class Run {
 
   async #read(signal, onProgress, more) {
     for await (const chunk of this.#chunks(signal, more)) {
+      this.model ??= chunk.model;
       if ("seed" in chunk) this.seed ??= String(chunk.seed);
       this.warnings = [...new Set([...this.warnings, ...(chunk.warnings ?? [])])];
       this.tokenCount = chunk.usage?.completion_tokens;
@@ -72,7 +74,8 @@ export class Run {
       if (server.traces) await this.#read(signal, onProgress);
       else await this.#readFromGateway(signal, onProgress);
     } catch (error) {
-      if (!signal.aborted) this.error = error;
+      if (signal.aborted) this.stopped = true;
+      else this.error = error;
     }
     this.running = false;
     this.seconds = (performance.now() - began) / 1000;
