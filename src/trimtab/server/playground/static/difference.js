@@ -37,7 +37,6 @@ export function compareRuns(left, right) {
   const shared = Math.min(left.choices.length, right.choices.length);
   for (let choice = 0; choice < shared; choice++) {
     const pair = [left.choices[choice], right.choices[choice]];
-    if (!pair.every(Boolean)) return null;
     const indexes = firstDifference(...pair);
     if (indexes) return { choice, indexes };
     if (!pair.every(({ finishReason }) => finishReason)) return null;

@@ -33,5 +33,6 @@ export const options = (labels) => Object.entries(labels).map(([value, label]) =
 
 export function percent(share) {
   if (share > 0 && share < 0.0001) return "<0.01%";
+  if (share > 0.999 && share < 1) return ">99.9%";
   return `${(100 * share).toFixed(share < 0.01 ? 2 : 1)}%`;
 }

@@ -133,7 +133,7 @@ function runOrStop() {
 }
 
 function onKey(event) {
-  if ($("dialog[open]")) return;
+  if ($("dialog[open], :popover-open")) return;
   if (event.key === "Escape") stopper?.abort();
   if (event.key !== "Enter") return;
   if (event.ctrlKey || event.metaKey) {

@@ -51,7 +51,7 @@ export class Run {
       this.warnings = [...new Set([...this.warnings, ...(chunk.warnings ?? [])])];
       this.tokenCount = chunk.usage?.completion_tokens;
       for (const part of chunk.choices) {
-        this.choices[part.index] ??= new Choice();
+        while (this.choices.length <= part.index) this.choices.push(new Choice()); // They may begin in any order.
         this.choices[part.index].read(part);
       }
       onProgress();
