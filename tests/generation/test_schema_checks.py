@@ -11,8 +11,8 @@ from tests.generation.conftest import HI
 from tests.sampling.test_schemas import INTEGER, STRING, judge, record
 from tests.scripted import THINKING_CHATML, ScriptedEngine
 from trimtab import KnobError, Knobs, Model, RequestError, SamplingError
-from trimtab.text.formats.description import ChatFormat
-from trimtab.text.formats.known import FUNCTION_TAGS, HERMES, PYTHON_LIST
+from trimtab.text.formats.description import CallFormat, ChatFormat
+from trimtab.text.formats.known import FUNCTION_TAGS, HERMES
 
 SET = {"type": "array", "items": STRING, "uniqueItems": True}
 # Each schema, with the output that the model wants to write, which breaks it.
@@ -207,6 +207,15 @@ def tools(**schemas):
 
 
 EITHER = {**record(a=INTEGER, b=INTEGER), "oneOf": [{"required": ["a"]}, {"required": ["b"]}]}
+PYTHON_LIST = CallFormat(
+    open="[",
+    call="{name}({arguments})",
+    separator=", ",
+    close="]",
+    argument="{key}={value}",
+    argument_separator=", ",
+    quote='"',
+)
 
 
 @pytest.mark.parametrize("choice", ["auto", "required"])

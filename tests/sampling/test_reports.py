@@ -5,6 +5,7 @@ import pytest
 
 from tests.sampling.cases import ROW_KINDS, SIZES, random_knobs, random_row
 from trimtab import Knobs, Sampler
+from trimtab.sampling.edits import Edit
 from trimtab.sampling.reference import ranked, softmax
 
 LOGITS = np.log([0.5, 0.2, 0.15, 0.1, 0.05])
@@ -29,7 +30,7 @@ def test_logprobs_match_a_full_sort_and_leave_the_draw_alone(kind, mode):
 
 def test_a_ban_for_one_draw_leaves_the_raw_logprobs_and_the_next_draw():
     sampler = Sampler(Knobs(temperature=0, logprobs=1), 5)
-    token, logprobs, _ = sampler.draw(LOGITS, banned=[0])
+    token, logprobs, _ = sampler.draw(LOGITS, edits=[Edit("banned", [0])])
     assert (token, logprobs.logprob, logprobs.top[0][0]) == (1, pytest.approx(LOGITS[1]), 0)
     assert sampler.draw(LOGITS).token == 0
 

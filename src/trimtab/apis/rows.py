@@ -66,9 +66,9 @@ class Field:
         return self.name in SPELLINGS and SPELLINGS[self.name][0] == self.knob
 
 
-def same(*names: str, always: bool = False, caveats: Sequence[Caveat] = ()) -> list[Field]:
+def same(*names: str, always: bool = False) -> list[Field]:
     """Knobs that the API has under their own names."""
-    return [Field(name, always=always, caveats=caveats) for name in names]
+    return [Field(name, always=always) for name in names]
 
 
 def alias(name: str, knob: str = "", read: Callable[..., Any] = as_is) -> Field:

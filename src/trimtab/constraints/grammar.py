@@ -51,9 +51,6 @@ class Grammar:
     warnings: tuple[str, ...] = ()
     healed: int = 0  # Bytes at the start of the output that only rewrite the prompt.
 
-    def __deepcopy__(self, memo: object) -> Grammar:
-        return self
-
 
 def compile_grammar(knobs: Knobs, tokenizer: Tokenizer, prefix: str = "", **options: Any) -> Grammar | None:
     """The knobs' constraint, if any, with the options of `compile_parts`. Raises KnobError."""

@@ -52,7 +52,7 @@ class Knob(Generic[T, Default]):
 
     def json_schema(self) -> dict[str, Any]:
         default = {} if self.default is None else {"default": thaw(self.default)}
-        return {**self.rule.json_schema(), "description": self.description, **default}
+        return {**thaw(self.rule.schema), "description": self.description, **default}
 
 
 SAMPLING = "Sampling"

@@ -119,8 +119,12 @@ def nearest(key: str, names: Iterable[str]) -> str | None:
         allowed = _slips_allowed(letters)
         # One slip changes the length by at most 1, and the set of letters by at most 2.
         plausible = abs(len(letters) - len(typed)) <= allowed and len(used ^ needed) <= 2 * allowed
-        if plausible and (slips := _slips(typed, letters)) <= allowed:
-            close.append((slips, -_likeness(key, name), name))
+        if plausible:
+            from rapidfuzz.distance import OSA, Indel  # Few keys get this far, and it would slow `import trimtab`.
+
+            slips = OSA.distance(typed, letters)  # Swapping neighbours is one edit.
+            if slips <= allowed:  # Case and separators break a tie.
+                close.append((slips, -Indel.normalized_similarity(key, name), name))
     return min(close)[-1] if close else None
 
 
@@ -134,17 +138,3 @@ def _slips_allowed(name: str) -> int:
     if len(name) < 4:
         return 0
     return 1 if len(name) < 10 else 2
-
-
-def _slips(typed: str, name: str) -> int:
-    """Edits between two words, where swapping neighbours is one edit."""
-    from rapidfuzz.distance import OSA  # Few keys get this far, and it would slow `import trimtab`.
-
-    return OSA.distance(typed, name)
-
-
-def _likeness(key: str, name: str) -> float:
-    """From 0 to 1, with case and separators, to break a tie."""
-    from rapidfuzz.distance import Indel
-
-    return Indel.normalized_similarity(key, name)

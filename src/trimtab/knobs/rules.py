@@ -46,10 +46,6 @@ class Rule(Generic[T]):
             reason = str(error)
         raise ValueError(f"must be {self.text}" + (f" ({reason})" if reason else ""))
 
-    def json_schema(self) -> dict[str, Any]:
-        schema: dict[str, Any] = thaw(self.schema)
-        return schema
-
 
 def _require(holds: bool, reason: str = "") -> None:
     if not holds:

@@ -131,13 +131,10 @@ class Sampler:
                 return self._record(result)
         return self._record(self._run(row, self._step_count, DRAW)[0])
 
-    def draw(self, logits: Any, *, banned: Sequence[int] = (), edits: Sequence[Edit] = ()) -> Draw:
-        """`sample`, with the log probabilities and trace that the knobs ask for.
-
-        `banned` and `edits` are for this draw alone.
-        """
+    def draw(self, logits: Any, *, edits: Sequence[Edit] = ()) -> Draw:
+        """`sample`, with the log probabilities and trace that the knobs ask for. `edits` are for this draw alone."""
         knobs = self.knobs
-        edits = list(filter(None, [Edit("banned", banned), *edits]))
+        edits = list(filter(None, edits))
         rows = [native.as_row(logits, self.vocab_size)]
         for edit in edits:
             rows.append(edit.applied(rows[-1]))

@@ -26,10 +26,7 @@ def _uuid(version: int) -> dict[str, Any]:
     return _whole(f"{_HEX}{{8}}-{_HEX}{{4}}-{version}{_HEX}{{3}}-[89abAB]{_HEX}{{3}}-{_HEX}{{12}}")
 
 
-def _base64(letter: str) -> dict[str, Any]:
-    return _whole(f"(?:{letter}{{4}})*(?:{letter}{{2}}==|{letter}{{3}}=)?")
-
-
+_BASE64 = _whole("(?:[A-Za-z0-9+/]{4})*(?:[A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?")
 _BUILT_IN = ("duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
 _URI_REFERENCE = {"anyOf": [{"format": "uri"}, _whole(_RELATIVE_URI)]}
 
@@ -50,8 +47,8 @@ FORMATS: dict[str, dict[str, Any]] = {
     # The rest are pydantic's, zod's and OpenAPI's.
     **{f"uuid{version}": _uuid(version) for version in range(1, 9)},
     **{name: {} for name in ("binary", "password", "path", "file-path", "directory-path")},
-    "base64": _base64("[A-Za-z0-9+/]"),
-    "byte": _base64("[A-Za-z0-9+/]"),
+    "base64": _BASE64,
+    "byte": _BASE64,
     "base64url": _whole("(?:[A-Za-z0-9_-]{4})*(?:[A-Za-z0-9_-]{2}(?:==)?|[A-Za-z0-9_-]{3}=?)?"),
     "ipvanyaddress": {"anyOf": [{"format": "ipv4"}, {"format": "ipv6"}]},
     "ipv4interface": _whole(_IPV4_INTERFACE),

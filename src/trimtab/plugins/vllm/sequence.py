@@ -12,6 +12,7 @@ from trimtab.core.stages import stage_begun_by
 from trimtab.knobs import Knobs
 from trimtab.knobs.names import ANSWER, REASONING
 from trimtab.plugins.vllm.model import HostedModel
+from trimtab.sampling.edits import Edit
 from trimtab.sampling.sampler import Sampler
 
 
@@ -72,7 +73,7 @@ class HostSequence:
         token = self.sampler.sample(logits)
         if not self._opens_reasoning(token):
             self._begin(ANSWER, [])
-            token = self.sampler.draw(logits, banned=self._model.markers[:1]).token
+            token = self.sampler.draw(logits, edits=[Edit("no_reasoning", self._model.markers[:1])]).token
         return token
 
     def record(self, token: int) -> None:

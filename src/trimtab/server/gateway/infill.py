@@ -4,17 +4,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from typing import NamedTuple
 
 from trimtab.text.infill.prompt import Infill
 from trimtab.text.infill.template import PART, InfillTemplate
 
 BREAK = "\N{ZERO WIDTH SPACE}"
-
-
-class RenderedInfill(NamedTuple):
-    text: str
-    broken: tuple[str, ...]  # The markers that the user's own text held, which now have a BREAK inside.
 
 
 def markers_of(template: InfillTemplate) -> tuple[str, ...]:
@@ -23,8 +17,8 @@ def markers_of(template: InfillTemplate) -> tuple[str, ...]:
     return tuple(dict.fromkeys(marker.removeprefix("▁") or marker for marker in spelt))
 
 
-def render(template: InfillTemplate, infill: Infill) -> RenderedInfill:
-    """The upstream reads a marker as a control token wherever it stands, so one in the user's text is broken up."""
+def render(template: InfillTemplate, infill: Infill) -> tuple[str, list[str]]:
+    """The text, and the markers in the user's own that got a BREAK, lest the upstream read them as control tokens."""
     markers = markers_of(template)
     broken: dict[str, None] = {}
 
@@ -44,4 +38,4 @@ def render(template: InfillTemplate, infill: Infill) -> RenderedInfill:
     files = (fill(template.file_layout, {"path": as_text(path), "text": as_text(text)}) for path, text in infill.files)
     given = {"prefix": infill.prefix, "suffix": infill.suffix, **infill.names}
     texts = {name: as_text(text) for name, text in given.items()} | {"files": "".join(files)}
-    return RenderedInfill(fill(template.layout_for(infill), texts), tuple(broken))
+    return fill(template.layout_for(infill), texts), list(broken)

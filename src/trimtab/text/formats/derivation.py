@@ -11,8 +11,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import takewhile
 
-from pydantic import ValidationError
-
 from trimtab.text.formats import known
 from trimtab.text.formats.description import ATOM, MARKER, PLACEHOLDER, CallFormat, ChatFormat, ReasoningFormat
 from trimtab.text.messages import Message
@@ -63,18 +61,15 @@ def _call_formats(
     if not abilities.calls:
         by_sign = [form for sign, form in known.CALLS_BY_SIGN.items() if sign in source]
         return tuple(by_sign[:1]) if abilities.tools else ()
+    turn = turn_of(calling(2 if abilities.parallel_calls else 1))
     try:
-        form = _derive_calls(turn_of(calling(2 if abilities.parallel_calls else 1)), parallel=abilities.parallel_calls)
-    except (ValidationError, _NotUnderstood):
+        form = _derive_calls(turn, parallel=abilities.parallel_calls)
+    except ValueError:
         return ()
     if not _reads_back(form, turn_of(calling(arguments=_TRIAL_ARGUMENTS))):
         return ()
     wraps_function_tags = "<function={name}>" in form.call and form.argument and form.opener != "<function="
     return (form, known.FUNCTION_TAGS) if wraps_function_tags else (form,)
-
-
-class _NotUnderstood(Exception):
-    pass
 
 
 def _turn(transcribe: Transcribe, reasoning: ReasoningFormat | None, message: Message) -> str:
@@ -105,7 +100,7 @@ def _derive_calls(turn: str, *, parallel: bool) -> CallFormat:
     else:
         around, fields = _split_at_listed_arguments(turn)
     if len(around) != (3 if parallel else 2):
-        raise _NotUnderstood
+        raise ValueError("the arguments do not stand once in each call")
     if parallel:
         first, middle, last = around
         head = _shared_end(first, middle)
@@ -123,12 +118,12 @@ def _split_at_listed_arguments(turn: str) -> tuple[list[str], dict[str, str]]:
     """The text around each call's arguments, and the fields of a `CallFormat` that describe those."""
     found = _LISTED_ARGUMENTS.search(turn)
     if found is None:
-        raise _NotUnderstood
+        raise ValueError("the arguments are neither JSON nor listed")
     before_string, after_string, before_number, after_number = found.groups()
     # What a string has around it, and a number lacks, is its quote.
     quote = before_string.removeprefix(before_number) if before_string.startswith(before_number) else ""
     if after_string != quote + after_number:
-        raise _NotUnderstood
+        raise ValueError("a string and a number end differently")
     before_key = _shared_end(turn[: found.start()], after_number)
     between = after_number.removesuffix(before_key)
     after_value = _shared_start(between, turn[found.end() :].removeprefix(quote))

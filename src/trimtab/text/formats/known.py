@@ -11,15 +11,6 @@ PLAIN = CallFormat(call=_ARGUMENTS)  # What a model is asked for when its templa
 FENCED = CallFormat(open="```json\n", call=_ARGUMENTS, close="\n```")
 HERMES = CallFormat(call=f"<tool_call>\n{_ARGUMENTS}\n</tool_call>", separator="\n", opener="<tool_call>")
 LLAMA_3 = CallFormat(call=_PARAMETERS)
-PYTHON_LIST = CallFormat(
-    open="[",
-    call="{name}({arguments})",
-    separator=", ",
-    close="]",
-    argument="{key}={value}",
-    argument_separator=", ",
-    quote='"',
-)
 MISTRAL = CallFormat(open="[TOOL_CALLS][", call=_ARGUMENTS, separator=", ", close="]", opener="[TOOL_CALLS]")
 # Qwen3-Coder and Qwen3.5 often leave out the <tool_call> around this.
 FUNCTION_TAGS = CallFormat(
@@ -41,9 +32,15 @@ COMMON_CALLS = (
     LLAMA_3,
 )
 
-_LFM2 = CallFormat.model_validate(
-    PYTHON_LIST.model_dump()
-    | {"open": "<|tool_call_start|>[", "close": "]<|tool_call_end|>", "opener": "<|tool_call_start|>"}
+_LFM2 = CallFormat(
+    open="<|tool_call_start|>[",
+    call="{name}({arguments})",
+    separator=", ",
+    close="]<|tool_call_end|>",
+    opener="<|tool_call_start|>",
+    argument="{key}={value}",
+    argument_separator=", ",
+    quote='"',
 )
 _APRIEL = CallFormat(
     open="<tool_calls>[", call=_ARGUMENTS, separator=", ", close="]</tool_calls>", opener="<tool_calls>"
