@@ -16,28 +16,23 @@ TEMPLATE = """\
 
 # Knobs
 
-A knob is a generation setting. It has one name, rule and meaning: as an argument of `Knobs`, a field of a request, a
-key of a [settings file](settings.md), or a flag (`top_p` is `--top-p`).
+A knob is a generation setting. It has one name, rule and meaning in `Knobs`, a request, a
+[settings file](settings.md) or a flag (`top_p` is `--top-p`).
 
 ```python
-from trimtab import KnobError, Knobs
+from trimtab import Knobs
 
 knobs = Knobs(temperature=0.8, max_tokens=64, talker_temperature=0.6)
 assert knobs.max_output_tokens == 64
 assert knobs.for_stage("talker").temperature == 0.6
 assert knobs.replace(top_k=5).over(Knobs.preset("llamacpp")).steps == ("top_k", "top_p", "min_p", "temperature")
-
-try:
-    Knobs(top_k=5.0, temprature=1)
-except KnobError as error:
-    print(error)  # top_k=5.0: must be an integer ≥ 0; temprature=1: is not a knob; did you mean temperature?
 ```
 
 ## Rules
 
 **Types are strict.** `"0.7"` and `true` are not numbers, `1` is not a boolean, and `5.0` is not an integer. NaN and
-infinities are refused. `None` or `null` is the same as leaving a key out. One error lists every fault, each with the
-key as you spelt it, the value and the rule.
+infinities are refused. `None` or `null` leaves a key out. One `KnobError` lists every fault, with the key as you spelt
+it, the value, and the rule or the likely name.
 
 **Aliases** rank in the order listed, after the knob's own name. Two with unequal values give a warning.
 
@@ -53,8 +48,9 @@ defaults of the request's API; the defaults below. `upper.over(lower)` merges tw
 wins over a stage's knob below, a constraint replaces any below it, and a lower value that would contradict an upper
 one is dropped. A lower `max_output_tokens` is the exception: it rises to an upper `min_output_tokens`, and no further.
 
-**Scope** is what honours a knob: the `sampler`, which turns logits into a token; the `loop` that calls it; or the
-`text` going in and out. A plug-in has only the sampler, and refuses any other knob that its host does not take over.
+**Scope** is what honours a knob: the sampler, unless the knob is marked *loop*, for the loop that calls it, or *text*,
+for the text going in and out. A plug-in has only the sampler, and refuses any other knob that its host does not take
+over.
 
 {tables}
 
@@ -70,7 +66,7 @@ The default order, with the knobs that turn a step on unless it has its knob's n
 
 ## Presets
 
-`Knobs.preset(NAME)` or `--preset NAME` gives another library's defaults. Their meaning never changes.
+`Knobs.preset(NAME)` or `--preset NAME` gives another library's defaults, which never change.
 
 {presets}
 """
@@ -88,11 +84,12 @@ def row(knob):
     also = f" Also {names(knob.aliases)}." if knob.aliases else ""
     default = "none" if knob.default in (None, (), {}) else code(knob.default)
     rule = re.sub("^an? ", "", knob.rule.text)
-    return f"| `{knob.name}` | {rule} | {default} | {knob.scope} | {knob.description}{also} |"
+    scope = "" if knob.scope == "sampler" else f" (*{knob.scope}*)"
+    return f"| `{knob.name}`{scope} | {rule} | {default} | {knob.description}{also} |"
 
 
 def table(group, knobs):
-    head = ["| knob | rule | default | scope | meaning |", "|---|---|---|---|---|"]
+    head = ["| knob | rule | default | meaning |", "|---|---|---|---|"]
     return "\n".join([f"## {group}", "", *head, *map(row, knobs)])
 
 
