@@ -4,7 +4,7 @@ import shutil
 import pytest
 from playwright.sync_api import sync_playwright
 
-from tests.playground.page import set_knobs
+from tests.playground.page import KEEP_WHAT_IS_SENT, set_knobs
 from tests.scripted import scripted_model
 from tests.serving import serve
 
@@ -13,8 +13,9 @@ DESKTOP = {"width": 1360, "height": 860}
 
 
 def launch(playwright):
+    """TRIMTAB_FIREFOX is a stock Firefox's path. Playwright 1.61 drives ESR 153; 1.66 sends a command that it lacks."""
     if firefox := os.environ.get("TRIMTAB_FIREFOX"):
-        return playwright.firefox.launch(executable_path=firefox, channel="moz-firefox")  # By WebDriver BiDi.
+        return playwright.firefox.launch(executable_path=firefox, channel="moz-firefox")
     path = shutil.which("chromium") or shutil.which("chromium-browser")
     assert path, "these tests need chromium on PATH"
     as_users_have_it = ["--disable-back-forward-cache"]
@@ -25,7 +26,9 @@ def launch(playwright):
 def tab():
     """Shared, since a new one costs more than most tests; but not for the session, since it holds the event loop."""
     with sync_playwright() as playwright:
-        yield launch(playwright).new_page(reduced_motion="reduce")
+        tab = launch(playwright).new_page(reduced_motion="reduce")
+        tab.add_init_script(KEEP_WHAT_IS_SENT)
+        yield tab
 
 
 @pytest.fixture

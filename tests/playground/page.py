@@ -6,6 +6,15 @@ import subprocess
 from playwright.sync_api import expect
 
 expect.set_options(timeout=20_000)
+# A script for each page. Playwright cannot read a request's body in Firefox.
+KEEP_WHAT_IS_SENT = """{
+    const send = fetch;
+    window.sent = [];
+    window.fetch = (url, request) => {
+        if (url.startsWith("v1/")) sent.push(request.body);
+        return send(url, request);
+    };
+}"""
 
 
 def knob(page, name):
@@ -25,10 +34,11 @@ def button(page, name):
 
 def run(page):
     """Returns the body of the first request that generates."""
-    with page.expect_request("**/v1/**") as sent:
-        button(page, "Run").click()
+    page.evaluate("sent.length = 0")
+    button(page, "Run").click()
+    body = page.wait_for_function("() => sent[0]").json_value()
     expect(button(page, "Run")).to_be_visible()
-    return sent.value.post_data_json
+    return json.loads(body)
 
 
 def tokens(page, side="A"):

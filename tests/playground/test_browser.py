@@ -247,6 +247,17 @@ def test_an_upstream_without_log_probabilities_still_gives_text(visit):
         assert text(page) == "".join(upstream.texts)
 
 
+def test_a_comparison_runs_on_an_upstream_that_takes_no_seed_and_says_so(visit):
+    with StandIn("anthropic") as upstream, serve(Gateway(upstream.url, "anthropic")) as url:
+        page = visit(url)
+        page.get_by_label("Compare").check()
+        run(page)
+        assert text(page, "A") == text(page, "B") == "".join(upstream.texts)
+        expect(page.get_by_text("takes no seed")).to_have_count(2)
+        button(page, "Copy as code").click()
+        expect(page.locator("#copy-notes")).to_contain_text("It has no seed")
+
+
 @pytest.mark.parametrize("width", [340, 800])
 def test_a_narrow_screen_does_not_scroll_sideways_in_either_theme(page, width):
     page.set_viewport_size({"width": width, "height": 700})

@@ -232,6 +232,8 @@ def test_no_step_is_said_to_be_on_or_off_while_there_is_an_error(page):
     set_knobs(page, temperature=1)
     expect(page.locator("#order li span")).to_have_text(["top_k"])
     expect(note).to_be_empty()
+    set_knobs(page, temperature=0)
+    expect(note).to_contain_text("takes the best token")
 
 
 def test_a_check_that_hangs_is_told_of_and_stopped_and_holds_up_no_later_run(page, model):
@@ -252,7 +254,9 @@ def test_a_reply_is_added_once_and_only_to_the_chat_that_it_answers(page):
     run(page)
     page.get_by_label("Completion").check()
     expect(button(page, "Add to chat")).to_have_count(0)
+    expect(page.get_by_text("to an earlier prompt").first).to_be_visible()
     page.get_by_label("Chat", exact=True).check()
+    expect(page.get_by_text("to an earlier prompt").first).to_be_hidden()
     button(page, "Add to chat").first.dblclick()
     expect(button(page, "Add to chat")).to_have_count(0)
     expect(page.locator(".message")).to_have_count(3)

@@ -67,7 +67,8 @@ def _chosen(knobs: Knobs) -> list[str]:
 
 
 def _steps(knobs: Knobs) -> Json:
-    return {"order": [*dict.fromkeys((*knobs.order, *DEFAULT_ORDER))], "on": knobs.steps}
+    order = [*dict.fromkeys((*knobs.order, *DEFAULT_ORDER))]
+    return {"order": order, "on": knobs.steps, "greedy": knobs.temperature == 0}
 
 
 def _redraw(body: Body, served: ServedModel) -> Work:

@@ -4,13 +4,12 @@ import { onVerdict, verdicts } from "./checks.js";
 import { $, el, fill } from "./dom.js";
 import { server, setKnob, staged, state } from "./state.js";
 
-const NONE_ON = "No step is on, so tokens are drawn as the model rates them.";
-const UNKNOWN = "Which steps are on is not known while there is an error.";
 const list = $("#order ol");
 const showAll = $("#order input");
 const reset = $("#order .link");
 let order = []; // Every step that has a place.
 let on = [];
+let greedy = false;
 let known = false; // If not, the list is the last that was.
 let dragged = null;
 
@@ -74,13 +73,19 @@ function unplaced(name) {
   return node;
 }
 
+function remark() {
+  if (!known) return "Which steps are on is not known while there is an error.";
+  if (greedy) return "Temperature 0 takes the best token, so no step that truncates is on.";
+  return on.length ? "" : "No step is on.";
+}
+
 function render() {
   const focused = document.activeElement.closest("#order li")?.dataset.step;
   const others = showAll.checked ? server.optional_steps.filter((name) => !order.includes(name)) : [];
   fill(list, shown().map(item), others.map(unplaced));
   if (focused) $(`[data-step=${focused}]`, list)?.focus();
   list.inert = !known;
-  $("#order p").textContent = known ? (on.length ? "" : NONE_ON) : UNKNOWN;
+  $("#order p").textContent = remark();
   reset.hidden = !(staged("order") in state.knobs[state.side]);
 }
 
@@ -89,7 +94,7 @@ export function buildOrder() {
   reset.onclick = () => setKnob(staged("order"), undefined);
   onVerdict(() => {
     const { steps, faults } = verdicts[state.side];
-    ({ order, on } = steps?.[state.stage] ?? { order: [], on: [] });
+    ({ order, on, greedy } = steps?.[state.stage] ?? { order: [], on: [] });
     known = Boolean(steps) && !faults.length;
     render();
   });

@@ -148,5 +148,5 @@ export function buildOutput() {
   fill($("#panes"), el("p.placeholder", {}, "Press Run, or Ctrl+Enter. The text appears here token by token."));
   $("#run").onclick = runOrStop;
   addEventListener("keydown", onKey);
-  onChange(() => panes.forEach((pane) => pane.offerReplies()));
+  onChange(() => panes.forEach((pane) => pane.followPrompt()));
 }

@@ -29,13 +29,14 @@ export class Pane {
   #body = el("div");
   #foot = el("div.foot");
   #offers = []; // Each choice's "Add to chat".
+  #outdated = el("p.quiet", { hidden: true }, "This reply is to an earlier prompt.");
   #choose;
 
   /** `choose(pane, choice, index)` hears of each token that the user picks. */
   constructor(run, choose) {
     this.run = run;
     this.#choose = choose;
-    this.node = el("article.pane", {}, this.head, this.#body, this.#foot);
+    this.node = el("article.pane", {}, this.head, this.#outdated, this.#body, this.#foot);
     this.node.dataset.side = run.side;
   }
 
@@ -54,14 +55,15 @@ export class Pane {
     this.node.setAttribute("aria-busy", run.running);
     if (run.running) return;
     run.choices.forEach((choice, index) => this.texts[index].after(this.#closing(choice)));
-    this.offerReplies();
+    this.followPrompt();
     fill(this.#foot, this.#notes(), el("div.row.quiet", {}, this.#summary(), this.#seedButton()));
   }
 
   /** A reply can be added only to the chat that it answers, and so only once. */
-  offerReplies() {
-    const answersChat = this.run.mode === "chat" && this.run.promptIsCurrent;
-    for (const offer of this.#offers) offer.hidden = !answersChat;
+  followPrompt() {
+    const { mode, promptIsCurrent } = this.run;
+    this.#outdated.hidden = promptIsCurrent;
+    for (const offer of this.#offers) offer.hidden = !(mode === "chat" && promptIsCurrent);
   }
 
   /** The line under a choice's text. */

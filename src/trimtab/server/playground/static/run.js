@@ -58,13 +58,20 @@ export class Run {
     }
   }
 
-  /** A gateway has no traces, so log probabilities colour its text, if its upstream has them. */
-  async #readFromGateway(signal, onProgress) {
+  /**
+   * A gateway has no traces, so log probabilities colour its text. The user asked neither for those nor for the seed
+   * of a comparison, so the run goes without whichever its upstream refuses.
+   */
+  async #readFromGateway(signal, onProgress, more = { logprobs: "5" }) {
     try {
-      await this.#read(signal, onProgress, { logprobs: "5" });
+      await this.#read(signal, onProgress, more);
     } catch (error) {
-      if (this.choices.length || !error.message.includes("logprobs")) throw error;
-      await this.#read(signal, onProgress);
+      if (this.choices.length) throw error;
+      if (more.logprobs && error.message.includes("logprobs")) return this.#readFromGateway(signal, onProgress, {});
+      if (!this.seed || this.knobs.seed || !error.message.includes("seed")) throw error;
+      this.seed = undefined;
+      this.warnings.push("The upstream takes no seed, so the two texts may differ by chance alone.");
+      return this.#readFromGateway(signal, onProgress, more);
     }
   }
 
