@@ -19,6 +19,7 @@ class Hub(ThreadingHTTPServer):
         self.repos, self.gated, self.fetched, self.requests = {}, set(), [], 0
         self.stalls, self.stalled, self.resume = None, threading.Event(), threading.Event()
         self.refs, self.commits = {"main": COMMIT}, {}
+        self.forbids_unknown = False  # As some mirrors do.
 
     def commit(self, repo, folder):
         """Moves the main branch to this folder, and returns the commit that it left."""
@@ -39,6 +40,8 @@ class _Handler(BaseHTTPRequestHandler):
         hub.requests += 1
         asked = re.match(r"(?:/api/models)?/(\w+/[\w.-]+)(?:/(\w+)/([\w.]+)/?(.*))?", path)
         repo, action, revision, name = asked.groups() if asked else (None, None, None, None)
+        if repo not in hub.repos and hub.forbids_unknown:
+            return self._send(b"{}", 403)
         if repo not in hub.repos:
             return self._send(b"{}", 404, {"X-Error-Code": "RepoNotFound"})
         commit = hub.refs.get(revision or "main", revision)

@@ -89,4 +89,4 @@ def test_a_passing_fault_is_named_and_leaves_nothing(tmp_path, import_cache, ope
     monkeypatch.setattr(subprocess, "Popen", lambda _, **options: start(["sh", "-c", script], cwd=tmp_path, **options))
     with pytest.raises(ModelError, match=message):
         opened(tiny.write_llama(tmp_path / "biased", attention_bias=True), engine="llamacpp")
-    assert [path.suffix for path in import_cache.iterdir()] == [".lock"]
+    assert [path.suffix for path in import_cache.glob("*.*")] == [".lock"]

@@ -42,7 +42,7 @@ def room_for(size):
 
 
 def leftovers(cache):
-    return [path.suffix for path in cache.iterdir() if path.suffix != ".lock"]
+    return [path.suffix for path in cache.glob("*.*") if path.suffix != ".lock"]
 
 
 def test_a_download_killed_half_way(hub, checkpoint, opened):

@@ -103,7 +103,7 @@ def test_a_name_after_a_colon_quantises_a_checkpoint(hub, tmp_path, import_cache
     assert file_type == gguf.LlamaFileType[f"MOSTLY_{quant.upper()}"]
     rows = [prefill(each, 0, 0, tiny.tokens(9))[0] for each in (engine, opened(folder, dtype="float32"))]
     assert np.corrcoef(rows)[0, 1] > 0.9
-    assert {path.suffix for path in import_cache.iterdir()} == {".gguf", ".lock"}
+    assert {path.suffix for path in import_cache.glob("*.*")} == {".gguf", ".lock"}
     requests = hub.requests
     assert (opened(f"owner/wide:{quant}").info.files, hub.requests) == (engine.info.files, requests)
 
@@ -121,7 +121,7 @@ def test_a_tokenizer_that_llamacpp_would_change_goes_to_transformers(checkpoint,
     source.save(str(checkpoint / "tokenizer.json"))
     with pytest.raises(ModelError, match="does not tokenize as"):
         opened(checkpoint, engine="llamacpp")
-    assert not [path for path in import_cache.iterdir() if path.suffix not in (".lock", ".refused")]
+    assert not [path for path in import_cache.glob("*.*") if path.suffix not in (".lock", ".refused")]
     assert opened(checkpoint).name == "transformers"
 
 

@@ -132,9 +132,9 @@ def edit_unseen(path, edit):
 
 def test_a_changed_checkpoint_is_imported_again(checkpoint, opened):
     (checkpoint / "chat_template.jinja").write_text("old")
-    [before] = gguf_for(str(checkpoint), "float32")
+    before = gguf_for(str(checkpoint), "float32")[0].read_bytes()
     edit_unseen(checkpoint / "model.safetensors", lambda data: data[:-4] + bytes(4))
     [after] = gguf_for(str(checkpoint), "float32")
-    assert after.read_bytes() != before.read_bytes()
+    assert after.read_bytes() != before
     edit_unseen(checkpoint / "chat_template.jinja", lambda data: b"new")
     assert opened(checkpoint, dtype="float32").info.chat_template == "new"

@@ -13,6 +13,7 @@ from typer import Argument, Option
 from trimtab.apis import API_NAMES
 from trimtab.cli.flags import with_knob_flags
 from trimtab.cli.loading import PRESET_HELP
+from trimtab.cli.tables import columns
 from trimtab.errors import RequestError
 from trimtab.knobs import Knobs
 
@@ -93,7 +94,7 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
         for key, knob in given.items()
         if not knob["off"]
     ]
-    yield from _section("Knobs", _columns(rows) or ["All are at their defaults."])
+    yield from _section("Knobs", columns(rows) or ["All are at their defaults."])
     neutral: dict[str, list[str]] = {}
     for key in (key for key, knob in given.items() if knob["off"]):
         neutral.setdefault(given[key]["source"], []).append(key)
@@ -101,13 +102,13 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
         "Set to off, or to the default", _wrapped(f"{by}: {', '.join(keys)}" for by, keys in neutral.items())
     )
     lost = [(each["knob"], _shown(each["value"]), each["source"]) for each in report["overridden"]]
-    yield from _section("Overridden", _columns(lost))
+    yield from _section("Overridden", columns(lost))
     for stage, steps in {"": report["steps"], **report["stages"]}.items():
         rows = [
             (f"{number}.", step["name"], ", ".join(f"{key}={_shown(value)}" for key, value in step["knobs"].items()))
             for number, step in enumerate(steps, 1)
         ]
-        yield from _section(f"Steps of the stage {stage}" if stage else "Steps", _columns(rows))
+        yield from _section(f"Steps of the stage {stage}" if stage else "Steps", columns(rows))
     yield from _section("Warnings", _wrapped(report["warnings"]))
     yield from _section("Advice", _wrapped(report["advice"]))
 
@@ -119,11 +120,6 @@ def _section(title: str, lines: list[str]) -> list[str]:
 def _wrapped(texts: Iterable[str]) -> list[str]:
     wrapper = textwrap.TextWrapper(_WIDTH, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False)
     return [line for text in texts for line in wrapper.wrap(text)]
-
-
-def _columns(rows: list[tuple[str, str, str]]) -> list[str]:
-    first, second = (max((len(row[column]) for row in rows), default=0) for column in (0, 1))
-    return [f"{row[0]:{first}}  {row[1]:{second}}  {row[2]}".rstrip() for row in rows]
 
 
 def _shown(value: object) -> str:

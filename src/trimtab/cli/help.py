@@ -10,17 +10,17 @@ import typer
 from typer.core import TyperCommand, TyperOption
 
 
-class _Page(NamedTuple):
+class _HelpPage(NamedTuple):
     summary: str
     panels: tuple[str, ...]  # How the titles of its panels begin.
 
 
 _PAGES = {
-    "--help-knobs": _Page("Show every knob.", ("Knobs",)),
-    "--help-limits": _Page("Show the limits on requests.", ("Limits",)),
-    "--help-model": _Page("Show every option of a model.", ("Model",)),
+    "--help-knobs": _HelpPage("Show every knob.", ("Knobs",)),
+    "--help-limits": _HelpPage("Show the limits on requests.", ("Limits",)),
+    "--help-model": _HelpPage("Show every option of a model.", ("Model",)),
 }
-_EVERYTHING = _Page("Show every flag.", ("",))
+_EVERYTHING = _HelpPage("Show every flag.", ("",))
 _ON_REQUEST = ("Knobs", "Limits", "Model: ")  # The panels that `--help` leaves out,
 _COMMON_KNOBS = ("temperature", "seed", "max_output_tokens", "json_schema")  # but for these flags.
 
@@ -34,7 +34,7 @@ class PagedCommand(TyperCommand):
             self.params += [self._page_flag(flag, page) for flag, page in (pages | {"--help-all": _EVERYTHING}).items()]
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
-        page: _Page | None = ctx.meta.get("help_page")
+        page: _HelpPage | None = ctx.meta.get("help_page")
         panels = defaultdict(list)
         for parameter in self.get_params(ctx):
             title = _title_on(page, parameter)
@@ -44,7 +44,7 @@ class PagedCommand(TyperCommand):
             with formatter.section(title):
                 formatter.write_dl(rows, col_max=22)
 
-    def _page_flag(self, flag: str, page: _Page) -> TyperOption:
+    def _page_flag(self, flag: str, page: _HelpPage) -> TyperOption:
         return TyperOption(
             param_decls=[flag],
             help=page.summary,
@@ -55,7 +55,7 @@ class PagedCommand(TyperCommand):
             allow_from_autoenv=False,
         )
 
-    def _show(self, page: _Page, ctx: Any, parameter: object, wanted: bool) -> None:
+    def _show(self, page: _HelpPage, ctx: Any, parameter: object, wanted: bool) -> None:
         if wanted:
             ctx.meta["help_page"] = page
             print(self.get_help(ctx))
@@ -68,7 +68,7 @@ def _panel_of(parameter: Any) -> str:
     return parameter.rich_help_panel or ("Options" if parameter.expose_value else "Help")
 
 
-def _title_on(page: _Page | None, parameter: Any) -> str | None:
+def _title_on(page: _HelpPage | None, parameter: Any) -> str | None:
     """The title under which a page shows a parameter, if it does. No page means `--help`."""
     panel = _panel_of(parameter)
     if page:

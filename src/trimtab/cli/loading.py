@@ -37,7 +37,7 @@ with_model_flags = flag_group(
         _model_flag("engine", str, f"One of {', '.join(ENGINES)}. Auto takes llama.cpp wherever it can run the model."),
         _model_flag("slots", int, "How many sequences are generated at once."),
         _model_flag("context", int | None, "Tokens for each request. By default the model's, if memory allows."),
-        _model_flag("memory", str | None, "For weights and caches, such as 12G. By default all free.", metavar="SIZE"),
+        _model_flag("memory", str | None, "For the whole process, such as 12G. By default all free.", metavar="SIZE"),
         _model_flag("threads", int | None, "The engine's threads. By default one for each core that is free."),
         _model_flag("repeatable", bool, "Keep a seed's text the same in any batch."),
         _model_flag(

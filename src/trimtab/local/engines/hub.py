@@ -5,20 +5,20 @@ from __future__ import annotations
 import errno
 import glob
 import json
-import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from http import HTTPStatus
 from pathlib import Path
 
 from huggingface_hub import constants
 
 from trimtab.errors import ModelError
+from trimtab.local.engines.hub_names import MAIN, advice_on, parse_repo, split_tag
 
 DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
-_WORD = r"\w[\w.+-]*"
-_REPO = re.compile(rf"(?P<id>(\w[\w.-]*/)?\w[\w.-]*)(@(?P<revision>{_WORD}(/{_WORD})*))?")
-_MAIN = "main"
 _ONCE_MAIN = "was-main-"  # With a commit's hash, the name of a ref in the cache.
+_HOME_PREFIX = "models--"
+_REFUSALS = (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND)
 
 
 def names_gguf(model: str) -> bool:
@@ -26,22 +26,43 @@ def names_gguf(model: str) -> bool:
     path = Path(model).expanduser()
     if path.is_dir():
         return False
-    return path.is_file() or model.endswith(".gguf") or ":" in path.name
+    return path.is_file() or model.endswith(".gguf") or bool(split_tag(model)[1])
 
 
 def title_of(model: str) -> str:
     """The last part of a folder's path or of a repository's id."""
     folder = Path(model).expanduser()
-    return folder.resolve().name if folder.is_dir() else _parse(model)[0].rpartition("/")[2]
+    return folder.resolve().name if folder.is_dir() else parse_repo(model)[0].rpartition("/")[2]
+
+
+def cache_root() -> Path:
+    return Path(constants.HF_HUB_CACHE).expanduser().resolve()
+
+
+def home_of(repo_id: str) -> Path:
+    """A repository's folder in the cache."""
+    return cache_root() / (_HOME_PREFIX + repo_id.replace("/", "--"))
+
+
+def id_of(home: Path) -> str:
+    return home.name.removeprefix(_HOME_PREFIX).replace("--", "/")
+
+
+def cached_ids() -> list[str]:
+    return sorted(map(id_of, cache_root().glob(f"{_HOME_PREFIX}*/")))
 
 
 def cached_snapshot(repo: str, is_whole: Callable[[Path], bool] = Path.is_dir) -> Path | None:
-    """The folder of the pinned revision; or else of the latest commit of the main branch whose download `is_whole`.
+    return next(filter(is_whole, cached_snapshots(repo)), None)
+
+
+def cached_snapshots(repo: str) -> list[Path]:
+    """The folder of the pinned revision; or else those of the main branch's commits, the latest first.
 
     The client would look only at the last commit that it saw, and importing it slows every start.
     """
-    repo_id, revision = _parse(repo)
-    home = Path(constants.HF_HUB_CACHE, f"models--{repo_id.replace('/', '--')}").expanduser()
+    repo_id, revision = parse_repo(repo)
+    home = home_of(repo_id)
     try:
         refs = {
             path.relative_to(home / "refs").as_posix(): path.read_text(errors="replace").strip()
@@ -50,12 +71,12 @@ def cached_snapshot(repo: str, is_whole: Callable[[Path], bool] = Path.is_dir) -
         }
         snapshots = sorted((home / "snapshots").iterdir(), key=lambda folder: folder.stat().st_mtime, reverse=True)
     except OSError:
-        return None
+        return []
     candidates = [folder for folder in snapshots if folder.name == refs.get(revision, revision)]
-    if revision == _MAIN:
+    if revision == MAIN:
         of_other_revisions = {commit for commit in refs.values() if _ONCE_MAIN + commit not in refs}
         candidates += [folder for folder in snapshots if folder.name not in of_other_revisions]
-    return next(filter(is_whole, candidates), None)
+    return candidates
 
 
 def files_in(folder: Path) -> list[str]:
@@ -72,7 +93,7 @@ def files_at_commit(snapshot: Path) -> list[str] | None:
 def list_files(repo: str) -> list[str]:
     from huggingface_hub import HfApi
 
-    repo_id, revision = _parse(repo)
+    repo_id, revision = parse_repo(repo)
     with _explaining_errors(repo):
         return HfApi().list_repo_files(repo_id, revision=revision)
 
@@ -81,29 +102,40 @@ def download(repo: str, names: Sequence[str]) -> Path:
     """Fetch files, with a progress bar, and return their snapshot. A download that was cut off is fetched again."""
     from huggingface_hub import snapshot_download
 
-    repo_id, revision = _parse(repo)
+    repo_id, revision = parse_repo(repo)
     patterns = [glob.escape(name) for name in names]
     with _explaining_errors(repo):
         snapshot = Path(snapshot_download(repo_id, revision=revision, allow_patterns=patterns))
-    _add_ref(snapshot, _ONCE_MAIN + snapshot.name if revision == _MAIN else snapshot.name)
+    _keep(repo, snapshot.name)
     return snapshot
 
 
-def _add_ref(snapshot: Path, name: str) -> None:
-    """Once the main branch has moved, it tells its commits from pinned ones. It keeps both from `hf cache prune`."""
+def latest_commit(repo: str) -> str:
+    from huggingface_hub import HfApi
+
+    repo_id, revision = parse_repo(repo)
+    with _explaining_errors(repo):
+        return HfApi().model_info(repo_id, revision=revision).sha or revision
+
+
+def advance(repo: str, commit: str) -> None:
+    """From now on, the name means this commit, which has been downloaded."""
+    repo_id, revision = parse_repo(repo)
+    _write_ref(repo_id, revision, commit)
+    _keep(repo, commit)
+
+
+def _keep(repo: str, commit: str) -> None:
+    """Once the main branch has moved, this tells its commits from pinned ones. It keeps both from `hf cache prune`."""
+    repo_id, revision = parse_repo(repo)
+    _write_ref(repo_id, _ONCE_MAIN + commit if revision == MAIN else commit, commit)
+
+
+def _write_ref(repo_id: str, name: str, commit: str) -> None:
+    ref = home_of(repo_id) / "refs" / name
     with suppress(OSError):  # The cache may be read-only.
-        refs = snapshot.parents[1] / "refs"
-        refs.mkdir(exist_ok=True)
-        (refs / name).write_text(snapshot.name)
-
-
-def _parse(repo: str) -> tuple[str, str]:
-    """The id and the revision."""
-    parsed = _REPO.fullmatch(repo)
-    if parsed is None or repo.endswith(".gguf"):
-        examples = "owner/name, owner/name:Q4_K_M or owner/name@revision:Q4_K_M"
-        raise ModelError(f"{repo} is not a file, a folder, or a Hub id such as {examples}")
-    return parsed["id"], parsed["revision"] or _MAIN
+        ref.parent.mkdir(parents=True, exist_ok=True)
+        ref.write_text(commit)
 
 
 @contextmanager
@@ -115,9 +147,7 @@ def _explaining_errors(repo: str) -> Iterator[None]:
     except errors.GatedRepoError:
         raise ModelError(f"{repo} is gated. Accept its terms on the Hub, and run: hf auth login") from None
     except errors.RepositoryNotFoundError:
-        raise ModelError(
-            f"{repo} is not a path here, nor a model on the Hub. If it is private: hf auth login"
-        ) from None
+        raise _missing(repo, "is not a path here, nor a model on the Hub", " If it is private: hf auth login") from None
     except errors.RevisionNotFoundError:
         raise ModelError(f"{repo} names no branch, tag or commit of that repository") from None
     except Exception as error:  # The client raises its HTTP library's errors as they are.
@@ -126,5 +156,15 @@ def _explaining_errors(repo: str) -> Iterator[None]:
                 f"cannot store {repo} in {constants.HF_HUB_CACHE}: {error.strerror}. "
                 "Free some space, or point HF_HOME at a folder that you can write to."
             ) from error
-        reason = str(error).strip().partition("\n")[0]
-        raise ModelError(f"{repo} is not a path here or in the cache, and fetching it failed: {reason}") from error
+        failed = "is not a path here or in the cache, and fetching it failed"
+        if isinstance(error, errors.HfHubHTTPError) and error.response.status_code in _REFUSALS:
+            status = HTTPStatus(error.response.status_code)
+            advice = " Check its spelling, and if it is private: hf auth login"
+            raise _missing(repo, f"{failed}: the Hub says {status} {status.phrase}", advice) from error
+        reason = str(error).strip().partition("\n")[0].rstrip(".")
+        raise _missing(repo, f"{failed}: {reason}") from error
+
+
+def _missing(repo: str, news: str, usual_advice: str = "") -> ModelError:
+    advice = advice_on(parse_repo(repo)[0], cached_ids())
+    return ModelError(f"{repo} {news}.{advice or usual_advice}")

@@ -18,6 +18,7 @@ from trimtab.local.engines.contents import hash_of
 from trimtab.local.engines.hub import files_in
 from trimtab.local.engines.llamacpp.architecture import is_plain_llama
 from trimtab.local.engines.llamacpp.converter import check_convertible, convert
+from trimtab.local.engines.llamacpp.imports import make_latest
 from trimtab.local.engines.llamacpp.quantizer import QUANTISATIONS, quantize
 
 _VERSION = 1  # Raise it when an import would come out differently.
@@ -84,6 +85,7 @@ def cached_import(
     """The checkpoint's GGUF file, written now if the cache lacks it. The file appears whole or not at all."""
     fingerprint = _fingerprint(folder, also_reads)
     target = cache_folder() / f"{title}-{fingerprint}-{kind}.gguf"
+    make_latest(target, folder, title, kind)
     if target.is_file():
         return target
     try:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from trimtab.errors import ModelError, RequestError, TrimtabError
 from trimtab.local.engines import checkpoint, hub
+from trimtab.local.engines.hub_names import split_tag
 
 _SPLIT = re.compile(r"-\d{5}-of-(?P<count>\d{5})\.gguf$")
 _PREFERRED = ("Q4_K_M", "Q8_0")  # Where a repository has several and the user names none.
@@ -22,10 +23,7 @@ def gguf_for(model: str, dtype: str = "auto", *, trusted: bool = False) -> list[
         raise _dtype_error(dtype, model)
     if path.is_file():
         return _checked_paths(path.parent, parts_of(path.name))
-    name = model
-    quant = ""
-    if ":" in model and not path.is_dir():
-        name, _, quant = model.rpartition(":")
+    name, quant = split_tag(model)
     folder = Path(name).expanduser()
     if folder.is_dir():
         names = hub.files_in(folder)
@@ -48,12 +46,18 @@ def parts_of(name: str) -> list[str]:
     return [f"{stem}-{part:05d}-of-{count:05d}.gguf" for part in range(1, count + 1)]
 
 
+def models_among(names: Sequence[str]) -> list[str]:
+    """The first part of each GGUF model."""
+    ggufs = sorted({parts_of(name)[0] for name in names if name.endswith(".gguf")})
+    return [name for name in ggufs if not _NOT_A_MODEL.search(name.rpartition("/")[2])]
+
+
 def choose_gguf(names: Sequence[str], quant: str, source: str) -> list[str]:
     """The parts of the one model among some files that `quant` names, or none if there is no GGUF to choose from."""
-    ggufs = sorted({parts_of(name)[0] for name in names if name.endswith(".gguf")})
+    ggufs = sorted(name for name in names if name.endswith(".gguf"))
     if quant in names and quant.endswith(".gguf"):
         return parts_of(quant)
-    models = [name for name in ggufs if not _NOT_A_MODEL.search(name.rpartition("/")[2])]
+    models = models_among(names)
     is_checkpoint = not models and "config.json" in names
     if is_checkpoint or not (quant or ggufs):
         return []
