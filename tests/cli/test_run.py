@@ -45,21 +45,6 @@ def test_logprobs_come_as_json(trimtab_command, engine):
     assert [entry["token"] for entry in choice["logprobs"]["content"]] == ["Hello", " there"]
 
 
-def test_a_chat_keeps_its_turns_and_outlives_a_mistake(trimtab_command, engine, monkeypatch):
-    typed = iter(["One", "x" * 2000, KeyboardInterrupt, "Two", EOFError])
-
-    def type_next(prompt):
-        if isinstance(line := next(typed), str):
-            return line
-        raise line
-
-    monkeypatch.setattr("builtins.input", type_next)
-    status, _, err = trimtab_command("run", "any", stdin=None)
-    assert (status, "leaves no room" in err) == (0, True)
-    turns = "user\nOne<|im_end|>\n<|im_start|>assistant\nHello there<|im_end|>\n<|im_start|>user\nTwo"
-    assert any(turns in engine.text_in(slot) for slot in range(engine.slots))
-
-
 def test_a_bad_knob_exits_with_2_before_any_model_is_sought(trimtab_command):
     status, out, err = trimtab_command("run", "absent.gguf", "Hi", "--top-p", 0, "--min-p", 2)
     assert (status, out) == (2, "")

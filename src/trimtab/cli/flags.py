@@ -17,7 +17,7 @@ from trimtab.knobs.names import SPELLINGS, parse_key
 from trimtab.text.files import read_text
 
 Command = Callable[..., None]
-_REPEATED = (rules.TEXTS, rules.CHOICES)
+REPEATED = (rules.TEXTS, rules.CHOICES)
 _COMMA_SEPARATED = (rules.TOKEN_IDS, rules.SOME_TOKEN_IDS, rules.STEP_NAMES)
 
 
@@ -64,7 +64,7 @@ def _knob_flag(spelling: str, knob: Knob[Any, Any]) -> inspect.Parameter:
     if knob.rule is rules.FLAG:
         names = [f"{_dashed(spelling)}/{_dashed(f'no_{spelling}')}"]
         kind = bool | None
-    elif knob.rule in _REPEATED:
+    elif knob.rule in REPEATED:
         kind = list[str] | None
         words.append("Repeat the flag for more.")
     elif knob.rule in _COMMA_SEPARATED:
@@ -84,9 +84,9 @@ def knob_value(key: str, text: Any) -> Any:
     if parsed is None or not isinstance(text, str):
         return text
     rule = KNOBS[parsed.knob].rule
-    if parsed.knob in CONSTRAINTS and rule not in _REPEATED:
+    if parsed.knob in CONSTRAINTS and rule not in REPEATED:
         return _constraint(text)
-    if rule in _REPEATED:
+    if rule in REPEATED:
         return [text]
     if rule in _COMMA_SEPARATED and not text.startswith("["):
         return [_literal(item.strip()) for item in text.split(",") if item.strip()]

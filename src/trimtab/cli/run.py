@@ -6,9 +6,7 @@ import os
 import re
 import sys
 import warnings
-from collections.abc import Callable
-from contextlib import suppress
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Argument
 
@@ -17,10 +15,6 @@ from trimtab.cli.foreign import NO_ALIAS
 from trimtab.cli.loading import DEFAULT_MODEL, MODEL_HELP, PRESET_HELP, log_to_stderr, over_preset, with_model_flags
 from trimtab.errors import RequestError, TrimtabWarning
 from trimtab.knobs import Knobs
-
-if TYPE_CHECKING:
-    from trimtab.cli.printing import Printer
-    from trimtab.local.model import Model
 
 
 @with_knob_flags
@@ -41,31 +35,33 @@ def run(
 ) -> None:
     """Answer a prompt, or chat, in the terminal.
 
-    The text goes to stdout. Reasoning, warnings and the seed go to stderr.
+    The text goes to stdout. Reasoning, warnings and the seed go to stderr. In a chat, /help lists the commands.
     """
-    from trimtab.cli.printing import Printer
+    from trimtab.cli.chat.conversation import Conversation
+    from trimtab.cli.printing import Printer, check_printable
     from trimtab.local.loading import load
 
     log_to_stderr("%(message)s")
     warnings.simplefilter("ignore", TrimtabWarning)  # The printer shows them.
     knobs = over_preset(knobs, preset, strict=strict)
-    if not as_json and (knobs.logprobs is not None or knobs.trace):
-        raise RequestError("--logprobs and --trace need --json, since plain text has no place for them")
+    check_printable(knobs, as_json=as_json)
     if prompt is None and _is_prompt(model):
         prompt = model
         model = DEFAULT_MODEL
     if prompt is None and not sys.stdin.isatty():
         prompt = _piped()
     with load(model, strict=strict, **loading) as loaded:
-        printer = Printer(loaded.name, knobs, as_json=as_json)
+        printer = Printer(loaded.name, as_json=as_json, tells_seed=prompt is None or knobs.seed is None)
         chatting = not raw and suffix is None and loaded.planner.chat_template is not None
         if system is not None and not chatting:
             raise RequestError("--system needs a chat: a model with a chat template, and neither --raw nor --suffix")
-        answer = _chatter(loaded, knobs, printer, system) if chatting else _completer(loaded, knobs, printer, suffix)
+        conversation = Conversation(loaded, printer, knobs, chatting, system, suffix)
         if prompt is None:
-            _converse(answer)
+            from trimtab.cli.chat.terminal import converse
+
+            converse(conversation)
         else:
-            answer(prompt)
+            conversation.say(prompt)
 
 
 def _is_prompt(argument: str) -> bool:
@@ -73,7 +69,7 @@ def _is_prompt(argument: str) -> bool:
     if os.path.exists(os.path.expanduser(argument)):  # noqa: PTH110, PTH111 - pathlib raises for a long text.
         return False
     is_path = argument.startswith(("./", "../", "/", "~/")) or argument.endswith(".gguf")
-    is_name = re.fullmatch(r"[\w.:/\\-]*[\w/]|", argument, re.ASCII)
+    is_name = re.fullmatch(r"[\w.:/\\@+-]*[\w/]|(https?://)?(hf|huggingface)\.co/\S+|", argument, re.ASCII)
     return not (is_path or is_name)
 
 
@@ -82,38 +78,3 @@ def _piped() -> str:
         return sys.stdin.buffer.read().decode("utf-8-sig")
     except UnicodeDecodeError as error:
         raise RequestError(f"standard input is not UTF-8, at byte {error.start}") from None
-
-
-def _chatter(model: Model, knobs: Knobs, printer: Printer, system: str | None) -> Callable[[str], None]:
-    history = [] if system is None else [{"role": "system", "content": system}]
-
-    def answer(text: str) -> None:
-        turn = {"role": "user", "content": text}
-        result = printer.show(model.stream_chat([*history, turn], knobs))
-        history.extend([turn, {"role": "assistant", "content": result.text}])
-
-    return answer
-
-
-def _completer(model: Model, knobs: Knobs, printer: Printer, suffix: str | None) -> Callable[[str], None]:
-    def answer(text: str) -> None:
-        printer.show(model.stream_complete(text, knobs) if suffix is None else model.stream_infill(text, suffix, knobs))
-
-    return answer
-
-
-def _converse(answer: Callable[[str], None]) -> None:
-    with suppress(ImportError):
-        import readline  # noqa: F401 - importing it gives `input` line editing.
-    print("Ctrl-C stops a reply, and Ctrl-D leaves.", file=sys.stderr)
-    while True:
-        try:
-            if text := input("> "):
-                answer(text)
-        except KeyboardInterrupt:
-            print()
-        except RequestError as error:
-            print(f"error: {error}", file=sys.stderr)
-        except EOFError:
-            print()
-            return
