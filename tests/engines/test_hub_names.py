@@ -65,7 +65,8 @@ def test_a_mirror_that_forbids_an_unknown_name(cached, hub):
         "llama3.2:3b",
         "mistral:latest",
         "qwen2.5-coder:7b-instruct-q4_K_M",
-        "library/gemma3:4b",
+        "library/gemma3",
+        "someone/dolphin:8x7b-v2",
         "https://ollama.com/library/gemma3:4b",
     ],
 )

@@ -90,11 +90,12 @@ def files_at_commit(snapshot: Path) -> list[str] | None:
     return None
 
 
-def list_files(repo: str) -> list[str]:
+def list_files(repo: str, tag: str = "") -> list[str]:
+    """`tag` is what followed the name, which helps to explain a failure."""
     from huggingface_hub import HfApi
 
     repo_id, revision = parse_repo(repo)
-    with _explaining_errors(repo):
+    with _explaining_errors(repo, tag):
         return HfApi().list_repo_files(repo_id, revision=revision)
 
 
@@ -139,15 +140,19 @@ def _write_ref(repo_id: str, name: str, commit: str) -> None:
 
 
 @contextmanager
-def _explaining_errors(repo: str) -> Iterator[None]:
+def _explaining_errors(repo: str, tag: str = "") -> Iterator[None]:
     from huggingface_hub import errors
+
+    def missing(news: str, usual_advice: str = "") -> ModelError:
+        advice = advice_on(parse_repo(repo)[0], tag, cached_ids())
+        return ModelError(f"{repo} {news}.{advice or usual_advice}")
 
     try:
         yield
     except errors.GatedRepoError:
         raise ModelError(f"{repo} is gated. Accept its terms on the Hub, and run: hf auth login") from None
     except errors.RepositoryNotFoundError:
-        raise _missing(repo, "is not a path here, nor a model on the Hub", " If it is private: hf auth login") from None
+        raise missing("is not a path here, nor a model on the Hub", " If it is private: hf auth login") from None
     except errors.RevisionNotFoundError:
         raise ModelError(f"{repo} names no branch, tag or commit of that repository") from None
     except Exception as error:  # The client raises its HTTP library's errors as they are.
@@ -160,11 +165,6 @@ def _explaining_errors(repo: str) -> Iterator[None]:
         if isinstance(error, errors.HfHubHTTPError) and error.response.status_code in _REFUSALS:
             status = HTTPStatus(error.response.status_code)
             advice = " Check its spelling, and if it is private: hf auth login"
-            raise _missing(repo, f"{failed}: the Hub says {status} {status.phrase}", advice) from error
+            raise missing(f"{failed}: the Hub says {status} {status.phrase}", advice) from error
         reason = str(error).strip().partition("\n")[0].rstrip(".")
-        raise _missing(repo, f"{failed}: {reason}") from error
-
-
-def _missing(repo: str, news: str, usual_advice: str = "") -> ModelError:
-    advice = advice_on(parse_repo(repo)[0], cached_ids())
-    return ModelError(f"{repo} {news}.{advice or usual_advice}")
+        raise missing(f"{failed}: {reason}") from error

@@ -17,8 +17,9 @@ _WORD = r"\w[\w.+-]*"
 _REPO = re.compile(rf"(?P<id>(\w[\w.-]*/)?\w[\w.-]*)(@(?P<revision>{_WORD}(/{_WORD})*))?")
 _SITE = re.compile(r"(https?://)?(www\.)?(hf|huggingface)\.co/")
 _PAGE = re.compile(r"(?P<id>[^/]+/[^/]+)/(tree|blob|resolve)/(?P<revision>[^/]+)(/(?P<path>.+))?")
-_OLLAMAS_SITE = re.compile(r"(https?://)?(ollama\.com|registry\.ollama\.ai)/|library/")
-_OLLAMAS_NAME = re.compile(r"[a-z0-9][a-z0-9_.-]*")
+# A word without an owner, or an address in its library.
+_OLLAMAS_NAME = re.compile(r"[a-z0-9][a-z0-9_.-]*(?<!\.gguf)|((https?://)?(registry\.)?ollama\.(com|ai)|library)/.+")
+_OLLAMAS_TAG = re.compile(r"[\d.x]+[bm]\b")  # The number of parameters, as in 7b or 8x7b-instruct.
 _NO_TAG = "latest"  # What Ollama puts after a name that has none.
 _NOT_OLLAMAS = (
     "Trimtab takes models from Hugging Face, and not by Ollama's names, such as llama3.2:3b. Find a GGUF build at "
@@ -45,16 +46,16 @@ def parse_repo(repo: str) -> tuple[str, str]:
     parsed = _REPO.fullmatch(name)
     if parsed is None or tag or name.endswith(".gguf"):
         examples = "owner/name, owner/name:Q4_K_M or owner/name@revision:Q4_K_M"
-        raise ModelError(f"{repo} is not a file, a folder, or a Hub id such as {examples}.{advice_on(name)}")
+        raise ModelError(f"{repo} is not a file, a folder, or a Hub id such as {examples}.{advice_on(name, tag)}")
     return parsed["id"], parsed["revision"] or MAIN
 
 
-def advice_on(missing: str, cached_ids: Iterable[str] = ()) -> str:
+def advice_on(missing: str, tag: str, cached_ids: Iterable[str] = ()) -> str:
     """Sentences to append to the news that a name leads nowhere."""
     likely = nearest_id(missing, cached_ids) or _nearest_path(missing)
     if likely and likely != missing:
         return f" Did you mean {likely}?"
-    is_ollamas = _OLLAMAS_SITE.match(missing) or (_OLLAMAS_NAME.fullmatch(missing) and not missing.endswith(".gguf"))
+    is_ollamas = _OLLAMAS_NAME.fullmatch(missing) or _OLLAMAS_TAG.match(tag)
     return f" {_NOT_OLLAMAS}" if is_ollamas else ""
 
 

@@ -111,7 +111,7 @@ def _from_hub(repo: str, quant: str, dtype: str) -> Path:
     """A snapshot with all that the model needs. A whole one in the cache is used without asking the Hub."""
     if cached := hub.cached_snapshot(repo, lambda snapshot: _is_whole(snapshot, quant, dtype)):
         return cached
-    names = hub.list_files(repo)
+    names = hub.list_files(repo, quant)
     if chosen := _choose(names, quant, dtype, repo):
         return hub.download(repo, chosen)
     from trimtab.local.engines.llamacpp.importer import check_importable, kind_named
