@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from trimtab.local.embedder import Embedder, load_embedder
     from trimtab.local.loading import load
     from trimtab.local.model import Model
+    from trimtab.local.reranker import Reranker, load_reranker
     from trimtab.local.stream import Stream
     from trimtab.sampling.batch import sample_batch
     from trimtab.sampling.sampler import Sampler
@@ -42,6 +43,7 @@ __all__ = [
     "Model",
     "ModelError",
     "RequestError",
+    "Reranker",
     "Result",
     "Sampler",
     "SamplingError",
@@ -52,6 +54,7 @@ __all__ = [
     "UnavailableError",
     "load",
     "load_embedder",
+    "load_reranker",
     "register_step",
     "sample_batch",
     "translate",
@@ -63,6 +66,8 @@ _LAZY = {
     "load": "local.loading",
     "Embedder": "local.embedder",
     "load_embedder": "local.embedder",
+    "Reranker": "local.reranker",
+    "load_reranker": "local.reranker",
     "AsyncStream": "local.aio",
     "Result": "core.events",
     "Stream": "local.stream",

@@ -138,10 +138,11 @@ class UnsupportedModelError(ModelError):
 
 
 class EmbeddingModelError(ModelError):
-    """The model was loaded to generate text, and only embeds."""
+    """The model was loaded to generate text, and only embeds or ranks."""
 
     def __init__(self, model: object) -> None:
-        super().__init__(f"{model} is not a causal language model: it embeds, so use load_embedder or trimtab serve")
+        advice = "so use load_embedder, load_reranker or trimtab serve"
+        super().__init__(f"{model} is not a causal language model: it embeds or ranks, {advice}")
 
 
 class NoRoomError(ModelError):

@@ -7,6 +7,7 @@ import pytest
 
 from tests.scripted import scripted_model
 from tests.serving import serve
+from trimtab.local.engines.account import Need
 from trimtab.server.limits import Limits
 from trimtab.server.opening import local_backend, pool_of
 from trimtab.server.specs import ModelSpec
@@ -17,7 +18,9 @@ def served(trimtab_command, monkeypatch, tmp_path):
     """Runs the command, and asks its server for each of some models. Returns the replies, and what was loaded."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(gc, "freeze", lambda: None)
-    monkeypatch.setattr("trimtab.server.opening._is_embedding_checkpoint", lambda source: False)
+    monkeypatch.setattr("trimtab.local.engines.embedding.sources.has_recipe", lambda source: False)
+    monkeypatch.setattr("trimtab.server.opening._with_its_kind", lambda spec: spec)
+    monkeypatch.setattr("trimtab.server.opening._need_of", lambda spec, share: Need(0))
     loads = {}
 
     def open_model(source, options, draft, *, preset, **settings):

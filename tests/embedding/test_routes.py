@@ -10,12 +10,13 @@ from tests.embedding.variants import NO_NORMALIZE, PROMPTS, WITH_PROMPTS, write_
 from tests.gateway import peers
 from tests.serving import serve
 from trimtab import Knobs
+from trimtab.local.engines.turns import EngineThread
 from trimtab.server.embedding import EmbeddingBackend
 from trimtab.server.gateway import Gateway
 from trimtab.server.gateway.address import KEY_VARIABLE
 from trimtab.server.limits import Limits
 from trimtab.server.models_file import read_models_file
-from trimtab.server.opening import gateway_models, local_backend, new_engine_thread
+from trimtab.server.opening import gateway_models, local_backend
 from trimtab.server.specs import ModelSpec
 
 SHORT, LONG = TEXTS[:3], TEXTS[-1]
@@ -25,7 +26,7 @@ ROUTES = [("/v1/embeddings", "input"), ("/api/embed", "input"), ("/api/embedding
 
 @pytest.fixture(scope="module")
 def direct_url(minilm):
-    with new_engine_thread() as thread, serve(EmbeddingBackend(minilm, thread, Limits())) as url:
+    with EngineThread() as thread, serve(EmbeddingBackend(minilm, thread, Limits())) as url:
         yield url
 
 

@@ -10,6 +10,7 @@ import pytest
 
 from tests.conftest import SMOL
 from tests.embedding.reference import MINILM
+from tests.embedding.rerank_reference import MS_MARCO
 from tests.scripted import scripted_model
 from tests.serving import serve_process, wait_until
 from trimtab import Knobs
@@ -38,11 +39,12 @@ def test_mixed_traffic_on_real_models_replays_after_a_restart_and_a_new_preset_i
     file = tmp_path / "traffic.jsonl"
     settings = {"threads": 1, "context": 512, "slots": 4, "max_tokens": 6, "temperature": 0.7, "record": file}
     with (
-        serve_process(model=f"chat={SMOL} embed={MINILM}", **settings) as (process, url),
+        serve_process(model=f"chat={SMOL} embed={MINILM} rank={MS_MARCO}", **settings) as (process, url),
         httpx.Client(base_url=url, trust_env=False, timeout=300) as client,
         ThreadPoolExecutor(9) as pool,
     ):
         traffic = [*TRAFFIC, ("/v1/embeddings", {"model": "embed", "input": ["a", "b"]})]
+        traffic.append(("/rerank", {"query": "a", "texts": ["a", "b"]}))
         assert {reply.status_code for reply in pool.map(lambda each: client.post(each[0], json=each[1]), traffic)} == {
             200
         }
@@ -50,7 +52,7 @@ def test_mixed_traffic_on_real_models_replays_after_a_restart_and_a_new_preset_i
         process.terminate()
         assert process.wait() == 0
     status, out, _ = replay("--slots", 1)
-    assert (status, out.splitlines()[-1]) == (0, "11 of 11 requests are identical.")
+    assert (status, out.splitlines()[-1]) == (0, "12 of 12 requests are identical.")
 
     (tmp_path / "hot.yaml").write_text("temperature: 3\nmax_tokens: 6")
     status, out, _ = replay(last["id"], "--preset", tmp_path / "hot.yaml")

@@ -15,6 +15,7 @@ from tests.scripted import scripted_model
 from tests.serving import serve, wait_until
 from trimtab import ModelError
 from trimtab.core.durations import FOREVER, seconds_in
+from trimtab.local.engines.account import Need
 from trimtab.server.limits import Limits
 from trimtab.server.local import LocalBackend
 from trimtab.server.opening import pool_of
@@ -29,21 +30,32 @@ class Fleet:
     def __init__(self, stack, names, most_loaded, keep_alive):
         self.loads = []
         self.engines = {}  # Those that are loaded.
+        self.planners = {}
         self.most_at_once = 0
         self.broken = set()
-        pool = pool_of([ModelSpec(name, name) for name in names], self._open, most_loaded, keep_alive, Limits())
-        self.url = stack.enter_context(serve(stack.enter_context(pool)))
+        self._downloads = {name: threading.Lock() for name in names}
+        specs = [ModelSpec(name, name) for name in names]
+        opening = pool_of(specs, self._open, most_loaded, keep_alive, Limits(), need_of=self._fetch)
+        self.pool = stack.enter_context(opening)
+        self.url = stack.enter_context(serve(self.pool))
         self.http = stack.enter_context(httpx.Client(base_url=self.url, trust_env=False, timeout=60))
         self.ollama = stack.enter_context(ollama.Client(self.url, trust_env=False))
+
+    def _fetch(self, spec):
+        with self._downloads[spec.name]:
+            return Need(0)
 
     @contextmanager
     def _open(self, spec, engine_thread):
         name = spec.name
         if name in self.broken:
             raise ModelError("cannot read /secret/path")
-        with scripted_model(f"I am {name}", name=name, engine_thread=engine_thread, keeps_snapshots=True) as model:
+        with scripted_model(
+            f"I am {name}", name=name, infill=True, engine_thread=engine_thread, keeps_snapshots=True
+        ) as model:
             self.loads.append(name)
             self.engines[name] = model.engine
+            self.planners[name] = model.planner
             self.most_at_once = max(self.most_at_once, len(self.engines))
             yield LocalBackend(model, Limits())
         del self.engines[name]
@@ -53,6 +65,37 @@ class Fleet:
 
     def ask(self, name, **body):
         return self.post(name, **body).json()["choices"][0]["text"]
+
+    def fetching(self, name):
+        """The model's download lasts as long as the block."""
+        return self._downloads[name]
+
+    @contextmanager
+    def in_use(self, name):
+        """By a request that lasts as long as the block, and leaves the engines' thread free."""
+        self.ask(name)
+        began, may_end = threading.Event(), threading.Event()
+        planner = self.planners[name]
+
+        def plan(request):
+            del planner.plan
+            began.set()
+            assert may_end.wait(30)
+            return planner.plan(request)
+
+        planner.plan = plan
+        with ThreadPoolExecutor(1) as pool:
+            reply = pool.submit(self.ask, name)
+            assert began.wait(30)
+            try:
+                yield
+            finally:
+                may_end.set()
+            assert reply.result() == f"I am {name}"
+
+    def wait_for(self, name, requests=1):
+        """Until so many wait for it to load."""
+        wait_until(lambda: f'waiting{{model="{name}"}} {requests}.0' in self.http.get("/metrics").text)
 
     def running(self):
         return [model.model for model in self.ollama.ps().models]
@@ -104,19 +147,51 @@ def test_the_model_that_was_used_longest_ago_makes_room(fleet):
     assert (server.running(), server.most_at_once) == (["a", "c"], 2)
 
 
-def test_a_reply_is_never_cut_to_make_room_and_a_busy_model_keeps_no_other_out(fleet):
+def test_a_reply_is_never_cut_to_make_room_and_steady_traffic_keeps_no_model_out(fleet):
     server = fleet(most_loaded=1)
     server.ask("a")
-    engine = server.engines["a"]
-    with ThreadPoolExecutor() as pool:
-        with engine.held():
-            replies = [pool.submit(server.ask, "a")]
-            assert engine.waiting.wait(30)
-            for name in "ba":
-                replies.append(pool.submit(server.ask, name))
-                wait_until(lambda name=name: f'waiting{{model="{name}"}} 1.0' in server.http.get("/metrics").text)
-        assert [reply.result() for reply in replies] == ["I am a", "I am b", "I am a"]
+    with ThreadPoolExecutor() as pool, ExitStack() as first:
+        first.enter_context(server.in_use("a"))
+        newcomer = pool.submit(server.ask, "b")
+        server.wait_for("b")
+        with server.in_use("a"):
+            assert server.ask("a") == "I am a"
+            first.close()
+            wait_until(lambda: not server.pool.is_ready("a"))
+            latecomer = pool.submit(server.ask, "a")
+            server.wait_for("a", requests=2)  # With the one that is being planned.
+            assert list(server.engines) == ["a"]
+        assert [newcomer.result(), latecomer.result()] == ["I am b", "I am a"]
     assert (server.loads, server.most_at_once) == ([*"aba"], 1)
+
+
+def test_waiting_for_room_blocks_no_model_and_ends_with_the_first_that_is_idle(fleet):
+    server = fleet(most_loaded=2)
+    with ThreadPoolExecutor() as pool, server.in_use("a"):
+        with server.in_use("b"):
+            newcomer = pool.submit(server.ask, "c")
+            server.wait_for("c")
+            assert [server.ask(name) for name in "ab"] == ["I am a", "I am b"]
+        assert (newcomer.result(), server.ask("a"), server.loads) == ("I am c", "I am a", [*"abc"])
+
+
+def test_a_slow_download_blocks_no_other_load(fleet):
+    server = fleet()
+    with ThreadPoolExecutor() as pool:
+        with server.fetching("b"):
+            slow = pool.submit(server.ask, "b")
+            server.wait_for("b")
+            assert server.ask("a") == "I am a"
+        assert slow.result() == "I am b"
+
+
+def test_nothing_is_unloaded_for_a_client_that_has_left(fleet):
+    server = fleet(most_loaded=1)
+    with server.in_use("a"):
+        with pytest.raises(httpx.ReadTimeout):
+            server.http.post("/v1/completions", json={"model": "b", "prompt": "x"}, timeout=0.2)
+        server.wait_for("b", requests=0)
+    assert (server.ask("a"), server.loads) == ("I am a", ["a"])
 
 
 def test_a_crowd_is_answered_within_the_bound(fleet):
@@ -134,7 +209,7 @@ def test_an_idle_model_is_unloaded_and_comes_back(fleet):
     engine = server.engines["a"]
     wait_until(lambda: not server.running())
     assert engine.closed
-    assert (server.ollama.show("a").capabilities, server.loads) == (["completion", "tools"], ["a"])
+    assert (server.ollama.show("a").capabilities, server.loads) == (["completion", "tools", "insert"], ["a"])
     assert (server.ask("a"), server.loads) == ("I am a", ["a", "a"])
 
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
 
+from typing_extensions import TypedDict
+
 from trimtab.apis.body import Body, ModelBody, declared_fields
 from trimtab.apis.route import ServedModel
 from trimtab.core.embeddings import EmbeddingRequest
@@ -16,14 +18,17 @@ _NO_IDS = (
 )
 
 
-class EmbeddingOptions(ModelBody, total=False):
-    dimensions: int
-    output_dimension: int  # Mistral, Voyage.
+class CutOptions(TypedDict, total=False):
     truncate: bool | Literal["NONE", "START", "END"]  # The words are Cohere's and NVIDIA's.
     truncation: bool  # Voyage.
     truncate_prompt_tokens: int  # vLLM.
     truncation_side: Literal["left", "right"]  # vLLM.
     truncation_direction: Literal["left", "right", "Left", "Right"]  # TEI.
+
+
+class EmbeddingOptions(ModelBody, CutOptions, total=False):
+    dimensions: int
+    output_dimension: int  # Mistral, Voyage.
     normalize: bool  # TEI.
     normalized: bool  # Jina.
     use_activation: bool  # vLLM.
@@ -67,14 +72,14 @@ _TEXT_FIELDS = ("input", "inputs", "prompt", "text", "texts", "content", "messag
 OPTION_NAMES = {*declared_fields(EmbeddingOptions), *_UNSUPPORTED} - {"model", "user"}
 
 
-def texts_in(given: str | list[Any], served: ServedModel) -> list[str]:
+def texts_in(given: str | list[Any], served: ServedModel, field: str = "input") -> list[str]:
     texts = [given] if isinstance(given, str) else given
     if not texts:
-        raise bad_field("input", given, "must hold one or more texts")
+        raise bad_field(field, given, "must hold one or more texts")
     for index, text in enumerate(texts):
         if not isinstance(text, str):
-            raise bad_field(f"input[{index}]", text, _NO_IDS if isinstance(text, int | list) else "must be a string")
-    served.host.check_limit("texts", len(texts), "input has {} texts", param="input")
+            raise bad_field(f"{field}[{index}]", text, _NO_IDS if isinstance(text, int | list) else "must be a string")
+    served.host.check_limit("texts", len(texts), f"{field} has {{}} texts", param=field)
     return texts
 
 
@@ -90,6 +95,11 @@ def read_request(body: Body, fields: Mapping[str, Any], texts: Sequence[str], fi
     for name, harmless in _UNSUPPORTED.items():
         if name in body.unread and (value := body.unread.pop(name)) not in harmless:
             raise bad_field(name, value, "would change the embedding, and is not supported")
+    return EmbeddingRequest(texts, field, **options_in(fields))
+
+
+def options_in(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of an `EmbeddingRequest`, with their `spellings`."""
     options: dict[str, Any] = {}
     spellings: dict[str, str] = {}
     for name, given in fields.items():
@@ -97,7 +107,7 @@ def read_request(body: Body, fields: Mapping[str, Any], texts: Sequence[str], fi
             if options.setdefault(option, value) != value:
                 raise bad_field(name, given, f"disagrees with {spellings[option]}")
             spellings.setdefault(option, name)
-    return EmbeddingRequest(texts, field, **options, spellings=spellings)
+    return options | {"spellings": spellings}
 
 
 def _meaning_of(name: str, value: Any) -> Iterator[tuple[str, object]]:
@@ -113,6 +123,8 @@ def _meaning_of(name: str, value: Any) -> Iterator[tuple[str, object]]:
                 yield "max_tokens", value
         case "truncation_side" | "truncation_direction":
             yield "cut_side", value.lower()
+        case "raw_scores":
+            yield "normalize", not value
         case "embd_normalize":
             if value not in _NORMS:
                 raise bad_field(name, value, "must be 2, for a length of 1, or -1, for no scaling")

@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from typing import Annotated, Any, TypeAlias
+from typing import Annotated, Any, Self, TypeAlias
 
 from typing_extensions import TypedDict
 
@@ -98,6 +98,10 @@ class Reply(ABC):
     def ping(self) -> str:
         """What its clients pass over, at any point of a stream."""
         return ": ping\n\n"
+
+    def follow(self, earlier: Self) -> None:
+        """Go on with a stream that `earlier`, a reply to the same body, has opened with pings."""
+        self.id = earlier.id
 
     def failed(self, error: Json) -> str:
         """`error` is in the route's error shape."""

@@ -14,7 +14,7 @@ from trimtab.core.callers import Caller
 from trimtab.core.embeddings import EmbeddingRequest, Embeddings
 from trimtab.core.events import Event, Token
 from trimtab.core.fingerprint import Setup, fingerprint_of
-from trimtab.core.models import ModelInfo
+from trimtab.core.models import ModelInfo, ModelKind
 from trimtab.core.request import Request
 from trimtab.errors import RequestError, TrimtabError
 from trimtab.knobs import Knobs
@@ -51,6 +51,7 @@ class ServedModel:
 
     name: str
     _: KW_ONLY
+    kind: ModelKind = "language"  # A gateway does not know.
     context: int | None = None
     slots: int = 1
     engine: str = ""
@@ -83,8 +84,9 @@ class ServedModel:
     def vocabulary(self, needed_for: str, size: int = 0) -> Tokenizer:
         """`size` is how many characters or ids it will be given."""
         self.host.check_limit("tokenize_size", size, f"{needed_for} has {{}} characters or ids", param=needed_for)
-        if self.dimensions:
-            raise RequestError(f"{needed_for} needs a language model, and {self.name} only embeds", param=needed_for)
+        if self.kind != "language":
+            does = "embeds" if self.kind == "embedding" else "ranks"
+            raise RequestError(f"{needed_for} needs a language model, and {self.name} only {does}", param=needed_for)
         if self.tokenizer is None:
             raise RequestError(f"{needed_for} needs the model's tokenizer, and a gateway has none", param=needed_for)
         return self.tokenizer
@@ -101,7 +103,7 @@ class Call:
     recalled: Json = field(default_factory=dict)
     # If the call ends early, this is given the events that were generated and never yielded.
     on_unread: Callable[[list[tuple[int, Event]]], object] = lambda events: None
-    on_accepted: Callable[[], object] = lambda: None  # Called once it can no longer be refused, perhaps again.
+    on_accepted: Callable[[], object] = lambda: None  # Called before it waits, for a slot or for an upstream.
 
 
 @dataclass(frozen=True)
@@ -115,7 +117,7 @@ class Work:
 @dataclass(frozen=True)
 class EmbeddingCall:
     request: EmbeddingRequest
-    reply: Callable[[Embeddings], Json]
+    reply: Callable[[Embeddings], Json | list[Json]]
 
 
 @dataclass(frozen=True)
@@ -152,6 +154,7 @@ class Route:
     reply: object = None  # The type of a whole reply, for OpenAPI.
     claims: Callable[[Mapping[str, Any]], bool] = any_body
     needs_model: bool = True  # If not, no model is loaded for it.
+    kind: ModelKind | None = None  # A body that names no model goes to the first of this kind.
     only_describes: bool = False  # If so, a model that has been loaded before is not loaded again for it.
     model_fields: tuple[str, ...] = ("model",)
 

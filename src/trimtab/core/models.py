@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
+
+ModelKind: TypeAlias = Literal["language", "embedding", "reranker"]
 
 
 @dataclass(frozen=True)

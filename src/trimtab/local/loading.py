@@ -10,9 +10,11 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from trimtab.errors import ModelError, RequestError, bad_field
+from trimtab.errors import ModelError, NoRoomError, RequestError, bad_field
 from trimtab.knobs import Knobs
 from trimtab.local.engines import open_engine
+from trimtab.local.engines.account import ACCOUNT
+from trimtab.local.engines.needs import language_need
 from trimtab.local.engines.protocol import LOOKUP_DRAFTS, NO_DRAFTS, Engine, EngineOptions
 
 if TYPE_CHECKING:
@@ -56,14 +58,16 @@ def open_model(source: str, options: EngineOptions, draft: str | os.PathLike[str
     """`settings` are for `Model`'s constructor."""
     if not isinstance(draft, str | os.PathLike | None):
         raise bad_field("draft", draft, _DRAFT_RULE)
+    drafts: str | Engine | None = None if draft is None else os.fspath(draft)
+    draft_model = draft_model_in(draft)
     with ExitStack() as engines:
-        engine = open_engine(source, options, meanwhile=lambda: import_module("trimtab.local.model"))
+        with ACCOUNT.claim(room_for_draft(draft_model, options), options.memory):  # Or the pool might take it.
+            engine = open_engine(source, options, meanwhile=lambda: import_module("trimtab.local.model"))
         engines.callback(engine.close)
-        if options.memory is not None and (engine.name, engine.runtime.device) != ("llamacpp", "cpu"):
-            _log.warning("The limit on memory does not apply to %s, since only llama.cpp on a CPU keeps one.", source)
-        drafts: str | Engine | None = None if draft is None else os.fspath(draft)
-        if isinstance(drafts, str) and drafts not in (LOOKUP_DRAFTS, NO_DRAFTS):
-            drafts = _open_draft_model(drafts, options, engine.context)
+        if options.memory is not None and engine.runtime.device != "cpu":
+            _log.warning("The limit on memory does not apply to %s, which is on a GPU.", source)
+        if draft_model is not None:
+            drafts = _open_draft_model(draft_model, options, engine.context)
             engines.callback(drafts.close)
         from trimtab.local.model import Model
 
@@ -72,17 +76,31 @@ def open_model(source: str, options: EngineOptions, draft: str | os.PathLike[str
         return model
 
 
+def draft_model_in(draft: str | os.PathLike[str] | None) -> str | None:
+    return None if draft in (None, LOOKUP_DRAFTS, NO_DRAFTS) else os.fspath(draft or "")
+
+
+def room_for_draft(source: str | None, options: EngineOptions) -> int:
+    """Bytes, with the least context. It takes more only from what its target leaves."""
+    if source is None:
+        return 0
+    try:
+        return language_need(source, replace(options, dtype="auto", context=None), share=0).size
+    except NoRoomError:
+        raise
+    except ModelError as error:
+        raise ModelError(f"draft {_DRAFT_RULE}: {error}") from None
+
+
 def _open_draft_model(source: str, options: EngineOptions, context: int) -> Engine:
     """Its logits only make guesses, so they need not be repeatable."""
     options = replace(options, repeatable=False, dtype="auto", context=context)
     try:
         return open_engine(source, options)
-    except RequestError as error:
-        if error.param != "context":
+    except (RequestError, NoRoomError) as error:
+        if isinstance(error, RequestError) and error.param != "context":
             raise
         return open_engine(source, replace(options, context=None))  # It drafts as far as it can see.
-    except ModelError as error:
-        raise ModelError(f"draft {_DRAFT_RULE}: {error}") from None
 
 
 def _read_preset(preset: Knobs | str | Path | None, strict: bool) -> Knobs:

@@ -7,7 +7,6 @@ import logging
 import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Executor
 from functools import partial
 from typing import Any, Self, TypeAlias, overload
 
@@ -24,6 +23,7 @@ from trimtab.knobs import Knobs
 from trimtab.local.aio import AsyncStream, async_results_of
 from trimtab.local.drafts.drafter import Drafter
 from trimtab.local.engines.protocol import Engine
+from trimtab.local.engines.turns import EngineThread
 from trimtab.local.fingerprint import engine_setup
 from trimtab.local.job import Job
 from trimtab.local.planner import Planner
@@ -70,7 +70,7 @@ class Model:
         draft: str | Engine | None = None,
         grammar_seconds: int = COMPILE_SECONDS,
         keeps_snapshots: bool = False,
-        engine_thread: Executor | None = None,
+        engine_thread: EngineThread | None = None,
     ) -> None:
         drafter = Drafter(engine, draft)
         self._draft_engine = None if isinstance(draft, str) else draft

@@ -6,28 +6,21 @@ import atexit
 import gc
 import logging
 import threading
-import time
 from collections.abc import Sequence
-from concurrent.futures import Executor
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakSet
 
 from trimtab.errors import UnavailableError
+from trimtab.local.engines.turns import EngineThread
 from trimtab.local.job import Job
 from trimtab.local.scheduler import Scheduler
 
-TURN_SECONDS = 0.02  # On a shared thread. Turns of one step would slow a small model to the pace of a large one.
-_last_step_seconds: WeakKeyDictionary[Executor, float] = WeakKeyDictionary()  # On each shared thread.
 _log = logging.getLogger(__name__)
 
 
 class Worker:
-    """Steps a scheduler while there is work. `submit` and `stop` are for any thread.
+    """Steps a scheduler while there is work. `submit` and `stop` are for any thread."""
 
-    Models that are given one `engine_thread` take turns on it. So they never compete for the cores, and they share one
-    team of OpenMP's threads, of which a second would make each of them sleep at every barrier.
-    """
-
-    def __init__(self, scheduler: Scheduler, engine_thread: Executor | None = None) -> None:
+    def __init__(self, scheduler: Scheduler, engine_thread: EngineThread | None = None) -> None:
         self.scheduler = scheduler
         self.engine_thread = engine_thread
         self.has_died = False  # Of a fault that was no one request's.
@@ -109,17 +102,7 @@ class Worker:
                         return
                     self.scheduler.waiting.add(self._arrivals)
                     self._arrivals = []
-            thread = self.engine_thread
-            busy = thread.submit(self._take_turn, thread).result() if thread else self.scheduler.step()
-
-    def _take_turn(self, thread: Executor) -> bool:
-        """As long as the last model's last step, which may be a whole chunk. Returns whether there is more to do."""
-        began = time.monotonic()
-        deadline = began + max(TURN_SECONDS, _last_step_seconds.get(thread, 0))
-        while self.scheduler.step():
-            now = time.monotonic()
-            _last_step_seconds[thread] = now - began
-            began = now
-            if self._arrivals or self._stopping or now > deadline:
-                return True
-        return False
+            if self.engine_thread:
+                busy = self.engine_thread.take_turn(self.scheduler.step, lambda: self._arrivals or self._stopping)
+            else:
+                busy = self.scheduler.step()

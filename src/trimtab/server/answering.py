@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
+from contextlib import ExitStack, asynccontextmanager
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 from trimtab.apis.body import Body, Json
 from trimtab.apis.callers import take_caller
+from trimtab.apis.reply import Reply
 from trimtab.apis.route import Call, EmbeddingCall, Host, Outcome, Route, ServedModel, Unloading, Work
 from trimtab.core.precedence import refuse_warnings
 from trimtab.errors import TrimtabError, brief
@@ -19,6 +21,7 @@ from trimtab.server.delivery import Observer, embed, generate, send_json
 from trimtab.server.exchange import Exchange
 from trimtab.server.limits import Limits
 from trimtab.server.replaying import REPLAY_HEADER, as_replay
+from trimtab.server.stream_writer import pinging_meanwhile
 from trimtab.server.transcript import RecordedRequest
 
 
@@ -37,15 +40,38 @@ async def answer(exchange: Exchange, routes: Sequence[Route], path_parameters: J
     key = service.access.check_key(exchange.headers)
     async with service.uploads.receiving(exchange.headers, exchange.request.stream()) as data:
         incoming = await _read(exchange, routes, path_parameters, key, data)
-        served = service.models.named(incoming.model)
+        served = service.models.named(incoming.model, incoming.route.kind)
         if incoming.route.needs_model:
             exchange.log_entry.model = served.name
         has_description = incoming.route.only_describes and served.engine  # From an earlier load.
         if incoming.route.needs_model and not has_description:
-            async with service.models.using(incoming.model, incoming.parsed.fields.get("keep_alive")) as backend:
+            async with _backend_of(exchange, incoming, served) as backend:
                 await _reply(exchange, incoming, backend.served, backend)
         else:
             await _reply(exchange, incoming, served, None)
+
+
+@asynccontextmanager
+async def _backend_of(exchange: Exchange, incoming: _Incoming, served: ServedModel) -> AsyncIterator[Backend]:
+    models = exchange.service.models
+    with ExitStack() as waiting:
+        if not models.is_ready(served.name):
+            waiting.enter_context(exchange.while_client_waits())
+            if incoming.route.dialect and REPLAY_HEADER not in exchange.headers:
+                find_stream = partial(in_background, partial(_stream_asked_for, incoming, served))
+                waiting.enter_context(pinging_meanwhile(exchange, find_stream))
+        async with models.using(served.name, incoming.parsed.fields.get("keep_alive")) as backend:
+            waiting.close()
+            yield backend
+
+
+def _stream_asked_for(incoming: _Incoming, served: ServedModel) -> Reply | None:
+    """As far as the body can be read without its model. One that may be refused gets no ping, to keep its status."""
+    try:
+        outcome = incoming.route.handle(Body(incoming.parsed.fields), replace(served, host=incoming.host))
+    except TrimtabError:
+        return None
+    return outcome.reply if isinstance(outcome, Call) and outcome.stream else None
 
 
 async def _read(

@@ -31,7 +31,12 @@ async def embed(
     for observer in observers:
         observer.see_embeddings(embeddings)
     notes = notes | {"system_fingerprint": backend.served.fingerprint}
-    await send_json(exchange, lambda: call.reply(embeddings) | notes, large=embeddings.vectors.size > _INLINE_TOKENS)
+
+    def noted() -> Json | list[Json]:
+        reply = call.reply(embeddings)
+        return reply | notes if isinstance(reply, dict) else reply  # A list has no place for them.
+
+    await send_json(exchange, noted, large=embeddings.vectors.size > _INLINE_TOKENS)
 
 
 async def generate(

@@ -36,6 +36,7 @@ class Exchange:
         self.responder = Responder(scope, send, self.log_entry.id, service.limits.stall_seconds)
         self.route: Route | None = None
         self.streaming: Reply | None = None  # Once a stream's headers are out.
+        self.silent_since = asyncio.get_running_loop().time()
 
     async def __aenter__(self) -> Self:
         return self

@@ -6,24 +6,27 @@ import asyncio
 import threading
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, contextmanager, suppress
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, closing, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
 from trimtab.apis.route import ServedModel
 from trimtab.core.durations import FOREVER
-from trimtab.errors import EmbeddingModelError, ModelError
+from trimtab.errors import ModelError
 from trimtab.local import loading
+from trimtab.local.engines.account import ACCOUNT, SHARE_ALONE, SHARE_AMONG_SEVERAL, Need
+from trimtab.local.engines.needs import by_its_files, encoder_need, language_need
+from trimtab.local.engines.turns import EngineThread
 from trimtab.server.backend import Backend
 from trimtab.server.limits import Limits
-from trimtab.server.pool import Loadable, ModelPool
+from trimtab.server.pool import Loadable, ModelPool, Prepared
 from trimtab.server.specs import ModelSpec
 
 _KEEP_ALIVE = 300  # Seconds, as in Ollama.
 T = TypeVar("T")
-Opening: TypeAlias = Callable[[ModelSpec, Executor | None], AbstractContextManager[Backend]]
+Opening: TypeAlias = Callable[[ModelSpec, EngineThread | None], AbstractContextManager[Backend]]
 
 
 def local_models(
@@ -34,8 +37,10 @@ def local_models(
         return local_backend(specs[0], None, limits=limits)
     for spec in specs:
         spec.check()
+    specs = list(map(_with_its_kind, specs))
     keep_alive = _KEEP_ALIVE if keep_alive is None else keep_alive
-    return pool_of(specs, partial(local_backend, limits=limits), most_loaded, keep_alive, limits)
+    need_of = partial(_need_of, share=SHARE_AMONG_SEVERAL if min(len(specs), most_loaded) > 1 else SHARE_ALONE)
+    return pool_of(specs, partial(local_backend, limits=limits), most_loaded, keep_alive, limits, need_of=need_of)
 
 
 def gateway_models(
@@ -49,19 +54,15 @@ def gateway_models(
 
 
 @contextmanager
-def local_backend(spec: ModelSpec, engine_thread: Executor | None, *, limits: Limits) -> Iterator[Backend]:
-    """A language model or an embedding model, whichever its files say that it is."""
+def local_backend(spec: ModelSpec, engine_thread: EngineThread | None, *, limits: Limits) -> Iterator[Backend]:
     with ExitStack() as stack:
-        backend = None
-        if not _is_embedding_checkpoint(spec.source):
-            with suppress(EmbeddingModelError):
-                backend = _generating(spec, limits, engine_thread, stack)
-        yield backend or _embedding(spec, limits, engine_thread, stack)
+        arguments = spec, limits, engine_thread, stack
+        yield by_its_files(spec.source, lambda: _generating(*arguments), lambda: _encoding(*arguments))
 
 
 @contextmanager
 def _gateway_backend(
-    spec: ModelSpec, engine_thread: Executor | None, *, url: str, dialect: str, limits: Limits, **options: Any
+    spec: ModelSpec, engine_thread: EngineThread | None, *, url: str, dialect: str, limits: Limits, **options: Any
 ) -> Iterator[Backend]:
     """`options` are the `Gateway`'s others."""
     from trimtab.server.gateway import Gateway
@@ -91,14 +92,25 @@ def pool_of(
     keep_alive: float,
     limits: Limits,
     *,
+    need_of: Callable[[ModelSpec], Need] = lambda spec: Need(0),
     at_start: bool = False,
 ) -> Iterator[ModelPool]:
     """`keep_alive` is for the models that have none of their own."""
-    with new_engine_thread() as engine_thread:
+
+    async def prepare(spec: ModelSpec) -> Prepared:
+        size, context = await _on_a_daemon_thread(partial(need_of, spec))
+        if context:  # So that it does not depend on which other models happen to be loaded.
+            spec = replace(spec, options={**spec.options, "context": context})
+        return Prepared(
+            fits=lambda: not size or size <= ACCOUNT.room(spec.options.get("memory")),
+            opened=partial(_started, partial(opening, spec, engine_thread)),
+        )
+
+    with EngineThread() as engine_thread:
         models = [
             Loadable(
-                ServedModel(spec.name, loaded=False, created=int(time.time()), strict=spec.strict),
-                partial(_started, partial(opening, spec, engine_thread)),
+                ServedModel(spec.name, kind=spec.kind, loaded=False, created=int(time.time()), strict=spec.strict),
+                partial(prepare, spec),
                 keep_alive if spec.keep_alive is None else spec.keep_alive,
                 at_start,
             )
@@ -107,16 +119,32 @@ def pool_of(
         yield ModelPool(models, most_loaded, limits)
 
 
-def _is_embedding_checkpoint(source: str) -> bool:
-    from trimtab.local.engines.embedding.sources import has_recipe  # A gateway does without the Hub's client.
+def _with_its_kind(spec: ModelSpec) -> ModelSpec:
+    from trimtab.local.engines.kinds import kind_of
 
+    options = spec.engine_options()
     try:
-        return has_recipe(source)
-    except (ModelError, OSError, RuntimeError):
-        return False  # Loading it will say what is wrong.
+        if draft := loading.draft_model_in(spec.options.get("draft")):
+            kind_of(draft, replace(options, dtype="auto"))
+        return replace(spec, kind=kind_of(spec.source, options))
+    except ModelError as error:
+        raise ModelError(f"the model {spec.name} cannot be served: {error}") from None
 
 
-def _generating(spec: ModelSpec, limits: Limits, engine_thread: Executor | None, stack: ExitStack) -> Backend:
+def _need_of(spec: ModelSpec, share: float) -> Need:
+    """Raises for a model that cannot load, or would not fit even alone."""
+    options = spec.engine_options()
+
+    def of_a_language_model() -> Need:
+        size, context = language_need(spec.source, options, share)
+        return Need(size + loading.room_for_draft(loading.draft_model_in(spec.options.get("draft")), options), context)
+
+    need = by_its_files(spec.source, of_a_language_model, lambda: encoder_need(spec.source, spec.encoder_options()))
+    ACCOUNT.check_capacity(need.size, options.memory)
+    return need
+
+
+def _generating(spec: ModelSpec, limits: Limits, engine_thread: EngineThread | None, stack: ExitStack) -> Backend:
     model = loading.open_model(
         spec.source,
         spec.engine_options(),
@@ -134,22 +162,17 @@ def _generating(spec: ModelSpec, limits: Limits, engine_thread: Executor | None,
     return LocalBackend(model, limits, spec.name)
 
 
-def _embedding(spec: ModelSpec, limits: Limits, engine_thread: Executor | None, stack: ExitStack) -> Backend:
+def _encoding(spec: ModelSpec, limits: Limits, engine_thread: EngineThread | None, stack: ExitStack) -> Backend:
     from trimtab.local.embedder import Embedder
     from trimtab.local.engines.embedding import open_embedding_engine
+    from trimtab.local.reranker import Reranker
     from trimtab.server.embedding import EmbeddingBackend
 
-    options = spec.engine_options()
-    if spec.shares_context:
-        options = replace(options, context=None)  # It was meant for the language models beside it.
-    engine = open_embedding_engine(spec.source, options)
-    embedder = stack.enter_context(Embedder(engine, spec.name, truncate=bool(spec.truncate)))
-    engine_thread = engine_thread or stack.enter_context(new_engine_thread())
-    return EmbeddingBackend(embedder, engine_thread, limits, strict=spec.strict)
-
-
-def new_engine_thread() -> Executor:
-    return ThreadPoolExecutor(1, "trimtab-engine")
+    engine = stack.enter_context(closing(open_embedding_engine(spec.source, spec.encoder_options())))
+    encoder = (Reranker if engine.pair_form else Embedder)(engine, spec.name, truncate=bool(spec.truncate))
+    stack.enter_context(encoder)
+    engine_thread = engine_thread or stack.enter_context(EngineThread())
+    return EmbeddingBackend(encoder, engine_thread, limits, strict=spec.strict)
 
 
 @asynccontextmanager

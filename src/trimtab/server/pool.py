@@ -11,11 +11,14 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from trimtab.apis.route import ServedModel
 from trimtab.core.durations import FOREVER, seconds_in
+from trimtab.core.models import ModelKind
 from trimtab.errors import (
     ModelError,
+    NoRoomError,
     OverloadedError,
     RequestError,
     TrimtabError,
@@ -39,8 +42,11 @@ class OneModel:
     def listing(self) -> Sequence[ServedModel]:
         return [self._backend.served]
 
-    def named(self, name: str | None) -> ServedModel:
+    def named(self, name: str | None, kind: ModelKind | None = None) -> ServedModel:
         return self._backend.served
+
+    def is_ready(self, name: str) -> bool:
+        return True
 
     @asynccontextmanager
     async def using(self, name: str | None, keep_alive: object) -> AsyncIterator[Backend]:
@@ -67,12 +73,17 @@ class OneModel:
         await self._backend.close()
 
 
+class Prepared(NamedTuple):
+    """A model that has been fetched and checked. Entering `opened()` loads it, and leaving frees it."""
+
+    fits: Callable[[], bool]  # Whether there is the memory for it now.
+    opened: Callable[[], AbstractAsyncContextManager[Backend]]
+
+
 @dataclass(frozen=True)
 class Loadable:
-    """Entering `opened()` loads the model, and leaving it frees it."""
-
-    served: ServedModel  # What is known before that.
-    opened: Callable[[], AbstractAsyncContextManager[Backend]]
+    served: ServedModel  # What is known before it is loaded.
+    prepare: Callable[[], Awaitable[Prepared]]
     keep_alive: float
     at_start: bool = False  # Whether to load it before any request.
 
@@ -86,7 +97,7 @@ class _Residency:
         self.keep_alive = model.keep_alive
         self.backend: Backend | None = None
         self.resources = AsyncExitStack()
-        self.users = 0  # Requests that use it, or wait for it.
+        self.users: list[float] = []  # When each request arrived that uses it, or waits for it.
         self.idle = asyncio.Event()
         self.last_used = time.time()
         self.timer: asyncio.TimerHandle | None = None
@@ -100,7 +111,7 @@ class _Residency:
 
 
 class ModelPool:
-    """At most `most_loaded` models are in memory, and no request is ever cut short to make room."""
+    """As many models are loaded as fit the memory, up to `most_loaded`. No request is ever cut short to make room."""
 
     def __init__(self, models: Sequence[Loadable], most_loaded: int, limits: Limits) -> None:
         self._models = {model.served.name: model for model in models}
@@ -110,6 +121,7 @@ class ModelPool:
         self._current: dict[str, _Residency] = {}  # Those that take new requests, loaded or not yet.
         self._in_memory: list[_Residency] = []  # Loaded, leaving or not.
         self._one_load = asyncio.Lock()
+        self._changed = asyncio.Event()  # A request has ended, or a model has come or gone.
         # The seconds of each model's earlier loads, so that no counter falls.
         self._spent: dict[str, dict[str, float]] = {name: {} for name in self._models}
 
@@ -122,11 +134,11 @@ class ModelPool:
         }
         return list((self._described | loaded).values())
 
-    def named(self, name: str | None) -> ServedModel:
-        """The one that answers for a body's `model`, without loading it."""
+    def named(self, name: str | None, kind: ModelKind | None = None) -> ServedModel:
+        """The one that answers for a body's `model`, without loading it. By default, the first of the `kind`."""
         models = self.listing()
         if name is None or len(models) == 1:
-            return models[0]
+            return next((model for model in models if model.kind == kind), models[0])
         exact = [model for model in models if model.name == name]
         tagged = [model for model in models if f"{model.name}:latest" == name]
         matches = exact or tagged or [model for model in models if model.answers_to(name)]
@@ -134,6 +146,10 @@ class ModelPool:
             return matches[0]
         message = f"the model {brief(name)} was not found; this server has {', '.join(self._models)}"
         raise RequestError(message, param="model", code="model_not_found", status=404)
+
+    def is_ready(self, name: str) -> bool:
+        """Whether a request for it would wait for no load."""
+        return name in self._current and self._current[name].backend is not None
 
     @asynccontextmanager
     async def using(self, name: str | None, keep_alive: object) -> AsyncIterator[Backend]:
@@ -143,11 +159,11 @@ class ModelPool:
         if name not in self._current:
             self._current[name] = _Residency(self._models[name], self._load)
         residency = self._current[name]
-        if residency.backend is None and residency.users >= self._limits.queue:
-            raise OverloadedError(f"{residency.users} requests wait for {name} to load ({flag_for('queue')})")
+        if residency.backend is None and len(residency.users) >= self._limits.queue:
+            raise OverloadedError(f"{len(residency.users)} requests wait for {name} to load ({flag_for('queue')})")
         if seconds is not None:
             residency.keep_alive = seconds
-        self._enter(residency)
+        arrival = self._enter(residency)
         try:
             await asyncio.shield(residency.loading)
             assert residency.backend
@@ -156,7 +172,7 @@ class ModelPool:
             self._retire(residency)  # The next request loads what the file holds then.
             raise
         finally:
-            self._leave(residency)
+            self._leave(residency, arrival)
 
     async def unload(self, name: str | None) -> None:
         """As soon as its requests have ended."""
@@ -176,7 +192,7 @@ class ModelPool:
                 gauges[residency.name] |= {"loaded": 1, **now}
         for residency in self._current.values():
             if residency.backend is None:
-                gauges[residency.name]["waiting"] += residency.users
+                gauges[residency.name]["waiting"] += len(residency.users)
         return gauges
 
     async def start(self) -> None:
@@ -198,15 +214,18 @@ class ModelPool:
             residency.idle.set()
         await asyncio.gather(*map(self._retire, residencies))
 
-    def _enter(self, residency: _Residency) -> None:
-        residency.users += 1
+    def _enter(self, residency: _Residency) -> float:
+        arrival = time.monotonic()
+        residency.users.append(arrival)
         residency.idle.clear()
         if residency.timer:
             residency.timer.cancel()
+        return arrival
 
-    def _leave(self, residency: _Residency) -> None:
-        residency.users -= 1
+    def _leave(self, residency: _Residency, arrival: float) -> None:
+        residency.users.remove(arrival)
         residency.last_used = time.time()
+        self._changed.set()
         if residency.users:
             return
         residency.idle.set()
@@ -214,30 +233,65 @@ class ModelPool:
             residency.timer = asyncio.get_running_loop().call_later(residency.keep_alive, self._retire, residency)
 
     async def _load(self, residency: _Residency) -> None:
+        began = time.monotonic()
         try:
-            async with self._one_load:
-                await self._make_room_for(residency)
-                began = time.monotonic()
-                residency.backend = backend = await residency.resources.enter_async_context(residency.model.opened())
-                self._in_memory.append(residency)
+            backend = await self._open_once_there_is_room(residency)
         except asyncio.CancelledError:
             raise UnavailableError("the server shut down before the model was loaded") from None
         except Exception as error:
             self._retire(residency)  # The next request tries again.
             _log.error("Loading %s failed: %s", residency.name, error, exc_info=not isinstance(error, TrimtabError))
+            if isinstance(error, NoRoomError):
+                raise NoRoomError(f"{residency.name} cannot be loaded: {error}") from None
             raise ModelError(f"the model {residency.name} failed to load; the server's log says why") from None
+        if backend is None:
+            self._retire(residency)
+            return
         self._described[residency.name] = replace(backend.served, loaded=False, tokenizer=None, local=None)
         _log.info("Loaded %s in %.1f s", residency.name, time.monotonic() - began)
 
-    async def _make_room_for(self, newcomer: _Residency) -> None:
-        """A model that is chosen to go takes no new request, or steady traffic would keep the newcomer out for ever."""
-        for residency in [residency for residency in self._in_memory if residency.name == newcomer.name]:
-            await asyncio.shield(self._retire(residency))
-        while len(self._in_memory) >= self._most_loaded:
-            residency = min(
-                self._in_memory, key=lambda residency: (residency.users > 0, not residency.leaving, residency.last_used)
-            )
-            await asyncio.shield(self._retire(residency))
+    async def _open_once_there_is_room(self, newcomer: _Residency) -> Backend | None:
+        """None if its requests have left meanwhile. While it is fetched, or waits for room, other models may load."""
+        prepared = None
+        waits_since = None
+        while True:
+            try:
+                prepared = prepared or await newcomer.model.prepare()
+                async with self._one_load:
+                    if self._has_room_for(newcomer, prepared):
+                        newcomer.backend = await newcomer.resources.enter_async_context(prepared.opened())
+                        self._in_memory.append(newcomer)
+                        self._changed.set()
+                        return newcomer.backend
+            except NoRoomError as error:  # For its import, or since another program has taken memory.
+                if not (error.fits_alone and self._in_memory):
+                    raise
+            if not newcomer.users:
+                return None
+            waits_since = waits_since or time.monotonic()
+            if chosen := self._next_to_go(newcomer, waits_since):
+                _log.info("Unloading %s to make room for %s", chosen.name, newcomer.name)
+                self._retire(chosen)
+            self._changed.clear()
+            await self._changed.wait()
+
+    def _has_room_for(self, newcomer: _Residency, prepared: Prepared) -> bool:
+        """With nothing left to unload, loading it will say what is lacking."""
+        names = [residency.name for residency in self._in_memory]
+        return not names or (newcomer.name not in names and len(names) < self._most_loaded and prepared.fits())
+
+    def _next_to_go(self, newcomer: _Residency, waits_since: float) -> _Residency | None:
+        """The stalest idle model, unless room is on its way.
+
+        A busy one goes only if all its requests came after the newcomer's: steady traffic must not keep that out.
+        """
+        leaving = [residency for residency in self._in_memory if residency.leaving]
+        if any(not residency.users or residency.name == newcomer.name for residency in leaving):
+            return None
+        candidates = [residency for residency in self._in_memory if not residency.users]
+        if not (candidates or leaving):
+            candidates = [residency for residency in self._in_memory if min(residency.users) > waits_since]
+        return min(candidates, key=lambda residency: residency.last_used, default=None)
 
     def _retire(self, residency: _Residency) -> asyncio.Task[None]:
         if residency.leaving is None:
@@ -259,6 +313,7 @@ class ModelPool:
                 await asyncio.to_thread(_return_memory)
             finally:
                 self._in_memory.remove(residency)
+                self._changed.set()
             _log.info("Unloaded %s", residency.name)
 
 

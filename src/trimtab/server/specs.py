@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
+from trimtab.core.models import ModelKind
 from trimtab.errors import RequestError, bad_field, brief
 from trimtab.knobs import Knobs
 from trimtab.local.engines.protocol import LOOKUP_DRAFTS, NO_DRAFTS, EngineOptions
@@ -32,6 +33,7 @@ class ModelSpec:
     knobs: Knobs = field(default_factory=Knobs)
     keep_alive: float | None = None  # Seconds.
     strict: bool = False
+    kind: ModelKind = "language"  # As far as that is known before it is loaded.
     shares_context: bool = False  # Whether its context is from a flag that is for several models.
     truncate: bool | None = None  # Whether a text to embed is cut to the context, if its request does not say.
 
@@ -58,6 +60,10 @@ class ModelSpec:
 
     def engine_options(self) -> EngineOptions:
         return EngineOptions(**{key: self.options[key] for key in _ENGINE_KEYS if key in self.options})
+
+    def encoder_options(self) -> EngineOptions:
+        """A context that is for several models was meant for the language models among them."""
+        return replace(self.engine_options(), context=None) if self.shares_context else self.engine_options()
 
     def text_options(self) -> dict[str, Any]:
         return read_text_options(**{key: self.options[key] for key in _TEXT_KEYS if key in self.options})

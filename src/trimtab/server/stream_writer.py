@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
 
 from starlette.requests import ClientDisconnect
 
@@ -18,15 +18,22 @@ _HEADERS = {"cache-control": "no-cache", "x-accel-buffering": "no"}
 
 
 class StreamWriter:
-    """The first write sends the status. So pings wait for `accept`, after which no refusal can come."""
+    """The first write sends the status. So pings wait for `accept`, and Trimtab's own checks come before that."""
 
     def __init__(self, exchange: Exchange, reply: Reply) -> None:
         self._exchange = exchange
         self._reply = reply
         self._loop = asyncio.get_running_loop()
-        self._due = self._loop.time() + PING_SECONDS
         self._turn = asyncio.Lock()
         self._pinger: asyncio.TimerHandle | asyncio.Task[None] | None = None
+        if exchange.streaming:  # It began while the model was loading.
+            reply.follow(exchange.streaming)
+            exchange.streaming = reply
+            self.accept()
+
+    @property
+    def _due(self) -> float:
+        return self._exchange.silent_since + PING_SECONDS
 
     def accept(self) -> None:
         if self._pinger is None:  # A timer first, since most streams end before they would need a task.
@@ -47,15 +54,31 @@ class StreamWriter:
                 exchange.streaming = self._reply
                 await exchange.responder.begin(200, {"content-type": self._reply.stream_type, **_HEADERS})
             if data or last:
-                self._due = self._loop.time() + PING_SECONDS
+                exchange.silent_since = self._loop.time()
                 await exchange.responder.write(data, last=last)
 
-    def _start_pinging(self) -> None:
-        self._pinger = asyncio.create_task(self._ping())
-
-    async def _ping(self) -> None:
+    async def keep_pinging(self) -> None:
         with suppress(RequestError, ClientDisconnect):
             while True:
                 if self._loop.time() >= self._due:
                     await self.write(lambda: encoded(self._reply.ping()))
                 await asyncio.sleep(self._due - self._loop.time())
+
+    def _start_pinging(self) -> None:
+        self._pinger = asyncio.create_task(self.keep_pinging())
+
+
+@contextmanager
+def pinging_meanwhile(exchange: Exchange, find_stream: Callable[[], Awaitable[Reply | None]]) -> Iterator[None]:
+    """For the wait for a model. `find_stream` is called only if that is long, and says whether there is one to ping."""
+
+    async def ping() -> None:
+        await asyncio.sleep(PING_SECONDS)
+        if reply := await find_stream():
+            await StreamWriter(exchange, reply).keep_pinging()
+
+    pinger = asyncio.create_task(ping())
+    try:
+        yield
+    finally:
+        pinger.cancel()

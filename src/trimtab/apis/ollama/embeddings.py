@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from typing_extensions import TypedDict
@@ -82,7 +83,8 @@ def _read(body: Body, fields: Mapping[str, Any], field: str, served: ServedModel
     return request
 
 
+_ROUTE = partial(Route, "POST", error=error_shape, kind="embedding")
 ROUTES = (
-    Route("POST", EMBED_PATH, _embed, error_shape, "Embed texts, as Ollama does", body=EmbedBody, reply=Embedded),
-    Route("POST", "/api/embeddings", _embed_one, error_shape, "Embed one text, as Ollama did", body=OlderEmbedBody),
+    _ROUTE(EMBED_PATH, _embed, summary="Embed texts, as Ollama does", body=EmbedBody, reply=Embedded),
+    _ROUTE("/api/embeddings", _embed_one, summary="Embed one text, as Ollama did", body=OlderEmbedBody),
 )

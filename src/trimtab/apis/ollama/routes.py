@@ -139,7 +139,7 @@ def _message(message: OllamaMessage) -> Json:
 
 def _chats(served: ServedModel) -> bool:
     """A gateway must suppose so."""
-    is_gateway = served.loaded and served.tokenizer is None and not served.dimensions
+    is_gateway = served.loaded and served.tokenizer is None and served.kind == "language"
     return is_gateway or served.info.chat_template is not None
 
 
@@ -204,8 +204,11 @@ def _show(body: Body, served: ServedModel) -> Json:
     family = served.info.architecture
     inserts = served.infill_template is not None
     able = {"completion": True, "tools": _chats(served), "insert": inserts, "thinking": bool(served.stages)}
-    if served.dimensions:
-        able = dict.fromkeys(able, False) | {"embedding": True}
+    if served.kind != "language":
+        able = dict.fromkeys(able, False) | {
+            "embedding": served.kind == "embedding",
+            "rerank": served.kind == "reranker",
+        }
     # Clients search the template for these words, to learn what they may send.
     template = {"{{ .Tools }}": able["tools"], "{{ .Prompt }}": True, "{{ .Suffix }}": inserts}
     return {

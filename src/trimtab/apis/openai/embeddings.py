@@ -67,4 +67,14 @@ def _embed(body: Body, served: ServedModel) -> EmbeddingCall:
     return EmbeddingCall(request, reply)
 
 
-ROUTES = (Route("POST", EMBEDDINGS_PATH, _embed, error_shape, "Embed texts", body=EmbeddingsBody, reply=EmbeddingList),)
+_ROUTE = Route(
+    "POST",
+    EMBEDDINGS_PATH,
+    _embed,
+    error_shape,
+    "Embed texts",
+    body=EmbeddingsBody,
+    reply=EmbeddingList,
+    kind="embedding",
+)
+ROUTES = (_ROUTE,)

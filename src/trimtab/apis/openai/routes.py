@@ -235,6 +235,7 @@ def _model_entry(served: ServedModel) -> Json:
         "created": served.created,
         "owned_by": "trimtab",
         "max_model_len": served.context,
+        "kind": served.kind,
         # Anthropic's names for the same.
         "type": "model",
         "display_name": served.name,

@@ -15,6 +15,9 @@ from trimtab.local.engines.memory import bytes_in, free_memory, held_memory
 from trimtab.local.engines.protocol import EngineOptions
 
 OWN_BYTES = 256 * 2**20  # For Trimtab's code, and the requests in progress.
+# Upper bounds, which `bench pool` holds against the memory that a server is measured to take.
+VOCABULARY_TOKEN_BYTES = 1024  # The tokenizers, and the constraints' index.
+HIDDEN_VALUE_BYTES = 32 * 4  # The floats that are alive at once in a layer, for each value of a token's hidden state.
 # Shares of what a model's weights leave, for its default context. The rest is for other models and programs.
 SHARE_ALONE = 0.8
 SHARE_AMONG_SEVERAL = 0.5
@@ -61,8 +64,8 @@ class Account:
     def check_capacity(self, size: int, limit: int | str | None) -> None:
         """Raises if so many bytes would not fit even with no other model loaded."""
         capacity = self.capacity(limit)
-        if size > capacity:
-            message = f"it needs {_in_mib(size)} of memory, and there is {_in_mib(capacity)} for models"
+        if size > max(capacity, 0):
+            message = f"the model needs {_in_mib(size)} of memory, and there is {_in_mib(capacity)} for models"
             raise NoRoomError(f"{message}; try a smaller --context or quantisation, or set --memory", fits_alone=False)
 
     def claim(self, size: int, limit: int | str | None = None) -> Claim:
@@ -74,7 +77,7 @@ class Account:
         with self._lock:
             if size > claim.size and size > (room := claim.room):
                 self.check_capacity(size, claim.limit)
-                message = f"it needs {_in_mib(size)} of memory, and the other models leave {_in_mib(room)}"
+                message = f"the model needs {_in_mib(size)} of memory, and the other models leave {_in_mib(room)}"
                 raise NoRoomError(f"{message}; close one, or give them a smaller --context", fits_alone=True)
             claim.size = size
             self._claims.add(claim)

@@ -30,7 +30,7 @@ def tensor_sizes(folder: Path) -> list[int]:
             else:
                 sizes.append(path.stat().st_size // 2)
         except SafetensorError as error:
-            raise ModelError(f"{path} is damaged ({error}). Delete it and fetch it again.") from None
+            raise ModelError(f"cannot load the model: {path} is damaged ({error}). Fetch it again.") from None
         except OSError as error:
             raise ModelError(f"cannot read {path}: {error}") from None
     return sizes

@@ -19,6 +19,7 @@ from trimtab.core.embeddings import EmbeddingRequest, Embeddings
 from trimtab.core.events import Event, Start
 from trimtab.core.fingerprint import digest
 from trimtab.core.request import Chat, Request
+from trimtab.core.reranking import RerankRequest
 from trimtab.errors import ModelError, OverloadedError, RequestError, UpstreamError, bad_field
 from trimtab.knobs import Knobs
 from trimtab.server.gateway.address import KEY_VARIABLE, Address
@@ -143,10 +144,11 @@ class Gateway:
         await self._transport.close()
 
     async def generate(self, call: Call) -> AsyncGenerator[list[tuple[int, Event]], None]:
+        call.on_accepted()  # An upstream may take minutes to send its status, as Ollama does while it loads.
         with self._watching():
             remote, plans = await self._plans_for(call)
             jobs = [(index, choice) for index, plan in enumerate(plans) for choice in range(plan.knobs.n)]
-            streams = (self._choice(call, index, plans[index], remote, choice) for index, choice in jobs)
+            streams = (self._choice(index, plans[index], remote, choice) for index, choice in jobs)
             lanes = min(len(jobs), self._most_running)
             with self._admitting(lanes):
                 for plan in plans:
@@ -163,12 +165,15 @@ class Gateway:
                             yield [(index, event) for event in events]
 
     async def embed(self, request: EmbeddingRequest) -> Embeddings:
-        from trimtab.server.gateway.embeddings import embed  # It alone needs NumPy.
+        from trimtab.server.gateway.embeddings import embed  # These alone need NumPy.
+        from trimtab.server.gateway.reranking import rerank
 
         if request.truncate is None:
             request = replace(request, truncate=self._truncates)
         with self._watching(), self._admitting(1):
             remote = self._remote or await self._describe()
+            if isinstance(request, RerankRequest):
+                return await rerank(self._transport, self.served.engine, remote.name, request)
             return await embed(self._transport, self._upstream, remote.name, request)
 
     async def _plans_for(self, call: Call) -> tuple[UpstreamModel, list[UpstreamPlan]]:
@@ -184,7 +189,7 @@ class Gateway:
         return remote, [self._planner.plan(request, remote) for request in call.requests]
 
     async def _choice(
-        self, call: Call, index: int, plan: UpstreamPlan, remote: UpstreamModel, choice: int
+        self, index: int, plan: UpstreamPlan, remote: UpstreamModel, choice: int
     ) -> AsyncGenerator[tuple[int, list[Event]], None]:
         attempts = Attempts(self._planner, plan, remote, choice)
         outgoing: Translation | None = await attempts.first()
@@ -192,7 +197,7 @@ class Gateway:
         while outgoing:
             try:
                 relay = Relay(plan, choice, attempts.knobs)
-                async with aclosing(self._stream(call, outgoing, plan, relay)) as stream:
+                async with aclosing(self._stream(outgoing, plan, relay)) as stream:
                     async for events in stream:
                         if not begun:
                             begun = True
@@ -210,11 +215,10 @@ class Gateway:
                     self._running -= 1
 
     async def _stream(
-        self, call: Call, outgoing: Translation, plan: UpstreamPlan, relay: Relay
+        self, outgoing: Translation, plan: UpstreamPlan, relay: Relay
     ) -> AsyncGenerator[list[Event], None]:
         try:
             async with self._transport.stream(str(outgoing.route), outgoing.body) as stream:
-                call.on_accepted()
                 async with aclosing(stream.payloads()) as arrivals:
                     async for payloads in arrivals:
                         self._feed(relay, outgoing, payloads)

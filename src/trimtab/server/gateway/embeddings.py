@@ -8,13 +8,11 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from trimtab.apis.upstream import Upstream, broken, is_error
+from trimtab.apis.upstream import Upstream, broken
 from trimtab.core.embeddings import EmbeddingRequest, Embeddings, shortened_to
-from trimtab.errors import UpstreamError
-from trimtab.server.gateway.failures import TOO_LONG, refusal
+from trimtab.server.gateway.texts import post_texts
 from trimtab.server.gateway.transport import Transport
 
-_PAST_BATCH = "is too large to process"  # llama-server says so with a 500.
 _TEXTS_AT_ONCE = 128  # So that a reply stays well within the largest that is read.
 
 
@@ -54,15 +52,7 @@ async def _embed_part(
     transport: Transport, upstream: Upstream, model: str | None, request: EmbeddingRequest
 ) -> tuple[list[NDArray[np.float32]], int]:
     path, body = upstream.write_embedding(request)
-    try:
-        payload = await transport.post(path, {**body, "model": model} if model else body)
-    except UpstreamError as error:
-        if error.code != TOO_LONG and _PAST_BATCH not in str(error):
-            raise
-        advice = " (this upstream cannot be asked to truncate)" if request.truncate else ""
-        raise UpstreamError(f"{error}{advice}", TOO_LONG, 400) from None
-    if is_error(payload):
-        raise refusal(None, payload, transport.address.redacted)
+    payload = await post_texts(transport, path, body, model, request)
     vectors, tokens = upstream.read_embedding(payload)
     return list(map(_vector, vectors)), tokens
 

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count
-from typing import Any, cast
+from typing import Any, Self, cast
 
 from typing_extensions import TypedDict
 
@@ -170,6 +170,10 @@ class ResponseReply(Reply):
         """An event, since Codex's timer does not count a comment."""
         output = [item.json("in_progress") for item in self._items.values()]
         return self._progress_of({**self._head, "status": "in_progress", "output": output})
+
+    def follow(self, earlier: Self) -> None:
+        super().follow(earlier)
+        self._head, self._sequence, self._is_created = earlier._head, earlier._sequence, earlier._is_created
 
     def more(self, progress: Progress, delta: Delta) -> Iterator[str]:
         if delta.reasoning:

@@ -1,4 +1,4 @@
-"""Embedding models, on either engine: a text's tokens in, one pooled vector out."""
+"""Embedding models and cross-encoders, on either engine: a text's tokens in, one pooled vector or score out."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
+    from trimtab.local.engines.embedding.pairs import PairForm
     from trimtab.local.engines.embedding.recipe import Recipe
 
 
@@ -24,6 +25,7 @@ class EmbeddingEngine(Protocol):
     runtime: Runtime
     context: int  # The most tokens in one text.
     recipe: Recipe
+    pair_form: PairForm | None  # Only a cross-encoder has one. Its vector is one logit.
     dimensions: int  # Of a pooled vector.
     batch_size: int  # The most texts in one call of `embed`.
 

@@ -1,4 +1,4 @@
-"""Writing a sentence-transformers BERT checkpoint as GGUF, without PyTorch."""
+"""Writing a BERT checkpoint that embeds or ranks as GGUF, without PyTorch."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from safetensors import SafetensorError, safe_open
 
 from trimtab.errors import ModelError, UnsupportedModelError
 from trimtab.local.engines.checkpoint import SAFETENSORS, read_json
+from trimtab.local.engines.embedding.pairs import SEGMENT_OFFSET_KEY
 from trimtab.local.engines.embedding.recipe import Recipe, read_recipe
 from trimtab.local.engines.llamacpp.architecture import add_sizes
 
@@ -24,6 +25,7 @@ _POOLING: dict[str | None, gguf.PoolingType] = {
 }
 _PLAIN = {"model_type": "bert", "hidden_act": "gelu", "position_embedding_type": "absolute", "is_decoder": False}
 _UNUSED = ("pooler.", "cls.", "embeddings.position_ids")
+_RANKING_HEAD = {"pooler.dense": "cls", "classifier": "cls.output"}
 _ALWAYS_FLOAT32 = ("position_embd.weight", "token_types.weight")  # llama.cpp adds these without converting them.
 _MARKERS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
 _NORMALIZER = {  # Each setting's name on the normalizer, and its default.
@@ -35,7 +37,7 @@ _NORMALIZER = {  # Each setting's name on the normalizer, and its default.
 
 def _unsupported(reason: str) -> UnsupportedModelError:
     return UnsupportedModelError(
-        f"only plain BERT embedding models can be imported for llama.cpp, and {reason}. "
+        f"only plain BERT embedding models and rerankers can be imported for llama.cpp, and {reason}. "
         "Use a GGUF build of the model, or --engine transformers."
     )
 
@@ -63,26 +65,51 @@ def check_tokenizer(folder: Path, tokenizer: Any) -> None:
 
 def pooling_type(recipe: Recipe) -> gguf.PoolingType:
     """NONE where llama.cpp cannot pool as the recipe says, and so must give every token's vector."""
+    if recipe.ranks:
+        return gguf.PoolingType.RANK
     return _POOLING.get(recipe.pooling.sole_mode if recipe.pooling else None, gguf.PoolingType.NONE)
+
+
+def segment_offset(folder: Path) -> int:
+    """What a token's id gains in a cross-encoder's second segment."""
+    settings = read_json(folder / "tokenizer_config.json", optional=True)
+    if not str(settings.get("tokenizer_class") or "Bert").startswith("Bert") or "model_input_names" in settings:
+        raise _unsupported("this one's tokenizer may not give BERT's segments")
+    return int(read_json(folder / "config.json").get("vocab_size") or 0)
 
 
 def write_gguf(folder: Path, target: Path, kind: str, title: str) -> None:
     config = read_json(folder / "config.json")
+    recipe = read_recipe(folder)
     with closing(gguf.GGUFWriter(target, "bert")) as writer:
         writer.add_name(title)
         writer.add_file_type(gguf.LlamaFileType["ALL_F32" if kind == "F32" else f"MOSTLY_{kind}"])
         try:
-            _describe(writer, config, read_recipe(folder))
+            if recipe.ranks:
+                writer.add_uint32(SEGMENT_OFFSET_KEY, config["vocab_size"])
+                config["vocab_size"] *= 2
+            _describe(writer, config, recipe)
         except KeyError as error:
             raise ModelError(f"{folder / 'config.json'} lacks {error}") from None
+        tensors = _tensors(folder / SAFETENSORS, config["num_hidden_layers"], _RANKING_HEAD if recipe.ranks else {})
+        if recipe.ranks:
+            tensors["token_embd.weight"] = _in_both_segments(tensors)
         _add_vocabulary(writer, read_json(folder / "tokenizer.json")["model"], config["vocab_size"])
-        for name, values in _tensors(folder / SAFETENSORS, config["num_hidden_layers"]).items():
-            stays_float32 = values.ndim == 1 or name in _ALWAYS_FLOAT32
+        for name, values in tensors.items():
+            stays_float32 = values.ndim == 1 or name in _ALWAYS_FLOAT32 or name.startswith("cls.")
             stored_as = gguf.GGMLQuantizationType["F32" if stays_float32 else kind]
             writer.add_tensor(name, gguf.quantize(values, stored_as), raw_dtype=stored_as)
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()
+
+
+def _in_both_segments(tensors: Mapping[str, NDArray[np.float32]]) -> NDArray[np.float32]:
+    """llama.cpp adds the first segment's vector to every token. So a second vocabulary has the difference built in."""
+    if missing := {"token_embd.weight", "token_types.weight", "cls.weight", "cls.output.weight"} - tensors.keys():
+        raise _unsupported(f"this one has no {min(missing)}")
+    tokens, segments = tensors["token_embd.weight"], tensors["token_types.weight"]
+    return np.concatenate([tokens, tokens + (segments[:2][-1] - segments[0])])
 
 
 def _describe(writer: gguf.GGUFWriter, config: Mapping[str, Any], recipe: Recipe) -> None:
@@ -118,16 +145,17 @@ def _piece(text: str) -> str:
     return text[2:] if text.startswith("##") else f"▁{text}"
 
 
-def _tensors(path: Path, layers: int) -> dict[str, NDArray[np.float32]]:
+def _tensors(path: Path, layers: int, head: Mapping[str, str]) -> dict[str, NDArray[np.float32]]:
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.BERT, layers)
     tensors = {}
     try:
         with safe_open(path, "numpy") as file:
             for key in file.offset_keys():
                 own_name = key.removeprefix("bert.")
-                if own_name.startswith(_UNUSED):
+                layer, _, role = own_name.rpartition(".")
+                if layer not in head and own_name.startswith(_UNUSED):
                     continue
-                name = names.get_name(own_name, try_suffixes=(".weight", ".bias"))
+                name = f"{head[layer]}.{role}" if layer in head else names.get_name(own_name, (".weight", ".bias"))
                 dtype = file.get_slice(key).get_dtype()
                 if name is None or dtype not in ("F32", "F16"):
                     raise _unsupported(f"this one has a {dtype} tensor {key}")

@@ -1,11 +1,13 @@
-"""An embedding model on llama.cpp: a GGUF file, or a BERT checkpoint that is imported as one."""
+"""An embedding model or a cross-encoder on llama.cpp: a GGUF file, or a BERT checkpoint that is imported as one."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from functools import partial
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,10 +15,11 @@ from numpy.typing import NDArray
 from trimtab.core.models import Runtime
 from trimtab.errors import ModelError
 from trimtab.local.engines import hub
+from trimtab.local.engines.embedding.pairs import SEGMENT_OFFSET_KEY, PairForm, form_of_template, form_of_tokenizer
 from trimtab.local.engines.embedding.recipe import Recipe, module_files, read_recipe
 from trimtab.local.engines.embedding.sources import checkpoint_folder, has_recipe
-from trimtab.local.engines.llamacpp import library
-from trimtab.local.engines.llamacpp.context import BaseContext
+from trimtab.local.engines.llamacpp import library, sizing
+from trimtab.local.engines.llamacpp.context import BaseContext, cache_costs
 from trimtab.local.engines.llamacpp.importer import GGUF_TYPES, cached_import
 from trimtab.local.engines.llamacpp.library import llama
 from trimtab.local.engines.llamacpp.sources import gguf_for
@@ -24,31 +27,50 @@ from trimtab.local.engines.llamacpp.weights import Weights
 from trimtab.local.engines.protocol import EngineOptions, Run
 
 _BATCH_SIZE = 32
+_YES_OR_NO = ("qwen3", "qwen3vl")
+
+
+class _Source(NamedTuple):
+    files: list[Path]
+    recipe: Recipe = Recipe()
+    tokenizer: Any = None  # A checkpoint's own. llama.cpp's WordPiece differs from it on some scripts.
+    pair_form: PairForm | None = None
+
+    def context(self, weights: Weights, options: EngineOptions) -> int:
+        return options.context_for(self.recipe.context or weights.trained_context)
+
+
+def bytes_needed(model: str, options: EngineOptions) -> int:
+    source = _source_of(model, options)
+    with closing(Weights(source.files, described_only=True)) as weights:
+        return sizing.encoder_bytes(weights, options, source.context(weights, options), cache_costs)
 
 
 class LlamaCppEmbedding:
     name = "llamacpp"
 
     def __init__(self, model: str, options: EngineOptions) -> None:
-        self._tokenizer: Any = None  # A checkpoint's own. llama.cpp's WordPiece differs from it on some scripts.
-        self.recipe = Recipe()
-        if has_recipe(model):
-            files = [self._import(checkpoint_folder(model), options.dtype, hub.title_of(model))]
-        else:
-            files = gguf_for(model, options.dtype)
-        self._weights = weights = Weights(files, options.device)
-        self.context = options.context_for(self.recipe.context or weights.trained_context)
-        self.info = weights.info
-        self._own_pooling = None if weights.pools else self.recipe.pooling  # Where llama.cpp does not pool.
-        if not (weights.pools or self._own_pooling):
-            raise ModelError(f"{model} is not an embedding model: it does not say how to pool its tokens")
-        device = "gpu" if weights.on_gpu else "cpu"
-        self.runtime = Runtime(self.name, library.build(), device, self.info.quantization)
-        self._width: int = llama.llama_model_n_embd_out(weights.handle)
-        self.dimensions = self._width * (len(self._own_pooling.modes) if self._own_pooling else 1)
-        # The texts beside it in a pass move a vector's last bits.
-        self.batch_size = 1 if options.repeatable and not weights.on_gpu else _BATCH_SIZE
-        self._native = self._new_context(options.threads)
+        source = _source_of(model, options)
+        self._tokenizer = source.tokenizer
+        self.recipe = source.recipe
+        with ExitStack() as stack:
+            claim = stack.enter_context(sizing.claim_weights(source.files, options))
+            self._weights = weights = stack.enter_context(closing(Weights(source.files, options.device)))
+            self.context = source.context(weights, options)
+            self.info = weights.info
+            self._own_pooling = None if weights.pools else self.recipe.pooling  # Where llama.cpp does not pool.
+            if not (weights.pools or self._own_pooling):
+                raise ModelError(f"{model} is not an embedding model: it does not say how to pool its tokens")
+            claim.resize(sizing.encoder_bytes(weights, options, self.context, cache_costs))
+            device = "gpu" if weights.on_gpu else "cpu"
+            self.runtime = Runtime(self.name, library.build(), device, self.info.quantization)
+            self.pair_form = source.pair_form or (_pair_form_of(weights) if weights.ranks else None)
+            self._width: int = _scores_of(weights) if weights.ranks else llama.llama_model_n_embd_out(weights.handle)
+            self.dimensions = self._width * (len(self._own_pooling.modes) if self._own_pooling else 1)
+            # The texts beside it in a pass move a vector's last bits.
+            self.batch_size = 1 if options.repeatable and not weights.on_gpu else _BATCH_SIZE
+            self._native = stack.enter_context(closing(self._new_context(options.threads)))
+            self._resources = stack.pop_all()
 
     def tokenize(self, text: str) -> list[int]:
         if self._tokenizer:
@@ -61,25 +83,20 @@ class LlamaCppEmbedding:
             if sum(map(len, passes[-1])) + len(text) > self.context:
                 passes.append([])
             passes[-1].append(text)
-        return np.concatenate([self._evaluate(together, prompt_length) for together in passes])
+        rows = np.concatenate([self._evaluate(together, prompt_length) for together in passes])
+        if self.pair_form and self._width == 2:  # The probabilities of yes and of no.
+            logs = np.log(rows.clip(min=np.finfo(np.float32).tiny))
+            rows = logs[:, :1] - logs[:, 1:]
+        return rows
 
     def close(self) -> None:
-        self._native.close()
-        self._weights.close()
-
-    def _import(self, folder: Path, dtype: str, title: str) -> Path:
-        from trimtab.local.engines.embedding import bert
-
-        recipe = read_recipe(folder)
-        bert.check_importable(folder)
-        self._tokenizer = _read_tokenizer(folder / "tokenizer.json")
-        bert.check_tokenizer(folder, self._tokenizer)
-        self.recipe = recipe.prepare(self._tokenizer)
-        return cached_import(folder, GGUF_TYPES.get(dtype, "F16"), title, bert.write_gguf, module_files(folder))
+        self._resources.close()
 
     def _new_context(self, threads: int | None) -> BaseContext:
         params = llama.llama_context_default_params()
         params.embeddings = True
+        if self.pair_form:
+            params.pooling_type = llama.LLAMA_POOLING_TYPE_RANK
         # Every token attends to every other of its text, so a text cannot be split between passes.
         params.n_ctx = params.n_batch = max(self.context, self.batch_size)
         params.n_seq_max = self.batch_size
@@ -96,6 +113,54 @@ class LlamaCppEmbedding:
             return np.array([self._own_pooling.pool(rows, prompt_length) for rows in np.split(states, starts)])
         rows = [llama.llama_get_embeddings_seq(handle, sequence) for sequence in range(len(texts))]
         return np.array([np.ctypeslib.as_array(row, (self.dimensions,)) for row in rows], np.float32)
+
+
+def _source_of(model: str, options: EngineOptions) -> _Source:
+    if not has_recipe(model):
+        return _Source(gguf_for(model, options.dtype))
+    from trimtab.local.engines.embedding import bert
+
+    folder = checkpoint_folder(model)
+    recipe = read_recipe(folder)
+    bert.check_importable(folder)
+    tokenizer = _read_tokenizer(folder / "tokenizer.json")
+    bert.check_tokenizer(folder, tokenizer)
+    recipe = recipe.prepare(tokenizer)
+    pair_form = form_of_tokenizer(tokenizer, bert.segment_offset(folder)) if recipe.ranks else None
+    kind = GGUF_TYPES.get(options.dtype, "F16")
+    file = cached_import(folder, kind, hub.title_of(model), bert.write_gguf, module_files(folder))
+    return _Source([file], recipe, tokenizer, pair_form)
+
+
+def _pair_form_of(weights: Weights) -> PairForm:
+    """As llama-server joins them."""
+    if template := weights.metadata("tokenizer.chat_template.rerank"):
+        return form_of_template(template, weights.encode)
+    vocab = llama.llama_model_get_vocab(weights.handle)
+    if llama.llama_vocab_type(vocab) == llama.LLAMA_VOCAB_TYPE_NONE:
+        raise ModelError("this reranker's file has no tokenizer; load the checkpoint that it was imported from")
+    offset = int(weights.metadata(SEGMENT_OFFSET_KEY) or 0)
+    has_segments = weights.metadata("tokenizer.ggml.token_type_count") == "2"
+    if weights.info.architecture == "bert" and has_segments and not offset:
+        raise ModelError(
+            "this BERT reranker's scores would be wrong, since llama.cpp cannot tell its query from its document. "
+            "Give the checkpoint in place of the GGUF file."
+        )
+    separator, end = llama.llama_vocab_sep(vocab), llama.llama_vocab_eos(vocab)
+    opening = [llama.llama_vocab_bos(vocab)] if llama.llama_vocab_get_add_bos(vocab) else []
+    ending = [separator if end < 0 else end] if llama.llama_vocab_get_add_eos(vocab) else []
+    between = [*ending, separator] if llama.llama_vocab_get_add_sep(vocab) else ending
+    after = ending or between  # WordPiece ends a text with its separator, which llama-server leaves out.
+    encode = partial(weights.encode, parse_special=False)
+    return PairForm(encode, opening, between, [token + offset for token in after], offset)
+
+
+def _scores_of(weights: Weights) -> int:
+    """One logit, or for Qwen3 two probabilities."""
+    count: int = llama.llama_model_n_cls_out(weights.handle)
+    if count != (2 if weights.info.architecture in _YES_OR_NO else 1):
+        raise ModelError(f"this is a classifier with {count} labels, and a reranker gives one score")
+    return count
 
 
 def _read_tokenizer(path: Path) -> Any:

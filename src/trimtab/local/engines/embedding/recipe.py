@@ -1,8 +1,9 @@
-"""A sentence-transformers checkpoint's own files, which say how a text becomes a vector."""
+"""A sentence-transformers checkpoint's own files, which say how a text becomes a vector, or a pair a score."""
 
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -36,6 +37,11 @@ _USUAL_NETWORK = {
     "module_output_name": "token_embeddings",
     "backend": "torch",
 }
+_USUAL_CROSS_ENCODER = _USUAL_NETWORK | {
+    "transformer_task": "sequence-classification",
+    "modality_config": {"text": {"method": "forward", "method_output_name": "logits"}},
+    "module_output_name": "scores",
+}
 _PACKAGE = "sentence_transformers."
 _USUAL_CONTEXT = 512
 
@@ -44,9 +50,10 @@ _USUAL_CONTEXT = 512
 class Recipe:
     """The defaults are for a GGUF file, which llama.cpp pools by itself."""
 
+    ranks: bool = False
     pooling: Pooling | None = None
     layers: tuple[Layer, ...] = ()
-    normalizes: bool = True  # After the layers.
+    normalizes: bool = True  # After the layers. A score is normalized by a sigmoid.
     truncate_dim: int | None = None  # After that.
     prompts: Mapping[str, str] = field(default_factory=dict)
     default_prompt_name: str | None = None
@@ -75,13 +82,40 @@ class _Module(NamedTuple):
     folder: Path
 
 
+def is_cross_encoder(folder: Path) -> bool:
+    classes = read_json(folder / "config.json", optional=True).get("architectures") or []
+    if not any(name.endswith("ForSequenceClassification") for name in classes):
+        return False
+    return not (folder / MODULES).is_file() or all(module.kind != "Pooling" for module in _listed_modules(folder))
+
+
 def read_recipe(folder: Path) -> Recipe:
     """Refuses whatever it cannot follow."""
+    recipe = _ranking_recipe(folder) if is_cross_encoder(folder) else _embedding_recipe(folder)
+    network, tokenizer = _network_settings(folder, _USUAL_CROSS_ENCODER if recipe.ranks else _USUAL_NETWORK)
+    return replace(
+        recipe,
+        context=_context(folder, tokenizer.get("model_max_length")),
+        cut_side=tokenizer.get("truncation_side"),
+        lower_case=bool(network.get("do_lower_case")),
+        splits_markers=recipe.ranks or bool(tokenizer.get("split_special_tokens")),
+        files=tuple(filter(Path.is_file, (folder / name for name in (*SETTINGS, *module_files(folder))))),
+    )
+
+
+def module_files(folder: Path) -> list[str]:
+    """The names of the files that the modules after the network may have. A cross-encoder's are the network's own."""
+    if is_cross_encoder(folder):
+        return ["config.json"]
+    places = [module.folder.relative_to(folder) for module in _modules(folder)[1:]]
+    return [(place / name).as_posix() for place in places for name in ("config.json", SAFETENSORS)]
+
+
+def _embedding_recipe(folder: Path) -> Recipe:
     _, pooling, *later = _modules(folder)
     layers = [LAYER_READERS[module.kind](module.folder) for module in later]
     normalizes = layers[-1:] == [normalize]
     model = _model_settings(folder / _MODEL_SETTINGS)
-    network, tokenizer = _network_settings(folder)
     return Recipe(
         pooling=read_pooling(pooling.folder),
         layers=tuple(layers[:-1] if normalizes else layers),
@@ -89,22 +123,30 @@ def read_recipe(folder: Path) -> Recipe:
         truncate_dim=model.get("truncate_dim"),
         prompts=model["prompts"],
         default_prompt_name=model.get("default_prompt_name"),
-        context=_context(folder, tokenizer.get("model_max_length")),
-        cut_side=tokenizer.get("truncation_side"),
-        lower_case=bool(network.get("do_lower_case")),
-        splits_markers=bool(tokenizer.get("split_special_tokens")),
-        files=tuple(filter(Path.is_file, (folder / name for name in (*SETTINGS, *module_files(folder))))),
     )
 
 
-def module_files(folder: Path) -> list[str]:
-    """The names of the files that the modules after the network may have."""
-    places = [module.folder.relative_to(folder) for module in _modules(folder)[1:]]
-    return [(place / name).as_posix() for place in places for name in ("config.json", SAFETENSORS)]
+def _ranking_recipe(folder: Path) -> Recipe:
+    config = read_json(folder / "config.json")
+    if (labels := config.get("num_labels") or len(config.get("id2label") or range(2))) != 1:
+        raise ModelError(f"{folder} is a classifier with {labels} labels, and a reranker gives one score")
+    if (folder / MODULES).is_file() and len(kinds := [module.kind for module in _listed_modules(folder)]) != 1:
+        raise ModelError(f"{folder / MODULES} has the modules {', '.join(kinds)}; a reranker must be one Transformer")
+    model = read_json(folder / _MODEL_SETTINGS, optional=True)
+    if model.get("default_prompt_name"):
+        raise ModelError(f"{folder / _MODEL_SETTINGS} gives the reranker a prompt, which Trimtab cannot follow")
+    activation = (  # Each version of sentence-transformers has kept it in another place.
+        model.get("activation_fn")
+        or (config.get("sentence_transformers") or {}).get("activation_fn")
+        or config.get("sbert_ce_default_activation_function")
+        or "torch.nn.Sigmoid"
+    )
+    if not re.fullmatch(r"torch\.[\w.]+\.(Sigmoid|Identity)", str(activation)):
+        raise ModelError(f"{folder} asks for the activation {activation}; a reranker's is torch's Sigmoid or Identity")
+    return Recipe(ranks=True, normalizes=activation.endswith("Sigmoid"))
 
 
-def _modules(folder: Path) -> list[_Module]:
-    """The network, its pooling, and the layers after that."""
+def _listed_modules(folder: Path) -> list[_Module]:
     path = folder / MODULES
     if not path.is_file():
         raise ModelError(f"{folder} is not an embedding model: it has no {MODULES}, which says how to pool its tokens")
@@ -117,11 +159,17 @@ def _modules(folder: Path) -> list[_Module]:
     if any(place.is_absolute() or ".." in place.parts for _, place in entries):
         raise ModelError(f"{path} names a folder outside the checkpoint")
     modules = [_Module(kind, folder / place) for kind, (_, place) in zip(kinds, entries, strict=True)]
-    modules = [module for module in modules if module.kind != "Dropout"]  # It acts only in training.
+    return [module for module in modules if module.kind != "Dropout"]  # It acts only in training.
+
+
+def _modules(folder: Path) -> list[_Module]:
+    """The network, its pooling, and the layers after that."""
+    path = folder / MODULES
+    modules = _listed_modules(folder)
     starts_as_usual = [module.kind for module in modules[:2]] == ["Transformer", "Pooling"]
     if not starts_as_usual or any(module.kind not in LAYER_READERS for module in modules[2:]):
         raise ModelError(
-            f"{path} has the modules {', '.join(kinds)}; "
+            f"{path} has the modules {', '.join(module.kind for module in modules)}; "
             f"Trimtab runs a Transformer, a Pooling, and then any of {', '.join(LAYER_READERS)}"
         )
     if modules[0].folder != folder:
@@ -143,11 +191,11 @@ def _model_settings(path: Path) -> dict[str, Any]:
     return settings | {"prompts": prompts}
 
 
-def _network_settings(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+def _network_settings(folder: Path, usual: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The Transformer module's settings, and the tokenizer's with what those override."""
     path = next(filter(Path.is_file, (folder / name for name in _NETWORK_SETTINGS)), folder / _NETWORK_SETTINGS[0])
     network = read_json(path, optional=True)
-    check_settings(path, network, _NETWORK_KEYS, _USUAL_NETWORK)
+    check_settings(path, network, _NETWORK_KEYS, usual)
     tokenizer = read_json(folder / _TOKENIZER_SETTINGS, optional=True)
     _check_count(path, "max_seq_length", network.get("max_seq_length"))
     if network.get("max_seq_length"):

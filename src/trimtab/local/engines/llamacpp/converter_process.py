@@ -28,7 +28,7 @@ from trimtab.local.engines.hub import DISK_FAULTS
 from trimtab.local.engines.llamacpp.context import Context
 from trimtab.local.engines.llamacpp.converter import CANNOT_WRITE, REFUSED
 from trimtab.local.engines.llamacpp.weights import GENERATION_CONFIG_KEY, Weights
-from trimtab.local.engines.memory import total_memory
+from trimtab.local.engines.memory import free_memory, total_memory
 from trimtab.local.engines.protocol import Run
 
 _PROSE = (
@@ -97,8 +97,8 @@ def _check_tokenizer(path: Path, folder: Path, tokenizer: Any) -> None:
 
 
 def _check_logits(weights: Weights, folder: Path, tokens: list[int]) -> None:
-    """Where transformers can run the checkpoint, in half of the memory."""
-    if 2 * sum(path.stat().st_size for path in checkpoint.weight_paths(folder)) > total_memory():
+    """Where transformers can run the checkpoint, in half of the free memory."""
+    if 2 * sum(path.stat().st_size for path in checkpoint.weight_paths(folder)) > (free_memory() or total_memory()):
         return
     try:
         network = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="auto")

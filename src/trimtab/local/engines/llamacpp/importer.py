@@ -13,7 +13,9 @@ from filelock import FileLock, Timeout
 from trimtab.core.files import written_whole
 from trimtab.errors import ModelError, UnsupportedModelError, brief
 from trimtab.folders import cache_folder
+from trimtab.local.engines.account import ACCOUNT
 from trimtab.local.engines.checkpoint import TEMPLATE_FILES, read_json, settings_among, weight_files, weight_paths
+from trimtab.local.engines.checkpoint_sizes import import_bytes
 from trimtab.local.engines.contents import hash_of
 from trimtab.local.engines.hub import files_in
 from trimtab.local.engines.llamacpp.architecture import is_plain_llama
@@ -93,7 +95,7 @@ def cached_import(
         with _locked(target.with_suffix(".lock")):
             if not target.is_file():  # Another process may have written it meanwhile.
                 partial = target.with_suffix(".partial")  # One name will do under the lock, even after a kill.
-                with written_whole(target, partial):
+                with ACCOUNT.claim(import_bytes(folder)), written_whole(target, partial):
                     write(folder, partial, kind, title)
                     if _fingerprint(folder, also_reads) != fingerprint:
                         raise ModelError(f"{folder} changed while it was imported; try again")

@@ -6,10 +6,18 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from trimtab.local.engines import cache_checkpoints
-from trimtab.local.engines.account import ACCOUNT, SHARE_ALONE, Claim, Need, context_within
+from trimtab.local.engines.account import (
+    ACCOUNT,
+    HIDDEN_VALUE_BYTES,
+    SHARE_ALONE,
+    VOCABULARY_TOKEN_BYTES,
+    Claim,
+    Need,
+    context_within,
+)
 from trimtab.local.engines.llamacpp.library import llama, wants_gpu
 from trimtab.local.engines.llamacpp.weights import Weights
 from trimtab.local.engines.protocol import DEFAULT_CONTEXT, EngineOptions
@@ -22,10 +30,7 @@ _MOST_SEQUENCES = 32  # Unless there are more slots.
 # Shares of the memory that the weights leave, for what a pool can do without.
 _FOR_SPARE_CELLS = 0.5
 _FOR_IDLE_STATES = 0.1
-# Upper bounds in bytes, which a test holds against the memory that a full pool is measured to take.
-_PER_VOCABULARY_TOKEN = 1024  # The tokenizers, and the constraints' index.
-_PER_REPACKED_WEIGHT = 34 / 32  # Q8_0 is the widest kind that is repacked.
-_PER_HIDDEN_VALUE = 32 * 4  # The floats that are alive at once in a layer, for each value of a token's hidden state.
+# Upper bounds, in bytes.
 _PER_LOGIT = 2 * 4  # In the graph, and copied out of it.
 _PER_MASK_ENTRY = 4 + 2
 _PER_CELL_RECORD = 256
@@ -34,6 +39,9 @@ _PER_CELL_RECORD = 256
 class CacheCosts(NamedTuple):
     cell: int  # Bytes for each token.
     state: int  # Bytes for each sequence: its recurrent state, and its sliding window.
+
+
+Measure: TypeAlias = Callable[[Weights], CacheCosts]  # It needs a context, whose module imports this one.
 
 
 class Costs(NamedTuple):
@@ -66,13 +74,13 @@ def claim_weights(files: Sequence[Path], options: EngineOptions) -> Claim:
     return ACCOUNT.claim(0 if wants_gpu(options.device) else _size_of(files), options.memory)
 
 
-def lay_out(weights: Weights, options: EngineOptions, claim: Claim, measure: Callable[[Weights], CacheCosts]) -> Layout:
+def lay_out(weights: Weights, options: EngineOptions, claim: Claim, measure: Measure) -> Layout:
     """Sizes the pool to the room that the weights' `claim` has, and makes that cover all that the model may take."""
     room = claim.room
     if weights.on_gpu or room == math.inf:
         pool = unmeasured_pool(options, weights.trained_context)
     else:
-        costs = costs_of(weights, measure(weights), options.slots)
+        costs = _costs_of(weights, measure(weights), options.slots)
         pool = pool_size(options, weights.trained_context, costs, room)
         claim.resize(pool.bytes_at(costs))
     chunk = _GPU_CHUNK if weights.on_gpu else _CPU_CHUNK
@@ -82,11 +90,23 @@ def lay_out(weights: Weights, options: EngineOptions, claim: Claim, measure: Cal
     return Layout(pool, chunk, batch, max(pool.cells, in_windows))
 
 
-def least_need(weights: Weights, options: EngineOptions, share: float, cache: CacheCosts) -> Need:
+def least_need(weights: Weights, options: EngineOptions, share: float, measure: Measure) -> Need:
     """With the context that the model would have if no other were loaded."""
-    costs = costs_of(weights, cache, options.slots)
-    pool = least_pool(options, weights.trained_context, costs, ACCOUNT.capacity(options.memory), share)
+    capacity = ACCOUNT.capacity(options.memory)
+    if wants_gpu(options.device) or capacity == math.inf:
+        options.context_for(weights.trained_context)  # It refuses one that is too long.
+        return Need(0)
+    costs = _costs_of(weights, measure(weights), options.slots)
+    pool = least_pool(options, weights.trained_context, costs, capacity, share)
     return Need(pool.bytes_at(costs), pool.context)
+
+
+def encoder_bytes(weights: Weights, options: EngineOptions, context: int, measure: Measure) -> int:
+    """It takes a whole context in one pass. Only a causal one has a cache, and logits if llama.cpp does not pool."""
+    if wants_gpu(options.device):
+        return 0
+    cell = _cell_overhead(context) + (measure(weights).cell if weights.is_causal else 0)
+    return _fixed_bytes(weights, context, has_logits=weights.is_causal and not weights.pools) + padded(context) * cell
 
 
 def unmeasured_pool(options: EngineOptions, trained: int | None) -> PoolSize:
@@ -111,34 +131,29 @@ def pool_size(options: EngineOptions, trained: int | None, costs: Costs, room: f
     return PoolSize(least.context, sequences, cells)
 
 
-def costs_of(weights: Weights, cache: CacheCosts, slots: int) -> Costs:
+def padded(cells: int) -> int:
+    return cells + -cells % CELL_PADDING
+
+
+def _costs_of(weights: Weights, cache: CacheCosts, slots: int) -> Costs:
     batch = _CPU_CHUNK + slots
     return Costs(
-        fixed=fixed_bytes(weights, batch, has_logits=True),
-        cell=cache.cell + cell_overhead(batch),
+        fixed=_fixed_bytes(weights, batch, has_logits=True),
+        cell=cache.cell + _cell_overhead(batch),
         sequence=cache.state * (1 + cache_checkpoints.most_kept(cache.state, slots)),
     )
 
 
-def fixed_bytes(weights: Weights, batch: int, *, has_logits: bool) -> int:
-    """The weights, the vocabulary, and the buffers of a pass of `batch` tokens.
-
-    A repacked tensor takes the place of its mapped pages. Only embeddings that are the output layer too are held twice.
-    """
+def _fixed_bytes(weights: Weights, batch: int, *, has_logits: bool) -> int:
+    """The weights, the vocabulary, and the buffers of a pass of `batch` tokens."""
     width: int = llama.llama_model_n_embd(weights.handle)
-    size = _size_of(weights.info.files) + weights.vocab_size * _PER_VOCABULARY_TOKEN + batch * width * _PER_HIDDEN_VALUE
-    if has_logits:
-        size += int(weights.vocab_size * (width * _PER_REPACKED_WEIGHT + batch * _PER_LOGIT))
-    return size
+    per_token = width * HIDDEN_VALUE_BYTES + (weights.vocab_size * _PER_LOGIT if has_logits else 0)
+    return _size_of(weights.info.files) + weights.vocab_size * VOCABULARY_TOKEN_BYTES + batch * per_token
 
 
-def cell_overhead(batch: int) -> int:
+def _cell_overhead(batch: int) -> int:
     """What a cell costs beside its keys and values."""
     return batch * _PER_MASK_ENTRY + _PER_CELL_RECORD
-
-
-def padded(cells: int) -> int:
-    return cells + -cells % CELL_PADDING
 
 
 def _cells_within(room: float, costs: Costs, sequences: int) -> float:

@@ -19,6 +19,8 @@ from trimtab.local.engines.llamacpp.mapping import ModelFiles
 from trimtab.text.tokenizer import Tokenizer
 
 GENERATION_CONFIG_KEY = "trimtab.generation_config"  # An import's generation_config.json.
+_CLASSIFIER_TENSORS = (b"cls.weight", b"cls.output.weight")
+_LONGEST_HEADER = 2**25  # Bytes. Most of one is the vocabulary.
 _RENAMED = {"temp": "temperature", "penalty_last_n": "repeat_last_n", "penalty_repeat": "repeat_penalty"}
 _SAMPLING_NUMBERS = (
     *_RENAMED,
@@ -35,14 +37,26 @@ class _Owner:
 
 
 class Weights:
-    """Freed by `close`, after which the tokenizer can no longer encode."""
+    """Freed by `close`, after which the tokenizer can no longer encode.
 
-    def __init__(self, files: Sequence[Path], device: str = "cpu", *, repack: bool = True, vocab_only: bool = False):
+    If `described_only`, no tensor is read, and its contexts take no memory and must not be run.
+    """
+
+    def __init__(
+        self,
+        files: Sequence[Path],
+        device: str = "cpu",
+        *,
+        repack: bool = True,
+        vocab_only: bool = False,
+        described_only: bool = False,
+    ):
         self.on_gpu = wants_gpu(device)
         self._name = files[0].name
         self._files = tuple(files)
         params = llama.llama_model_default_params()
         params.vocab_only = vocab_only
+        params.no_alloc = described_only
         params.use_extra_bufts = repack
         params.n_gpu_layers = -1 if self.on_gpu else 0
         if index := device.partition(":")[2]:
@@ -50,8 +64,8 @@ class Weights:
             params.main_gpu = int(index)
         paths = (ctypes.c_char_p * len(files))(*map(os.fsencode, files))
         try:
-            watched = ModelFiles(files)
-            if not watched.mapped:
+            watched = ModelFiles(() if described_only else files)
+            if described_only or not watched.mapped:
                 params.load_mode = llama.LLAMA_LOAD_MODE_NONE
             with watched.unchanged():
                 forget_errors()
@@ -80,15 +94,31 @@ class Weights:
         """llama.cpp also loads embedding, translation and diffusion models, and would abort on decoding them."""
         if self.pools:
             raise EmbeddingModelError(self._name)
-        causal = self.metadata(f"{self.metadata('general.architecture')}.attention.causal") != "false"
-        if not causal or llama.llama_model_has_encoder(self.handle) or llama.llama_model_is_diffusion(self.handle):
+        if not self.is_causal:
             raise ModelError(f"{self._name} is not a causal language model")
 
     @property
+    def is_causal(self) -> bool:
+        if llama.llama_model_has_encoder(self.handle) or llama.llama_model_is_diffusion(self.handle):
+            return False
+        return self._setting("attention.causal") != "false"
+
+    @property
     def pools(self) -> bool:
-        """Whether the file says how its tokens' vectors become one."""
+        """Whether the file says how its tokens' vectors become one, or a score."""
         kinds = (llama.LLAMA_POOLING_TYPE_MEAN, llama.LLAMA_POOLING_TYPE_CLS, llama.LLAMA_POOLING_TYPE_LAST)
-        return self.metadata(f"{self.metadata('general.architecture')}.pooling_type") in set(map(str, kinds))
+        return self._setting("pooling_type") in set(map(str, kinds)) or self.ranks
+
+    @cached_property
+    def ranks(self) -> bool:
+        """llama.cpp's converter gives most rerankers no type of pooling, so that only their last layer tells."""
+        if pooling := self._setting("pooling_type"):
+            return pooling == str(llama.LLAMA_POOLING_TYPE_RANK)
+        if self.is_causal:
+            return False
+        with self._files[0].open("rb") as file:
+            header = file.read(_LONGEST_HEADER)
+        return any(len(name).to_bytes(8, "little") + name in header for name in _CLASSIFIER_TENSORS)
 
     @property
     def trained_context(self) -> int | None:
@@ -146,6 +176,9 @@ class Weights:
 
     def metadata(self, key: str) -> str | None:
         return _read_text(lambda *into: llama.llama_model_meta_val_str(self.handle, key.encode(), *into))
+
+    def _setting(self, name: str) -> str | None:
+        return self.metadata(f"{self.metadata('general.architecture')}.{name}")
 
     def _sampling_fields(self) -> dict[str, Any]:
         """The settings that the file recommends, under the names that llama-server gives them in a request."""

@@ -5,8 +5,9 @@ from __future__ import annotations
 import inspect
 import logging
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,27 +17,36 @@ from numpy.typing import NDArray
 
 from trimtab.core.models import ModelInfo, Runtime
 from trimtab.errors import GenerationError, ModelError
+from trimtab.local.engines.account import ACCOUNT, SHARE_ALONE
 from trimtab.local.engines.checked import CheckedEngine
 from trimtab.local.engines.probes import on_a_passing_thread, with_isolation_tried
 from trimtab.local.engines.protocol import EngineOptions, Run
-from trimtab.local.engines.transformers import loading
+from trimtab.local.engines.transformers import loading, sizing
 from trimtab.local.engines.transformers.abilities import PROBE_LENGTH, Abilities, find_abilities
 from trimtab.local.engines.transformers.caches import SlotCaches
 from trimtab.text.tokenizer import Tokenizer
 
 _SMALL_CHUNK = 128  # Keeps a long prompt on a CPU from stalling the other slots.
-_LARGE_CHUNK = 1024
 _log = logging.getLogger(__name__)
 
 
 def open_transformers(model: str, options: EngineOptions) -> TransformersEngine:
     device = loading.device_for(options.device)
     folder = loading.folder_for(model, options)
+    size, context = sizing.language_need(folder, options, ACCOUNT.room(options.memory), SHARE_ALONE)
+    assert context is not None
+    with ExitStack() as stack:
+        stack.enter_context(ACCOUNT.claim(size, options.memory))
+        engine = _loaded(model, folder, device, context, options)
+        engine.resources = stack.pop_all()
+        return engine
+
+
+def _loaded(model: str, folder: Path, device: torch.device, context: int, options: EngineOptions) -> TransformersEngine:
     if options.threads:  # For the whole process: PyTorch has no narrower setting.
         torch.set_num_threads(options.threads)
     network = loading.load_network(folder, transformers.AutoModelForCausalLM, device, options)
     make = partial(TransformersEngine, network, *loading.load_text_side(folder, network, options))
-    context = options.context_for(loading.trained_context(network))
     tolerance = 1e-4 if network.dtype == torch.float32 else 0.05
     try:
         abilities = on_a_passing_thread(lambda: find_abilities(partial(make, 2, PROBE_LENGTH), tolerance))
@@ -59,9 +69,10 @@ class TransformersEngine(CheckedEngine):
         self, network: Any, tokenizer: Tokenizer, info: ModelInfo, slots: int, context: int, abilities: Abilities
     ) -> None:
         self.abilities = abilities
+        self.resources = ExitStack()
         self._network = network
         self._device = network.device
-        chunk = _SMALL_CHUNK if self._device.type == "cpu" and abilities.extends else _LARGE_CHUNK
+        chunk = _SMALL_CHUNK if self._device.type == "cpu" and abilities.extends else sizing.LARGEST_CHUNK
         super().__init__(tokenizer, info, slots, context, chunk)
         self._takes = set(inspect.signature(network.forward).parameters)
         # A model's own code may still use the older name.
@@ -94,6 +105,7 @@ class TransformersEngine(CheckedEngine):
 
     def _free(self) -> None:
         self._network = self._caches = None
+        self.resources.close()
         if self._device.type != "cpu":
             torch.get_device_module(self._device).empty_cache()
 

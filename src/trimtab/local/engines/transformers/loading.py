@@ -100,9 +100,14 @@ def tokenizer_of(network: Any, source: Any) -> Tokenizer:
     return Tokenizer.from_huggingface(source, vocab_size=width, end_tokens=real)
 
 
-def trained_context(network: Any) -> int | None:
+def config_in(folder: Path, options: EngineOptions) -> Any:
+    with explained(folder):
+        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=options.trust_remote_code)
+
+
+def trained_context(whole_config: Any) -> int | None:
     """None for a model without positions, such as a recurrent one."""
-    config = network.config.get_text_config(decoder=True)
+    config = whole_config.get_text_config(decoder=True)
     rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") == "longrope":  # Past this, the frequencies change under what is already cached.
         return int(rope["original_max_position_embeddings"])
