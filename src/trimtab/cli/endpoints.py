@@ -197,7 +197,7 @@ async def remote(
 
     headers = dict(upstream.headers) if upstream else {}
     if key := os.environ.get(KEY_VARIABLE):
-        key_header = upstream and upstream.key_header
+        key_header = upstream.key_header if upstream else None
         headers |= {key_header: key} if key_header else {"authorization": f"Bearer {key}"}
     async with aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0),
