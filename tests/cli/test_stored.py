@@ -211,6 +211,8 @@ def test_rm_stale_takes_what_is_orphaned_or_cut_off_but_not_what_is_being_made(c
     cut_off, busy = (imports / f"big-{digit * 16}-Q4_K_M.floats" for digit in "01")
     cut_off.write_bytes(b"GGUF")
     busy.write_bytes(b"GGUF")
+    cut_off.with_suffix(".scratch").mkdir()
+    (cut_off.with_suffix(".scratch") / "experts.safetensors").write_bytes(b"left by a check of the logits")
     with FileLock(busy.with_suffix(".lock")):
         command("rm", "--stale")
     assert listed() == {"owner/tiny": "checkpoint, Q8_0 import", busy.with_suffix(".gguf").name: "unfinished import"}

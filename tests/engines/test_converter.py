@@ -56,6 +56,31 @@ def test_a_setting_that_the_converter_passes_over_is_caught_and_only_once(writte
         opened(folder, engine="llamacpp")
 
 
+@pytest.mark.parametrize("kind", ["mixtral", "mamba"])
+def test_a_checkpoint_larger_than_the_memory_gives_the_same_logits_to_compare(tmp_path, monkeypatch, kind):
+    from trimtab.local.engines.llamacpp import logit_check
+
+    tiny.write_network(tmp_path / kind, kind, **tiny.SIZES)
+    in_memory = logit_check.logits_of_checkpoint(tmp_path / kind, [3, 4, 5], tmp_path / "scratch")
+    monkeypatch.setattr(logit_check, "free_memory", lambda: 1000)
+    by_layer = logit_check.logits_of_checkpoint(tmp_path / kind, [3, 4, 5], tmp_path / "scratch")
+    np.testing.assert_allclose(by_layer.detach(), in_memory.detach(), atol=1e-5)
+    assert any(tmp_path.glob("scratch/*")) == (kind == "mixtral")
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("is_trained", [True, False])
+def test_what_transformers_cannot_run_must_predict_prose_and_is_named(written, tmp_path, opened, caplog, is_trained):
+    folder = shutil.copytree(folder_of(SMOL, lambda *_: None), tmp_path / "smol") if is_trained else written("llama")
+    edit(folder / "config.json", hidden_act="unheard_of")  # The converter passes over it.
+    if is_trained:
+        opened(folder, engine="llamacpp")
+        assert "not compared with transformers, which cannot run it" in caplog.text
+    else:
+        with pytest.raises(ModelError, match="no better than chance"):
+            opened(folder, engine="llamacpp")
+
+
 def test_a_checkpoints_own_code_does_not_run_though_the_converter_trusts_it(written, tmp_path, opened, monkeypatch):
     monkeypatch.setenv("HF_MODULES_CACHE", str(tmp_path / "modules"))
     folder = written("glm4", head_dim=16)

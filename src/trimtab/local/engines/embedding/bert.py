@@ -17,6 +17,7 @@ from trimtab.local.engines.checkpoint import SAFETENSORS, read_json
 from trimtab.local.engines.embedding.pairs import SEGMENT_OFFSET_KEY
 from trimtab.local.engines.embedding.recipe import Recipe, read_recipe
 from trimtab.local.engines.llamacpp.architecture import add_sizes
+from trimtab.local.engines.llamacpp.file_types import file_type_name
 
 _POOLING: dict[str | None, gguf.PoolingType] = {
     "mean": gguf.PoolingType.MEAN,
@@ -83,7 +84,7 @@ def write_gguf(folder: Path, target: Path, kind: str, title: str) -> None:
     recipe = read_recipe(folder)
     with closing(gguf.GGUFWriter(target, "bert")) as writer:
         writer.add_name(title)
-        writer.add_file_type(gguf.LlamaFileType["ALL_F32" if kind == "F32" else f"MOSTLY_{kind}"])
+        writer.add_file_type(gguf.LlamaFileType[file_type_name(kind)])
         try:
             if recipe.ranks:
                 writer.add_uint32(SEGMENT_OFFSET_KEY, config["vocab_size"])

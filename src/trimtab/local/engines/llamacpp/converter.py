@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import logging
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -21,7 +22,9 @@ from trimtab.local.engines.llamacpp.architecture import unsupported
 
 # The process's exit statuses, as in sysexits.h.
 REFUSED = 65  # For good: trying again would take as long, and end alike.
+UNCOMPARED = 69  # The file is written, but transformers cannot run the checkpoint.
 CANNOT_WRITE = 74
+SCRATCH_SUFFIX = ".scratch"  # Of a folder beside the target.
 _GENERATIVE = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 _log = logging.getLogger(__name__)
 
@@ -32,7 +35,7 @@ def check_convertible(folder: Path) -> None:
     classes = config.get("architectures") or []
     if config.get("is_encoder_decoder") or not any(name.endswith(_GENERATIVE) for name in classes):
         raise unsupported(f"it is {', '.join(classes) or 'of no stated architecture'}, not a causal language model")
-    if not all(map(find_spec, ("torch", "transformers"))):
+    if not all(map(find_spec, ("accelerate", "torch", "transformers"))):
         raise unsupported("converting it needs the transformers extra (pip install '.[transformers]')")
 
 
@@ -50,6 +53,10 @@ def convert(folder: Path, target: Path, kind: str, title: str, *, trusted: bool)
         assert process.stdout is not None
         said = process.stdout.read().decode(errors="replace").strip().rpartition("\n")[2]
         status = process.wait()  # Before its stdin is closed, which would end it.
+    shutil.rmtree(target.with_suffix(SCRATCH_SUFFIX), ignore_errors=True)
+    if status == UNCOMPARED:
+        _log.warning("%s was converted, but not compared with transformers, which cannot run it (%s).", title, said)
+        return
     if status == CANNOT_WRITE:
         raise OSError(said)
     if status == -signal.SIGKILL:

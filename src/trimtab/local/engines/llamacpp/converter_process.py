@@ -25,17 +25,10 @@ from transformers import dynamic_module_utils
 
 from trimtab.local.engines import checkpoint
 from trimtab.local.engines.hub import DISK_FAULTS
-from trimtab.local.engines.llamacpp.context import Context
-from trimtab.local.engines.llamacpp.converter import CANNOT_WRITE, REFUSED
+from trimtab.local.engines.llamacpp import logit_check
+from trimtab.local.engines.llamacpp.converter import CANNOT_WRITE, REFUSED, SCRATCH_SUFFIX, UNCOMPARED
+from trimtab.local.engines.llamacpp.file_types import file_type_name
 from trimtab.local.engines.llamacpp.weights import GENERATION_CONFIG_KEY, Weights
-from trimtab.local.engines.memory import free_memory, total_memory
-from trimtab.local.engines.protocol import Run
-
-_PROSE = (
-    "The harbour was quiet at dawn. The boats had come in before the storm, and the fishermen sat on the wall, "
-    "mending their nets and talking about the weather. By noon the wind had dropped, so they went out again."
-)
-_MOST_DIVERGENCE = 0.05  # Mean KL, in nats. Rounding to Q8_0 or bfloat16 gives a few thousandths.
 
 
 def convert(folder: Path, target: Path, kind: str, title: str, trusted: bool) -> None:
@@ -47,7 +40,7 @@ def convert(folder: Path, target: Path, kind: str, title: str, trusted: bool) ->
     _new_converter(folder, target, kind, title, tokenizer).write()
     with closing(Weights([target], repack=False)) as weights:
         weights.check_causal()
-        _check_logits(weights, folder, tokenizer.encode(_PROSE))
+        _check_logits(weights, folder, tokenizer.encode(logit_check.PROSE), target.with_suffix(SCRATCH_SUFFIX))
 
 
 def _decide_on_own_code(trusted: bool) -> None:
@@ -67,7 +60,7 @@ def _new_converter(folder: Path, target: Path, kind: str, title: str, tokenizer:
     gguf = import_module("gguf")
     settings = conversion.ModelBase.load_hparams(folder, False, guess=False)
     family = conversion.get_model_class(conversion.get_model_architecture(settings, conversion.ModelType.TEXT))
-    file_type = gguf.LlamaFileType["ALL_F32" if kind == "F32" else f"MOSTLY_{kind}"]
+    file_type = gguf.LlamaFileType[file_type_name(kind)]
     converter = family(folder, file_type, target, model_name=title)
     describe = converter.prepare_metadata
 
@@ -93,28 +86,30 @@ def _check_tokenizer(path: Path, folder: Path, tokenizer: Any) -> None:
         plain: Any = transformers.PreTrainedTokenizerFast
         sources.append(plain(tokenizer_file=os.fspath(own)))
     if not any(tokenizes_alike(path, partial(source.encode, add_special_tokens=False)) for source in sources):
-        _refuse("it does not tokenize as the checkpoint does")
+        _end("it does not tokenize as the checkpoint does")
 
 
-def _check_logits(weights: Weights, folder: Path, tokens: list[int]) -> None:
-    """Where transformers can run the checkpoint, in half of the free memory."""
-    if 2 * sum(path.stat().st_size for path in checkpoint.weight_paths(folder)) > (free_memory() or total_memory()):
-        return
+def _check_logits(weights: Weights, folder: Path, tokens: list[int], scratch: Path) -> None:
+    logits = logit_check.logits_of_file(weights, tokens)
     try:
-        network = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="auto")
-        expected = network(torch.tensor([tokens]), use_cache=False).logits[0].float()
-    except Exception:  # Each family and kind of quantisation has its own.
-        return
-    with closing(Context(weights, 1, len(tokens), len(tokens), threads=None)) as context:
-        logits = torch.tensor(context.evaluate([Run(0, 0, tokens, outputs=len(tokens))])[0])
-    width = min(expected.shape[1], logits.shape[1])
-    theirs, ours = (rows[:, :width].log_softmax(-1) for rows in (expected, logits))
-    divergence = torch.where(theirs.isneginf(), 0, theirs.exp() * (theirs - ours)).sum(-1).mean()
-    if not divergence <= _MOST_DIVERGENCE:
-        _refuse(f"its logits are not the checkpoint's, with a KL divergence of {divergence:.2f}")
+        expected = logit_check.logits_of_checkpoint(folder, tokens, scratch)
+    except Exception as error:  # Each family and kind of quantisation has its own.
+        if isinstance(error, MemoryError) or _is_disk_fault(error):
+            raise
+        if fault := logit_check.fault_alone(logits, tokens):
+            _end(fault)
+        _end(f"{type(error).__name__}: {_first_sentence(error)}", UNCOMPARED)
+    if fault := logit_check.fault_against(expected, logits):
+        _end(fault)
 
 
-def _refuse(reason: str, status: int = REFUSED) -> NoReturn:
+def _is_disk_fault(error: Exception) -> bool:
+    """NumPy and safetensors tell of a full disk with no number."""
+    is_worded = any(words in str(error) for words in ("requested and", *map(os.strerror, DISK_FAULTS)))
+    return is_worded or getattr(error, "errno", None) in DISK_FAULTS
+
+
+def _end(reason: str, status: int = REFUSED) -> NoReturn:
     print(f"\n{reason}")
     sys.exit(status)
 
@@ -137,12 +132,11 @@ def main(job: dict[str, Any]) -> None:
         with torch.inference_mode():
             convert(Path(job["folder"]), Path(job["target"]), job["kind"], job["title"], job["trusted"])
     except (NotImplementedError, ValueError, KeyError, AssertionError) as error:
-        _refuse(f"its converter says {type(error).__name__}: {_first_sentence(error)}")
+        _end(f"its converter says {type(error).__name__}: {_first_sentence(error)}")
     except Exception as error:
-        # NumPy tells of a full disk with no number.
-        if isinstance(error, OSError) and (error.errno in DISK_FAULTS or "requested and" in str(error)):
-            _refuse(error.strerror or os.strerror(errno.ENOSPC), CANNOT_WRITE)
-        _refuse(f"converting it failed with {type(error).__name__}: {_first_sentence(error)}", status=1)
+        if _is_disk_fault(error):
+            _end(getattr(error, "strerror", None) or os.strerror(errno.ENOSPC), CANNOT_WRITE)
+        _end(f"converting it failed with {type(error).__name__}: {_first_sentence(error)}", status=1)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from __future__ import annotations
 import json
 import re
 import secrets
+import shutil
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
@@ -23,7 +24,7 @@ from trimtab.folders import cache_folder
 
 _FORMAT_VERSION = 1
 _FILE = re.compile(
-    r"(?P<stem>(?P<title>.+)-[0-9a-f]{16}-(?P<kind>[\w-]+))\.(gguf|partial|floats|lock|[0-9a-f]+\.refused)"
+    r"(?P<stem>(?P<title>.+)-[0-9a-f]{16}-(?P<kind>[\w-]+))\.(gguf|partial|floats|scratch|lock|[0-9a-f]+\.refused)"
 )
 _WEIGHTS = (".gguf", ".partial", ".floats")
 
@@ -38,7 +39,8 @@ class Import:
 
     @property
     def weights(self) -> list[Path]:
-        return [path for path in self.files if path.suffix in _WEIGHTS]
+        scratch = [file for path in self.files if path.is_dir() for file in path.iterdir()]
+        return [path for path in self.files if path.suffix in _WEIGHTS] + scratch
 
     @property
     def live_sources(self) -> dict[Path, Path]:
@@ -67,7 +69,10 @@ class Import:
         try:
             with FileLock(lock, timeout=0):
                 for path in set(self.files) - {lock}:
-                    path.unlink(missing_ok=True)
+                    if path.is_dir():
+                        shutil.rmtree(path)
+                    else:
+                        path.unlink(missing_ok=True)
                 self.forget_sources()
         except Timeout:
             raise ModelError(f"another process is importing {self.title}") from None

@@ -20,6 +20,7 @@ from safetensors import SafetensorError, safe_open
 from trimtab.errors import ModelError
 from trimtab.local.engines.checkpoint import generation_config, read_json, weight_files
 from trimtab.local.engines.llamacpp.architecture import add_sizes, check_sizes, rope_of, unsupported
+from trimtab.local.engines.llamacpp.file_types import file_type_name
 from trimtab.local.engines.llamacpp.vocabulary import checked_vocabulary
 from trimtab.local.engines.llamacpp.weights import GENERATION_CONFIG_KEY
 
@@ -57,7 +58,7 @@ def write_gguf(folder: Path, target: Path, kind: str, title: str) -> None:
         checked_vocabulary(folder, config, scratch=target).write_to(writer)
         writer.add_string(GENERATION_CONFIG_KEY, json.dumps(generation_config(folder)))
         writer.add_name(title)
-        writer.add_file_type(gguf.LlamaFileType["ALL_F32" if kind == "F32" else f"MOSTLY_{kind}"])
+        writer.add_file_type(gguf.LlamaFileType[file_type_name(kind)])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         _write_header(writer, tensors, wanted)
     _append_tensors(target, tensors, config, wanted, title)
