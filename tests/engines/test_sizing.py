@@ -50,7 +50,7 @@ def machine(tmp_path, monkeypatch):
     ],
 )
 def test_the_context_is_the_models_own_as_far_as_memory_allows(options, costs, room, expected):
-    assert pool_size(EngineOptions(**options), 131_072, costs, room) == expected
+    assert pool_size(EngineOptions(**options), 131_072, costs, room, room) == expected
 
 
 def test_what_a_pool_has_to_spare_never_keeps_it_from_fitting():
@@ -60,7 +60,7 @@ def test_what_a_pool_has_to_spare_never_keeps_it_from_fitting():
         options = EngineOptions(slots=draw.randint(1, 8), context=draw.randint(8, 131_072))
         least = PoolSize(options.context, options.slots, options.context + -options.context % 256).bytes_at(costs)
         room = least + draw.randrange(2 ** draw.randint(0, 36))
-        assert least <= pool_size(options, 131_072, costs, room).bytes_at(costs) <= room
+        assert least <= pool_size(options, 131_072, costs, room, room).bytes_at(costs) <= room
 
 
 @pytest.mark.parametrize(

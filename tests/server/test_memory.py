@@ -66,6 +66,14 @@ def test_the_stalest_idle_model_makes_room(server, memory_for):
     assert [ask(name)[1] for name in "abacb"] == ["a", "ab", "ab", "ac", "bc"]
 
 
+def test_spare_cells_keep_no_neighbour_out(server, tmp_path):
+    folder = tiny.write_llama(tmp_path / "long", max_position_embeddings=65_536)
+    options = {"context": 16_384, "slots": 4}
+    one = needs.language_need(str(folder), EngineOptions(**options)).size
+    ask = server(OWN_BYTES + int(3.01 * one), **{name: options | {"model": folder} for name in "abc"})
+    assert [ask(name)[1] for name in "abc"] == ["a", "ab", "abc"]
+
+
 def test_a_draft_model_counts(server, memory_for, file):
     ask = server(memory_for(2.5), a={}, b={"draft": str(file)})
     assert [ask(name)[1] for name in "ab"] == ["a", "b"]

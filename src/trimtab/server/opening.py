@@ -106,7 +106,7 @@ def pool_of(
             opened=partial(_started, partial(opening, spec, engine_thread)),
         )
 
-    with EngineThread() as engine_thread:
+    with EngineThread() as engine_thread, ACCOUNT.shared_among(min(len(specs), most_loaded)):
         models = [
             Loadable(
                 ServedModel(spec.name, kind=spec.kind, loaded=False, created=int(time.time()), strict=spec.strict),

@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import math
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple, Self
 from weakref import WeakSet
 
@@ -37,6 +39,7 @@ class Account:
     def __init__(self) -> None:
         self._claims = WeakSet[Claim]()  # A model that is dropped gives its claim back too.
         self._held_without_models = 0
+        self._models = 1  # That are meant to be loaded at once.
         self._lock = threading.RLock()
 
     @property
@@ -60,6 +63,18 @@ class Account:
     def room(self, limit: int | str | None) -> float:
         with self._lock:
             return self.capacity(limit) - self.claimed
+
+    def fair_share(self, limit: int | str | None) -> float:
+        """A model claims more only for what it cannot do without, or it would be unloaded for its spare cells."""
+        return self.capacity(limit) / self._models
+
+    @contextmanager
+    def shared_among(self, models: int) -> Iterator[None]:
+        self._models = models
+        try:
+            yield
+        finally:
+            self._models = 1
 
     def check_capacity(self, size: int, limit: int | str | None) -> None:
         """Raises if so many bytes would not fit even with no other model loaded."""

@@ -81,7 +81,7 @@ def lay_out(weights: Weights, options: EngineOptions, claim: Claim, measure: Mea
         pool = unmeasured_pool(options, weights.trained_context)
     else:
         costs = _costs_of(weights, measure(weights), options.slots)
-        pool = pool_size(options, weights.trained_context, costs, room)
+        pool = pool_size(options, weights.trained_context, costs, room, ACCOUNT.fair_share(options.memory))
         claim.resize(pool.bytes_at(costs))
     chunk = _GPU_CHUNK if weights.on_gpu else _CPU_CHUNK
     batch = chunk + options.slots
@@ -121,12 +121,12 @@ def least_pool(options: EngineOptions, trained: int | None, costs: Costs, room: 
     return PoolSize(context, options.slots, padded(context))
 
 
-def pool_size(options: EngineOptions, trained: int | None, costs: Costs, room: float) -> PoolSize:
+def pool_size(options: EngineOptions, trained: int | None, costs: Costs, room: float, fair_share: float) -> PoolSize:
     """The least pool, with more sequences and up to a context for each slot, as far as `room` has bytes to spare."""
     least = least_pool(options, trained, costs, room, SHARE_ALONE)
     for_states = min(_FOR_IDLE_STATES * (room - costs.fixed), room - least.bytes_at(costs))
     sequences = max(options.slots, min(options.slots + int(for_states // max(costs.sequence, 1)), _MOST_SEQUENCES))
-    spare = int(_FOR_SPARE_CELLS * _cells_within(room, costs, sequences))
+    spare = int(_FOR_SPARE_CELLS * _cells_within(min(room, fair_share), costs, sequences))
     cells = min(options.slots * least.cells, max(least.cells, spare - spare % CELL_PADDING))
     return PoolSize(least.context, sequences, cells)
 
