@@ -23,12 +23,14 @@ REAL = {"vectors": MINILM}
 class Models:
     """Each that is not in `REAL` replies with its own name."""
 
-    def __init__(self, stack, names):
+    def __init__(self, stack, names, kinds):
         self.loads = []
         self.broken = set()
         self.may_load = threading.Event()
         self.may_load.set()
-        specs = [ModelSpec(name, REAL.get(name, name), {"threads": 1}) for name in names]
+        specs = [
+            ModelSpec(name, REAL.get(name, name), {"threads": 1}, kind=kinds.get(name, "language")) for name in names
+        ]
         pool = stack.enter_context(pool_of(specs, self._open, len(specs), 300, Limits()))
         self.url = stack.enter_context(serve(pool))
         stack.callback(self.may_load.set)
@@ -51,7 +53,7 @@ class Models:
 @pytest.fixture
 def models():
     with ExitStack() as stack:
-        yield lambda *names: Models(stack, names)
+        yield lambda *names, **kinds: Models(stack, names, kinds)
 
 
 def pick(page, name):
@@ -131,14 +133,21 @@ def test_an_address_that_names_a_model_that_is_gone_offers_the_others(models, vi
     expect_answer_from(page, "b")
 
 
-@pytest.mark.parametrize(("name", "title"), [("vectors", "an embedding model")])
-def test_a_model_that_writes_no_text_is_called_what_it_is(models, visit, name, title):
-    page = visit(models(name, "chat").url)
-    expect(page.locator("#startup")).to_contain_text(f"{name} is {title}")
-    expect(button(page, "Run")).to_be_hidden()
-    pick(page, "chat")
+def test_models_that_write_no_text_are_called_what_they_are_and_never_loaded(models, visit):
+    server = models("vectors", "ranks", "chat", vectors="embedding", ranks="reranker")
+    page = visit(server.url)
     expect_answer_from(page, "chat")
-    expect(page.locator("#models a").first).to_have_text(f"{name} {title}")
+    expect(page.locator("#models a")).to_have_text(["vectors an embedding model", "ranks a reranker", "chat"])
+    for name, title in (("vectors", "an embedding model"), ("ranks", "a reranker")):
+        pick(page, name)
+        expect(page.locator("#startup")).to_contain_text(f"{name} is {title}")
+    assert server.loads == ["chat"]
+
+
+def test_an_embedding_model_under_another_spelling_is_not_called_a_gateway(models, visit):
+    page = visit(models("chat", "vectors", vectors="embedding").url + "/?model=Vectors")
+    expect(page.locator("#startup")).to_contain_text("vectors is an embedding model")
+    expect(button(page, "Run")).to_be_hidden()
 
 
 def test_a_knob_for_a_stage_that_the_next_model_lacks_can_be_unset(models, visit):

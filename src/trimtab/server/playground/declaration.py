@@ -35,14 +35,14 @@ _EDITORS_BY_TYPE = {"number": "number", "integer": "number", "boolean": "flag", 
 
 def listing(served: ServedModel) -> Json:
     """The server's models, of which none is loaded for this."""
-    return {"models": [{"name": model.name, "kind": _kind(model)} for model in served.all_models()]}
+    return {"models": [{"name": model.name, "kind": model.kind} for model in served.all_models()]}
 
 
 def declaration(served: ServedModel) -> Json:
     local = served.local is not None
     return {
         "model": served.name,
-        "kind": _kind(served),
+        "kind": served.kind,
         "sees": False,
         "traces": local,
         "stages": served.stages,
@@ -58,11 +58,6 @@ def declaration(served: ServedModel) -> Json:
         "optional_steps": [INFILL, *CUSTOM_STEPS],
         "dialects": {api.name: api.title for api in DIALECTS.values()},
     }
-
-
-def _kind(served: ServedModel) -> str:
-    """A model that has never been loaded passes for a language model."""
-    return "embedding" if served.dimensions else "language"
 
 
 def _belongs_to_presets(knob: Knob[Any, Any]) -> bool:

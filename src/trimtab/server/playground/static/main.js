@@ -4,24 +4,29 @@ import { call, onReconnect, useModel } from "./api.js";
 import { $, el, fill } from "./dom.js";
 import { KINDS_OF_MODEL, showModels } from "./models.js";
 
+const writes = ({ kind }) => kind === "language";
+
 async function start() {
   const { models } = await call("models");
-  const name = new URLSearchParams(location.search).get("model") || models[0].name;
+  const asked = new URLSearchParams(location.search).get("model");
+  const name = asked || (models.find(writes) ?? models[0]).name;
   useModel(name);
   showModels(models, name);
-  $("#startup").textContent = `Loading ${name}…`;
+  const listed = models.find((model) => model.name === name);
+  if (listed && !writes(listed)) return explain(name, listed.kind);
 
+  fill($("#startup"), `Loading ${name}…`);
   const { server } = await import("./state.js");
-  useModel(server.model); // A server with one model answers to any name.
-  const described = (model) => (model.name === server.model ? { ...model, kind: server.kind } : model);
-  showModels(models.map(described), server.model);
-  if (server.kind === "language") {
-    await import("./page.js");
-    fill($("#startup"));
-  } else {
-    const { title, route } = KINDS_OF_MODEL[server.kind];
-    fill($("#startup"), `${server.model} is ${title}: it answers at ${route}, and writes no text to show here.`);
-  }
+  useModel(server.model); // The address may have spelt its name another way.
+  showModels(models, server.model);
+  if (!writes(server)) return explain(server.model, server.kind);
+  await import("./page.js");
+  fill($("#startup"));
+}
+
+function explain(name, kind) {
+  const { title, route } = KINDS_OF_MODEL[kind];
+  fill($("#startup"), `${name} is ${title}: it answers at ${route}, and writes no text to show here.`);
 }
 
 // A page that Back restores from the browser's cache would save its old prompt and knobs over the newer ones.
