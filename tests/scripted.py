@@ -10,6 +10,7 @@
 
 A reply goes on from the longest end of the text so far that begins it, and is followed by an end token.
 So a prompt should not end with the reply's own first characters.
+With `sees=True` a picture reads as "<picture WIDTHxHEIGHT>", and `adapters` are names, each with noise of its own.
 """
 
 import re
@@ -22,6 +23,7 @@ from typing import NamedTuple
 import numpy as np
 
 from trimtab.core.models import ModelInfo, Runtime
+from trimtab.local.engines.vision import PLACEHOLDER, PreparedPicture, Tile
 from trimtab.local.model import Model
 from trimtab.text.tokenizer import Tokenizer
 
@@ -61,6 +63,26 @@ class Call(NamedTuple):
     tokens: tuple[int, ...] = ()
 
 
+class ScriptedVision:
+    """A picture's embeddings are the tokens of its description. It is encoded only while `working` is set."""
+
+    def __init__(self):
+        self.setup = {"projector": "scripted"}
+        self.working = threading.Event()
+        self.working.set()
+        self.awaited = []
+
+    def prepare(self, picture, caller):
+        described = list("<picture {}x{}>".format(*picture.pixels().size).encode())
+        tile = Tile(range(len(described)), len(described), whole=False)
+        return PreparedPicture(picture.digest, [PLACEHOLDER] * len(described), [tile], source=described)
+
+    def encode(self, pictures, seconds):
+        self.awaited = pictures
+        if pictures and self.working.wait(0.001):
+            pictures[0].embeddings.set_result(pictures[0].source)
+
+
 class ScriptedEngine:
     """Like the edited llama.cpp, its noise depends on the tokens alone, and its logits last until the next call.
 
@@ -76,6 +98,8 @@ class ScriptedEngine:
         self.slots, self.context, self.chunk = slots, context, chunk
         self.sequences = info.pop("sequences", slots)
         self.cells = info.pop("cells", self.sequences * context)
+        self.vision = ScriptedVision() if info.pop("sees", False) else None
+        self.adapters = {name: f"digest of {name}" for name in info.pop("adapters", ())}
         self.tokenizer = tokenizer or small_tokenizer()
         self.info = ModelInfo(**{"architecture": "scripted", "chat_template": CHATML, **info})
         self.calls, self.closed, self.can_truncate = [], False, True
@@ -105,9 +129,11 @@ class ScriptedEngine:
         return self.tokenizer.decode(token for token, _ in self.cache[slot])
 
     def passes(self, runs):
-        return [runs] if runs else []
+        return [[run for run in runs if run.kind == kind] for kind in dict.fromkeys(run.kind for run in runs)]
 
     def evaluate(self, runs):
+        self._require(len({run.kind for run in runs}) == 1, f"the kinds of {runs}")
+        runs = [run._replace(tokens=_embedded(run)) if run.tile else run for run in runs]
         slots, tokens = tuple(run.slot for run in runs), tuple(token for run in runs for token in run.tokens)
         self._require(0 < len(set(slots)) == len(slots) <= self.slots, f"a pass of {runs}")
         self._require(all(0 < run.outputs <= len(run.tokens) <= self.chunk for run in runs), f"the sizes of {runs}")
@@ -117,8 +143,8 @@ class ScriptedEngine:
             time.sleep(self.delay * max(run.outputs for run in runs))
         histories = []
         shape = False if self.runtime.repeatability == "batch-invariant" else (len(runs), len(tokens))
-        for slot, start, given, outputs in runs:
-            self._append(slot, start, given, shape)
+        for slot, start, given, outputs, _, adapter in runs:
+            self._append(slot, start, given, (shape, adapter) if adapter else shape)
             histories += [self.cache[slot][: start + len(given) - back] for back in reversed(range(outputs))]
         if self.cells < self.sequences * self.context:
             self._require(self.cells_held(range(self.sequences)) <= self.cells, "the pool overflows")
@@ -197,6 +223,10 @@ class ScriptedEngine:
                 return piece[done] if done else token
             done -= len(piece)
         return self.tokenizer.end_tokens[-1]
+
+
+def _embedded(run):
+    return run.tile.picture.embeddings.result(timeout=0)[run.start - run.tile.start :][: len(run.tokens)]
 
 
 def scripted_model(reply="Hello there", *, name="scripted", infill=False, **options):

@@ -70,12 +70,13 @@ def test_a_quantisation_is_matched_whole(quant, chosen):
 def test_only_the_named_quantisation_is_fetched_and_then_the_hub_is_left_alone(hub, builds, opened):
     hub.repos["owner/tiny-GGUF"] = builds
     assert opened("owner/tiny-GGUF:F16").info.quantization == "F16"
-    assert sorted(hub.fetched) == [f"F16/tiny-F16-0000{part}-of-00003.gguf" for part in (1, 2, 3)]
+    parts = [f"F16/tiny-F16-0000{part}-of-00003.gguf" for part in (1, 2, 3)]
+    assert sorted(hub.fetched) == [*parts, "mmproj-tiny-Q8_0.gguf"]
     assert opened("owner/tiny-GGUF:Q8_0").info.quantization == "Q8_0"
     requests = hub.requests
     for source in ("owner/tiny-GGUF:F16", "owner/tiny-GGUF"):
         opened(source)
-    assert (hub.requests, hub.fetched[3:]) == (requests, ["tiny-Q8_0.gguf"])
+    assert (hub.requests, hub.fetched[4:]) == (requests, ["tiny-Q8_0.gguf"])
 
 
 def test_a_checkpoint_is_fetched_once_for_both_engines(hub, checkpoint, opened):

@@ -72,6 +72,15 @@ _GGUF_KINDS = {
             **{f"attn_{name}_norm.weight": (16,) for name in "qk"},
         },
     ),
+    "qwen2vl": (
+        {"feed_forward_length": 64, "attention.head_count": 2, "rope.dimension_sections": [4, 6, 6, 0]},
+        {
+            **{f"{name}_norm.weight": (64,) for name in ("attn", "ffn")},
+            **{f"attn_{name}.weight": (64, 64) for name in ("q", "k", "v", "output")},
+            **{f"attn_{name}.bias": (64,) for name in "qkv"},
+            **{f"ffn_{name}.weight": (64, 64) for name in ("gate", "up", "down")},
+        },
+    ),
     "mamba": (
         {"ssm.conv_kernel": 4, "ssm.inner_size": 128, "ssm.state_size": 16, "ssm.time_step_rank": 4},
         {
@@ -154,7 +163,7 @@ def tokens(count, seed=0, vocab_size=VOCAB):
 def write_gguf(folder, architecture, metadata=None):
     """A kind that the import does not make: "gemma2" has a sliding window, "llama" experts, and "mamba" a state.
 
-    "lfm2" is a hybrid, with a layer that has a state and one that attends.
+    "lfm2" is a hybrid, with a layer that has a state and one that attends. "qwen2vl" has M-RoPE.
     """
     write_tokenizer(folder)
     path, random = folder / f"{architecture}.gguf", np.random.default_rng(0)

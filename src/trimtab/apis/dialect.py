@@ -10,6 +10,7 @@ from typing import Any
 from trimtab.apis.body import Body, Json
 from trimtab.apis.reading import KnobReader, ParsedKnobs
 from trimtab.apis.rows import Caveat, Field, Unsupported, as_is
+from trimtab.core.messages import ROLES
 from trimtab.knobs import Knobs
 from trimtab.knobs.steps import DEFAULT_ORDER
 
@@ -47,6 +48,7 @@ class Dialect:
     complete: Callable[[Json], Iterable[tuple[str, Caveat]]] = lambda body: ()
     has_stages: bool = False
     has_developer_role: bool = False  # If not, such messages are written as the system's.
+    picture_roles: Collection[str] = ROLES  # Those whose messages may hold pictures.
     stream_path: str | None = None  # Where the route, and not a field, asks for a stream.
 
     def with_rows(self, *rows: Field, **changes: Any) -> Dialect:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from trimtab.apis.body import Json
 from trimtab.core.content import Content, holds_text, payload_of
 from trimtab.core.messages import checked_messages
+from trimtab.core.pictures import Picture
 from trimtab.errors import bad_field, brief
 from trimtab.text.messages import Message
 
@@ -61,11 +62,11 @@ class MessageHistory:
             raise bad_field(f"{where}.type", item["type"], "holds text that cannot be shown to the model")
         self._left_out.add(str(item["type"]))
 
-    def checked(self, warnings: list[str]) -> list[Message]:
+    def checked(self, warnings: list[str], pictures: list[Picture] | None) -> list[Message]:
         if self._left_out:
             kinds = brief(sorted(self._left_out))[1:-1]
             warnings.append(f"what has the type {kinds} held no text, and was left out of the conversation")
-        return checked_messages([message.as_chat_has_it() for message in self.messages], warnings)
+        return checked_messages([message.as_chat_has_it() for message in self.messages], warnings, pictures)
 
 
 def flat_name(name: str, namespace: object) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from trimtab.apis.body import Json
+from trimtab.apis.picture_parts import with_image_urls
 from trimtab.apis.rows import Field, Several, same
 from trimtab.core.request import Chat, Prompt, Request
 from trimtab.knobs.frozen import thaw
@@ -81,7 +82,7 @@ def _openai_messages(messages: Sequence[Message]) -> list[Json]:
         arguments = json.dumps(made["function"]["arguments"], ensure_ascii=False)
         return {"id": f"call_{index}", **made, "function": {**made["function"], "arguments": arguments}}
 
-    written: list[Json] = [dict(message) for message in messages]
+    written: list[Json] = list(map(with_image_urls, messages))
     for message in written:
         if "tool_calls" in message:
             message["tool_calls"] = [call(index, made) for index, made in enumerate(message["tool_calls"])]

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 from trimtab.apis.body import Body, Json, ModelBody, declared_fields
 from trimtab.apis.dialect import Dialect
 from trimtab.apis.reply import Reply
+from trimtab.core.adapters import Adapter, adapted
 from trimtab.core.callers import Caller
 from trimtab.core.embeddings import EmbeddingRequest, Embeddings
 from trimtab.core.events import Event, Token
 from trimtab.core.fingerprint import Setup, fingerprint_of
 from trimtab.core.models import ModelInfo, ModelKind
+from trimtab.core.pictures import Picture
 from trimtab.core.request import Request
 from trimtab.errors import RequestError, TrimtabError
 from trimtab.knobs import Knobs
@@ -25,10 +27,14 @@ if TYPE_CHECKING:
 
 
 class LocalModel(Protocol):
-    """What only a model in this process can do for a route. Both may be slow, so they belong in a `Work`."""
+    """What only a model in this process can do for a route. Its methods may be slow, so they belong in a `Work`."""
 
     def count_tokens(self, request: Request) -> int:
         """The length of the request's prompt. Raises whatever generating would refuse."""
+
+    @property
+    def picture_marker(self) -> str:
+        """What its chat template writes for a picture."""
 
     def redraw(self, request: Request, name: str) -> Token:
         """The traced token that the request's knobs give at a position that an earlier trace named."""
@@ -64,6 +70,8 @@ class ServedModel:
     size: int = 0  # Bytes of weights.
     dimensions: int = 0  # Of an embedding model's vectors.
     setup: Setup = field(default_factory=dict)
+    adapters: Mapping[str, str] = field(default_factory=dict)  # Their digests, by name.
+    base: str | None = None  # Its model's name, if this is an adapter.
     loaded: bool = True
     expires: float | None = None  # Unix time, or infinity. None for a model that is never unloaded.
     strict: bool = False
@@ -75,11 +83,26 @@ class ServedModel:
         return fingerprint_of(self.setup)
 
     def answers_to(self, name: str) -> bool:
-        """Ollama's clients add a tag, and ignore case."""
-        return name.casefold().removesuffix(":latest") == self.name.casefold().removesuffix(":latest")
+        return _plain(name) == _plain(self.name)
+
+    def adapter_named(self, name: str) -> str | None:
+        return (
+            name if name in self.adapters else next((own for own in self.adapters if _plain(own) == _plain(name)), None)
+        )
+
+    def with_adapter(self, adapter: Adapter) -> ServedModel:
+        """It has the adapter's name, and a fingerprint of its own."""
+        setup = adapted(self.setup, adapter, self.adapters)
+        return replace(self, name=adapter.name, base=self.name, setup=setup, adapters={})
 
     def all_models(self) -> Sequence[ServedModel]:
-        return self.host.models() or (self,)
+        """Each is followed by its adapters."""
+        models = self.host.models() or (self,)
+        return [each for model in models for each in (model, *map(model.with_adapter, map(Adapter, model.adapters)))]
+
+    def new_pictures(self) -> list[Picture] | None:
+        """For `checked_messages`. A model that is not known to be text only gets them."""
+        return None if self.info.sees is False else []
 
     def vocabulary(self, needed_for: str, size: int = 0) -> Tokenizer:
         """`size` is how many characters or ids it will be given."""
@@ -90,6 +113,11 @@ class ServedModel:
         if self.tokenizer is None:
             raise RequestError(f"{needed_for} needs the model's tokenizer, and a gateway has none", param=needed_for)
         return self.tokenizer
+
+
+def _plain(name: str) -> str:
+    """Ollama's clients add a tag, and ignore case."""
+    return name.casefold().removesuffix(":latest")
 
 
 @dataclass(frozen=True)

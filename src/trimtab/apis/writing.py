@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from trimtab.apis.body import Json
 from trimtab.apis.dialect import Dialect
+from trimtab.apis.picture_parts import with_picture_parts
 from trimtab.apis.prompts import DISPENSABLE, LACKS, kind_of, parts_of
 from trimtab.apis.rows import NULL, Field, LossKind, Several
 from trimtab.core.request import Chat, Request
@@ -68,6 +69,8 @@ def write_request(request: Request, target: Dialect, *, with_prompt: bool = True
     for name, part in parts_of(request).items():
         if name == "messages" and not target.has_developer_role:
             part = developer_as_system(part)
+        if name == "messages" and request.pictures:
+            part = with_picture_parts(part, request.pictures, target.picture_roles)
         if with_prompt or name != kind_of(request.prompt):
             writer.write_part(name, part)
     return writer.finish()

@@ -1,6 +1,7 @@
 """What a message says, in any API's parts, as the text that a model is shown.
 
 A part is shown, or refused, or replaced by a note that says what the model cannot see. None is passed over.
+A picture is in the text as its mark.
 """
 
 from __future__ import annotations
@@ -13,11 +14,13 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Self, TypeAlias, get_args
 from urllib.parse import unquote_to_bytes
 
+from trimtab.core.pictures import Picture
 from trimtab.errors import bad_field
 
 TextType: TypeAlias = Literal["text", "input_text", "output_text"]
 _TEXTS = get_args(TextType)
 IMAGE = "an image"
+BY_ADDRESS = "an image that is given by its address (nothing is fetched or read, so send its data in base64)"
 AUDIO = "audio"
 _FILE = "a file that is not given as plain text"
 _MEDIA = {
@@ -41,6 +44,7 @@ class Unseen(NamedTuple):
     what: str
     where: str
     value: object
+    picture: Picture | None = None
 
 
 @dataclass
@@ -81,11 +85,12 @@ class Content:
                 self._enclose("document", _document(part, where), title=part.get("title"), context=part.get("context"))
             case kind if kind in _FILES:
                 file = part["file"] if isinstance(part.get("file"), Mapping) else part
-                text = _file_text(file.get("file_data"), file.get("file_url") or file.get("document_url"))
-                name = file.get("filename") or file.get("document_name")
-                self._enclose("document", _file(text, where, kind), title=name)
+                inner = _file(file.get("file_data"), file.get("file_url") or file.get("document_url"), where, kind)
+                self._enclose("document", inner, title=file.get("filename") or file.get("document_name"))
             case "browser_state" | "reference":
                 self.add_record(payload_of(part), where)
+            case str(kind) if _MEDIA.get(kind) == IMAGE:
+                self.add_picture(_picture_in(part, where), f"{where}.type", kind)
             case str(kind) if kind in _MEDIA:
                 self.add_unseen(_MEDIA[kind], f"{where}.type", kind)
             case kind:
@@ -100,7 +105,12 @@ class Content:
 
     def add_unseen(self, what: str, where: str, value: object) -> Self:
         self.unseen.append(Unseen(what, where, value))
-        self.texts.append(f"[Here was {what}, which you cannot read.]")
+        self.texts.append(note_for(what))
+        return self
+
+    def add_picture(self, picture: Picture, where: str, value: object) -> Self:
+        self.unseen.append(Unseen(IMAGE, where, value, picture))
+        self.texts.append(picture.mark)
         return self
 
     def _enclose(self, tag: str, inner: Content, **labels: object) -> None:
@@ -124,6 +134,10 @@ class Content:
         return value
 
 
+def note_for(what: str) -> str:
+    return f"[Here was {what}, which you cannot read.]"
+
+
 def payload_of(item: Mapping[str, Any]) -> dict[str, Any]:
     """What an item or block has to say."""
     return {key: value for key, value in item.items() if key not in _BOOKKEEPING and value is not None}
@@ -141,6 +155,14 @@ def _string(part: Mapping[str, Any], key: str, where: str) -> str:
     return text
 
 
+def _picture_in(part: Mapping[str, Any], where: str) -> Picture:
+    """OpenAI's parts have it under `image_url`, Anthropic's under `source`, and transformers' under `image`."""
+    inner = next((part[key] for key in ("image_url", "source", "image") if part.get(key) is not None), part)
+    fields = {**part, **inner} if isinstance(inner, Mapping) else {**part, "data": inner}
+    source = next((fields[key] for key in ("data", "url", "path") if fields.get(key) is not None), None)
+    return Picture(source, where, low_detail=fields.get("detail") == "low")
+
+
 def _document(block: Mapping[str, Any], where: str) -> Content:
     source = block.get("source")
     if not isinstance(source, Mapping):
@@ -150,11 +172,15 @@ def _document(block: Mapping[str, Any], where: str) -> Content:
             return Content([_string(source, "data", f"{where}.source")])
         case "content":
             return Content().add(source.get("content"), f"{where}.source.content")
-    return _file(_file_text(source.get("data"), source.get("url")), where, "document")
+    return _file(source.get("data"), source.get("url"), where, "document")
 
 
-def _file(text: str | None, where: str, kind: object) -> Content:
-    return Content().add_unseen(_FILE, f"{where}.type", kind) if text is None else Content([text])
+def _file(data: object, url: object, where: str, kind: object) -> Content:
+    if (text := _file_text(data, url)) is not None:
+        return Content([text])
+    if isinstance(given := data or url, str) and given.startswith("data:image/"):
+        return Content().add_picture(Picture(given, where), f"{where}.type", kind)
+    return Content().add_unseen(_FILE, f"{where}.type", kind)
 
 
 def _file_text(data: object, url: object) -> str | None:

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Literal, TypeAlias, get_args
 
-from trimtab.core.content import AUDIO, IMAGE, Content, Unseen
+from trimtab.core.content import AUDIO, BY_ADDRESS, IMAGE, Content, Unseen, note_for
+from trimtab.core.pictures import Picture
+from trimtab.core.request import Chat
 from trimtab.errors import bad_field
 from trimtab.text.files import without_duplicates
 from trimtab.text.messages import FunctionCall, Message, MessageCall, Role
@@ -23,11 +26,14 @@ _THINKING_PARTS = get_args(ThinkingType)
 _MOST_PLACES = 3  # That a warning names.
 
 
-def checked_messages(messages: object, warnings: list[str] | None = None) -> list[Message]:
+def checked_messages(
+    messages: object, warnings: list[str] | None = None, pictures: list[Picture] | None = None
+) -> list[Message]:
     """Each message gets a known role and a string as content; a tool call gets an object as arguments.
 
-    What the model cannot see, such as an image, is refused in the user's last turn. Anywhere else it would end the
-    conversation for good, so it becomes a note and adds to `warnings`, if there is such a list to say so in.
+    `pictures` gathers those that the messages hold. Without that list, the model is text only.
+    What the model cannot see is refused in the user's last turn. Anywhere else it would end the conversation for good,
+    so it becomes a note and adds to `warnings`, if there is such a list to say so in.
     """
     if not isinstance(messages, list | tuple) or not messages:
         raise bad_field("messages", messages, "must be a list of one or more messages")
@@ -37,15 +43,27 @@ def checked_messages(messages: object, warnings: list[str] | None = None) -> lis
     for index, given in enumerate(messages):
         content = Content()
         checked.append(message := _message(given, content, f"messages[{index}]"))
-        unseen += content.unseen
+        left = _take_pictures(message, content.unseen, pictures)
+        unseen += left
         if message["role"] in ("user", "tool"):
-            in_last_turn = content.unseen if message["role"] == "user" else []
+            in_last_turn = left if message["role"] == "user" else []
     if refused := (unseen if warnings is None else in_last_turn):
-        what, where, value = refused[0]
-        raise bad_field(where, value, f"the model is text only, and cannot be shown {what}")
+        what, where, value, _ = refused[0]
+        subject = "the model is text only, and" if pictures is None else "the model"
+        raise bad_field(where, value, f"{subject} cannot be shown {what}")
     if warnings is not None:
-        warnings += _warnings_of(unseen)
+        warnings += _warnings_of(unseen, "the model is text only" if pictures is None else "the model cannot see it")
     return checked
+
+
+def as_text_only(chat: Chat, warnings: list[str]) -> Chat:
+    """For a model that has turned out not to see."""
+    messages = []
+    for message in chat.messages:
+        pictures = [picture for picture in chat.pictures if picture.mark in message["content"]]
+        unseen = [Unseen(IMAGE, picture.where, "a picture", picture) for picture in pictures]
+        messages.append({**message, "content": Content([message["content"]], unseen)})
+    return replace(chat, messages=checked_messages(messages, warnings), pictures=())
 
 
 def with_instruction(messages: list[Message], instruction: str | None) -> list[Message]:
@@ -59,13 +77,27 @@ def with_instruction(messages: list[Message], instruction: str | None) -> list[M
     return [{**first, "content": f"{first['content']}\n\n{own['content']}"}, *rest]
 
 
-def _warnings_of(unseen: Sequence[Unseen]) -> list[str]:
+def _take_pictures(message: Message, media: Sequence[Unseen], pictures: list[Picture] | None) -> list[Unseen]:
+    """Adds to `pictures` those that can be shown, and puts a note in the message for any other. Returns the rest."""
+    left = []
+    for each in media:
+        if each.picture is None:
+            left.append(each)
+        elif pictures is not None and each.picture.has_data:
+            pictures.append(each.picture)
+        else:
+            message["content"] = message["content"].replace(each.picture.mark, note_for(IMAGE))
+            left.append(each if pictures is None else each._replace(what=BY_ADDRESS))
+    return left
+
+
+def _warnings_of(unseen: Sequence[Unseen], cause: str) -> list[str]:
     warnings = []
     for what in dict.fromkeys(each.what for each in unseen):
         places = [each.where.removesuffix(".type") for each in unseen if each.what == what]
         named = ", ".join(places[:_MOST_PLACES])
         more = f" and {len(places) - _MOST_PLACES} more" if len(places) > _MOST_PLACES else ""
-        warnings.append(f"the model is text only, so a note stands for {what} at {named}{more}")
+        warnings.append(f"{cause}, so a note stands for {what} at {named}{more}")
     return warnings
 
 
@@ -99,6 +131,14 @@ def _message(message: object, content: Content, where: str) -> Message:
 
 
 def _gather(message: Mapping[str, Any], content: Content, where: str) -> None:
+    if not isinstance(images := message.get("images") or (), list | tuple):
+        raise bad_field(f"{where}.images", images, "must be a list")
+    for index, image in enumerate(images):  # As in Ollama, they come before the text.
+        place = f"{where}.images[{index}]"
+        if isinstance(image, Mapping) and "type" in image:  # OpenRouter's are parts.
+            content.add_part(image, place)
+        else:
+            content.add_picture(Picture(image, place), f"{where}.images", images)
     given = message.get("content")
     if isinstance(given, list | tuple):
         for index, part in enumerate(given):
@@ -108,8 +148,6 @@ def _gather(message: Mapping[str, Any], content: Content, where: str) -> None:
         content.add(given, f"{where}.content")
     if (refusal := _optional_string(message, "refusal", where)) not in content.texts:
         content.add(refusal, f"{where}.refusal")
-    if images := message.get("images"):
-        content.add_unseen(IMAGE, f"{where}.images", images)
     if audio := message.get("audio"):
         if isinstance(audio, Mapping) and audio.get("transcript"):
             content.add(audio["transcript"], f"{where}.audio.transcript")

@@ -24,6 +24,7 @@ class ModelInfo:
     generation_config: Mapping[str, Any] = field(default_factory=dict)  # Under transformers' names.
     sampling: Mapping[str, Any] = field(default_factory=dict)  # A GGUF file's own, under llama-server's names.
     files: tuple[Path, ...] = field(default=(), compare=False)  # Those of the weights.
+    sees: bool | None = None  # Whether it takes pictures. None where that is not known.
 
     @property
     def size(self) -> int:

@@ -6,7 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
+from trimtab.core.adapters import Adapter
 from trimtab.core.callers import Caller
+from trimtab.core.pictures import Picture
 from trimtab.knobs import Knobs
 from trimtab.text.infill.prompt import Infill
 from trimtab.text.messages import Message
@@ -21,10 +23,19 @@ class Chat:
     tools: Toolset | None = None
     variables: Mapping[str, Any] = field(default_factory=dict)
     continue_final: bool = False  # Write more of the last message, and not a new turn.
+    pictures: Sequence[Picture] = ()  # The messages hold their marks.
+
+
+@dataclass(frozen=True)
+class Illustrated:
+    """Raw text that holds the marks of pictures."""
+
+    text: str
+    pictures: Sequence[Picture]
 
 
 # Text is raw: control tokens' names in it are parsed, and a BOS is added. Token ids are taken as they are.
-Prompt: TypeAlias = str | Sequence[int] | Chat | Infill
+Prompt: TypeAlias = str | Sequence[int] | Chat | Infill | Illustrated
 
 
 @dataclass(frozen=True)
@@ -40,6 +51,11 @@ class Request:
     warnings: tuple[str, ...] = ()
     prediction: str = ""  # Text that the reply is expected to repeat in large part. It changes only the speed.
     caller: Caller = field(default_factory=Caller)
+    adapter: Adapter | None = None
+
+    @property
+    def pictures(self) -> Sequence[Picture]:
+        return self.prompt.pictures if isinstance(self.prompt, Chat | Illustrated) else ()
 
     @property
     def all_warnings(self) -> tuple[str, ...]:

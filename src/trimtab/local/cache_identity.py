@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from trimtab.core.callers import Caller
+from trimtab.core.request import Request
+from trimtab.local.engines.vision import PlacedTile
 
 
 class Mark(NamedTuple):
@@ -19,14 +20,19 @@ class Mark(NamedTuple):
 
 @dataclass(frozen=True)
 class CacheIdentity:
-    """Marks by name. An adapter would be one from the first token on, and a picture one from its place."""
+    """Marks by name."""
 
     marks: Mapping[str, Mark] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, caller: Caller, preamble: int) -> CacheIdentity:
+    def of(cls, request: Request, preamble: int, tiles: Sequence[PlacedTile]) -> CacheIdentity:
         """`preamble` is how many of the prompt's first tokens hold only its leading system messages and tools."""
-        return cls({"tenant": Mark(0, caller.tenant), "user": Mark(preamble, caller.user)})
+        marks = {
+            "tenant": Mark(0, request.caller.tenant),
+            "adapter": Mark(0, repr(request.adapter)),
+            "user": Mark(preamble, request.caller.user),
+        }
+        return cls(marks | {f"tile at {placed.start}": Mark(placed.start, placed.picture.name) for placed in tiles})
 
     def shared_length(self, other: CacheIdentity) -> int:
         """The most tokens that the two can share: those before the first mark in which they differ."""

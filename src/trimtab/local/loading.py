@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from importlib import import_module
@@ -15,7 +16,7 @@ from trimtab.knobs import Knobs
 from trimtab.local.engines import open_engine
 from trimtab.local.engines.account import ACCOUNT
 from trimtab.local.engines.needs import language_need
-from trimtab.local.engines.protocol import LOOKUP_DRAFTS, NO_DRAFTS, Engine, EngineOptions
+from trimtab.local.engines.protocol import LOOKUP_DRAFTS, NO_DRAFTS, NO_PROJECTOR, Engine, EngineOptions
 
 if TYPE_CHECKING:
     from trimtab.local.model import Model
@@ -45,9 +46,13 @@ def load(
     reasoning_markers: tuple[str, str] | None = None,
     strict: bool = False,
     draft: str | os.PathLike[str] | None = None,
+    projector: str | os.PathLike[str] | None = None,
+    picture_tokens: int | None = None,
+    lora: Mapping[str, str | os.PathLike[str]] | None = None,
 ) -> Model:
     """Load a Hub id, `repo:quant`, GGUF file or folder. docs/library.md describes each option."""
     options = EngineOptions(engine, slots, context, threads, repeatable, device, dtype, trust_remote_code, memory)
+    options = replace(options, projector=projector, picture_tokens=picture_tokens, lora=lora)
     # Whatever else can be wrong is read first, since a model may take minutes to fetch.
     defaults = _read_preset(preset, strict)
     text_options = read_text_options(chat_template, chat_format, infill_template, reasoning_markers)
@@ -85,16 +90,20 @@ def room_for_draft(source: str | None, options: EngineOptions) -> int:
     if source is None:
         return 0
     try:
-        return language_need(source, replace(options, dtype="auto", context=None), share=0).size
+        return language_need(source, _for_drafts(options, None), share=0).size
     except NoRoomError:
         raise
     except ModelError as error:
         raise ModelError(f"draft {_DRAFT_RULE}: {error}") from None
 
 
-def _open_draft_model(source: str, options: EngineOptions, context: int) -> Engine:
+def _for_drafts(options: EngineOptions, context: int | None) -> EngineOptions:
     """Its logits only make guesses, so they need not be repeatable."""
-    options = replace(options, repeatable=False, dtype="auto", context=context)
+    return replace(options, repeatable=False, dtype="auto", context=context, projector=NO_PROJECTOR, lora=None)
+
+
+def _open_draft_model(source: str, options: EngineOptions, context: int) -> Engine:
+    options = _for_drafts(options, context)
     try:
         return open_engine(source, options)
     except (RequestError, NoRoomError) as error:

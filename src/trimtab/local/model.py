@@ -7,6 +7,7 @@ import logging
 import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, Self, TypeAlias, overload
 
@@ -14,9 +15,11 @@ import numpy as np
 
 from trimtab.apis.model_defaults import model_defaults
 from trimtab.constraints import COMPILE_SECONDS
+from trimtab.core.adapters import adapted, adapter_named
 from trimtab.core.events import Choice, Result
 from trimtab.core.fingerprint import digest, fingerprint_of
 from trimtab.core.messages import checked_messages
+from trimtab.core.pictures import Picture
 from trimtab.core.request import Chat, Request
 from trimtab.errors import TrimtabWarning, bad_field
 from trimtab.knobs import Knobs
@@ -79,6 +82,8 @@ class Model:
         self.tokenizer = engine.tokenizer
         self.context = engine.context
         self.runtime = engine.runtime
+        self.sees = engine.vision is not None
+        self.adapters = tuple(engine.adapters)
         _log.info("%s runs on %s Its context is %d tokens.", name, self.runtime, self.context)
         info = engine.info
         tokenizer = engine.tokenizer
@@ -102,6 +107,7 @@ class Model:
             snapshots=SnapshotStore() if keeps_snapshots else None,
             why_no_drafts=drafter.why_off,
             runtime=engine.runtime,
+            vision=engine.vision,
         )
         self.setup = engine_setup(info, self.runtime, engine.context) | {
             "repeatability": self.runtime.repeatability,
@@ -110,6 +116,7 @@ class Model:
             "chat_format": digest(repr(chat_format)),
             "infill_template": digest(repr(self.infill_template)),
             "reasoning_markers": list(reasoning_markers) if reasoning_markers else None,
+            **(engine.vision.setup if engine.vision else {}),
         }
         self.system_fingerprint = fingerprint_of(self.setup)
         Sampler(Knobs(logprobs=1), len(tokenizer)).draw(np.zeros(len(tokenizer), np.float32))  # Loads the kernels.
@@ -139,10 +146,17 @@ class Model:
         return self.stream_infill(prefix, suffix, knobs, **options).result()
 
     def stream_complete(
-        self, prompt: Text, knobs: Knobs = _NO_KNOBS, *, echo: bool = False, prediction: str = "", **values: Any
+        self,
+        prompt: Text,
+        knobs: Knobs = _NO_KNOBS,
+        *,
+        echo: bool = False,
+        prediction: str = "",
+        lora: str | None = None,
+        **values: Any,
     ) -> Stream:
         """`echo` reports the prompt's tokens, scored if `logprobs` is set. `values` are knobs."""
-        return self._start(Request(prompt, _with_values(knobs, values), echo=echo, prediction=prediction))
+        return self._start(Request(prompt, _with_values(knobs, values), echo=echo, prediction=prediction), lora)
 
     def stream_chat(
         self,
@@ -155,6 +169,7 @@ class Model:
         variables: Mapping[str, Any] | None = None,
         continue_final: bool = False,
         prediction: str = "",
+        lora: str | None = None,
         **values: Any,
     ) -> Stream:
         """`variables` go to the chat template. `continue_final` writes more of the last message. `values` are knobs."""
@@ -162,8 +177,12 @@ class Model:
             raise bad_field("variables", variables, "must map names to values")
         toolset = Toolset.checked(tools, tool_choice, parallel_tool_calls)
         noted: list[str] = []
-        chat = Chat(checked_messages(_as_messages(messages), noted), toolset, variables or {}, continue_final)
-        return self._start(Request(chat, _with_values(knobs, values), warnings=tuple(noted), prediction=prediction))
+        pictures: list[Picture] | None = [] if self.sees else None
+        checked = checked_messages(_as_messages(messages), noted, pictures)
+        chat = Chat(checked, toolset, variables or {}, continue_final, pictures or ())
+        return self._start(
+            Request(chat, _with_values(knobs, values), warnings=tuple(noted), prediction=prediction), lora
+        )
 
     def stream_infill(
         self,
@@ -174,13 +193,14 @@ class Model:
         files: Mapping[str, str] | None = None,
         path: str = "",
         repository: str = "",
+        lora: str | None = None,
         **values: Any,
     ) -> Stream:
         """`files` maps other files' paths to their text, the most relevant last. `path` is this file's."""
         if not isinstance(files, Mapping | None):
             raise bad_field("files", files, "must map each path to its text")
         others = [File(*entry) for entry in (files or {}).items()]
-        return self._start(Request(Infill(prefix, suffix, others, path, repository), _with_values(knobs, values)))
+        return self._start(Request(Infill(prefix, suffix, others, path, repository), _with_values(knobs, values)), lora)
 
     @overload
     async def acomplete(self, prompt: Text, knobs: Knobs = ..., **options: Any) -> Result: ...
@@ -226,12 +246,16 @@ class Model:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _start(self, request: Request) -> Stream:
+    def _start(self, request: Request, lora: str | None = None) -> Stream:
         self.worker.check_alive()
+        fingerprint = self.system_fingerprint
+        if lora is not None:
+            request = replace(request, adapter=adapter_named(lora, self.adapters, "lora"))
+            fingerprint = fingerprint_of(adapted(self.setup, request.adapter, self.engine.adapters))
         plan = self.planner.plan(request)
         for warning in plan.warnings:
             warnings.warn(warning, TrimtabWarning, stacklevel=_callers_level())
-        return Stream(plan, self._submit, self.system_fingerprint)
+        return Stream(plan, self._submit, fingerprint)
 
     def _submit(self, job: Job) -> None:
         self.worker.submit([job])

@@ -39,8 +39,8 @@ class Pacer:
 
     def begin(self, *, shared: bool) -> None:
         """`shared` is whether a choice is decoding that would wait for another call's work."""
-        extra = max(_EXTRA_PER_DECODE * self._decode_seconds, _LEAST_EXTRA)
-        self._deadline = self._clock() + extra if shared else math.inf
+        self.extra_seconds = max(_EXTRA_PER_DECODE * self._decode_seconds, _LEAST_EXTRA)
+        self._deadline = self._clock() + self.extra_seconds if shared else math.inf
         measure_after = _MEASURE_EVERY if self._decode_times else 1
         self._decodes_only = shared and self._steps_cut_short >= measure_after
         self._granted: list[tuple[int, float]] = []  # Each chunk's tokens, and their weight.

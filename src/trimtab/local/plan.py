@@ -9,6 +9,7 @@ from trimtab.constraints.grammar import Grammar
 from trimtab.core.request import Request
 from trimtab.knobs import Knobs
 from trimtab.local.cache_identity import CacheIdentity
+from trimtab.local.engines.vision import PLACEHOLDER, PlacedTile
 from trimtab.local.phrases import Phrases
 from trimtab.local.snapshots import SnapshotStore
 from trimtab.local.tool_grammar import OptionalCalls
@@ -45,6 +46,7 @@ class Plan:
     end_tokens: tuple[int, ...]
     warnings: list[str]
     prompt: list[int] = field(default_factory=list)
+    tiles: list[PlacedTile] = field(default_factory=list)  # Of the prompt's pictures.
     limit: int = 0  # The most tokens that each choice may generate,
     room: int = 0  # and the most that the context holds, healed ones included.
     infill_prefix: range | None = None  # The place in the prompt of the text before the cursor.
@@ -66,7 +68,15 @@ class Plan:
 
     @cached_property
     def cache_identity(self) -> CacheIdentity:
-        return CacheIdentity.of(self.request.caller, self.preamble)
+        return CacheIdentity.of(self.request, self.preamble, self.tiles)
+
+    @property
+    def prompt_text(self) -> list[int]:
+        """Without the pictures' placeholders, which are no tokens to penalise or to draft."""
+        return [token for token in self.prompt if token != PLACEHOLDER] if self.tiles else self.prompt
+
+    def tile_at(self, index: int) -> PlacedTile | None:
+        return next((placed for placed in self.tiles if placed.start <= index < placed.end), None)
 
     @property
     def constrained(self) -> bool:

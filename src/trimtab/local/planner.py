@@ -3,34 +3,37 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, lru_cache, partial
 
 from trimtab.constraints import COMPILE_SECONDS
 from trimtab.constraints.grammar import Grammar, compile_grammar
 from trimtab.constraints.parts import parts_of
 from trimtab.core.callers import Caller
+from trimtab.core.messages import as_text_only
 from trimtab.core.models import Runtime
 from trimtab.core.precedence import check_fit, effective_knobs, refuse_warnings
-from trimtab.core.request import Chat, Request
+from trimtab.core.request import Chat, Illustrated, Request
 from trimtab.core.stages import ANSWER_ONLY, reasoning_budget, total_limit
 from trimtab.errors import ContextLengthError, KnobError, RequestError, bad_field
 from trimtab.knobs import CONSTRAINTS, Knobs
 from trimtab.knobs.names import ANSWER, REASONING
 from trimtab.knobs.sharing import SharedWork
+from trimtab.local.engines.vision import PLACEHOLDER, Vision, placed_tiles
 from trimtab.local.phrases import Phrases
 from trimtab.local.plan import Plan, ReasoningPlan
 from trimtab.local.slots import common_length
 from trimtab.local.snapshots import SnapshotStore
 from trimtab.local.tool_grammar import CallCompiler
 from trimtab.sampling.tables import TokenTables
-from trimtab.text.chat import ChatTemplate
+from trimtab.text.chat import ChatTemplate, RenderedChat
 from trimtab.text.chat_builder import UNKNOWN_CALLS, ChatBuilder
 from trimtab.text.formats.description import ChatFormat, ReasoningFormat
 from trimtab.text.formats.known import forms_read
 from trimtab.text.healing import Healer
 from trimtab.text.infill.builder import InfillBuilder
 from trimtab.text.infill.prompt import Infill
+from trimtab.text.picture_marks import split_at
 from trimtab.text.piece_index import PieceIndex
 from trimtab.text.tokenizer import Tokenizer
 from trimtab.text.tools import AUTO, REQUIRED
@@ -53,6 +56,7 @@ class Planner:
     snapshots: SnapshotStore | None = None  # A server sets this, for its playground.
     why_no_drafts: str = ""
     runtime: Runtime | None = None
+    vision: Vision | None = None
 
     def __post_init__(self) -> None:
         self._healer = Healer(self.tokenizer)
@@ -88,6 +92,9 @@ class Planner:
 
     def plan(self, request: Request) -> Plan:
         self.check(request.knobs)
+        if isinstance(request.prompt, Chat) and request.pictures and not self.vision:  # It was read without a model.
+            noted = list(request.warnings)
+            request = replace(request, prompt=as_text_only(request.prompt, noted), warnings=tuple(noted))
         knobs = effective_knobs(request, self.defaults)
         assert knobs.seed is not None
         answer = knobs.for_stage(ANSWER) if self.stages else knobs
@@ -99,6 +106,8 @@ class Planner:
             self._plan_chat(plan, request.prompt)
         elif isinstance(request.prompt, Infill):
             self._plan_infill(plan, request.prompt)
+        elif isinstance(request.prompt, Illustrated):
+            self._plan_prompt(plan, RenderedChat([(request.prompt.text, True)]))
         else:
             plan.prompt = self._raw_prompt(request.prompt)
         if not plan.prompt:
@@ -175,20 +184,36 @@ class Planner:
         self.tokenizer.check_ids(ids, "prompt")
         return list(ids)
 
+    def _plan_prompt(self, plan: Plan, rendered: RenderedChat) -> None:
+        """Its tokens, among which are its pictures' placeholders."""
+        request = plan.request
+        text = rendered.text
+        self._check_characters(len(text))
+        pictures = {}
+        for picture in request.pictures:
+            assert self.vision is not None
+            if request.echo:
+                raise RequestError("a prompt that has a picture cannot be echoed or scored", param=picture.where)
+            pictures[picture.mark] = self.vision.prepare(picture, request.caller)
+        plan.prompt = rendered.tokens(self.tokenizer, {mark: picture.tokens for mark, picture in pictures.items()})
+        plan.tiles = placed_tiles(
+            plan.prompt, [pictures[part] for part in split_at(pictures, text) if part in pictures]
+        )
+
     def _plan_chat(self, plan: Plan, chat: Chat) -> None:
         if self.chat is None:
             message = "this model has no chat template; send a completion, or give one with --chat-template"
             raise RequestError(message, param="messages")
         self._check_characters(sum(len(message["content"]) for message in chat.messages))
         date = plan.effective.template_date
+        marks = [picture.mark for picture in chat.pictures]
         prompt = self.chat.build(
-            chat.messages, chat.tools, chat.variables, continue_final=chat.continue_final, date=date
+            chat.messages, chat.tools, chat.variables, continue_final=chat.continue_final, date=date, marks=marks
         )
         if prompt.date:
             plan.effective = plan.effective.over(Knobs(template_date=prompt.date))
         text = prompt.rendered.text
-        self._check_characters(len(text))
-        plan.prompt = prompt.rendered.tokens(self.tokenizer)
+        self._plan_prompt(plan, prompt.rendered)
         if plan.request.caller != Caller():  # A library's calls all have one caller.
             preamble = self.chat.preamble(chat.messages, chat.tools, chat.variables, prompt.date)
             plan.preamble = common_length(plan.prompt, preamble.tokens(self.tokenizer))
@@ -272,7 +297,8 @@ class Planner:
             raise KnobError([plan.knobs.fault("token_healing", rule)])
         # The model goes on from the prefix, wherever that stands. Some token must stay, for it to go on from.
         text = range(len(plan.prompt)) if plan.infill_prefix is None else plan.infill_prefix
-        plan.taken_back = self._healer.loose_end(plan.prompt[max(text.start, 1) : text.stop], plan.end_tokens)
+        markers = (*plan.end_tokens, PLACEHOLDER)
+        plan.taken_back = self._healer.loose_end(plan.prompt[max(text.start, 1) : text.stop], markers)
         if plan.taken_back:
             del plan.prompt[text.stop - len(plan.taken_back) : text.stop]
             tail = self.tokenizer.decode(plan.taken_back)

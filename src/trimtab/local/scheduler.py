@@ -68,6 +68,7 @@ class Scheduler:
             seconds = sum(map(self._run, self._passes(prefills | decodes)))
         if may_draft and seconds:
             self._drafter.timed(len(decodes), rows, seconds)
+        self._encode_pictures(active)
         return bool(self.running or self.waiting)
 
     def _is_shared(self) -> bool:
@@ -132,7 +133,7 @@ class Scheduler:
         for task in prefilling:
             with self._failing_alone(task.job):
                 coming = (other.slot.after(run.tokens, other.plan) for other, run in runs.items())
-                if budget and task.catch_up(coming) and (size := self._prefill_size(task, budget, beside)):
+                if budget > 0 and task.catch_up(coming) and (size := self._prefill_size(task, budget, beside)):
                     runs[task] = task.prefill_run(size)
                     budget -= size
                     beside += size
@@ -140,11 +141,20 @@ class Scheduler:
 
     def _prefill_size(self, task: Task, budget: int, beside: int) -> int:
         wanted = self._slots.next_chunk(task.slot, task.plan, task.length)
-        whole = task.plan.isolated
-        if whole and wanted > budget:
+        whole = task.needs_whole_chunk
+        if not whole:
+            wanted = min(wanted, budget)
+        elif min(wanted, self._engine.chunk) > budget:
             return 0
-        position = task.slot.length
-        return self._pacer.grant(min(wanted, budget), position, scoring=task.job.scoring, beside=beside, whole=whole)
+        return self._pacer.grant(wanted, task.slot.length, scoring=task.job.scoring, beside=beside, whole=whole)
+
+    def _encode_pictures(self, tasks: list[Task]) -> None:
+        """For about as long as a step's prompts may take."""
+        if self._engine.vision:
+            began = time.perf_counter()
+            awaited = [picture for task in tasks if not task.job.over and (picture := task.awaited_picture)]
+            self._engine.vision.encode(awaited, self._pacer.extra_seconds)
+            self.timings.engine += time.perf_counter() - began
 
     def _passes(self, runs: Runs) -> list[Runs]:
         tasks = {task.slot.index: task for task in runs}

@@ -144,7 +144,11 @@ class Slots:
         """The most tokens that the slot's next pass may take, on its way to this length."""
         if plan.isolated and slot.length >= len(plan.prompt):  # A reply's tokens come alone, as they first did.
             return 1
-        ends = [length, len(plan.prompt), slot.length + self.chunk, *slot.planned_checkpoints]
+        if (placed := plan.tile_at(slot.length)) and placed.tile.whole:
+            return placed.end - slot.length
+        chunk_start = self._whole_chunks(slot.length) if plan.isolated else slot.length
+        ends = [length, len(plan.prompt), chunk_start + self.chunk, *slot.planned_checkpoints]
+        ends += [edge for placed in plan.tiles for edge in (placed.start, placed.end)]
         return min(end for end in ends if end > slot.length) - slot.length
 
     def save_if_due(self, slot: Slot) -> None:
@@ -164,9 +168,9 @@ class Slots:
         """How many of the slot's tokens may serve the plan's prompt."""
         allowed = slot.identity.shared_length(plan.cache_identity)
         length = min(common_length(slot.tokens, plan.prompt), allowed, reusable)
-        if not plan.isolated or length == slot.isolated_length == len(plan.prompt):
-            return length
-        return self._whole_chunks(min(length, slot.isolated_length))
+        if plan.isolated and not length == slot.isolated_length == len(plan.prompt):
+            length = self._whole_chunks(min(length, slot.isolated_length))
+        return placed.start if (placed := plan.tile_at(length)) else length
 
     def _shortfall(self, cells: int) -> int:
         engine = self._engine

@@ -11,6 +11,7 @@ from trimtab.core.events import Event, Finish
 from trimtab.local.drafts.drafter import Drafter
 from trimtab.local.drafts.speculation import Speculation
 from trimtab.local.engines.protocol import Run
+from trimtab.local.engines.vision import PreparedPicture
 from trimtab.local.job import Job
 from trimtab.local.sequence import Sequence
 from trimtab.local.slots import Slot, Slots
@@ -43,6 +44,18 @@ class Task:
         return self.decoding is not None and not self.lacking
 
     @property
+    def awaited_picture(self) -> PreparedPicture | None:
+        """The one that the prompt has come to, until it is encoded."""
+        placed = self.plan.tile_at(self.slot.length)
+        return placed.picture if placed and not placed.picture.embeddings.done() else None
+
+    @property
+    def needs_whole_chunk(self) -> bool:
+        """Whether its logits would change if its next chunk were cut."""
+        placed = self.plan.tile_at(self.slot.length)
+        return self.plan.isolated or bool(placed and placed.tile.whole)
+
+    @property
     def generated(self) -> int:
         return len(self.decoding.sequence.tokens) if self.decoding else 0
 
@@ -54,17 +67,24 @@ class Task:
         """Returns whether to prefill now. `coming` are the other slots, as this step will leave them."""
         self._slots.save_if_due(self.slot)
         if self.job.prompt_logits is not None:
-            return True
+            return not self.awaited_picture
         held = self.slot.length
         ready = self._slots.catch_up(self.slot, self.plan, self.job.reusable, coming)
         self.job.cached = max(min(self.job.cached, held) + self.slot.length - held, 0)
-        return ready
+        return ready and not self.awaited_picture
 
     def prefill_run(self, size: int) -> Run:
         start = self.slot.length
         outputs = size if self.job.scoring else 1
         text = self.plan.prompt + self.decoding.sequence.tokens if self.decoding else self.plan.prompt
-        return Run(self.slot.index, start, text[start : start + size], outputs)
+        return Run(
+            self.slot.index,
+            start,
+            text[start : start + size],
+            outputs,
+            self.plan.tile_at(start),
+            self.plan.request.adapter,
+        )
 
     def decode_run(self) -> Run:
         assert self.decoding is not None
@@ -73,7 +93,9 @@ class Task:
         self._slots.save_if_due(self.slot)
         pending = sequence.pending
         outputs = len(pending) if sequence.wants_every_row else 1
-        return Run(self.slot.index, self.slot.length, pending + draft, outputs + len(draft))
+        return Run(
+            self.slot.index, self.slot.length, pending + draft, outputs + len(draft), adapter=self.plan.request.adapter
+        )
 
     def record(self, run: Run, rows: Logits) -> None:
         """The engine has evaluated the run, and these are its logits."""

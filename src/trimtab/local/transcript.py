@@ -42,7 +42,7 @@ class Transcript:
         self._stop_tokens = tables.stop_tokens
         self.sampler = Sampler(
             knobs,
-            prompt=plan.prompt,
+            prompt=plan.prompt_text,
             tokenizer=plan.tokenizer,
             end_tokens=plan.end_tokens,
             choice=self._choice,

@@ -22,7 +22,7 @@ def _limit(default: int, counts: str) -> Any:
 
 @dataclass(frozen=True)
 class Limits:
-    body_bytes: int = _limit(8 * 2**20, "Bytes in a request's body.")
+    body_bytes: int = _limit(32 * 2**20, "Bytes in a request's body.")
     held_bytes: int = _limit(128 * 2**20, "Bytes in the bodies of all unfinished requests.")
     stored_bytes: int = _limit(256 * 2**20, "Bytes of stored responses. Past it, the least recently used go.")
     json_depth: int = _limit(128, "Levels of nesting in a body, and so in a schema.")
@@ -33,6 +33,8 @@ class Limits:
     stop_length: int = _limit(1024, "Characters in one stop string, breaker or banned phrase.")
     token_ids: int = _limit(2**18, "Biases, and likewise the ids in any other knob.")
     messages: int = _limit(16_384, "Messages in a chat.")
+    pictures: int = _limit(100, "Pictures in a prompt.")
+    pixels: int = _limit(2**26, "Pixels in one picture.")
     tokenize_size: int = _limit(2**20, "Characters to tokenize, or ids to detokenize, outside a plain prompt.")
     n: int = _limit(128, "Choices for one prompt.")
     prompts: int = _limit(512, "Prompts in one request.")
@@ -69,6 +71,10 @@ class Limits:
         for request in requests:
             if isinstance(request.prompt, Chat):
                 self._check_chat(request.prompt)
+            self.enforce("pictures", len(request.pictures), "the prompt has {} pictures", param="messages")
+            for picture in request.pictures:
+                what = f"the picture at {picture.where} has {{}} pixels"
+                self.enforce("pixels", picture.pixel_count, what, param=picture.where)
 
     def _check_knobs(self, knobs: Knobs) -> None:
         def enforce(limit: str, knob: str, size: int, what: str) -> None:

@@ -48,7 +48,12 @@ class LocalBackend:
             slots=engine.slots,
             engine=engine.name,
             tokenizer=model.tokenizer,
-            info=replace(engine.info, chat_template=planner.chat_template.source if planner.chat_template else None),
+            info=replace(
+                engine.info,
+                chat_template=planner.chat_template.source if planner.chat_template else None,
+                sees=model.sees,
+            ),
+            adapters=engine.adapters,
             defaults=planner.defaults,
             stages=planner.stages,
             infill_template=model.infill_template.name if model.infill_template else None,
@@ -144,12 +149,17 @@ class _Inspector:
         plan = self._planner.plan(request)
         return len(plan.prompt) + len(plan.taken_back)
 
+    @property
+    def picture_marker(self) -> str:
+        chat = self._planner.chat
+        return chat.picture_spelling.text.strip() if chat else ""
+
     def redraw(self, request: Request, name: str) -> Token:
         assert self._planner.snapshots is not None
         snapshot = self._planner.snapshots.recall(request.caller, name)
         # A dragged slider must not push out real positions.
         plan = replace(self._planner.plan(request), snapshots=None)
-        if plan.prompt != snapshot.prompt.tolist():
+        if plan.prompt_text != snapshot.prompt.tolist():
             raise RequestError("the prompt comes to other tokens than it did, so this needs a new run", param="prompt")
         return redraw(plan, snapshot)
 

@@ -16,6 +16,7 @@ from trimtab.text.clock import Clock
 from trimtab.text.conversation import split_thought
 from trimtab.text.formats.description import MARKER
 from trimtab.text.messages import Message
+from trimtab.text.picture_marks import split_at
 from trimtab.text.sandbox import RunawayError, SandboxedTemplate
 from trimtab.text.tokenizer import Tokenizer, alternation
 
@@ -36,11 +37,17 @@ class RenderedChat(NamedTuple):
     def text(self) -> str:
         return "".join(text for text, _ in self.parts)
 
-    def tokens(self, tokenizer: Tokenizer) -> list[int]:
-        tokens = []
-        for text, own in self.parts:
-            encoded = tokenizer.encode(text, parse_special=own)
-            tokens += encoded if own else tokenizer.avoiding(encoded, self.ordinary_markers)
+    def tokens(self, tokenizer: Tokenizer, pictures: Mapping[str, Sequence[int]] = {}) -> list[int]:
+        """`pictures` has the tokens that stand for each, by its mark."""
+        tokens: list[int] = []
+        for part, own in self.parts:
+            for text in split_at(pictures, part):
+                if text in pictures:
+                    tokens += pictures[text]
+                elif own:
+                    tokens += tokenizer.encode(text, parse_special=True)
+                else:
+                    tokens += tokenizer.avoiding(tokenizer.encode(text), self.ordinary_markers)
         return tokenizer.start(tokens)
 
 

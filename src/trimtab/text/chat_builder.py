@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping, Sequence
-from functools import partial
+from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from trimtab.errors import RequestError, bad_field, brief
@@ -17,6 +17,7 @@ from trimtab.text.formats.derivation import derive_format
 from trimtab.text.formats.description import ChatFormat, ReasoningFormat
 from trimtab.text.formats.known import PLAIN
 from trimtab.text.messages import Message, developer_as_system
+from trimtab.text.picture_marks import PictureSpelling
 from trimtab.text.probes import TemplateAbilities
 from trimtab.text.skeleton import Skeleton
 from trimtab.text.splicing import Splicer
@@ -86,16 +87,23 @@ class ChatBuilder:
         *,
         continue_final: bool,
         date: str | None = None,
+        marks: Collection[str] = (),
     ) -> ChatPrompt:
-        """The prompt holds every text of the messages and tools, but past reasoning. If none can, it raises."""
-        if toolset and self.with_tools is not self:
-            return self.with_tools.build(messages, toolset, variables, continue_final=continue_final, date=date)
+        """The prompt holds every text of the messages and tools, but past reasoning. If none can, it raises.
+
+        `marks` are those of the messages' pictures.
+        """
+        builder = self.with_tools if toolset else self
         if continue_final and "tool_calls" in messages[-1]:
             raise RequestError("the last message has tool calls, so it cannot be continued", param="messages")
         try:
-            return self._build(messages, toolset and toolset.listed, variables, continue_final, Clock(date))
+            return builder._build(messages, toolset and toolset.listed, variables, continue_final, Clock(date), marks)
         except RecursionError:
             raise RequestError("a tool, a call or a variable is nested too deeply", param="messages") from None
+
+    @cached_property
+    def picture_spelling(self) -> PictureSpelling:
+        return PictureSpelling(self.template.probe)
 
     def preamble(
         self, messages: Sequence[Message], toolset: Toolset | None, variables: Mapping[str, Any], date: str | None
@@ -125,13 +133,14 @@ class ChatBuilder:
         variables: Mapping[str, Any],
         continue_final: bool,
         clock: Clock,
+        marks: Collection[str],
     ) -> ChatPrompt:
         tied = with_results_tied(developer_as_system(messages))
         fitted, warnings = fit_variables(variables, self.template, self._ask, reasons=bool(self.format.reasoning))
         failures = []
         for abilities in ever_plainer(self._abilities):
             try:
-                rendered = self._render_whole(tied, toolset, fitted, abilities, continue_final, clock)
+                rendered = self._render_whole(tied, toolset, fitted, abilities, continue_final, clock, marks)
             except TemplateError as failure:
                 failures.append(failure)
             else:
@@ -146,12 +155,13 @@ class ChatBuilder:
         abilities: TemplateAbilities,
         continue_final: bool,
         clock: Clock,
+        marks: Collection[str],
     ) -> RenderedChat:
         render = partial(
             self.template.render,
             variables=variables,
             continue_final=continue_final,
-            fit=partial(self._fit, abilities),
+            fit=partial(self._fit, abilities, marks),
             reasoning_markers=self._reasoning_markers,
             clock=clock,
         )
@@ -171,14 +181,17 @@ class ChatBuilder:
                 raise TemplateError(f"the chat template leaves out some of {brief(damaged[0])}", param="messages")
         return rendered
 
-    def _fit(self, abilities: TemplateAbilities, context: dict[str, Any], run: probes.Render) -> str:
+    def _fit(
+        self, abilities: TemplateAbilities, marks: Collection[str], context: dict[str, Any], run: probes.Render
+    ) -> str:
         tools = context["tools"] or []
         form = self.format.calls[0] if self.format.calls else PLAIN
         messages = fit_tied(context["messages"], tools, abilities, form, self._reasoning_markers)
         splicer = Splicer(form)
         if abilities.text_with_calls == "spliced":
             messages = splicer.take_texts(messages)
-        return splicer.put_texts(run(context | self._spelt(messages, tools if abilities.tools else (), abilities)))
+        variables = context | self._spelt(messages, tools if abilities.tools else (), abilities)
+        return splicer.put_texts(self.picture_spelling.render(run, variables, marks) if marks else run(variables))
 
     @staticmethod
     def _spelt(messages: Sequence[Message], tools: Sequence[Tool], abilities: TemplateAbilities) -> dict[str, Any]:

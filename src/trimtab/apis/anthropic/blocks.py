@@ -13,6 +13,7 @@ from trimtab.apis.body import Json, OtherKind
 from trimtab.apis.history import MessageHistory, flat_name
 from trimtab.apis.tools import OfferedTools
 from trimtab.core.content import Content, payload_of
+from trimtab.core.pictures import Picture
 from trimtab.errors import bad_field
 from trimtab.text.messages import Message
 
@@ -110,7 +111,11 @@ class SystemTurn(TypedDict, total=False):
 
 
 def read_messages(
-    system: str | Sequence[TextBlock], turns: Sequence[Any], offered: OfferedTools, warnings: list[str]
+    system: str | Sequence[TextBlock],
+    turns: Sequence[Any],
+    offered: OfferedTools,
+    warnings: list[str],
+    pictures: list[Picture] | None,
 ) -> list[Message]:
     """`offered` are the request's tools, which the conversation may introduce and change."""
     reader = _TurnReader(offered)
@@ -121,7 +126,7 @@ def read_messages(
     for index, turn in enumerate(turns):
         is_cleared = turn.get("clear_at") == "next_user_message" and index < last_user
         reader.read(turn, f"messages[{index}].content", is_cleared=is_cleared)
-    return reader.history.checked(warnings)
+    return reader.history.checked(warnings, pictures)
 
 
 class _TurnReader:

@@ -127,6 +127,7 @@ IMITATED = Dialect(
         implied("continue_final_message"),  # It always continues a last message of the assistant's.
     ),
     complete=_add_types,
+    picture_roles=("user", "tool"),
 )
 _SMALL_BUDGET = impossible(
     f"takes {rules.LEAST_BUDGET} at least", lambda knobs: 0 < (knobs.reasoning_budget_tokens or 0) < rules.LEAST_BUDGET

@@ -76,7 +76,8 @@ def _request(body: Body, fields: MessagesBody, served: ServedModel) -> Request:
     offered = OfferedTools(body, schema_key="input_schema")
     for index, tool in enumerate(fields.get("tools", ())):
         offer(offered, f"tools[{index}]", tool)
-    messages = read_messages(fields.get("system", ""), fields["messages"], offered, body.warnings)
+    pictures = served.new_pictures()
+    messages = read_messages(fields.get("system", ""), fields["messages"], offered, body.warnings, pictures)
     toolset = _toolset(offered, fields)
     parsed = MESSAGES.read(body)
     if served.local and not served.stages:
@@ -85,7 +86,9 @@ def _request(body: Body, fields: MessagesBody, served: ServedModel) -> Request:
     else:
         variables = _thinking(parsed, fields, served)
     variables |= fields.get("chat_template_kwargs", {})
-    [request] = parsed.requests([Chat(messages, toolset, variables, ends_with_assistant_text(messages))])
+    [request] = parsed.requests(
+        [Chat(messages, toolset, variables, ends_with_assistant_text(messages), pictures or ())]
+    )
     body.warnings = list(parsed.warnings)
     return request
 

@@ -13,7 +13,7 @@ from trimtab.apis.anthropic.knobs import IMITATED, PATH
 from trimtab.apis.anthropic.replies import AnthropicEvent, TokenCounts
 from trimtab.apis.body import Json
 from trimtab.apis.openai.routes import MODELS_PATH
-from trimtab.apis.openai.upstream import ListedModel, ModelList, server_of
+from trimtab.apis.openai.upstream import ListedModel, ModelList, info_of, server_of
 from trimtab.apis.upstream import (
     HOSTED_NAME,
     TRIMTAB,
@@ -67,6 +67,7 @@ class Anthropic(Upstream):
         known: Mapping[str, Any] = entry or {}
         context = known.get("max_input_tokens") or known.get("max_model_len")
         remote = UpstreamModel(name, context, most_output=known.get("max_tokens"), server=server)
+        remote = replace(remote, info=info_of(name, listed))
         if server:
             return replace(remote, keeps_callers_apart=server in (TRIMTAB, "vllm"))
         return replace(remote, tool_name=HOSTED_NAME, call_id=HOSTED_NAME)

@@ -18,7 +18,6 @@ from trimtab.apis.values import (
     ANY_OBJECT,
     GBNF_ONLY,
     NO_ADAPTERS,
-    ONLY_TEXT,
     flag,
     meaning,
     off_below_zero,
@@ -159,7 +158,7 @@ COMPLETION = Dialect(
     ),
     unsupported={
         "lora": NO_ADAPTERS,
-        "image_data": ONLY_TEXT,
+        "image_data": Unsupported("send prompt.multimodal_data, unless the model is text only", ([], "")),
         "grammar_lazy": Unsupported(_LAZY, (False,)),
         "grammar_triggers": Unsupported(_LAZY, ([],)),
         "preserved_tokens": Unsupported("set skip_special_tokens to false", ([],)),

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Required
 from typing_extensions import TypedDict
 
 from trimtab.apis.body import NOT_EMPTY, Body, GeneratingBody, Json, ModelBody, Requirement, at_least
+from trimtab.apis.illustrated import illustrated
 from trimtab.apis.llamacpp.knobs import CHAT, COMPLETION, INFILL, with_vocabulary
 from trimtab.apis.llamacpp.replies import LlamaCppMessage, LlamaCppReply, error_shape, settings
 from trimtab.apis.openai import routes as openai
@@ -17,6 +18,7 @@ from trimtab.core.request import Prompt
 from trimtab.text.infill.prompt import File, Infill
 from trimtab.version import VERSION
 
+_MEDIA_MARKER = "<__media__>"
 _MOST_FIELDS = 256  # More than a reply has. Each is looked up for every choice.
 _FEW_PATHS = Requirement(
     f"must be a list of at most {_MOST_FIELDS} paths into the reply",
@@ -33,10 +35,15 @@ class _Options(GeneratingBody, total=False):
     response_fields: Annotated[list[str], _FEW_PATHS]
 
 
+class IllustratedPrompt(TypedDict, total=False):
+    prompt_string: Required[str]
+    multimodal_data: list[str]
+
+
 class CompletionBody(_Options, total=False):
     """Texts and ids in one list are one prompt."""
 
-    prompt: Required[Annotated[list[str | int], NOT_EMPTY] | openai.Prompts]
+    prompt: Required[Annotated[list[str | int], NOT_EMPTY] | openai.Prompts | IllustratedPrompt]
 
 
 class ExtraFile(TypedDict, total=False):
@@ -68,6 +75,11 @@ class DetokenizeBody(ModelBody, total=False):
 def completion(body: Body, served: ServedModel) -> Call:
     fields = body.read(CompletionBody)
     prompt: Any = fields["prompt"]
+    if isinstance(prompt, dict) and (files := prompt.get("multimodal_data")):
+        prompt = illustrated(prompt["prompt_string"], _MEDIA_MARKER, files, "prompt.multimodal_data", served)
+        return _call(body, fields, served, [prompt])
+    if isinstance(prompt, dict):
+        prompt = prompt["prompt_string"]
     if isinstance(prompt, list) and {*map(type, prompt)} == {str, int}:
         return _call(body, fields, served, [_mixed_prompt(prompt, served)])
     return _call(body, fields, served, openai.listed_prompts(prompt, served))
@@ -138,12 +150,18 @@ def _props(body: Body, served: ServedModel) -> Json:
         "total_slots": served.slots,
         "model_alias": served.name,
         "model_path": served.name,
-        "modalities": {"vision": False, "audio": False},
+        "modalities": {"vision": bool(served.info.sees), "audio": False},
+        "media_marker": _MEDIA_MARKER,
         "chat_template": served.info.chat_template or "",
         **{name: served.info.template_tokens.get(name, "") for name in ("bos_token", "eos_token")},
         "build_info": f"trimtab-{VERSION}",
         "infill_template": served.infill_template,
     }
+
+
+def _adapters(body: Body, served: ServedModel) -> Any:
+    """None applies unless a request asks for it."""
+    return [{"id": index, "path": name, "scale": 0.0} for index, name in enumerate(served.adapters)]
 
 
 _COMPLETION = Route(
@@ -164,5 +182,6 @@ ROUTES = (
     replace(openai.CHAT_ROUTE, handle=chat, summary="", dialect=CHAT, claims=with_any_of("samplers")),
     Route("POST", "/tokenize", _tokenize, error_shape, "Tokenize text, as llama.cpp does", body=TokenizeBody),
     Route("POST", "/detokenize", _detokenize, error_shape, "The text of token ids", body=DetokenizeBody),
+    Route("GET", "/lora-adapters", _adapters, error_shape, "The model's adapters, as llama.cpp lists them"),
     Route("GET", "/props", _props, error_shape, "The model and its defaults, as llama.cpp gives them"),
 )

@@ -46,6 +46,7 @@ class _Props(TypedDict, total=False):
     build_info: str | None
     model_path: str | None
     chat_template: str | None
+    modalities: dict[str, bool]
     chat_template_caps: _TemplateCapabilities
 
 
@@ -79,7 +80,7 @@ class LlamaCpp(OpenAI):
             slots=props.get("total_slots"),
             vocab_size=meta.get("n_vocab"),
             knows_tools=props.get("chat_template_caps", {}).get("supports_tools", True),
-            info=ModelInfo(chat_template=props.get("chat_template")),
+            info=ModelInfo(chat_template=props.get("chat_template"), sees=props.get("modalities", {}).get("vision")),
         )
 
     def write(self, request: Request, remote: UpstreamModel, markers: Sequence[str]) -> Translation:

@@ -11,8 +11,7 @@ from trimtab.apis.dialect import Dialect
 from trimtab.apis.llamacpp import knobs as llamacpp
 from trimtab.apis.llamacpp.samplers import follow_chain
 from trimtab.apis.rows import Field, Several, alias, approximate, implied, impossible, same
-from trimtab.apis.values import ANY_OBJECT, ONE_CHOICE, ONLY_TEXT, ONLY_THINKING, read_length, switched_logprobs, whole
-from trimtab.text.messages import Message
+from trimtab.apis.values import ANY_OBJECT, ONE_CHOICE, ONLY_THINKING, read_length, switched_logprobs, whole
 
 # Its names for a message's fields, and the chat templates'.
 MESSAGE_KEYS = {"thinking": "reasoning_content", "tool_name": "name"}
@@ -29,8 +28,16 @@ def _format(form: Any) -> Any:
     return ANY_OBJECT if form else None
 
 
-def _messages(messages: Sequence[Message]) -> list[Json]:
-    return [{_ITS_KEYS.get(key, key): value for key, value in message.items()} for message in messages]
+def _messages(messages: Sequence[Json]) -> list[Json]:
+    return [{_ITS_KEYS.get(key, key): value for key, value in _with_images(each).items()} for each in messages]
+
+
+def _with_images(message: Json) -> Json:
+    """It has a message's pictures apart, and shows them before the text."""
+    if isinstance(parts := message["content"], str):
+        return message
+    images = [part.portable[1] for part in parts if not isinstance(part, str)]
+    return message | {"content": "\n".join(part for part in parts if isinstance(part, str)), "images": images}
 
 
 def _think(variables: Mapping[str, Any]) -> Any:
@@ -63,7 +70,6 @@ GENERATE = Dialect(
         *("f16_kv", "logits_all", "vocab_only", "embedding_only", "draft_num_predict"),
     ),
     unsupported={
-        "images": ONLY_TEXT,
         "n": ONE_CHOICE,
     },
     knobs_in="options",

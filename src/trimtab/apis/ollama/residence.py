@@ -32,7 +32,7 @@ def _running_entry(served: ServedModel) -> Json:
 
 
 def _asks_to_unload(fields: Mapping[str, Any]) -> bool:
-    if fields.get("keep_alive") is None or any(fields.get(key) for key in ("prompt", "suffix", "messages")):
+    if fields.get("keep_alive") is None or any(fields.get(key) for key in ("prompt", "suffix", "messages", "images")):
         return False
     try:
         return seconds_in(fields["keep_alive"], "keep_alive") == 0

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import hashlib
 import re
+from collections.abc import Sequence
 from typing import Any, Required
 
 from typing_extensions import TypedDict
 
 from trimtab.apis.body import Body, GeneratingBody, Json, ModelBody
+from trimtab.apis.illustrated import illustrated
 from trimtab.apis.ollama.context import read_context
 from trimtab.apis.ollama.knobs import GENERATE
 from trimtab.apis.ollama.replies import OllamaLine, OllamaReply, error_shape
@@ -17,7 +19,9 @@ from trimtab.apis.openai.routes import AnyMessage, Parts, ends_with_assistant_te
 from trimtab.apis.reply import compact, timestamp
 from trimtab.apis.route import Call, Route, ServedModel
 from trimtab.apis.writing import write_knobs
+from trimtab.core.content import IMAGE, Content, note_for
 from trimtab.core.messages import checked_messages, with_instruction
+from trimtab.core.pictures import Picture
 from trimtab.core.request import Chat, Prompt
 from trimtab.errors import bad_field
 from trimtab.text.infill.prompt import Infill
@@ -25,6 +29,7 @@ from trimtab.text.messages import Message
 from trimtab.text.tools import Toolset
 
 _VERSION = "0.24.0"  # Clients look at it to decide which of the API's features to use.
+_PICTURE_MARKER = r"\[img-\d+\]"
 _BARE_TEMPLATE = re.compile(r"\{\{-? *\.Prompt *-?\}\}")
 
 
@@ -46,6 +51,7 @@ class OllamaGenerateBody(_OllamaBody, total=False):
     template: str
     raw: bool
     context: list[int]
+    images: list[str]
 
 
 class OllamaMessage(AnyMessage, total=False):
@@ -85,41 +91,62 @@ def generate(body: Body, served: ServedModel) -> Call:
     for name in ("system", "context") if fields.get("raw") else ():
         if value := fields.get(name):
             raise bad_field(name, value, "cannot be combined with raw, whose prompt is all that the model is shown")
-    turns = _turns(fields)
+    is_chat = not (fills or raw) and _chats(served)
+    images = fields.get("images", [])
+    if images and (fills or served.info.sees is False):
+        raise bad_field("images", images, "cannot be combined with suffix" if fills else "the model is text only")
+    pictures = served.new_pictures()
+    turns = _turns(fields, images if is_chat else [], pictures)
     prompt: Prompt
-    if fills or raw or not _chats(served):
+    if not is_chat:
         earlier = "".join(turn["content"] + ("\n\n" if turn["role"] == "system" else "") for turn in turns[:-1])
         prompt = Infill(earlier + text, suffix or "") if fills else earlier + text
+        if images:
+            markers = "" if re.search(_PICTURE_MARKER, text) else "[img-0]" * len(images)
+            prompt = illustrated(earlier + markers + text, _PICTURE_MARKER, images, "images", served)
     else:
-        prompt = Chat(turns, None, _thinking(fields, served))
+        prompt = Chat(turns, None, _thinking(fields, served), pictures=pictures or ())
     if fields.get("think") and not isinstance(prompt, Chat):
         body.warnings.append("think does nothing, since no chat template is applied")
-    reply = OllamaReply(served.name, chat=False, turns=() if fills or raw else turns)
+    reply = OllamaReply(served.name, chat=False, turns=() if fills or raw else _remembered(turns, pictures or ()))
     return _call(body, fields, served, prompt, reply)
 
 
-def _turns(fields: OllamaGenerateBody) -> list[Message]:
+def _turns(fields: OllamaGenerateBody, images: list[str], pictures: list[Picture] | None) -> list[Message]:
     """The context's, and then the prompt. Clients repeat `system` at every turn, so it replaces the context's."""
     turns = read_context(fields.get("context", ()))
     if system := fields.get("system"):
         turns = [{"role": "system", "content": system}, *(turn for turn in turns if turn["role"] != "system")]
-    return checked_messages([*turns, {"role": "user", "content": fields.get("prompt", "")}])
+    content = Content()
+    for index, image in enumerate(images):
+        content.add_picture(Picture(image, f"images[{index}]"), f"images[{index}]", image)
+    content.add(fields.get("prompt"), "prompt")
+    return checked_messages([*turns, {"role": "user", "content": content}], pictures=pictures)
+
+
+def _remembered(turns: list[Message], pictures: Sequence[Picture]) -> list[Message]:
+    """As in Ollama, a `context` holds no pictures."""
+    text = turns[-1]["content"]
+    for picture in pictures:
+        text = text.replace(picture.mark, note_for(IMAGE))
+    return [*turns[:-1], {"role": "user", "content": text}]
 
 
 def chat(body: Body, served: ServedModel) -> Call:
     fields = body.read(OllamaChatBody)
-    messages = checked_messages(list(map(_message, fields.get("messages", []))), body.warnings)
+    pictures = served.new_pictures()
+    messages = checked_messages(list(map(_message, fields.get("messages", []))), body.warnings, pictures)
     if not any(fields.get("system", "") in message["content"] for message in messages):
         messages = with_instruction(messages, fields["system"])
     continuing = ends_with_assistant_text(messages)
-    prompt = Chat(messages, Toolset.checked(fields.get("tools")), _thinking(fields, served), continuing)
+    prompt = Chat(messages, Toolset.checked(fields.get("tools")), _thinking(fields, served), continuing, pictures or ())
     return _call(body, fields, served, prompt, OllamaReply(served.name, chat=True))
 
 
 def _generate_or_load(body: Body, served: ServedModel) -> Call | Json:
     """A request without a prompt only asks for the model to be loaded."""
     call = generate(body, served)
-    if body.fields.get("prompt") or body.fields.get("suffix"):
+    if any(map(body.fields.get, ("prompt", "suffix", "images"))):
         return call
     return OllamaReply(served.name, chat=False).loaded()
 
@@ -162,7 +189,7 @@ def _call(body: Body, fields: _OllamaBody, served: ServedModel, prompt: Prompt, 
 def _details(served: ServedModel) -> Json:
     info = served.info
     return {
-        "parent_model": "",
+        "parent_model": served.base or "",
         "format": "gguf" if served.engine == "llamacpp" else "".join(path.suffix[1:] for path in info.files[:1]),
         "family": info.architecture,
         "families": [info.architecture] if info.architecture else [],
@@ -178,13 +205,14 @@ def _parameter_size(count: int) -> str:
 
 
 def listed(served: ServedModel) -> Json:
+    weights = f"{served.setup.get('weights')}{served.setup.get('adapter', '')}"
     return {
         "name": served.name,
         "model": served.name,
         "modified_at": timestamp(served.created),
         "size": served.size,
         # Clients take it as a key, and as the sign that a name has come to mean other weights.
-        "digest": hashlib.sha256(f"{served.name} {served.setup.get('weights')}".encode()).hexdigest(),
+        "digest": hashlib.sha256(f"{served.name} {weights}".encode()).hexdigest(),
         "details": _details(served),
     }
 
@@ -204,6 +232,7 @@ def _show(body: Body, served: ServedModel) -> Json:
     family = served.info.architecture
     inserts = served.infill_template is not None
     able = {"completion": True, "tools": _chats(served), "insert": inserts, "thinking": bool(served.stages)}
+    able["vision"] = bool(served.info.sees)
     if served.kind != "language":
         able = dict.fromkeys(able, False) | {
             "embedding": served.kind == "embedding",

@@ -117,7 +117,11 @@ class Ollama(Upstream):
             cuts_prompts=any(release) and release < _REFUSES_LONG_PROMPTS_SINCE,
             knows_tools=capabilities is None or "tools" in capabilities,
             may_reason=capabilities is None or "thinking" in capabilities,
-            info=ModelInfo(details.get("family", ""), quantization=details.get("quantization_level", "")),
+            info=ModelInfo(
+                details.get("family", ""),
+                quantization=details.get("quantization_level", ""),
+                sees=None if capabilities is None else "vision" in capabilities,
+            ),
         )
 
     def write(self, request: Request, remote: UpstreamModel, markers: Sequence[str]) -> Translation:

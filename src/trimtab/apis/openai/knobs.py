@@ -216,6 +216,7 @@ IMITATED_CHAT = OPENAI.with_rows(
 CHAT = IMITATED_CHAT.with_rows(
     response_format(write=lambda schema: schema_format(schema, strict=_is_enforced(schema)), caveats=[_NOT_ENFORCED]),
     prompt_rows=(*IMITATED_CHAT.prompt_rows, Field("tools", write=lambda tools: list(map(hosted_tool, tools)))),
+    picture_roles=("user",),
 )
 COMPLETION_LENGTH = Field(
     "max_tokens", "max_output_tokens", read=meaning(-1, None), caveats=[default_length(COMPLETION_TOKENS)]

@@ -147,7 +147,8 @@ class CompletionsBody(_OpenAIBody, total=False):
 def chat(body: Body, served: ServedModel, dialect: Dialect = CHAT, *, continues_unasked: bool = False) -> Call:
     """With `continues_unasked`, a last message of the assistant's is continued unless the body says otherwise."""
     fields = body.read(ChatBody)
-    messages = checked_messages(fields["messages"], body.warnings)
+    pictures = served.new_pictures()
+    messages = checked_messages(fields["messages"], body.warnings, pictures)
     messages = with_instruction(messages, format_description(body.fields.get("response_format")))
     variables = dict(fields.get("chat_template_kwargs", {}))
     if effort := fields.get("reasoning_effort"):
@@ -160,7 +161,7 @@ def chat(body: Body, served: ServedModel, dialect: Dialect = CHAT, *, continues_
     if fields.get("add_generation_prompt") == continuing:
         raise bad_field("add_generation_prompt", continuing, "must be the opposite of continue_final_message")
     toolset, reply = read_tools(body, fields, served.name, include_usage=_includes_usage(fields))
-    prompt = Chat(messages, toolset, variables, continuing)
+    prompt = Chat(messages, toolset, variables, continuing, pictures or ())
     requests = dialect.read(body).requests([prompt], prediction=_prediction(fields))
     return Call(requests, reply, fields.get("stream", False))
 
@@ -229,6 +230,10 @@ def _model(body: Body, served: ServedModel) -> Json:
 
 
 def _model_entry(served: ServedModel) -> Json:
+    sight = {
+        "architecture": {"input_modalities": ["text", "image"]},  # As OpenRouter and llama.cpp say it,
+        "capabilities": {"vision": True, "image_input": {"supported": True}},  # and as Mistral and Anthropic do.
+    }
     return {
         "id": served.name,
         "object": "model",
@@ -241,6 +246,8 @@ def _model_entry(served: ServedModel) -> Json:
         "display_name": served.name,
         "created_at": timestamp(served.created),
         "max_input_tokens": served.context,
+        **({"parent": served.base} if served.base else {}),
+        **(sight if served.info.sees else {}),
     }
 
 

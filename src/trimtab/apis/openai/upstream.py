@@ -34,6 +34,7 @@ from trimtab.apis.writing import Translation
 from trimtab.core.callers import Caller
 from trimtab.core.embeddings import EmbeddingRequest
 from trimtab.core.events import UNKNOWN_ID, Token
+from trimtab.core.models import ModelInfo
 from trimtab.core.request import Chat, Request
 from trimtab.text.infill.prompt import Infill
 from trimtab.text.tools import CallDelta
@@ -56,6 +57,10 @@ class _ModelMeta(TypedDict, total=False):
     size: int | None
 
 
+class _Architecture(TypedDict, total=False):
+    input_modalities: list[str]
+
+
 class ListedModel(TypedDict, total=False):
     id: Required[str]
     max_model_len: int | None
@@ -64,6 +69,7 @@ class ListedModel(TypedDict, total=False):
     owned_by: str | None
     parent: str | None  # Set for an adapter.
     meta: _ModelMeta | None
+    architecture: _Architecture | str | None
 
 
 class ModelList(TypedDict, total=False):
@@ -85,7 +91,7 @@ class OpenAI(Upstream):
         name = self._choose(model, listed)
         contexts = {entry["id"]: entry.get("max_model_len") for entry in listed}
         server = server_of(listed) or self.server
-        remote = UpstreamModel(name, contexts.get(name or ""), server=server)
+        remote = UpstreamModel(name, contexts.get(name or ""), server=server, info=info_of(name, listed))
         if server:
             return replace(remote, keeps_callers_apart=server in _SALTED, fits_chats=server == TRIMTAB)
         return replace(
@@ -105,7 +111,7 @@ class OpenAI(Upstream):
 
     def write(self, request: Request, remote: UpstreamModel, markers: Sequence[str]) -> Translation:
         prompt = request.prompt
-        if not isinstance(prompt, Chat) and remote.context and not request.knobs.max_output_tokens:
+        if isinstance(prompt, Sequence | Infill) and remote.context and not request.knobs.max_output_tokens:
             # This route cannot be told "no limit", and may refuse one past the context.
             request = with_limit(request, max(remote.context - _most_tokens(prompt), remote.context // 8, 1))
         target = self._api.target(CHAT_PATH if isinstance(prompt, Chat) else COMPLETIONS_PATH)
@@ -130,6 +136,13 @@ class OpenAI(Upstream):
 def server_of(listed: Sequence[ListedModel]) -> str:
     owners = [entry.get("owned_by") for entry in listed]
     return next((server for server in _IMITATORS if server in owners), "")
+
+
+def info_of(name: str | None, listed: Sequence[ListedModel]) -> ModelInfo:
+    """Few lists say whether a model sees."""
+    architecture = next((entry.get("architecture") for entry in listed if entry["id"] == name), None)
+    modalities = architecture.get("input_modalities") if isinstance(architecture, dict) else None
+    return ModelInfo(sees="image" in modalities if modalities else None)
 
 
 def _most_tokens(prompt: str | Sequence[int] | Infill) -> int:

@@ -123,7 +123,7 @@ GENERATE = Dialect(
         *("stream_interval", "spaces_between_special_tokens"),  # Tokens are joined as they are spelt.
     ),
     unsupported={
-        **dict.fromkeys(("image_data", "video_data", "audio_data", "input_embeds", "modalities"), ONLY_TEXT),
+        **dict.fromkeys(("video_data", "audio_data", "input_embeds", "modalities"), ONLY_TEXT),
         **dict.fromkeys(("return_hidden_states", "return_routed_experts", "return_entropy"), _INSIDES),
         **dict.fromkeys(("session_id", "session_params"), _STATE),
         **dict.fromkeys(

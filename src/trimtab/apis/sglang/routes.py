@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from itertools import chain
 from typing import Annotated, Any
 
 from trimtab.apis.body import NOT_EMPTY, Body, GeneratingBody, TokenIds, at_least
+from trimtab.apis.illustrated import illustrated
 from trimtab.apis.openai import routes as openai
 from trimtab.apis.route import Call, Route, ServedModel
 from trimtab.apis.sglang.knobs import COMPLETIONS, GENERATE
@@ -18,6 +20,7 @@ from trimtab.errors import RequestError, bad_field
 class SGLangBody(GeneratingBody, total=False):
     text: str | Annotated[list[str], NOT_EMPTY]
     input_ids: TokenIds | Annotated[list[TokenIds], NOT_EMPTY]
+    image_data: str | list[str]
     logprob_start_len: Annotated[int, at_least(-1)]
     return_text_in_logprobs: bool
 
@@ -32,6 +35,8 @@ def generate(body: Body, served: ServedModel) -> Call:
     prompts = openai.listed_prompts(given, served, name)
     if served.tokenizer and name == "input_ids":
         served.tokenizer.check_ids(chain(*given) if batch else given, name)
+    if images := fields.get("image_data"):
+        prompts = [_with_pictures(given, [images] if isinstance(images, str) else images, served)]
     start = fields.get("logprob_start_len", -1)
     echo = start != -1 and bool(body.fields.get("return_logprob"))
     if isinstance(body.fields.get("sampling_params"), list):
@@ -41,6 +46,14 @@ def generate(body: Body, served: ServedModel) -> Call:
     with_text = fields.get("return_text_in_logprobs", False)
     reply = SGLangReply(batch=batch, scored_from=start if echo else None, with_text=with_text)
     return Call(requests, reply, fields.get("stream", False))
+
+
+def _with_pictures(text: object, images: list[str], served: ServedModel) -> Prompt:
+    """Each takes the place of what the model's chat template writes for one."""
+    if not isinstance(text, str):
+        raise bad_field("image_data", images, "needs one prompt, as text")
+    marker = served.local.picture_marker if served.local else ""
+    return illustrated(text, re.escape(marker or "<image>"), images, "image_data", served)
 
 
 def _each_with_its_knobs(body: Body, prompts: Sequence[Prompt], *, echo: bool) -> list[Request]:

@@ -9,6 +9,7 @@ from typing import Any
 from trimtab.apis.body import Json
 from trimtab.apis.dialect import Dialect
 from trimtab.apis.openai import knobs as openai
+from trimtab.apis.picture_parts import with_image_urls
 from trimtab.apis.reading import ParsedKnobs
 from trimtab.apis.rows import Field, Several, approximate, implied, impossible, only_read, same
 from trimtab.apis.values import (
@@ -75,9 +76,9 @@ def _constraint_rows(schema_row: Field) -> tuple[Field, ...]:
 def _message(message: Message) -> Json:
     """It reads a message's calls only if there is no content, and wants an id on each."""
     if "tool_calls" not in message:
-        return dict(message)
+        return with_image_urls(message)
     calls = [{"id": f"call_{index}", **call} for index, call in enumerate(message["tool_calls"])]
-    return {key: value for key, value in message.items() if value != ""} | {"tool_calls": calls}
+    return {key: value for key, value in with_image_urls(message).items() if value != ""} | {"tool_calls": calls}
 
 
 def _tool(tool: Mapping[str, Any]) -> dict[str, Any]:

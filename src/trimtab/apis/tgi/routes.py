@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import replace
 from functools import partial
 from typing import Annotated, Required
@@ -9,6 +10,7 @@ from typing import Annotated, Required
 from typing_extensions import TypedDict
 
 from trimtab.apis.body import Body, GeneratingBody, Json, at_least
+from trimtab.apis.illustrated import illustrated
 from trimtab.apis.route import Call, Route, ServedModel, with_any_of
 from trimtab.apis.tgi.knobs import GENERATE
 from trimtab.apis.tgi.replies import TgiMessage, TgiReply, error_shape
@@ -16,6 +18,7 @@ from trimtab.core.request import Prompt
 from trimtab.errors import bad_field
 from trimtab.version import VERSION
 
+_PICTURE = re.compile(r"!\[\]\([^()]*\)")  # As in Markdown: ![](data)
 _NO_LIMIT = 2**31 - 1
 is_tgi_body = with_any_of("inputs", "parameters")
 
@@ -47,6 +50,8 @@ def generate(body: Body, served: ServedModel, *, streams: bool | None = None) ->
         raise bad_field("parameters.decoder_input_details", echo, "cannot be streamed")
     details = parameters.get("details", False)
     prompt = _truncated(text, parameters["truncate"], served) if "truncate" in parameters else text
+    if served.local and served.info.sees and (marked := _PICTURE.findall(text)):
+        prompt = illustrated(text, _PICTURE.pattern, [each[4:-1] for each in marked], "inputs", served)
     parsed = GENERATE.read(body)
     # Its tokens always carry a log probability, but no upstream is asked for one that the client did not want.
     if echo or ((details or stream) and served.tokenizer is not None):
@@ -67,7 +72,7 @@ def _info(body: Body, served: ServedModel) -> Json:
     limits = served.host.limits
     return {
         "model_id": served.name,
-        "model_pipeline_tag": "text-generation",
+        "model_pipeline_tag": "image-text-to-text" if served.info.sees else "text-generation",
         # Past it a request is refused. A gateway's queue is the requests in flight.
         "max_concurrent_requests": limits.get("queue", 0) + (served.slots if served.local else 0),
         "max_best_of": 1,

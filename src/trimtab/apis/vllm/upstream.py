@@ -17,11 +17,10 @@ from trimtab.apis.upstream import UpstreamModel, choose_model, with_limit
 from trimtab.apis.vllm import wire
 from trimtab.apis.writing import Translation
 from trimtab.core.embeddings import EmbeddingRequest
-from trimtab.core.request import Chat, Prompt, Request
+from trimtab.core.request import Prompt, Request
 from trimtab.errors import UpstreamError
 from trimtab.knobs import Knobs
 from trimtab.knobs.names import ANSWER, REASONING, parse_key
-from trimtab.text.infill.prompt import Infill
 
 _BUSY = (429, 503)
 
@@ -58,7 +57,7 @@ class SelfHosted(OpenAI):
         return with_limit(request, max(remote.context - count - self.reserved_tokens, 1))
 
     async def _count(self, prompt: Prompt, remote: UpstreamModel) -> int | None:
-        if isinstance(prompt, Chat | Infill):
+        if not isinstance(prompt, Sequence):
             return None
         if not isinstance(prompt, str):
             return len(prompt)

@@ -78,7 +78,7 @@ class Drafter:
         if choice.lookup is None:
             job = choice.job
             if job not in self._corpora:
-                self._corpora[job] = Corpus(job.plan.prompt), Corpus(job.plan.prediction)
+                self._corpora[job] = Corpus(job.plan.prompt_text), Corpus(job.plan.prediction)
             prompt, prediction = self._corpora[job]
             choice.lookup = Lookup(prompt, self._replies_to(job.plan.request.caller), prediction)
         return choice.lookup

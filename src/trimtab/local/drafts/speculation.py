@@ -60,7 +60,7 @@ class Speculation:
             self.draft = self._looked_up[:length]
         elif length:
             plan = sequence.plan
-            text = plan.prompt + sequence.tokens[: sequence.evaluated] + sequence.pending
+            text = plan.prompt_text + sequence.tokens[: sequence.evaluated] + sequence.pending
             self.draft = self._model.draft(self._slot, text, plan.cache_identity, sequence.fork_sampler(), length)
         else:
             self._model_acceptance.record(_MODEL_PRIOR)  # So that it is tried again after a bad spell.

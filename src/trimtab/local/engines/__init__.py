@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from trimtab.errors import MissingEngineError, ModelError, UnsupportedModelError, brief
-from trimtab.local.engines.protocol import Engine, EngineOptions
+from trimtab.local.engines.protocol import NO_PROJECTOR, Engine, EngineOptions
 
 T = TypeVar("T")
 _log = logging.getLogger(__name__)
@@ -23,6 +23,8 @@ def open_engine(model: str, options: EngineOptions, meanwhile: Callable[[], obje
         return open_llamacpp(model, options, meanwhile)
 
     def on_transformers() -> Engine:
+        if options.lora or options.projector not in (None, NO_PROJECTOR):
+            raise ModelError(f"{'an adapter' if options.lora else 'a projector'} needs a model that runs on llama.cpp")
         from trimtab.local.engines.transformers.engine import open_transformers
 
         return open_transformers(model, options)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from numbers import Integral
 
 import numpy as np
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from trimtab.core.models import ModelInfo, Runtime
 from trimtab.errors import GenerationError, brief
 from trimtab.local.engines.protocol import Run
+from trimtab.local.engines.vision import PlacedTile, Vision
 from trimtab.text.tokenizer import Tokenizer
 
 
@@ -20,6 +21,8 @@ class CheckedEngine(ABC):
 
     name: str
     runtime: Runtime
+    vision: Vision | None = None
+    adapters: Mapping[str, str] = {}
 
     def __init__(
         self, tokenizer: Tokenizer, info: ModelInfo, slots: int, context: int, chunk: int, sequences: int = 0
@@ -35,6 +38,10 @@ class CheckedEngine(ABC):
         self._closed = False
 
     def passes(self, runs: Sequence[Run]) -> list[list[Run]]:
+        kinds = dict.fromkeys(run.kind for run in runs)
+        return [each for kind in kinds for each in self._passes_of([run for run in runs if run.kind == kind])]
+
+    def _passes_of(self, runs: Sequence[Run]) -> list[list[Run]]:
         """Lone tokens go together, by slot. Longer runs join them, or each other, where the engine gains by it."""
         groups = [[run] for run in runs if len(run.tokens) != 1]
         if lone := sorted([run for run in runs if len(run.tokens) == 1]):
@@ -121,20 +128,33 @@ class CheckedEngine(ABC):
 
     def _check_runs(self, runs: Sequence[Run]) -> None:
         last = len(self.tokenizer) - 1
-        for slot, start, tokens, outputs in runs:
+        for slot, start, tokens, outputs, tile, adapter in runs:
             self._check_slot(slot)
             if start != len(self._held[slot]):
                 raise GenerationError(f"slot {slot} holds {len(self._held[slot])} tokens, not {brief(start)}")
             if start + len(tokens) > self.context:
                 raise GenerationError(f"slot {slot} is full: its context is {self.context} tokens")
-            _check("the number of tokens", len(tokens), 1, self.chunk)
+            if adapter and adapter.name not in self.adapters:
+                raise GenerationError(f"there is no adapter {brief(adapter.name)}")
+            if tile:
+                self._check_tile(tile, start, len(tokens))
+            else:
+                _check("the number of tokens", len(tokens), 1, self.chunk)
+                for token in tokens:
+                    _check("a token id", token, 0, last)
             _check("the number of outputs", outputs, 1, len(tokens))
-            for token in tokens:
-                _check("a token id", token, 0, last)
         if not runs or len({run.slot for run in runs}) < len(runs):
             raise GenerationError(f"a pass needs one or more different slots, not {[run.slot for run in runs]}")
-        if not self._fits(runs):
+        if len(runs) > 1 and len({run.kind for run in runs}) > 1:
+            raise GenerationError("a pass takes one adapter, and a picture's tile only alone")
+        if len(runs) > 1 and not self._fits(runs):
             raise GenerationError(f"{sum(len(run.tokens) for run in runs)} tokens are too many for one pass")
+
+    def _check_tile(self, placed: PlacedTile, start: int, count: int) -> None:
+        if placed.tile.whole and (start, start + count) != (placed.start, placed.end):
+            raise GenerationError("a tile whose cells attend to each other must come whole")
+        _check("the start", start, placed.start, placed.end - 1)
+        _check("the number of tokens", count, 1, count if placed.tile.whole else min(self.chunk, placed.end - start))
 
 
 def _check(what: str, value: int, least: int, most: int) -> None:

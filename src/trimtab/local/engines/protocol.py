@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from trimtab.core.models import ModelInfo, Runtime
-from trimtab.errors import RequestError
+from trimtab.errors import RequestError, bad_field
 from trimtab.local.engines.cores import usable_cores
 from trimtab.local.engines.memory import bytes_in
 
@@ -16,13 +17,17 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
+    from trimtab.core.adapters import Adapter
+    from trimtab.local.engines.vision import PlacedTile, Vision
     from trimtab.text.tokenizer import Tokenizer
 
 ENGINES = ("auto", "llamacpp", "transformers")
 LOOKUP_DRAFTS = "lookup"
-NO_DRAFTS = "off"
+NO_DRAFTS = NO_PROJECTOR = "off"
 ROW_GROUP = 4  # Kernels multiply so many tokens at once, so a pass is cheapest at a multiple of it.
 DEFAULT_CONTEXT = 8192  # Or the model's own if that is less, on an engine that does not fit it to the memory.
+_RANGES = {"slots": (1, 256), "context": (8, 2**24), "threads": (1, 512), "picture_tokens": (1, 2**24)}
+_ADAPTER_NAME = re.compile(r"\w[\w.:@+/-]*")
 
 
 @dataclass(frozen=True)
@@ -38,9 +43,12 @@ class EngineOptions:
     dtype: str = "auto"  # The weights' type: "auto", "float32", "float16" or "bfloat16".
     trust_remote_code: bool = False
     memory: int | str | None = None  # For all of this process's models. By default, what is free.
+    projector: str | os.PathLike[str] | None = None  # A GGUF file, or "off". By default the model's own.
+    picture_tokens: int | None = None  # A picture is shrunk to take no more, where the model allows.
+    lora: Mapping[str, str | os.PathLike[str]] | None = None  # Adapters, by name.
 
     def __post_init__(self) -> None:
-        for name, least, most in (("slots", 1, 256), ("context", 8, 2**24), ("threads", 1, 512)):
+        for name, (least, most) in _RANGES.items():
             value = getattr(self, name)
             if (value is not None or name == "slots") and (type(value) is not int or not least <= value <= most):
                 raise RequestError(f"{name}={value!r}: must be an integer from {least} to {most}", param=name)
@@ -55,6 +63,10 @@ class EngineOptions:
                 raise RequestError(f"{name}={getattr(self, name)!r}: must be True or False", param=name)
         if self.memory is not None:
             bytes_in(self.memory)
+        if self.projector is not None and not _is_path(self.projector):
+            raise bad_field("projector", self.projector, f'must be a GGUF file, or "{NO_PROJECTOR}"')
+        if self.lora is not None and not (isinstance(self.lora, Mapping) and all(map(_is_adapter, self.lora.items()))):
+            raise bad_field("lora", self.lora, "must map each adapter's name, which has no spaces, to its path")
 
     def context_for(self, trained: int | None) -> int:
         if trained is None:
@@ -67,13 +79,32 @@ class EngineOptions:
         return self.threads or usable_cores()
 
 
+def _is_path(value: object) -> bool:
+    return isinstance(value, str | os.PathLike) and bool(os.fspath(value).strip())
+
+
+def _is_adapter(entry: tuple[object, object]) -> bool:
+    name, source = entry
+    return isinstance(name, str) and bool(_ADAPTER_NAME.fullmatch(name)) and _is_path(source)
+
+
 class Run(NamedTuple):
-    """Tokens to append to a slot that holds `start`. The logits after the last `outputs` of them are wanted."""
+    """Tokens to append to a slot that holds `start`. The logits after the last `outputs` of them are wanted.
+
+    With a `tile`, they are some of its placeholders, and its picture has been encoded.
+    """
 
     slot: int
     start: int
     tokens: Sequence[int]
     outputs: int = 1
+    tile: PlacedTile | None = None
+    adapter: Adapter | None = None
+
+    @property
+    def kind(self) -> object:
+        """Only runs of one kind can share a pass."""
+        return self.slot if self.tile else self.adapter
 
 
 class Engine(Protocol):
@@ -90,11 +121,13 @@ class Engine(Protocol):
     sequences: int
     context: int  # The most tokens in one slot,
     cells: int  # and in all of them. It is no less.
-    chunk: int  # The most tokens in one run.
+    chunk: int  # The most tokens in one run, unless they are a tile that must stay whole.
     runtime: Runtime
+    vision: Vision | None
+    adapters: Mapping[str, str]  # The digest of each, by its name.
 
     def passes(self, runs: Sequence[Run]) -> list[list[Run]]:
-        """Group runs of different slots into calls of `evaluate`. Runs of several tokens come first, in their order."""
+        """Group runs of different slots into calls of `evaluate`. Of each kind, those of several tokens come first."""
 
     def evaluate(self, runs: Sequence[Run]) -> Sequence[NDArray[np.float32]]:
         """Take one run, or any part of one of the `passes`. Returns `outputs` rows of logits for each run."""

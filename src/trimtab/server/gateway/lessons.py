@@ -20,6 +20,10 @@ _WANTS: dict[str, dict[str, Any]] = {
     r"must contain the word 'json'": {"needs_json_named": True},
     r"(?i)(unsupported|unrecognized|unknown|extra).{0,80}max_completion_tokens": {"knows_only_max_tokens": True},
 }
+_TEXT_ONLY = re.compile(
+    r"image input is not supported|not a multimodal model|image_url is only supported|unknown variant `image_url`"
+    r"|not support (image|vision|multimodal)"
+)
 _MOST_OUTPUT = re.compile(
     r"supports at most (\d{1,9}) completion tokens"
     r"|> (\d{1,9}), which is the maximum allowed number of output tokens"
@@ -40,6 +44,8 @@ def after_refusal(remote: UpstreamModel, said: str) -> UpstreamModel:
     for words, want in _WANTS.items():
         if re.search(words, said):
             remote = replace(remote, **want)
+    if _TEXT_ONLY.search(said):
+        remote = replace(remote, info=replace(remote.info, sees=False))
     return remote
 
 

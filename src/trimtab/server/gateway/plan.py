@@ -12,6 +12,7 @@ from trimtab.apis.upstream import Upstream, UpstreamModel
 from trimtab.apis.values import ANY_OBJECT
 from trimtab.apis.writing import Loss, Translation
 from trimtab.core.events import Count
+from trimtab.core.messages import as_text_only
 from trimtab.core.output import needs_acceptor
 from trimtab.core.precedence import check_fit, effective_knobs, refuse_warnings
 from trimtab.core.request import Chat, Request
@@ -162,6 +163,10 @@ class UpstreamPlanner:
 
     def _written(self, plan: UpstreamPlan, request: Request, remote: UpstreamModel) -> Translation:
         prompt = request.prompt
+        if isinstance(prompt, Chat) and prompt.pictures and remote.info.sees is False:
+            noted: list[str] = []
+            prompt = as_text_only(prompt, noted)
+            plan.warnings += [warning for warning in noted if warning not in plan.warnings]
         if isinstance(prompt, Chat):
             prompt = fit_chat(prompt, remote, wants_any_json=request.knobs.json_schema == ANY_OBJECT)
         request = replace(request, prompt=prompt, knobs=remote.within_limit(request.knobs))

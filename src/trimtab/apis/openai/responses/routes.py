@@ -120,10 +120,12 @@ def _asked(body: Body, fields: ResponsesBody, served: ServedModel) -> _Asked:
         raise RequestError("input must hold at least one message", param="input")
     if reader.format:
         body.unread[_FORMAT] = reader.format
-    messages = with_instruction(reader.history.checked(body.warnings), format_description(body.unread.get(_FORMAT)))
+    pictures = served.new_pictures()
+    messages = reader.history.checked(body.warnings, pictures)
+    messages = with_instruction(messages, format_description(body.unread.get(_FORMAT)))
     toolset = tools.toolset(fields.get("tool_choice"), fields.get("parallel_tool_calls"))
     effort = reader.effort or fields.get("reasoning", {}).get("effort")
-    chat = Chat(messages, toolset, {"reasoning_effort": effort} if effort else {})
+    chat = Chat(messages, toolset, {"reasoning_effort": effort} if effort else {}, pictures=pictures or ())
     [request] = _knobs(body, fields.get("include", [])).requests([chat])
     return _Asked(request, [*earlier, *items], tools.origins)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from functools import lru_cache
 from typing import Any
@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from trimtab.core.adapters import Adapter
 from trimtab.errors import GenerationError, ModelError
 from trimtab.local.engines.cache_checkpoints import Checkpoint
 from trimtab.local.engines.cores import FreeCores
@@ -50,7 +51,7 @@ class BaseContext:
         batch = self._batch
         llama.llama_batch_ext_clear(batch)
         position = ctypes.c_int32()
-        for sequence, start, given, outputs in runs:
+        for sequence, start, given, outputs, _, _ in runs:
             first_wanted = len(given) - outputs
             for offset, token in enumerate(given):
                 index = llama.llama_batch_ext_add_token(batch, sequence, token)
@@ -60,18 +61,41 @@ class BaseContext:
                 llama.llama_batch_ext_set_pos(batch, index, position)
                 if offset >= first_wanted:
                     llama.llama_batch_ext_set_output_logits(batch, index, True)
+        self._process()
+
+    def decode_tile(self, run: Run, position: int) -> None:
+        """`position` is that of the tile's first cell."""
+        assert run.tile is not None
+        start, tile, picture = run.tile
+        embeddings = picture.embeddings.result()
+        batch = self._batch
+        llama.llama_batch_ext_clear(batch)
+        for offset, cell in enumerate(range(run.start - start, run.start - start + len(run.tokens))):
+            row = embeddings[tile.rows[cell]]
+            embedding = llama.llama_embd(row.ctypes.data_as(ctypes.POINTER(ctypes.c_float)), 1, len(row))
+            if llama.llama_batch_ext_add_embd(batch, run.slot, embedding) < 0:
+                raise GenerationError(f"llama.cpp's batch has no place for a picture of {len(run.tokens)} tokens")
+            llama.llama_batch_ext_set_pos(batch, offset, (ctypes.c_int32 * 4)(*tile.layout.position(position, cell)))
+            llama.llama_batch_ext_set_output_logits(batch, offset, offset >= len(run.tokens) - run.outputs)
+        llama.llama_set_causal_attn(self.handle, not tile.whole)
+        try:
+            self._process()
+        finally:
+            llama.llama_set_causal_attn(self.handle, True)
+
+    def close(self) -> None:
+        self._free()
+
+    def _process(self) -> None:
         if self._free_cores and (threads := self._free_cores.count()) != self._threads:
             llama.llama_set_n_threads(self.handle, threads, threads)
             self._threads = threads
         forget_errors()
         with self._weights.unchanged():
-            status = llama.llama_process(self.handle, llama.LLAMA_PROCESS_TYPE_DECODE, batch)
+            status = llama.llama_process(self.handle, llama.LLAMA_PROCESS_TYPE_DECODE, self._batch)
         if status:
             cause = "the KV cache is full" if status == _NO_ROOM else last_error()
             raise GenerationError(f"llama.cpp could not evaluate the tokens: {cause}")
-
-    def close(self) -> None:
-        self._free()
 
 
 class Context(BaseContext):
@@ -86,6 +110,7 @@ class Context(BaseContext):
         self._memory = llama.llama_get_memory(self.handle)
         self._vocab_size = weights.vocab_size
         self._window = weights.window
+        self._adapter: Adapter | None = None
         self.sequences = sequences
         self.rewinds = not (
             llama.llama_model_is_recurrent(weights.handle) or llama.llama_model_is_hybrid(weights.handle)
@@ -95,6 +120,18 @@ class Context(BaseContext):
     def evaluate(self, runs: Sequence[Run]) -> Sequence[NDArray[np.float32]]:
         """Returns each run's logits, valid until the next call."""
         self.decode(runs)
+        return self.logits_of(runs)
+
+    def use(self, adapter: Adapter | None, handles: Mapping[str, int]) -> None:
+        """For the passes to come."""
+        if adapter != self._adapter:
+            chosen = (ctypes.c_void_p * 1)(adapter and handles[adapter.name])
+            scales = (ctypes.c_float * 1)(adapter.scale if adapter else 0)
+            llama.llama_set_adapters_lora(self.handle, chosen, bool(adapter), scales)
+            self._adapter = adapter
+
+    def logits_of(self, runs: Sequence[Run]) -> Sequence[NDArray[np.float32]]:
+        """They were the last pass."""
         address = ctypes.addressof(llama.llama_get_logits(self.handle).contents)
         return _matrices(address, tuple([run.outputs for run in runs]), self._vocab_size)
 

@@ -25,6 +25,7 @@ REFUSED = 65  # For good: trying again would take as long, and end alike.
 UNCOMPARED = 69  # The file is written, but transformers cannot run the checkpoint.
 CANNOT_WRITE = 74
 SCRATCH_SUFFIX = ".scratch"  # Of a folder beside the target.
+PROJECTOR = "mmproj-"  # Before a kind, it asks for the vision tower alone.
 _GENERATIVE = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 _log = logging.getLogger(__name__)
 
@@ -45,7 +46,7 @@ def convert(folder: Path, target: Path, kind: str, title: str, *, trusted: bool)
     refusal = target.with_suffix(f".{setup}.refused")
     if refusal.is_file():
         raise unsupported(refusal.read_text("utf-8"))
-    _log.info("Converting %s for llama.cpp, once.", title)
+    _log.info("Converting %s%s for llama.cpp, once.", title, "'s vision tower" if kind.startswith(PROJECTOR) else "")
     job = {"folder": os.fspath(folder), "target": os.fspath(target), "kind": kind, "title": title, "trusted": trusted}
     command = [sys.executable, "-P", "-m", f"{__package__}.converter_process", json.dumps(job)]
     environment = os.environ | {"HF_HUB_OFFLINE": "1", "TRANSFORMERS_VERBOSITY": "error"}

@@ -26,7 +26,7 @@ from transformers import dynamic_module_utils
 from trimtab.local.engines import checkpoint
 from trimtab.local.engines.hub import DISK_FAULTS
 from trimtab.local.engines.llamacpp import logit_check
-from trimtab.local.engines.llamacpp.converter import CANNOT_WRITE, REFUSED, SCRATCH_SUFFIX, UNCOMPARED
+from trimtab.local.engines.llamacpp.converter import CANNOT_WRITE, PROJECTOR, REFUSED, SCRATCH_SUFFIX, UNCOMPARED
 from trimtab.local.engines.llamacpp.file_types import file_type_name
 from trimtab.local.engines.llamacpp.weights import GENERATION_CONFIG_KEY, Weights
 
@@ -34,6 +34,9 @@ from trimtab.local.engines.llamacpp.weights import GENERATION_CONFIG_KEY, Weight
 def convert(folder: Path, target: Path, kind: str, title: str, trusted: bool) -> None:
     _decide_on_own_code(trusted)
     sys.path.insert(0, os.fspath(Path(trimtab_engine.__file__).with_name("converter")))  # It has a gguf of its own.
+    if kind.startswith(PROJECTOR):
+        _converter(folder, target, kind.removeprefix(PROJECTOR), title, projector=True).write()
+        return
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     _new_converter(folder, target, kind, title, tokenizer).write_vocab()  # First, since it takes only seconds.
     _check_tokenizer(target, folder, tokenizer)
@@ -55,13 +58,18 @@ def _decide_on_own_code(trusted: bool) -> None:
             vars(module)["resolve_trust_remote_code"] = by_the_user
 
 
-def _new_converter(folder: Path, target: Path, kind: str, title: str, tokenizer: Any) -> Any:
+def _converter(folder: Path, target: Path, kind: str, title: str, *, projector: bool = False) -> Any:
     conversion = import_module("conversion")
     gguf = import_module("gguf")
     settings = conversion.ModelBase.load_hparams(folder, False, guess=False)
-    family = conversion.get_model_class(conversion.get_model_architecture(settings, conversion.ModelType.TEXT))
+    part = conversion.ModelType.MMPROJ if projector else conversion.ModelType.TEXT
+    family = conversion.get_model_class(conversion.get_model_architecture(settings, part), mmproj=projector)
     file_type = gguf.LlamaFileType[file_type_name(kind)]
-    converter = family(folder, file_type, target, model_name=title)
+    return family(folder, file_type, target, model_name=title)
+
+
+def _new_converter(folder: Path, target: Path, kind: str, title: str, tokenizer: Any) -> Any:
+    converter = _converter(folder, target, kind, title)
     describe = converter.prepare_metadata
 
     def describe_as_the_checkpoint_does(vocab_only: bool) -> None:

@@ -3,25 +3,35 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from trimtab.core.adapters import Adapter
 from trimtab.core.models import Runtime
+from trimtab.errors import ModelError
 from trimtab.local.engines import probes
+from trimtab.local.engines.account import ACCOUNT
 from trimtab.local.engines.cache_checkpoints import Checkpoint, Checkpoints
 from trimtab.local.engines.checked import CheckedEngine
 from trimtab.local.engines.llamacpp import library, sizing
+from trimtab.local.engines.llamacpp.adapters import LoadedAdapters, adapter_source, size_of
 from trimtab.local.engines.llamacpp.context import Context, cache_costs
+from trimtab.local.engines.llamacpp.positions import Positions
+from trimtab.local.engines.llamacpp.projectors import projector_for, warn_of_blindness
 from trimtab.local.engines.llamacpp.sources import gguf_for
 from trimtab.local.engines.llamacpp.weights import Weights
 from trimtab.local.engines.protocol import EngineOptions, Run
 from trimtab.local.engines.shared_cells import SharedCells
+
+if TYPE_CHECKING:
+    from trimtab.local.engines.llamacpp.vision import LlamaCppVision
 
 # ggml's own attention scores each token of a mixed pass against the keys of every slot in it. On a model of 135M
 # parameters, this many scores take as long as one pass over the weights.
@@ -31,13 +41,21 @@ _TILED_SCORE_COST = 12  # where a score against another slot's key costs this ma
 _log = logging.getLogger(__name__)
 
 
+class _Files(NamedTuple):
+    weights: Sequence[Path]
+    projector: Path | None
+    adapters: Mapping[str, Path]
+
+
 def open_llamacpp(model: str, options: EngineOptions, meanwhile: Callable[[], object]) -> LlamaCppEngine:
     """Takes the fastest setting that is repeatable with this library, these weights and this processor.
 
     Probes decide, and never the clock: each setting has its own last bits, and a seed's text must outlive a restart.
     """
     library.wants_gpu(options.device)  # A GPU that is not there is refused before a download.
-    files = gguf_for(model, options.dtype, trusted=options.trust_remote_code)
+    adapters = {name: adapter_source(name, source) for name, source in (options.lora or {}).items()}
+    weights = gguf_for(model, options.dtype, trusted=options.trust_remote_code)
+    files = _Files(weights, projector_for(model, options), adapters)
     engine = LlamaCppEngine(files, options, meanwhile, repack=True)
     if options.repeatable and engine.has_edited_kernels and engine.runtime.repeatability != "batch-invariant":
         # Some processors repack for kernels that the edits do not reach, such as AMX.
@@ -52,14 +70,19 @@ class LlamaCppEngine(CheckedEngine):
 
     name = "llamacpp"
 
-    def __init__(
-        self, files: Sequence[Path], options: EngineOptions, meanwhile: Callable[[], object], *, repack: bool
-    ) -> None:
+    def __init__(self, files: _Files, options: EngineOptions, meanwhile: Callable[[], object], *, repack: bool) -> None:
         with ExitStack() as stack:
-            claim = stack.enter_context(sizing.claim_weights(files, options))
-            weights = stack.enter_context(closing(Weights(files, options.device, repack=repack)))
+            claim = stack.enter_context(sizing.claim_weights(files.weights, options))
+            weights = stack.enter_context(closing(Weights(files.weights, options.device, repack=repack)))
             weights.check_causal()
+            stack.enter_context(ACCOUNT.claim(sum(map(size_of, files.adapters.values())), options.memory))
+            self._adapters = LoadedAdapters(files.adapters, weights)
+            self.adapters = self._adapters.digests
+            self.vision = vision = _open_vision(files.projector, weights, options, stack) if files.projector else None
             size, chunk, batch, cells = sizing.lay_out(weights, options, claim, cache_costs)
+            if vision and vision.least_batch > batch:
+                cells += vision.least_batch - batch  # A window's cache has room for a batch more.
+                batch = vision.least_batch
 
             def open_context() -> Context:
                 return stack.enter_context(closing(Context(weights, size.sequences, cells, batch, options.threads)))
@@ -71,6 +94,7 @@ class LlamaCppEngine(CheckedEngine):
             self._native = opening.result()
             self.cells = size.cells
             self._shared_cells = SharedCells(size.sequences)
+            self._positions = Positions(size.sequences)
             self._checkpoints = Checkpoints(options.slots)
             self.has_edited_kernels = not weights.on_gpu
             device = options.device.replace("auto", "gpu") if weights.on_gpu else "cpu"
@@ -89,7 +113,8 @@ class LlamaCppEngine(CheckedEngine):
     def checkpoint(self, slot: int) -> None:
         self._check_slot(slot)
         length = len(self._held[slot])
-        if self._native.needs_checkpoints and length > self.checkpoint_within(slot, length):
+        can_return = self._positions.outside_tiles(slot, length) == length
+        if self._native.needs_checkpoints and can_return and length > self.checkpoint_within(slot, length):
             self._checkpoints.add(slot, Checkpoint(length, self._native.save(slot)))
 
     def checkpoint_within(self, slot: int, length: int) -> int:
@@ -99,9 +124,13 @@ class LlamaCppEngine(CheckedEngine):
         return super().cells_held(slots) - self._shared_cells.counted_twice(slots)
 
     def _probe(self) -> Runtime:
-        if self.has_edited_kernels and probes.ignores_grouping(self._native, len(self.tokenizer)):
+        if self.has_edited_kernels and all(map(self._ignores_grouping, (*map(Adapter, self.adapters), None))):
             return replace(self.runtime, repeatability="batch-invariant")
         return probes.with_isolation_tried(self, self.chunk, "use one slot")  # A whole chunk reaches the tiled kernels.
+
+    def _ignores_grouping(self, adapter: Adapter | None) -> bool:
+        self._native.use(adapter, self._adapters.handles)
+        return probes.ignores_grouping(self._native, len(self.tokenizer))
 
     def _mixes(self, runs: Sequence[Run]) -> bool:
         if self.has_edited_kernels:  # Their attention skips the other slots' keys.
@@ -116,19 +145,47 @@ class LlamaCppEngine(CheckedEngine):
         return cost <= saved_passes * _SCORES_WORTH_A_PASS
 
     def _evaluate(self, runs: Sequence[Run]) -> Sequence[NDArray[np.float32]]:
+        first = runs[0]
+        self._native.use(first.adapter, self._adapters.handles)
+        if first.tile:
+            self._positions.add(first.slot, first.tile)
+            self._native.decode_tile(first, self._positions.at(first.slot, first.tile.start))
+            return self._native.logits_of(runs)
+        if self.vision:
+            runs = [run._replace(start=self._positions.at(run.slot, run.start)) for run in runs]
         return self._native.evaluate(runs)
 
     def _truncate(self, slot: int, length: int) -> int:
+        length = self._positions.outside_tiles(slot, length)
         self._checkpoints.drop_after(slot, length)
-        kept = self._native.truncate(slot, length, self._checkpoints.latest(slot))
+        saved = self._checkpoints.latest(slot)
+        end = self._positions.at(slot, length)
+        left = self._native.truncate(slot, end, saved and saved._replace(length=self._positions.at(slot, saved.length)))
+        kept = length if left == end else saved.length if left and saved else 0
+        self._positions.truncate(slot, kept)
         self._checkpoints.drop_after(slot, kept)
         self._shared_cells.truncate(slot, kept)
         return kept
 
     def _copy(self, source: int, target: int) -> None:
         self._native.copy(source, target)
+        self._positions.copy(source, target)
         self._checkpoints.copy(source, target)
         self._shared_cells.copy(source, target, len(self._held[source]))
 
     def _free(self) -> None:
         self._resources.close()
+
+
+def _open_vision(path: Path, weights: Weights, options: EngineOptions, stack: ExitStack) -> LlamaCppVision | None:
+    from trimtab.local.engines.llamacpp.vision import WORKING_BYTES, LlamaCppVision  # It loads a library of its own.
+
+    claim = stack.enter_context(ACCOUNT.claim(path.stat().st_size + WORKING_BYTES, options.memory))
+    try:
+        return stack.enter_context(closing(LlamaCppVision(path, weights, options)))
+    except ModelError as error:
+        if options.projector:
+            raise
+        claim.close()
+        warn_of_blindness(error)
+        return None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from trimtab.errors import ModelError, RequestError, TrimtabError
 from trimtab.local.engines import checkpoint, hub
@@ -16,25 +17,39 @@ _PREFERRED = ("Q4_K_M", "Q8_0")  # Where a repository has several and the user n
 _NOT_A_MODEL = re.compile(r"(?i:mmproj)|imatrix|(?<![a-z])(mtp|eagle3|dflash|dspark)-")
 
 
+class Location(NamedTuple):
+    source: str  # A path or a Hub id, without the quantisation.
+    quant: str
+    folder: Path
+    names: Sequence[str]  # Of its files, though they may not be downloaded.
+    parts: Sequence[str]  # Of its GGUF file. A checkpoint has none.
+    is_repository: bool = False
+
+
 def gguf_for(model: str, dtype: str = "auto", *, trusted: bool = False) -> list[Path]:
     """The parts of a GGUF file, in order: found, downloaded, or imported from a checkpoint."""
+    source, quant, folder, _, parts, _ = locate(model, dtype)
+    if parts:
+        return _checked_paths(folder, parts)
+    from trimtab.local.engines.llamacpp.importer import import_checkpoint, kind_named
+
+    return [import_checkpoint(folder, kind_named(quant, dtype), hub.title_of(source), trusted=trusted)]
+
+
+def locate(model: str, dtype: str) -> Location:
+    """It downloads what is not on disk."""
     path = Path(model).expanduser()
     if dtype != "auto" and hub.names_gguf(model):
         raise _dtype_error(dtype, model)
     if path.is_file():
-        return _checked_paths(path.parent, parts_of(path.name))
+        beside = [each.name for each in path.parent.glob("*.gguf")]
+        return Location(model, "", path.parent, beside, parts_of(path.name))
     name, quant = split_tag(model)
     folder = Path(name).expanduser()
-    if folder.is_dir():
-        names = hub.files_in(folder)
-    else:
+    if is_repository := not folder.is_dir():
         folder = _from_hub(name, quant, dtype)
-        names = hub.files_at_commit(folder) or hub.files_in(folder)
-    if chosen := _choose(names, quant, dtype, name):
-        return _checked_paths(folder, chosen)
-    from trimtab.local.engines.llamacpp.importer import import_checkpoint, kind_named
-
-    return [import_checkpoint(folder, kind_named(quant, dtype), hub.title_of(name), trusted=trusted)]
+    names = (is_repository and hub.files_at_commit(folder)) or hub.files_in(folder)
+    return Location(name, quant, folder, names, _choose(names, quant, dtype, name), is_repository)
 
 
 def parts_of(name: str) -> list[str]:

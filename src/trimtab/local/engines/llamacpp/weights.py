@@ -156,7 +156,7 @@ class Weights:
     @cached_property
     def info(self) -> ModelInfo:
         ids = {"bos_token": llama.llama_vocab_bos(self._vocab), "eos_token": llama.llama_vocab_eos(self._vocab)}
-        description = _read_text(lambda *into: llama.llama_model_desc(self.handle, *into)) or ""
+        description = read_text(lambda *into: llama.llama_model_desc(self.handle, *into)) or ""
         return ModelInfo(
             architecture=self.metadata("general.architecture") or "",
             title=self.metadata("general.name") or "",
@@ -175,7 +175,7 @@ class Weights:
         )
 
     def metadata(self, key: str) -> str | None:
-        return _read_text(lambda *into: llama.llama_model_meta_val_str(self.handle, key.encode(), *into))
+        return read_text(lambda *into: llama.llama_model_meta_val_str(self.handle, key.encode(), *into))
 
     def _setting(self, name: str) -> str | None:
         return self.metadata(f"{self.metadata('general.architecture')}.{name}")
@@ -224,7 +224,7 @@ class Weights:
             size = -count
 
 
-def _read_text(read: Callable[[Any, int], int]) -> str | None:
+def read_text(read: Callable[[Any, int], int]) -> str | None:
     """Call a function that works like snprintf."""
     size = read(ctypes.create_string_buffer(1), 1)
     if size < 0:

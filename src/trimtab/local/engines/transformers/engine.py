@@ -88,7 +88,7 @@ class TransformersEngine(CheckedEngine):
         return [self._alone(run) for run in runs]
 
     def _alone(self, run: Run) -> NDArray[np.float32]:
-        slot, start, tokens, outputs = run
+        slot, start, tokens, outputs, _, _ = run
         if self._caches is None or self.abilities.extends or not start:
             return self._forward({slot: start}, [list(tokens)], outputs)
         rows = [self._forward({slot: start + index}, [[token]], 1) for index, token in enumerate(tokens)]
