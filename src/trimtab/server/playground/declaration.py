@@ -43,7 +43,7 @@ def declaration(served: ServedModel) -> Json:
     return {
         "model": served.name,
         "kind": served.kind,
-        "sees": False,
+        "sees": served.info.sees is not False,  # A gateway may not know.
         "traces": local,
         "stages": served.stages,
         "modes": {
