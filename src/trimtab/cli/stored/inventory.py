@@ -39,7 +39,9 @@ class StoredItem:
 
     @property
     def is_stale(self) -> bool:
-        return bool(self.imported and (self.imported.is_stale or not self.imported.path.is_file()))
+        """An import that was cut off counts too."""
+        is_cut_off = self.files and not self.place.is_file()
+        return bool(self.imported and (self.imported.is_stale or is_cut_off))
 
 
 def size_of(files: Iterable[Path]) -> int:
