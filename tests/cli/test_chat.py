@@ -5,6 +5,7 @@ from contextlib import ExitStack
 
 import pytest
 
+from tests.pictures.files import noise
 from tests.scripted import scripted_model
 from trimtab import Knobs, RequestError
 from trimtab.cli.chat.commands import obey
@@ -126,3 +127,14 @@ def test_thinking_is_switched_in_the_template(chat):
     type_in = chat(chat_template=template, reasoning_markers=("<think>", "</think>"))
     type_in("/set nothink", "Hi")
     assert type_in.engine.text_in().startswith("Hi think=False:")
+
+
+def test_a_picture_goes_with_the_next_message_and_outlasts_its_file(chat, tmp_path):
+    type_in = chat(sees=True)
+    noise(30, 20).save(tmp_path / "a cat.png")
+    type_in(f"/image '{tmp_path}/a cat.png'")
+    (tmp_path / "a cat.png").write_text("no picture")
+    with pytest.raises(RequestError, match=r"a cat\.png is not a PNG"):
+        type_in(rf"/image {tmp_path}/a\ cat.png")
+    type_in("One", "/again", "Two")
+    assert [text.count("<picture 30x20>") for _, text in turns(type_in.engine)] == [1, 0, 0]

@@ -3,6 +3,7 @@ import json
 import pytest
 
 from tests.conftest import SMOL
+from tests.pictures.files import noise
 from tests.scripted import scripted_model
 from trimtab import Knobs
 
@@ -54,3 +55,35 @@ def test_a_bad_knob_exits_with_2_before_any_model_is_sought(trimtab_command):
 def test_a_missing_model_exits_with_1_and_no_traceback(trimtab_command, tmp_path):
     status, _, err = trimtab_command("run", tmp_path / "absent.gguf", "Hi")
     assert (status, "absent.gguf" in err, "Traceback" in err) == (1, True, False)
+
+
+def test_a_picture_needs_a_model_that_sees(trimtab_command, engine, tmp_path):
+    noise(30, 20).save(tmp_path / "a.png")
+    status, _, err = trimtab_command("run", "any", "Hi", "--image", tmp_path / "a.png")
+    assert (status, "a model that can see" in err) == (2, True)
+    status, _, err = trimtab_command("run", "any", "Hi", "--image", tmp_path / "absent.png")
+    assert (status, "absent.png" in err) == (2, True)
+
+
+def test_pictures_and_an_adapter_reach_the_model(trimtab_command, monkeypatch, tmp_path):
+    noise(30, 20).save(tmp_path / "a.png")
+    asked = {}
+    with scripted_model(None, sees=True, adapters=["pirate"]) as model:
+        message = [{"role": "user", "content": "Hi", "images": [tmp_path / "a.png"]}]
+        adapted, plain = (model.chat(message, lora=lora, seed=1, max_tokens=20).text for lora in ("pirate", None))
+        monkeypatch.setattr("trimtab.local.loading.load", lambda _, **options: asked.update(options) or model)
+        flags = ["--image", tmp_path / "a.png", "--lora", "./pirate.gguf", "--seed", 1, "--max-tokens", 20]
+        assert trimtab_command("run", "any", "Hi", *flags, "--lora", "b=./b").status == 2
+        assert trimtab_command("run", "any", "Hi", *flags).out == adapted + "\n" != plain + "\n"
+    assert asked["lora"] == {"pirate": "./pirate.gguf"}
+
+
+@pytest.mark.parametrize(
+    "name", ["owner/name@v1.0:Q4_K_M", "https://hf.co/owner/name/resolve/main/m.gguf?download=true"]
+)
+def test_a_lone_name_with_a_revision_or_an_address_is_no_prompt(trimtab_command, monkeypatch, name):
+    sought = []
+    with scripted_model() as model:
+        monkeypatch.setattr("trimtab.local.loading.load", lambda source, **_: sought.append(source) or model)
+        trimtab_command("run", name, stdin=b"Hi")
+    assert sought == [name]

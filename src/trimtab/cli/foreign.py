@@ -26,11 +26,13 @@ _HINTS_WITH_VALUE = {
     "--quantization": "name a quantised model, as in owner/name-GGUF:Q4_K_M",
     "--tool-call-parser": "the form of calls is detected from the chat template, so leave it out",
     "--reasoning-parser": "reasoning is detected from the chat template; --reasoning-markers names other markers",
+    "--lora-modules": "write --lora NAME=PATH for each adapter",
     "--chat-template-file": "write --chat-template FILE",
 }
 _HINTS_ALONE = {
     "--jinja": "the model's Jinja template is always used, so leave it out",
     "--enable-auto-tool-choice": "tool calls are always read, so leave it out",
+    "--enable-lora": "write --lora NAME=PATH for each adapter",
     "--embeddings": "an embedding model is recognised by its files, so leave it out",
 }
 _SHORT_FORMS = {"--hf-repo": ("-hf",), "--tensor-parallel-size": ("-tp",), "--embeddings": ("--embedding",)}

@@ -8,6 +8,7 @@ from typing import Any
 
 from trimtab.cli.flags import flag, flag_group
 from trimtab.cli.foreign import FOREIGN_FLAGS, without_foreign
+from trimtab.core.adapters import adapters_of_arguments
 from trimtab.errors import RequestError
 from trimtab.knobs import Knobs
 from trimtab.local.engines.protocol import ENGINES, EngineOptions
@@ -18,7 +19,7 @@ MODEL_HELP = "A Hub id, repo:quant, a GGUF file or a folder."
 PRESET_HELP = "Default knobs: llamacpp, llamasharp, or a settings file."
 SERVER_HELP = "Send the requests to this server. Its key is TRIMTAB_API_KEY."
 _DEFAULTS = EngineOptions()
-_COMMON = ("engine", "slots", "context", "memory", "threads", "device")
+_COMMON = ("engine", "slots", "context", "memory", "threads", "device", "lora")
 
 
 def _model_flag(name: str, kind: Any, words: str, *spellings: str, **option: Any) -> Any:
@@ -28,7 +29,8 @@ def _model_flag(name: str, kind: Any, words: str, *spellings: str, **option: Any
 
 def _load_options(flags: dict[str, Any]) -> dict[str, Any]:
     path = flags["chat_template"]
-    return without_foreign(flags) | {"chat_template": None if path is None else read_text(path)}
+    template = None if path is None else read_text(path)
+    return without_foreign(flags) | {"chat_template": template, "lora": adapters_of_arguments(flags["lora"])}
 
 
 with_model_flags = flag_group(
@@ -59,6 +61,16 @@ with_model_flags = flag_group(
             "infill_template", str | None, "By default it is detected from the vocabulary.", metavar="NAME|FILE"
         ),
         _model_flag("reasoning_markers", tuple[str, str] | None, "The texts around reasoning.", metavar="OPEN CLOSE"),
+        _model_flag(
+            "projector",
+            str | None,
+            "A GGUF file with which the model sees, or off. By default its own.",
+            "--projector",
+            "--mmproj",
+            metavar="FILE",
+        ),
+        _model_flag("picture_tokens", int | None, "A picture is shrunk to take no more, where the model allows."),
+        _model_flag("lora", list[str] | None, "An adapter: a PEFT folder, Hub id or GGUF file.", metavar="NAME=PATH"),
         *FOREIGN_FLAGS,
     ],
     _load_options,

@@ -61,9 +61,10 @@ def _fetch(model: str, options: EngineOptions) -> None:
     from trimtab.local.engines.embedding.sources import has_recipe
 
     def for_llamacpp() -> object:
+        from trimtab.local.engines.llamacpp.projectors import projector_for
         from trimtab.local.engines.llamacpp.sources import gguf_for
 
-        return gguf_for(model, options.dtype, trusted=options.trust_remote_code)
+        return gguf_for(model, options.dtype, trusted=options.trust_remote_code), projector_for(model, options)
 
     def for_transformers() -> object:
         from trimtab.local.engines.transformers.loading import folder_for

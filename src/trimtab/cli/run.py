@@ -6,6 +6,7 @@ import os
 import re
 import sys
 import warnings
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument
@@ -16,6 +17,8 @@ from trimtab.cli.loading import DEFAULT_MODEL, MODEL_HELP, PRESET_HELP, log_to_s
 from trimtab.errors import RequestError, TrimtabWarning
 from trimtab.knobs import Knobs
 
+_IMAGE_HELP = "A picture that goes with the first message. Repeat the flag for more."
+
 
 @with_knob_flags
 @with_model_flags
@@ -24,6 +27,7 @@ def run(
     prompt: Annotated[str | None, Argument(help="If absent: standard input, or a chat in a terminal.")] = None,
     *,
     system: Annotated[str | None, option(help="The chat's system message.")] = None,
+    image: Annotated[list[Path] | None, option(help=_IMAGE_HELP, metavar="FILE")] = None,
     raw: Annotated[bool, option("--raw", help="Continue the prompt as it is, without the chat template.")] = False,
     suffix: Annotated[str | None, option(help="Fill in between the prompt and this text.")] = None,
     preset: Annotated[str | None, option(help=PRESET_HELP, metavar="NAME|FILE")] = None,
@@ -37,7 +41,7 @@ def run(
 
     The text goes to stdout. Reasoning, warnings and the seed go to stderr. In a chat, /help lists the commands.
     """
-    from trimtab.cli.chat.conversation import Conversation
+    from trimtab.cli.chat.conversation import Conversation, read_picture
     from trimtab.cli.printing import Printer, check_printable
     from trimtab.local.loading import load
 
@@ -45,6 +49,10 @@ def run(
     warnings.simplefilter("ignore", TrimtabWarning)  # The printer shows them.
     knobs = over_preset(knobs, preset, strict=strict)
     check_printable(knobs, as_json=as_json)
+    pictures = [read_picture(path) for path in image or ()]
+    adapter, *others = loading["lora"] or [None]
+    if others:
+        raise RequestError("a reply takes one adapter, so give --lora once")
     if prompt is None and _is_prompt(model):
         prompt = model
         model = DEFAULT_MODEL
@@ -55,7 +63,9 @@ def run(
         chatting = not raw and suffix is None and loaded.planner.chat_template is not None
         if system is not None and not chatting:
             raise RequestError("--system needs a chat: a model with a chat template, and neither --raw nor --suffix")
-        conversation = Conversation(loaded, printer, knobs, chatting, system, suffix)
+        conversation = Conversation(loaded, printer, knobs, chatting, system, suffix, adapter)
+        for picture in pictures:
+            conversation.attach(picture)
         if prompt is None:
             from trimtab.cli.chat.terminal import converse
 

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
 from trimtab.apis.settings.advice import advise
 from trimtab.apis.settings.reading import settings_of
-from trimtab.cli.chat.conversation import Conversation
+from trimtab.cli.chat.conversation import Conversation, read_picture
 from trimtab.cli.flags import REPEATED, knob_value
 from trimtab.cli.tables import columns
 from trimtab.errors import RequestError, bad_field, brief
@@ -114,6 +116,14 @@ def _show_knobs(conversation: Conversation) -> None:
     _tell(f"Steps: {', '.join((*knobs.steps, 'greedy' if knobs.temperature == 0 else 'draw'))}")
 
 
+def _image(conversation: Conversation, words: str) -> None:
+    if not words:
+        raise RequestError("write /image FILE")
+    name = words.strip("'\"").replace("\\ ", " ")  # A terminal quotes or escapes a file that is dropped on it.
+    conversation.attach(read_picture(Path(os.path.expanduser(name))))  # noqa: PTH111 - Path's own can raise.
+    _tell("The picture goes with your next message.")
+
+
 def _again(conversation: Conversation, words: str) -> None:
     if words not in ("", "new"):
         raise RequestError("write /again for the same seed, or /again new")
@@ -164,6 +174,7 @@ COMMANDS = {
         },
         ("new",),
     ),
+    "/image": _SlashCommand(_image, {"/image FILE": "Show a picture with the next message."}),
     "/clear": _SlashCommand(_clear, {"/clear": "Forget the conversation."}),
     "/help": _SlashCommand(_help, {"/help": "Show this."}),
     "/bye": _SlashCommand(_bye, {"/bye": "Leave, as Ctrl-D does."}),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -108,7 +108,7 @@ def _in_revision(repo_id: str, revision: CachedRevisionInfo) -> Iterator[StoredI
         tag = _shortest_tag(first, listed)
         yield item(f"{repo_id}:{tag}", what, snapshot / first, parts, tag, first)
     if rest:
-        yield item(repo_id, "checkpoint" if _is_checkpoint(snapshot) else "other files", snapshot, rest.values())
+        yield item(repo_id, _kind_of(snapshot, rest), snapshot, rest.values())
 
 
 def _shortest_tag(file: str, names: list[str]) -> str:
@@ -119,11 +119,13 @@ def _shortest_tag(file: str, names: list[str]) -> str:
     return file
 
 
-def _is_checkpoint(snapshot: Path) -> bool:
-    try:
-        return checkpoint.is_whole(snapshot)
-    except ModelError:
-        return False
+def _kind_of(snapshot: Path, names: Collection[str]) -> str:
+    with suppress(ModelError):
+        if checkpoint.is_whole(snapshot):
+            return "checkpoint"
+    if "adapter_config.json" in names:
+        return "adapter"
+    return "projector" if all("mmproj" in name.lower() for name in names) else "other files"
 
 
 def _imports(imported: Import, downloads: list[StoredItem]) -> Iterator[StoredItem]:
