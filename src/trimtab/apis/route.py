@@ -93,7 +93,7 @@ class ServedModel:
     def with_adapter(self, adapter: Adapter) -> ServedModel:
         """It has the adapter's name, and a fingerprint of its own."""
         setup = adapted(self.setup, adapter, self.adapters)
-        return replace(self, name=adapter.name, base=self.name, setup=setup, adapters={})
+        return replace(self, name=adapter.name, base=self.name, setup=setup)
 
     def all_models(self) -> Sequence[ServedModel]:
         """Each is followed by its adapters."""

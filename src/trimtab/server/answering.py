@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+from trimtab.apis.adapters import take_adapter
 from trimtab.apis.body import Body, Json
 from trimtab.apis.callers import take_caller
 from trimtab.apis.reply import Reply
@@ -98,10 +99,12 @@ async def _read(
 
 async def _reply(exchange: Exchange, incoming: _Incoming, served: ServedModel, backend: Backend | None) -> None:
     service = exchange.service
-    outcome, notes = await in_background_if(incoming.is_large, partial(_handle, incoming, service.limits, served))
+    outcome, notes, served = await in_background_if(
+        incoming.is_large, partial(_handle, incoming, service.limits, served)
+    )
     if isinstance(outcome, Call | EmbeddingCall):
         assert backend is not None
-        await _run(exchange, backend, incoming.route, incoming.parsed.fields, outcome, notes)
+        await _run(exchange, backend, served, incoming, outcome, notes)
         return
     large = incoming.is_large or isinstance(outcome, Work)
     if isinstance(outcome, Work):
@@ -112,42 +115,61 @@ async def _reply(exchange: Exchange, incoming: _Incoming, served: ServedModel, b
     await send_json(exchange, lambda: outcome | notes if notes else outcome, large=large)
 
 
-def _handle(incoming: _Incoming, limits: Limits, served: ServedModel) -> tuple[Outcome, Json]:
-    """What the route makes of the body, and the fields to add to its reply."""
+def _handle(incoming: _Incoming, limits: Limits, served: ServedModel) -> tuple[Outcome, Json, ServedModel]:
+    """What the route makes of the body, the fields to add to its reply, and the model with the body's adapter."""
     route, parsed, host, _, _ = incoming
     body = Body(parsed.fields, served.stages)
     named = route.model_in(parsed.fields)
-    if named and route.needs_model and not served.answers_to(named):
+    adapter = None
+    if route.needs_model and served.adapters:
+        fields, adapter = take_adapter(parsed.fields, named, served)
+        body = Body(fields, served.stages)
+        served = served.with_adapter(adapter) if adapter else served
+    elif named and route.needs_model and not served.answers_to(named):
         body.warnings.append(f"the model {brief(named)} is not served; {served.name} answered")
     outcome = route.handle(body, replace(served, host=host))
     parsed.check_finite()
     if isinstance(outcome, Call | Work):
         limits.check(outcome.requests)
+    if isinstance(outcome, Call) and not served.local:  # A gateway would convert them on the event loop.
+        for picture in (picture for request in outcome.requests for picture in request.pictures):
+            _ = picture.portable
     if isinstance(outcome, Call):  # Its requests carry its warnings, to which the backend may add.
-        return replace(outcome, requests=[replace(request, caller=host.caller) for request in outcome.requests]), {}
+        requests = [replace(request, caller=host.caller, adapter=adapter) for request in outcome.requests]
+        return replace(outcome, requests=requests), {}, served
     warnings = body.all_warnings()
     if served.strict:
         refuse_warnings(warnings)
-    return outcome, {"warnings": warnings} if warnings else {}
+    return outcome, {"warnings": warnings} if warnings else {}, served
 
 
 async def _run(
-    exchange: Exchange, backend: Backend, route: Route, fields: Json, call: Call | EmbeddingCall, notes: Json
+    exchange: Exchange,
+    backend: Backend,
+    served: ServedModel,
+    incoming: _Incoming,
+    call: Call | EmbeddingCall,
+    notes: Json,
 ) -> None:
     """A replay is recorded like any other request, and is answered with its transcript."""
+    route = incoming.route
+    fields = incoming.parsed.fields
     recorder = exchange.service.recorder
     is_replay = REPLAY_HEADER in exchange.headers
     transcript = None
     if recorder or is_replay:
-        transcript = RecordedRequest.of(exchange.log_entry.id, route.path, fields, call, backend.served)
+        transcript = RecordedRequest.of(exchange.log_entry.id, route.path, fields, call, served)
         transcript.is_private = isinstance(call, Call) and exchange.service.keeps_apart(call.requests[0].caller)
         if is_replay:
-            call = as_replay(call, exchange.headers, transcript, backend.served)
+            call = as_replay(call, exchange.headers, transcript, served)
     observers: list[Observer] = [exchange.log_entry, transcript] if transcript else [exchange.log_entry]
     try:
         with exchange.while_client_waits():
             if isinstance(call, Call):
-                await generate(exchange, backend, call, observers, reports_knobs=fields.get("return_knobs") is True)
+                reports = fields.get("return_knobs") is True
+                await generate(
+                    exchange, backend, call, observers, fingerprint=served.fingerprint, reports_knobs=reports
+                )
             else:
                 await embed(exchange, backend, call, observers, notes)
     except TrimtabError as error:
@@ -156,4 +178,4 @@ async def _run(
         raise
     finally:
         if recorder and transcript:
-            recorder.add(transcript, route, backend.served, exchange.service.metrics.unrecorded.inc)
+            recorder.add(transcript, route, served, exchange.service.metrics.unrecorded.inc)

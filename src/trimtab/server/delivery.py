@@ -40,12 +40,18 @@ async def embed(
 
 
 async def generate(
-    exchange: Exchange, backend: Backend, call: Call, observers: list[Observer], *, reports_knobs: bool
+    exchange: Exchange,
+    backend: Backend,
+    call: Call,
+    observers: list[Observer],
+    *,
+    fingerprint: str,
+    reports_knobs: bool,
 ) -> None:
     def observed(batch: Batch) -> Batch:
         for place, (index, event) in enumerate(batch):
             if not isinstance(event, Delta):
-                batch[place] = index, stamped(event, backend.served.fingerprint, reports_knobs=reports_knobs)
+                batch[place] = index, stamped(event, fingerprint, reports_knobs=reports_knobs)
             for observer in observers:
                 observer.see(index, event)
         return batch

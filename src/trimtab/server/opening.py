@@ -22,7 +22,7 @@ from trimtab.local.engines.turns import EngineThread
 from trimtab.server.backend import Backend
 from trimtab.server.limits import Limits
 from trimtab.server.pool import Loadable, ModelPool, Prepared
-from trimtab.server.specs import ModelSpec
+from trimtab.server.specs import ModelSpec, check_adapters_names
 
 _KEEP_ALIVE = 300  # Seconds, as in Ollama.
 T = TypeVar("T")
@@ -33,6 +33,7 @@ def local_models(
     specs: Sequence[ModelSpec], most_loaded: int, keep_alive: float | None, limits: Limits
 ) -> AbstractContextManager[Backend | ModelPool]:
     """A server's only model is loaded on entering, and stays, unless it is told how long to."""
+    check_adapters_names(specs)
     if len(specs) == 1 and keep_alive is None and specs[0].keep_alive is None:
         return local_backend(specs[0], None, limits=limits)
     for spec in specs:
@@ -109,7 +110,14 @@ def pool_of(
     with EngineThread() as engine_thread, ACCOUNT.shared_among(min(len(specs), most_loaded)):
         models = [
             Loadable(
-                ServedModel(spec.name, kind=spec.kind, loaded=False, created=int(time.time()), strict=spec.strict),
+                ServedModel(
+                    spec.name,
+                    kind=spec.kind,
+                    loaded=False,
+                    created=int(time.time()),
+                    strict=spec.strict,
+                    adapters=dict.fromkeys(spec.adapters, ""),
+                ),
                 partial(prepare, spec),
                 keep_alive if spec.keep_alive is None else spec.keep_alive,
                 at_start,

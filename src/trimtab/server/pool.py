@@ -142,9 +142,11 @@ class ModelPool:
         exact = [model for model in models if model.name == name]
         tagged = [model for model in models if f"{model.name}:latest" == name]
         matches = exact or tagged or [model for model in models if model.answers_to(name)]
+        matches = matches or [model for model in models if model.adapter_named(name)]
         if len(matches) == 1:  # Two names may differ only in case.
             return matches[0]
-        message = f"the model {brief(name)} was not found; this server has {', '.join(self._models)}"
+        names = [each for model in models for each in (model.name, *model.adapters)]
+        message = f"the model {brief(name)} was not found; this server has {', '.join(names)}"
         raise RequestError(message, param="model", code="model_not_found", status=404)
 
     def is_ready(self, name: str) -> bool:

@@ -13,13 +13,13 @@ from typing import Any
 from trimtab.core.models import ModelKind
 from trimtab.errors import RequestError, bad_field, brief
 from trimtab.knobs import Knobs
-from trimtab.local.engines.protocol import LOOKUP_DRAFTS, NO_DRAFTS, EngineOptions
+from trimtab.local.engines.protocol import LOOKUP_DRAFTS, NO_DRAFTS, NO_PROJECTOR, EngineOptions
 from trimtab.local.loading import load, name_of, read_text_options
 
 NAME = re.compile(r"\w[\w.:@+/-]*")
 _ENGINE_KEYS = tuple(option.name for option in fields(EngineOptions))
 _TEXT_KEYS = tuple(inspect.signature(read_text_options).parameters)
-PATH_OPTIONS = {"infill_template", "chat_format", "draft"}
+PATH_OPTIONS = {"infill_template", "chat_format", "draft", "projector"}
 OPTIONS = tuple(key for key in inspect.signature(load).parameters if key not in ("model", "preset", "strict"))
 
 
@@ -41,6 +41,9 @@ class ModelSpec:
         self, options: Mapping[str, Any], knobs: Knobs, *, strict: bool, several: bool, truncate: bool = False
     ) -> ModelSpec:
         """With the command's flags filling in what it leaves unset."""
+        for key in ("lora", "projector") if several else ():
+            if options.get(key) not in (None, NO_PROJECTOR):
+                raise RequestError(f"--{key} fits only one of the models, so put it under that one in a models file")
         return replace(
             self,
             options={**options, **self.options},
@@ -58,11 +61,17 @@ class ModelSpec:
         self.engine_options()
         self.text_options()
 
+    @property
+    def adapters(self) -> list[str]:
+        return list(self.engine_options().lora or ())
+
     def engine_options(self) -> EngineOptions:
         return EngineOptions(**{key: self.options[key] for key in _ENGINE_KEYS if key in self.options})
 
     def encoder_options(self) -> EngineOptions:
         """A context that is for several models was meant for the language models among them."""
+        if self.adapters:
+            raise bad_field("lora", self.options["lora"], f"is for a language model, and {self.name} is none")
         return replace(self.engine_options(), context=None) if self.shares_context else self.engine_options()
 
     def text_options(self) -> dict[str, Any]:
@@ -75,6 +84,14 @@ class ModelSpec:
             options["shares_context"] = True
         options = with_paths_from(Path.cwd(), options)
         return {"model": counted_from(Path.cwd(), self.source), "knobs": self.knobs.to_dict(), **options}
+
+
+def check_adapters_names(specs: Sequence[ModelSpec]) -> None:
+    """A request chooses one as it does a model."""
+    names = [name for spec in specs for name in (spec.name, *spec.adapters)]
+    for name in names:
+        if names.count(name) > 1:
+            raise RequestError(f"an adapter and another adapter or model are both named {brief(name)}")
 
 
 def spec_of_data(name: str, data: Mapping[str, Any]) -> ModelSpec:
@@ -105,6 +122,10 @@ def with_paths_from(folder: Path, options: Mapping[str, Any]) -> dict[str, Any]:
     paths = {key: counted_from(folder, options[key]) for key in options.keys() & PATH_OPTIONS}
     if options.get("draft") in (LOOKUP_DRAFTS, NO_DRAFTS):
         del paths["draft"]
+    if options.get("projector") == NO_PROJECTOR:
+        del paths["projector"]
+    if adapters := EngineOptions(lora=options.get("lora")).lora:
+        return {**options, **paths, "lora": {name: counted_from(folder, str(path)) for name, path in adapters.items()}}
     return {**options, **paths}
 
 

@@ -71,8 +71,8 @@ class RecordedRequest:
     @classmethod
     def of(cls, request_id: str, path: str, body: Json, call: Call | EmbeddingCall, served: ServedModel) -> Self:
         now = datetime.now(UTC).isoformat(timespec="milliseconds")
-        if isinstance(call, Call):
-            return cls(request_id, now, path, body | call.recalled, served.name, call.reply.id)
+        if isinstance(call, Call):  # An adapter's request is its model's, and has a fingerprint of its own.
+            return cls(request_id, now, path, body | call.recalled, served.base or served.name, call.reply.id)
         return cls(request_id, now, path, body, served.name)
 
     def see(self, index: int, event: Event) -> None:

@@ -15,7 +15,7 @@ _TITLES = {
     "processor": "the kind of processor",
     "upstream_model": "the upstream's model",
 }
-_HASHED = ("weights", "recipe", "chat_template", "chat_format", "infill_template", "upstream_model")
+_HASHED = ("weights", "projector", "recipe", "chat_template", "chat_format", "infill_template", "upstream_model")
 
 
 def causes(old: RecordedModel, new: RecordedModel, prompts: tuple[RecordedPrompt, RecordedPrompt] | None) -> list[str]:

@@ -32,6 +32,7 @@ def language_need(model: str, options: EngineOptions, share: float = SHARE_ALONE
 
     def on_llamacpp() -> Need:
         from trimtab.local.engines.llamacpp import library, sizing
+        from trimtab.local.engines.llamacpp.additions import Additions
         from trimtab.local.engines.llamacpp.context import cache_costs
         from trimtab.local.engines.llamacpp.sources import gguf_for
         from trimtab.local.engines.llamacpp.weights import Weights
@@ -40,7 +41,8 @@ def language_need(model: str, options: EngineOptions, share: float = SHARE_ALONE
         files = gguf_for(model, options.dtype, trusted=options.trust_remote_code)
         with closing(Weights(files, described_only=True)) as weights:
             weights.check_causal()
-            return sizing.least_need(weights, options, share, cache_costs)
+            need = sizing.least_need(weights, options, share, cache_costs)
+        return need._replace(size=need.size + Additions.of(model, options).size)
 
     def on_transformers() -> Need:
         from trimtab.local.engines.transformers import loading, sizing

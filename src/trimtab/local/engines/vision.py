@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from trimtab.core.fingerprint import Setup
     from trimtab.core.pictures import Picture
 
+KEPT_BYTES = 128 * 2**20  # Of pictures that have been encoded.
 PLACEHOLDER = -1  # The same for every picture. A prompt's `CacheIdentity` tells them apart.
 
 

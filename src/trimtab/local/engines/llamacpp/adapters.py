@@ -16,14 +16,14 @@ from trimtab.local.engines.llamacpp.peft import BASE_KEY, PEFT_FILES, import_ada
 from trimtab.local.engines.llamacpp.weights import Weights, read_text
 
 _SIZE = re.compile(r"(?<![a-z0-9.])e?[0-9.x]+[mb](?![a-z0-9])")  # Such as 135m or 1.5b.
-_PACKAGING = re.compile(r"(?<![a-z0-9])(unsloth|bnb|[48]bit|hf|gguf|awq|gptq|int[48]|b?fp?(8|16|32))(?![a-z0-9])")
+_PACKAGING = re.compile(r"(?<![a-z0-9])(unsloth|bnb|[48]bit|hf|gguf|awq|gptq|qat|int[48]|b?fp?(8|16|32))(?![a-z0-9])")
 
 
 class LoadedAdapters:
     """The weights free them. `sources` are by name, as are the `handles` and `digests`."""
 
     def __init__(self, sources: Mapping[str, Path], weights: Weights) -> None:
-        self.handles: dict[str, int] = {}
+        self.handles: dict[str, object] = {}
         self.digests: dict[str, str] = {}
         for name, source in sources.items():
             try:
@@ -62,9 +62,9 @@ def is_other_model(base: str, title: str) -> bool:
     return not longer.endswith(shorter)  # One may have its maker's name in front.
 
 
-def _load(path: Path, weights: Weights) -> int:
+def _load(path: Path, weights: Weights) -> object:
     forget_errors()
-    handle: int = llama.llama_adapter_lora_init(weights.handle, os.fsencode(path))
+    handle = llama.llama_adapter_lora_init(weights.handle, os.fsencode(path))
     if not handle:
         raise ModelError(f"it is damaged, or for another base model than {weights.info.title}: {last_error()}")
     base = read_text(lambda *into: llama.llama_adapter_meta_val_str(handle, BASE_KEY.encode(), *into)) or ""

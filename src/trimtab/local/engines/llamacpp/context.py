@@ -122,10 +122,10 @@ class Context(BaseContext):
         self.decode(runs)
         return self.logits_of(runs)
 
-    def use(self, adapter: Adapter | None, handles: Mapping[str, int]) -> None:
+    def use(self, adapter: Adapter | None, handles: Mapping[str, object]) -> None:
         """For the passes to come."""
         if adapter != self._adapter:
-            chosen = (ctypes.c_void_p * 1)(adapter and handles[adapter.name])
+            chosen = (llama.llama_adapter_lora_p_ctypes * 1)(adapter and handles[adapter.name])
             scales = (ctypes.c_float * 1)(adapter.scale if adapter else 0)
             llama.llama_set_adapters_lora(self.handle, chosen, bool(adapter), scales)
             self._adapter = adapter

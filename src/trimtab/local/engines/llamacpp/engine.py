@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,10 +21,11 @@ from trimtab.local.engines.account import ACCOUNT
 from trimtab.local.engines.cache_checkpoints import Checkpoint, Checkpoints
 from trimtab.local.engines.checked import CheckedEngine
 from trimtab.local.engines.llamacpp import library, sizing
-from trimtab.local.engines.llamacpp.adapters import LoadedAdapters, adapter_source, size_of
+from trimtab.local.engines.llamacpp.adapters import LoadedAdapters
+from trimtab.local.engines.llamacpp.additions import Additions
 from trimtab.local.engines.llamacpp.context import Context, cache_costs
 from trimtab.local.engines.llamacpp.positions import Positions
-from trimtab.local.engines.llamacpp.projectors import projector_for, warn_of_blindness
+from trimtab.local.engines.llamacpp.projectors import warn_of_blindness
 from trimtab.local.engines.llamacpp.sources import gguf_for
 from trimtab.local.engines.llamacpp.weights import Weights
 from trimtab.local.engines.protocol import EngineOptions, Run
@@ -41,27 +42,20 @@ _TILED_SCORE_COST = 12  # where a score against another slot's key costs this ma
 _log = logging.getLogger(__name__)
 
 
-class _Files(NamedTuple):
-    weights: Sequence[Path]
-    projector: Path | None
-    adapters: Mapping[str, Path]
-
-
 def open_llamacpp(model: str, options: EngineOptions, meanwhile: Callable[[], object]) -> LlamaCppEngine:
     """Takes the fastest setting that is repeatable with this library, these weights and this processor.
 
     Probes decide, and never the clock: each setting has its own last bits, and a seed's text must outlive a restart.
     """
     library.wants_gpu(options.device)  # A GPU that is not there is refused before a download.
-    adapters = {name: adapter_source(name, source) for name, source in (options.lora or {}).items()}
-    weights = gguf_for(model, options.dtype, trusted=options.trust_remote_code)
-    files = _Files(weights, projector_for(model, options), adapters)
-    engine = LlamaCppEngine(files, options, meanwhile, repack=True)
+    files = gguf_for(model, options.dtype, trusted=options.trust_remote_code)
+    additions = Additions.of(model, options)
+    engine = LlamaCppEngine(files, additions, options, meanwhile, repack=True)
     if options.repeatable and engine.has_edited_kernels and engine.runtime.repeatability != "batch-invariant":
         # Some processors repack for kernels that the edits do not reach, such as AMX.
         engine.close()
         _log.info("This model is not batch-invariant on this processor with repacked weights; loading it again.")
-        return LlamaCppEngine(files, options, meanwhile, repack=False)
+        return LlamaCppEngine(files, additions, options, meanwhile, repack=False)
     return engine
 
 
@@ -70,15 +64,23 @@ class LlamaCppEngine(CheckedEngine):
 
     name = "llamacpp"
 
-    def __init__(self, files: _Files, options: EngineOptions, meanwhile: Callable[[], object], *, repack: bool) -> None:
+    def __init__(
+        self,
+        files: Sequence[Path],
+        additions: Additions,
+        options: EngineOptions,
+        meanwhile: Callable[[], object],
+        *,
+        repack: bool,
+    ) -> None:
         with ExitStack() as stack:
-            claim = stack.enter_context(sizing.claim_weights(files.weights, options))
-            weights = stack.enter_context(closing(Weights(files.weights, options.device, repack=repack)))
+            claim = stack.enter_context(sizing.claim_weights(files, options))
+            weights = stack.enter_context(closing(Weights(files, options.device, repack=repack)))
             weights.check_causal()
-            stack.enter_context(ACCOUNT.claim(sum(map(size_of, files.adapters.values())), options.memory))
-            self._adapters = LoadedAdapters(files.adapters, weights)
+            stack.enter_context(ACCOUNT.claim(additions.size, options.memory))
+            self._adapters = LoadedAdapters(additions.adapters, weights)
             self.adapters = self._adapters.digests
-            self.vision = vision = _open_vision(files.projector, weights, options, stack) if files.projector else None
+            self.vision = vision = _open_vision(additions.projector, weights, options, stack)
             size, chunk, batch, cells = sizing.lay_out(weights, options, claim, cache_costs)
             if vision and vision.least_batch > batch:
                 cells += vision.least_batch - batch  # A window's cache has room for a batch more.
@@ -177,15 +179,17 @@ class LlamaCppEngine(CheckedEngine):
         self._resources.close()
 
 
-def _open_vision(path: Path, weights: Weights, options: EngineOptions, stack: ExitStack) -> LlamaCppVision | None:
-    from trimtab.local.engines.llamacpp.vision import WORKING_BYTES, LlamaCppVision  # It loads a library of its own.
+def _open_vision(
+    path: Path | None, weights: Weights, options: EngineOptions, stack: ExitStack
+) -> LlamaCppVision | None:
+    if path is None:
+        return None
+    from trimtab.local.engines.llamacpp.vision import LlamaCppVision  # It loads a library of its own.
 
-    claim = stack.enter_context(ACCOUNT.claim(path.stat().st_size + WORKING_BYTES, options.memory))
     try:
         return stack.enter_context(closing(LlamaCppVision(path, weights, options)))
     except ModelError as error:
         if options.projector:
             raise
-        claim.close()
         warn_of_blindness(error)
         return None

@@ -23,10 +23,8 @@ from trimtab.local.engines.llamacpp.mtmd import Chunk, Projector
 from trimtab.local.engines.llamacpp.weights import Weights
 from trimtab.local.engines.protocol import EngineOptions
 from trimtab.local.engines.slices import SlicedWork
-from trimtab.local.engines.vision import PLACEHOLDER, PreparedPicture, Tile
+from trimtab.local.engines.vision import KEPT_BYTES, PLACEHOLDER, PreparedPicture, Tile
 
-_KEPT_BYTES = 128 * 2**20
-WORKING_BYTES = 3 * _KEPT_BYTES  # With a picture's pixels and the encoder's buffers.
 _LOW_DETAIL_SIDE = 512  # Pixels, as in OpenAI's API.
 _LARGE = (4096, 4096)  # No picture takes many more cells than one of this size.
 _MOST_ASPECT = 50  # A thinner picture is widened, or some models would shrink it to no pixels.
@@ -53,7 +51,7 @@ class LlamaCppVision:
             self._most_cells = self.least_batch = self._cells(self._shrunk(_LARGE))
         # A caller's pictures are its own, since a quick answer would tell that another had sent the same.
         self._in_use = WeakValueDictionary[tuple[str, str, str], PreparedPicture]()
-        self._kept = LRUCache[PreparedPicture, int](_KEPT_BYTES, getsizeof=lambda size: size)  # These stay in use.
+        self._kept = LRUCache[PreparedPicture, int](KEPT_BYTES, getsizeof=lambda size: size)  # These stay in use.
         self._encoding: PreparedPicture | None = None
         self._work: SlicedWork | None = None
 

@@ -1,0 +1,1 @@
+from tests.pictures.conftest import import_cache  # noqa: F401 - a fixture.
