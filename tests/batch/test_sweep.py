@@ -1,14 +1,17 @@
 import re
+from functools import partial
 from pathlib import Path
 from statistics import mean, stdev
 
 import pytest
 
+from tests.batch.browser import look_at
 from tests.batch.conftest import entries
-from tests.batch.stand_in import error
+from tests.batch.stand_in import error, reply
 from tests.playground.conftest import tab  # noqa: F401 - a fixture.
-from trimtab.cli.batch.measures import DIVERSITY, REPETITION, Sample, Summary
+from tests.scripted import scripted_model
 
+ZERO, ALL = "0.000 ± 0.000", "1.000 ± 0.000"
 HOSTILE = '</div><script>document.title="x"</script><img src=x onerror=alert(1)>{{ 7*7 }}'
 
 
@@ -63,7 +66,7 @@ def test_the_figures_hold_with_errors_several_choices_and_missing_counts(batch, 
     page = Path("out.html").read_text(encoding="utf-8")
     for remark in ("1 of 4 replies reached their length limit", "Only 2 of 4 replies have a figure for length"):
         assert (remark in err, remark in page) == (True, True)
-    assert "seed" not in page  # No reply has reported one.
+    assert ", seed" not in page  # No reply has reported one.
 
 
 def test_only_the_models_own_logprobs_of_a_reply_are_measured(batch):
@@ -82,11 +85,79 @@ def test_a_report_that_cannot_be_written_or_would_replace_a_file_fails_first(bat
     assert ({path: path.read_bytes() for path in Path().iterdir()}, scripted["engines"]) == (before, [])
 
 
-def test_repetition_and_diversity_are_as_defined():
-    summary = Summary({}, exact=False)
-    first = summary._measure(Sample("a b c a b c", []), ())
-    second = summary._measure(Sample("A b x y z", []), ())
-    assert (first, second) == ({REPETITION: 0.25}, {REPETITION: 0, DIVERSITY: 0.75})
+def columns(out):
+    titles, _, *rows = (re.split(r"\s{2,}", line.strip()) for line in out.splitlines())
+    return dict(zip(titles, zip(*rows, strict=True), strict=True))
+
+
+def saying(*texts):
+    return 200, {"choices": [{"text": text} for text in texts]}
+
+
+def test_diversity_is_among_the_replies_to_one_prompt(batch, server):
+    replies = {"two": saying("a b c a b c", "A b x y z"), "other": saying("p q r")}
+    server.answer = lambda path, body: replies[body["prompt"]]
+    flags = "--sweep", "top_k=1", "--server", server.url
+    found = columns(batch([{"prompt": "other"}, {"prompt": "two"}], *flags).out)
+    assert (found["diversity"], found["repetition"]) == (("0.750",), ("0.062 ± 0.062",))
+    assert columns(batch([{"prompt": "other"}] * 2, *flags, output="same.jsonl").out)["diversity"] == ("0.000",)
+    _, out, err = batch([{"prompt": "other"}], *flags, output="one.jsonl")
+    assert ("diversity" in out, "-n 4" in err) == (False, True)
+
+
+def test_valid_is_the_share_that_fit_their_schema_or_tools(batch, server):
+    schema = {"type": "object", "required": ["city"]}
+    tools = [{"type": "function", "function": {"name": "go", "parameters": schema}}]
+
+    def call(name, arguments):
+        return {"tool_calls": [{"function": {"name": name, "arguments": arguments}}]}
+
+    cases = [
+        ({"json_schema": schema}, {"content": '{"city": 1}'}),
+        ({"tools": tools}, call("go", '{"city": 1}')),
+        ({"response_format": {"type": "json_object"}}, {"content": "Oslo"}),
+        ({"tools": tools}, call("go", "{}")),
+        ({"tools": tools}, call("stay", '{"city": 1}')),
+        ({"tools": tools, "tool_choice": "required"}, {"content": "No"}),
+        ({}, {"content": "It has no say"}),
+    ]
+    server.answer = lambda path, body: (200, {"choices": [{"message": cases[int(body["messages"][0]["content"])][1]}]})
+    lines = [{"messages": [{"role": "user", "content": str(index)}], **case[0]} for index, case in enumerate(cases)]
+    assert columns(batch(lines, "--sweep", "top_k=1", "--server", server.url).out)["valid"] == ("0.333 ± 0.211",)
+    assert "[call] stay(" in Path("out.html").read_text(encoding="utf-8")
+
+
+def test_a_plain_batch_prints_its_accuracy_on_any_route(batch, scripted):
+    scripted["options"] = {"reply": "It is 4."}
+    lines = [{"prompt": "a", "expected": 4}, {"input": "a", "expected": 4}, {"prompt": "a", "expected": 5}, "a"]
+    assert batch(lines).out == "accuracy 0.667 ± 0.333, over the 3 answered lines that expect an answer\n"
+    assert batch(lines, "--exact").out.startswith("accuracy 0.000")
+    assert batch(["a"], output="none.jsonl").out == ""
+
+
+def test_a_sweep_loads_one_model_at_a_time_and_goes_on_where_it_stopped(batch, monkeypatch):
+    loaded = []
+
+    def open_model(source, *arguments, **settings):
+        assert all(model.engine.closed for model in loaded)
+        loaded.append(scripted_model(f"From {source}", name=source))
+        return loaded[-1]
+
+    monkeypatch.setattr("trimtab.local.loading.open_model", open_model)
+    run = partial(batch, [{"prompt": "a"}, {"prompt": "b"}], "--sweep", "top_k=1,2", "--sweep", "model=one,b=two")
+    found = columns(run().out)
+    assert (found["model"], found["changed"]) == (("one", "one", "b", "b"), ("–", ZERO, ALL, ALL))
+    assert texts() == ["From one"] * 4 + ["From two"] * 4
+    Path("out.jsonl").write_bytes(b"".join(Path("out.jsonl").read_bytes().splitlines(keepends=True)[:5]))
+    assert (run().status, texts()[4:]) == (0, ["From two"] * 4)
+    assert [model.name for model in loaded] == ["one", "two", "two"]
+
+
+def test_a_server_that_answers_two_names_with_one_model_is_named(batch, server):
+    server.answer = lambda path, body: reply(path, body, model="only")
+    err = batch([{"prompt": "a", "model": "c"}], "--sweep", "model=a,b", "--server", server.url).err
+    assert [body["model"] for body in server.bodies] == ["a", "b"]
+    assert "only answered for both a and b" in err
 
 
 @pytest.mark.parametrize(
@@ -96,6 +167,7 @@ def test_repetition_and_diversity_are_as_defined():
         (["temprature=1"], "did you mean"),
         (["top_p=0.5,2"], "top_p=2"),
         (["top_k=1,1"], "twice"),
+        (["model=a,./missing.gguf"], "no such file"),
         (["max_tokens=1", "max_output_tokens=2"], "second time"),
     ],
 )
@@ -115,15 +187,52 @@ def report(batch, scripted):
 def test_the_report_has_no_markup_but_its_own(report):
     page = report.read_text(encoding="utf-8")
     assert re.findall(r"<(?:script|img|link|i>)|https?:", page) == []
-    assert page.count("{{ 7*7 }}") >= 7
+    assert page.count("{{ 7*7 }}") >= 5
 
 
 @pytest.mark.peers
 def test_a_browser_shows_the_texts_as_text(report, request):
     tab = request.getfixturevalue("tab")  # noqa: F811 - after the report, since it holds the event loop.
-    requested = []
-    tab.on("request", lambda request: requested.append(request.url))
-    tab.goto(report.as_uri())
-    assert tab.locator("#texts tbody tr").first.locator("td .text").all_inner_texts() == [HOSTILE] * 4
-    assert (tab.title(), requested) == ("Sweep of stop, top_k", [report.as_uri()])
-    assert tab.locator("figure").first.locator("circle").count() == 4
+    look_at(tab, report)
+    assert tab.locator("section").first.locator(".reply .text").all_inner_texts() == [HOSTILE]
+    assert (tab.title(), tab.locator("figure").first.locator(".rect").count()) == ("Sweep of stop, top_k", 4)
+
+
+@pytest.mark.peers
+def test_a_person_can_read_a_large_sweep(batch, server, request):
+    def answer(path, body):
+        is_other = body["temperature"] == 2 and body["messages"][-1]["content"] == "Parts"
+        choice = {"message": {"content": "Rain " + ("pours" if is_other else "falls")}}
+        choice["finish_reason"] = "length" if is_other else "stop"
+        usage = {"completion_tokens": body["temperature"] * body["top_k"]}
+        return 200, {"choices": [choice], "usage": usage, "model": f"m{body['top_k'] % 2}"}
+
+    server.answer = answer
+    parts = [{"type": "text", "text": "What is this?"}, {"type": "image_url", "image_url": {"url": "data:,AAAA"}}]
+    lines = ["Parts", {"custom_id": "x" * 200, "messages": [{"role": "user", "content": parts}], "expected": "rain"}]
+    heats = [2, 0.5, 1.25, *(step / 1000 for step in range(1, 10))]
+    sweeps = "--sweep", f"temperature={','.join(map(str, heats))}", "--sweep", "top_k=1,2,3,4,5,6,7,8,9,10"
+    flags = "--system", "Be kind", "--temperature", 3, "--set", "answer_top_k=7", "--server", server.url
+    assert batch(lines, *sweeps, *flags).status == 0
+
+    tab = request.getfixturevalue("tab")  # noqa: F811
+    look_at(tab, Path("out.html").resolve())
+    facts = ["m0, m1", "2 in in.jsonl", "Be kind", "max_output_tokens=12, unless a line has its own"]
+    assert tab.locator("#facts dd").all_inner_texts() == facts
+    assert tab.locator("#figures th", has_text="accuracy").inner_text() == "accuracy\nhigher is better"
+    assert len(set(tab.locator(".legend b").evaluate_all("all => all.map(each => getComputedStyle(each).color)"))) == 10
+    length = tab.locator("figure").first
+    heights = length.locator(".serie-0 circle").evaluate_all("all => all.map(each => each.cy.baseVal.value)")
+    assert (len(heights), heights) == (12, sorted(heights, reverse=True))
+
+    differing, alike = tab.locator("section").all()
+    assert differing.locator("mark").all_inner_texts() == ["falls"]
+    assert differing.locator(".reply").first.inner_text().endswith("Rain pours\ncut off at the limit")
+    assert alike.locator(".prompt, h3, .good").all_inner_texts() == [
+        "What is this?\n[image_url]",
+        "identical",
+        "all",
+        "✓ right",
+    ]
+    tab.get_by_label("Only lines whose replies differ").check()
+    assert (differing.is_visible(), alike.is_visible()) == (True, False)

@@ -15,7 +15,20 @@ from trimtab.errors import KnobError, RequestError, TrimtabError
 from trimtab.version import VERSION
 
 # Each is a function in the module of its name, with underscores for the dashes.
-_COMMANDS = ("serve", "run", "list", "pull", "rm", "batch", "replay", "probe", "explain", "translate", "build-engine")
+_COMMANDS = (
+    "serve",
+    "run",
+    "list",
+    "pull",
+    "rm",
+    "batch",
+    "replay",
+    "audit",
+    "probe",
+    "explain",
+    "translate",
+    "build-engine",
+)
 # To Click, \b keeps a paragraph's lines as they are.
 _EXAMPLES = """\b
 To start, chat with a small model, or serve it with a playground:

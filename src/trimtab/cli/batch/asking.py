@@ -17,7 +17,7 @@ from trimtab.errors import TrimtabError
 _DATE = "template_date"
 _LOSSES = {
     "seed": "the server takes no seed on %s, so its replies do not repeat",
-    "logprobs": "the server gives no logprobs on %s, so the sweep lacks their mean",
+    "logprobs": "the server gives no logprobs on %s, so only its texts are measured",
     _DATE: "the server takes no template_date on %s, so its template writes the day's date",
 }
 _log = logging.getLogger(__name__)
@@ -25,7 +25,7 @@ _log = logging.getLogger(__name__)
 
 def _target(task: BatchTask) -> tuple[str, str]:
     """One server's routes and models may each take other fields."""
-    return task.line.path, task.batch.model or str(task.line.body.get("model"))
+    return task.line.path, task.model or str(task.line.body.get("model"))
 
 
 class PinnedDate:
@@ -63,7 +63,7 @@ class Asker:
                 response = await self._fitted(task)
         except NoReplyError as error:
             return entries.of_silence(task, str(error))
-        if response.status == 404 and task.batch.model and "model" in response.error_message.lower():
+        if response.status == 404 and task.model and "model" in response.error_message.lower():
             raise TrimtabError(response.error_message)  # No line is at fault, and each would fail alike.
         return entries.of_response(task, response)
 

@@ -28,15 +28,19 @@ from trimtab.knobs import Knobs
 
 if TYPE_CHECKING:
     from trimtab.cli.batch.output import Output
-    from trimtab.cli.batch.run import BatchRun
+    from trimtab.cli.batch.run import BatchRun, Opener
     from trimtab.cli.batch.tasks import Batch
     from trimtab.cli.endpoints import Endpoint
+    from trimtab.cli.reports.page import ReportFile
 
 _UNFINISHED = 1  # Exit statuses.
 _SOME_FAILED = 3
 _MOST_SETTINGS = 256
 _INPUT_HELP = "One request to a line: OpenAI's batch format, a bare body, or a prompt."
-_SWEEP_HELP = "Run every line with each of a knob's values. Repeat the flag for a grid."
+_SWEEP_HELP = "Run every line with each of a knob's values, or on each of model=A,B. Repeat the flag for a grid."
+SYSTEM_HELP = "The system message before each plain prompt."
+RAW_HELP = "Continue each plain prompt, without the chat template."
+EXACT_HELP = "A right reply is the expected answer, and no more."
 _CONCURRENCY_HELP = "Requests in flight. By default twice the slots, and at least 16 for a server."
 _TIMEOUT_HELP = "How long a server may take over a reply. By default 1800, or 60 if it answers nothing at all."
 
@@ -55,12 +59,12 @@ def batch(
     server: Annotated[str | None, option(help=SERVER_HELP, metavar="URL")] = None,
     concurrency: Annotated[int | None, option(help=_CONCURRENCY_HELP, min=1, max=1024)] = None,
     timeout: Annotated[float | None, option(help=_TIMEOUT_HELP, min=0.001, metavar="SECONDS")] = None,
-    system: Annotated[str | None, option(help="The system message before each plain prompt.")] = None,
-    raw: Annotated[bool, option("--raw", help="Continue each plain prompt, without the chat template.")] = False,
+    system: Annotated[str | None, option(help=SYSTEM_HELP)] = None,
+    raw: Annotated[bool, option("--raw", help=RAW_HELP)] = False,
     preset: Annotated[str | None, option(help=PRESET_HELP, metavar="NAME|FILE")] = None,
     sweep: Annotated[list[str] | None, _sweep_option(_SWEEP_HELP, metavar="KNOB=A,B")] = None,
     report: Annotated[Path | None, _sweep_option("By default the output's name, with .html.", metavar="FILE")] = None,
-    exact: Annotated[bool, _sweep_option("A right reply is the expected answer, and no more.", "--exact")] = False,
+    exact: Annotated[bool, option("--exact", help=EXACT_HELP)] = False,
     alias: Annotated[str | None, NO_ALIAS] = None,
     loading: dict[str, Any],
     knobs: Knobs,
@@ -71,19 +75,17 @@ def batch(
     """
     from trimtab.cli.batch.lines import InputFile
     from trimtab.cli.batch.output import open_output, version_of
-    from trimtab.cli.batch.report import check_report_path
+    from trimtab.cli.batch.report import report_file
     from trimtab.cli.batch.run import BatchRun
     from trimtab.cli.batch.survey import survey
-    from trimtab.cli.batch.tasks import Batch
+    from trimtab.cli.batch.tasks import MODEL, Batch
     from trimtab.cli.endpoints import in_process, remote, server_root
     from trimtab.local.loading import name_of
-    from trimtab.server.specs import ModelSpec
+    from trimtab.server.specs import ModelSpec, specs_of_arguments
 
     log_to_stderr("%(message)s")
-    if raw and system is not None:
-        raise RequestError("--system needs a chat, and --raw makes none")
-    if not sweep and (report or exact):
-        raise RequestError("--report and --exact are for a --sweep")
+    if not sweep and report:
+        raise RequestError("--report is for a --sweep")
     if server is not None:
         server_root(server)
         refuse_model_flags(loading, "--server has its own")
@@ -91,37 +93,50 @@ def batch(
         raise RequestError("--timeout is for a --server")
     knobs = over_preset(knobs, preset, strict=False)
     name = model if model is None or server else name_of(model)
-    job = Batch(InputFile(source, raw, system), knobs, _grid(sweep or ()), name, version_of(output))
-    found = survey(job.lines, None if model or server else DEFAULT_MODEL)
+    grid = _grid(sweep or ())
+    sources = {name: model}  # Of each model that the command names.
+    if MODEL in grid:
+        if model:
+            raise RequestError("--model names one model, and the sweep names others; give them all in the sweep")
+        if server is None:
+            specs = specs_of_arguments(grid[MODEL])
+            for spec in specs:
+                spec.check()
+            sources = {spec.name: spec.source for spec in specs}
+        grid = {MODEL: grid[MODEL] if server else list(sources)} | {key: grid[key] for key in grid if key != MODEL}
+    job = Batch(InputFile(source, raw, system), knobs, grid, name, version_of(output))
+    names_model = any(job.models)
+    found = survey(job.lines, None if names_model or server else DEFAULT_MODEL)
     total = found.line_count * len(job.settings)
     if found.ambiguity and job.version > 1:  # An output of version 1 was begun with such lines, and goes on.
         raise RequestError(f"{source}: {found.ambiguity}")
     if found.other_model and model:
         print(f"warning: --model answers every line, though {found.other_model}", file=sys.stderr)
-    elif found.other_model and not server:
+    elif found.other_model and not (server or names_model):
         advice = "give --model for all lines, or --server with a `trimtab serve` that has both"
         raise RequestError(f"{source}: {found.other_model}. A local batch loads one model: {advice}")
     if output.exists() and output.samefile(source):
         raise RequestError(f"the output would replace the input, {source}; name another file with --output")
-    report = report or output.parent / f"{output.stem}.html"
-    if sweep:
-        check_report_path(report, job, output)
+    page = report_file(report or output.parent / f"{output.stem}.html", job, output) if sweep else None
+
+    def opener(named: str | None) -> AbstractAsyncContextManager[Endpoint]:
+        chosen = sources.get(named, named) or found.first_model
+        if server is not None:
+            return remote(server, chosen, timeout)
+        chosen = chosen or DEFAULT_MODEL
+        return in_process(ModelSpec(named or chosen, chosen, loading))
 
     with open_output(output) as written:
         run = BatchRun(job, written, total)
         if run.tally.finished:
             print(f"{output} already holds {run.tally.finished} of {total} replies.", file=sys.stderr)
         if run.tally.finished < total:
-            chosen = model or found.first_model
-            if server is None:
-                chosen = chosen or DEFAULT_MODEL
-                endpoint = in_process(ModelSpec(name or chosen, chosen, loading))
-            else:
-                endpoint = remote(server, chosen, timeout)
-            _finish(run, endpoint, concurrency, total)
+            _finish(run, opener, concurrency, total)
         tally = run.tally
-        if sweep:
-            _summarize(job, written, report, exact=exact)
+        if page:
+            _summarize(job, written, page, exact=exact)
+        elif found.expects_answers:
+            _print_accuracy(job, written, exact=exact)
     print(f"{tally.written - tally.errors} of {total} requests were answered, in {output}", file=sys.stderr)
     for remark in tally.remarks():
         print(remark, file=sys.stderr)
@@ -136,7 +151,8 @@ def _grid(sweeps: Sequence[str]) -> dict[str, list[Any]]:
     for sweep in sweeps:
         key, _, listed = sweep.partition("=")
         key = key.strip().replace("-", "_")
-        checked = [Knobs(**{key: value}).to_dict() for value in _values(key, listed)]
+        values = _values(key, listed)
+        checked = [{key: str(value)} if key == "model" else Knobs(**{key: value}).to_dict() for value in values]
         if not checked or not all(checked):
             raise bad_field("--sweep", sweep, "must be KNOB=VALUE,VALUE, as in temperature=0.6,0.9")
         [name] = checked[0]
@@ -161,26 +177,35 @@ def _values(key: str, listed: str) -> list[Any]:
     return [knob_value(key, text.strip()) for text in listed.split(",") if text.strip()]
 
 
-def _finish(run: BatchRun, opening: AbstractAsyncContextManager[Endpoint], concurrency: int | None, total: int) -> None:
-    import asyncio
-
+def _finish(run: BatchRun, opener: Opener, concurrency: int | None, total: int) -> None:
     try:
-        asyncio.run(run.finish(opening, concurrency))
+        run.finish(opener, concurrency)
     except BaseException:
         if run.finished:
             print(f"Stopped after {run.finished} of {total}. Run it again for the rest.", file=sys.stderr)
         raise
 
 
-def _summarize(job: Batch, output: Output, report: Path, *, exact: bool) -> None:
+def _summarize(job: Batch, output: Output, page: ReportFile, *, exact: bool) -> None:
     from rich.console import Console
 
-    from trimtab.cli.batch.measures import remarks, summarize
-    from trimtab.cli.batch.report import table, write_report
+    from trimtab.cli.batch.measures import summarize
+    from trimtab.cli.batch.report import sweep_remarks, table, write_report
 
-    summaries = summarize(job.settings, output.held(job.tasks()), exact=exact)
+    summaries = summarize(job.settings, output.by_line(job), exact=exact)
     Console(width=1000).print(table(summaries))  # A narrow terminal wraps the lines, where Rich would cut the figures.
-    for remark in remarks(summaries):
+    for remark in sweep_remarks(summaries):
         print(remark, file=sys.stderr)
-    write_report(report, job, output, summaries)
-    print(f"The report is {report}", file=sys.stderr)
+    write_report(page, job, output, summaries)
+    print(f"The report is {page.path}", file=sys.stderr)
+
+
+def _print_accuracy(job: Batch, output: Output, *, exact: bool) -> None:
+    from trimtab.cli.batch.measures import ACCURACY, remarks, summarize
+
+    lines = ([held] for held in output.held(job.tasks()) if held[0].line.expected)
+    [summary] = summarize(job.settings, lines, exact=exact)
+    if mean := summary.means.get(ACCURACY):
+        print(f"accuracy {ACCURACY.shown(mean.figure)}, over the {mean.count} answered lines that expect an answer")
+        for remark in remarks([summary], ()):
+            print(remark, file=sys.stderr)

@@ -11,7 +11,7 @@ from typing import Any
 
 from trimtab.apis.settings.syntax import JSON, parse
 from trimtab.cli.batch.texts import Text, texts_in
-from trimtab.errors import bad_field, brief
+from trimtab.errors import RequestError, bad_field, brief
 
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
@@ -36,6 +36,15 @@ class Line:
     fault: str | None = None
     written: dict[str, Any] = field(default_factory=dict)  # All its fields, just as they stand in the file.
 
+    @property
+    def prompt(self) -> Any:
+        return next(filter(None, map(self.body.get, _PATH_BY_FIELD)), None)
+
+    @property
+    def has_several_prompts(self) -> bool:
+        prompts = self.body.get("prompt")
+        return isinstance(prompts, list) and len(prompts) > 1 and not isinstance(prompts[0], int)
+
 
 @dataclass(frozen=True)
 class InputFile:
@@ -44,6 +53,10 @@ class InputFile:
     path: Path
     raw: bool = False
     system: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.raw and self.system is not None:
+            raise RequestError("--system needs a chat, and --raw makes none")
 
     def __iter__(self) -> Iterator[Line]:
         for index, text in enumerate(texts_in(self.path)):

@@ -12,16 +12,18 @@ import re
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import groupby
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from trimtab.cli.batch.entries import Entry
-from trimtab.cli.batch.tasks import ID_PREFIX, VERSION, BatchTask
+from trimtab.cli.batch.tasks import ID_PREFIX, VERSION, Batch, BatchTask
 from trimtab.cli.writing import hidden_beside, replacing, writing
 from trimtab.core.files import append_whole
 from trimtab.errors import RequestError
 
+Held = tuple[BatchTask, Entry]
 _OPENING = f'{{"id":"{ID_PREFIX}'.encode()
 _VERSIONED = re.compile(re.escape(_OPENING) + rb"(\d{1,4})_")
 
@@ -32,7 +34,7 @@ class Output:
         self._file = path.resolve()  # A link stays a link.
         self._journal = hidden_beside(path, "journal")
 
-    def held(self, tasks: Iterator[BatchTask]) -> Iterator[tuple[BatchTask, Entry]]:
+    def held(self, tasks: Iterator[BatchTask]) -> Iterator[Held]:
         """Advances `tasks` past those that the file holds. Raises if the file is not theirs.
 
         An error may be that of a line which has been mended since, and it holds nothing that could be lost.
@@ -46,6 +48,16 @@ class Output:
                 if task is None or not (task.id == entry["id"] or entry["error"]):
                     raise self._refusal(place, "was made from another input, model or knobs")
                 yield task, entry
+
+    def by_line(self, batch: Batch) -> Iterator[list[Held]]:
+        """Each line's entries, one for each setting. The models' parts of the file are read side by side."""
+
+        def part(model: str | None) -> Iterator[list[Held]]:
+            own = (held for held in self.held(batch.tasks()) if held[0].model == model)
+            return (list(entries) for _, entries in groupby(own, lambda held: held[0].line.index))
+
+        for parts in zip(*map(part, batch.models), strict=True):
+            yield [held for entries in parts for held in entries]
 
     def append(self, entry: Entry) -> None:
         with writing(self.path):

@@ -1,4 +1,4 @@
-"""A sweep's table for the terminal, and its report: one HTML file with no script, which loads nothing else."""
+"""A sweep's table for the terminal, and its report."""
 
 from __future__ import annotations
 
@@ -6,41 +6,51 @@ import hashlib
 import html
 import json
 import os
-from collections.abc import Iterator, Sequence
-from importlib.resources import files
-from itertools import groupby, islice
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import jinja2
 from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from trimtab.cli.batch import plots
-from trimtab.cli.batch.entries import Entry
-from trimtab.cli.batch.lines import Line
-from trimtab.cli.batch.measures import Sample, Summary, measures_in, remarks, samples_in
-from trimtab.cli.batch.output import Output
-from trimtab.cli.batch.tasks import Batch, BatchTask
-from trimtab.cli.writing import hidden_beside, replacing
-from trimtab.errors import RequestError
+from trimtab.cli.batch.measures import DIVERSITY, Summary, measures_in, remarks
+from trimtab.cli.batch.output import Held, Output
+from trimtab.cli.batch.side_by_side import side_by_side
+from trimtab.cli.batch.tasks import MODEL, Batch, Setting, knobs_in
+from trimtab.cli.reports.page import ReportFile
+from trimtab.cli.reports.plots import plot
 
-_SHOWN_LINES = 500  # A browser is slow with more, and the output file has them all.
-_HEAD_BYTES = 2**13
+_SHOWN_LINES = 500  # A browser is slow with more.
 
 
-class _Cell(NamedTuple):
-    texts: list[tuple[Sample, bool | None]]  # Each choice, and whether it is right, if an answer is expected.
-    seed: int | None  # As the reply reports it: one that was sent may not have been used.
-    error: str | None
+@dataclass(frozen=True)
+class _FirstReportFile(ReportFile):
+    """Beside an output of version 1, a report may have only its heading to be known by."""
+
+    marks: tuple[str, ...] = ()
+
+    def is_own(self, head: str) -> bool:
+        if 'name="sweep"' in head:
+            return super().is_own(head)
+        return all(mark in html.unescape(head) for mark in self.marks)
 
 
-class _Row(NamedTuple):
-    line: Line
-    prompt: str
-    seed: object
-    cells: list[_Cell]
+def report_file(path: Path, batch: Batch, output: Path) -> ReportFile:
+    """Its identity outlasts added or mended lines, and a move of the whole folder. Raises if it cannot be written."""
+    named = os.path.relpath(output.resolve(), path.resolve().parent)
+    parts = [named, batch.lines.path.name, batch.sweep, batch.model, sorted(batch.knobs.to_dict().items())]
+    identity = hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:24]
+    marks = (f"<h1>Sweep of {', '.join(batch.sweep)}</h1>", f" lines of {batch.lines.path.name}")
+    file = (
+        _FirstReportFile(path, "sweep", identity, marks) if batch.version == 1 else ReportFile(path, "sweep", identity)
+    )
+    if path.resolve() == output.resolve():
+        raise file.refusal()
+    file.check()
+    return file
 
 
 def table(summaries: Sequence[Summary]) -> Table:
@@ -50,86 +60,74 @@ def table(summaries: Sequence[Summary]) -> Table:
     for title in (*summaries[0].setting, *counts, *(measure.title for measure in measures)):
         shown.add_column(title, justify="right", no_wrap=True)
     for summary in summaries:
-        cells = (*summary.setting.values(), *(getattr(summary, name) for name in counts), *map(summary.cell, measures))
+        figures = (measure.shown(summary.figures.get(measure)) for measure in measures)
+        cells = (*summary.setting.values(), *(getattr(summary, name) for name in counts), *figures)
         shown.add_row(*(Text(str(cell)) for cell in cells))
     return shown
 
 
-def check_report_path(path: Path, batch: Batch, output: Path) -> None:
-    """Raises unless the report can be written, and would replace nothing but this same sweep's report."""
-    try:
-        is_free = not path.exists() or (path.is_file() and _is_replaceable(path, batch, output))
-        if not is_free or path.resolve() == output.resolve():
-            raise RequestError(f"the report would replace {path}; delete that, or name another file with --report")
-        trial = hidden_beside(path, "new")
-        trial.touch()
-        trial.unlink()
-    except OSError as error:
-        raise RequestError(f"cannot write {path}: {error.strerror}") from None
-
-
-def _is_replaceable(path: Path, batch: Batch, output: Path) -> bool:
-    with path.open("rb") as file:
-        head = file.read(_HEAD_BYTES).decode(errors="replace")
-    if batch.version == 1 and 'name="sweep"' not in head:  # Its reports have only their heading to be known by.
-        marks = (f"<h1>Sweep of {', '.join(batch.sweep)}</h1>", f" lines of {batch.lines.path.name}")
-        return not head or all(mark in html.unescape(head) for mark in marks)
-    return not head or f'<meta name="sweep" content="{_identity(path, batch, output)}">' in head
-
-
-def _identity(path: Path, batch: Batch, output: Path) -> str:
-    """It outlasts added or mended lines, and a move of the whole folder."""
-    named = os.path.relpath(output.resolve(), path.resolve().parent)
-    parts = [named, batch.lines.path.name, batch.sweep, batch.model, sorted(batch.knobs.to_dict().items())]
-    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:24]
-
-
-def write_report(path: Path, batch: Batch, output: Output, summaries: Sequence[Summary]) -> None:
-    check_report_path(path, batch, output.path)  # A run may take days.
-    environment = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
-    )
-    template = environment.from_string((files(__package__) / "report.html").read_text(encoding="utf-8"))
+def sweep_remarks(summaries: Sequence[Summary]) -> Iterator[str]:
+    asked_for: dict[str, str] = {}
+    pairs = ((summary.setting.get(MODEL), model) for summary in summaries for model in sorted(summary.models))
+    for asked, answered in dict.fromkeys(pairs):
+        if asked and (other := asked_for.setdefault(answered, asked)) != asked:
+            yield f"Warning: {answered} answered for both {other} and {asked}, so their rows compare no models."
     measures = measures_in(summaries)
-    page = template.generate(
-        identity=_identity(path, batch, output.path),
-        batch=batch,
+    yield from remarks(summaries, measures)
+    if DIVERSITY not in measures:
+        yield "Diversity needs several replies to one prompt, as -n 4 gives."
+
+
+def write_report(file: ReportFile, batch: Batch, output: Output, summaries: Sequence[Summary]) -> None:
+    knob = next((name for name in batch.sweep if name != MODEL), MODEL)
+    series: dict[str, list[Summary]] = {}  # Each setting of the other knobs.
+    for summary in summaries:
+        series.setdefault(_label({name: value for name, value in summary.setting.items() if name != knob}), []).append(
+            summary
+        )
+    plots = {}
+    for measure in measures_in(summaries):
+        figures = {name: [summary.figures.get(measure) for summary in each] for name, each in series.items()}
+        plots[measure] = plot(measure, knob, batch.sweep[knob], figures)
+    labels = [_label(summary.setting) for summary in summaries]
+    file.write(
+        "batch/report.html",
+        swept=batch.sweep,
+        knobs=_knobs_in_force(batch),
         models=sorted({model for summary in summaries for model in summary.models}),
-        output=output.path.name,
-        line_count=summaries[0].replies + summaries[0].failed,
-        shown_lines=_SHOWN_LINES,
-        summaries=summaries,
-        measures=measures,
-        remarks=remarks(summaries),
-        plots=[plots.plot(measure, summaries) for measure in measures],
-        legend=plots.series_labels(summaries),
-        area=plots,
-        rows=islice(_rows(batch, output, exact=summaries[0].exact), _SHOWN_LINES),
+        figures=[summary.figures for summary in summaries],
+        measures=plots,
+        remarks=sweep_remarks(summaries),
+        plots=plots,
+        legend=list(series),
+        **replies_part(batch, labels, summaries, output.by_line(batch)),
     )
-    with replacing(path) as file:
-        file.writelines(piece.encode(errors="replace") for piece in page)
 
 
-def _rows(batch: Batch, output: Output, *, exact: bool) -> Iterator[_Row]:
-    for line, group in groupby(output.held(batch.tasks()), lambda held: held[0].line):
-        held = list(group)
-        cells = [_cell(task, entry, exact=exact) for task, entry in held]
-        seeds = {cell.seed for cell in cells if cell.texts}
-        yield _Row(line, _prompt_text(line.body), seeds.pop() if len(seeds) == 1 else None, cells)
+def replies_part(
+    batch: Batch, labels: Sequence[str], summaries: Sequence[Summary], lines: Iterable[Sequence[Held]]
+) -> dict[str, Any]:
+    """What the template needs to show the prompts and their replies."""
+    exact = summaries[0].exact
+    return {
+        "lines": batch.lines,
+        "line_count": summaries[0].replies + summaries[0].failed,
+        "labels": labels,
+        "summaries": summaries,
+        "comparisons": [side_by_side(labels, entries, exact=exact) for entries in islice(lines, _SHOWN_LINES)],
+    }
 
 
-def _cell(task: BatchTask, entry: Entry, *, exact: bool) -> _Cell:
-    expected = task.line.expected
-    texts = [
-        (sample, sample.is_right(expected, exact=exact) if expected else None) for sample in samples_in(task, entry)
-    ]
-    seed = entry["response"]["body"].get("seed") if texts else None
-    return _Cell(texts, seed, entry["error"] and entry["error"]["message"])
+def _knobs_in_force(batch: Batch) -> Mapping[str, Any]:
+    """Those of the command that some setting leaves as they are."""
+    merged = [knobs_in(setting).over(batch.knobs).to_dict() for setting in batch.settings]
+    given = batch.knobs.to_dict().items()
+    return {
+        knob: value
+        for knob, value in given
+        if knob not in batch.sweep and any(each.get(knob) == value for each in merged)
+    }
 
 
-def _prompt_text(body: dict[str, Any]) -> str:
-    """A completion's prompt, or a chat's last message."""
-    prompt = body.get("messages") or body.get("prompt") or ""
-    if isinstance(prompt, list) and isinstance(prompt[-1], dict):
-        prompt = prompt[-1].get("content")
-    return prompt if isinstance(prompt, str) else json.dumps(prompt, ensure_ascii=False)
+def _label(setting: Setting) -> str:
+    return " ".join(f"{knob}={value}" for knob, value in setting.items())

@@ -6,21 +6,23 @@ In that order, lines that always fail cannot keep the others from their turn.
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from itertools import islice
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from trimtab.cli.batch.asking import Asker, PinnedDate
 from trimtab.cli.batch.entries import Entry, is_finished
-from trimtab.cli.batch.output import Output
+from trimtab.cli.batch.output import Held, Output
 from trimtab.cli.batch.tally import Tally
 from trimtab.cli.batch.tasks import Batch, BatchTask
 from trimtab.cli.endpoints import Endpoint
-from trimtab.cli.sending import run_in_order
+from trimtab.cli.sending import run_blocking, run_in_order
 from trimtab.errors import TrimtabError
 
+Opener = Callable[[str | None], AbstractAsyncContextManager[Endpoint]]  # Given the name of a model.
 _MOST_UNFINISHED_IN_A_ROW = 1000  # Past this, it is not the lines that make the server fail.
 _BAR_SECONDS = 0.5
 _LOG_SECONDS = 15
@@ -43,14 +45,28 @@ class BatchRun:
     def finished(self) -> int:
         return self.tally.finished + self._redone.finished
 
-    async def finish(self, opening: AbstractAsyncContextManager[Endpoint], concurrency: int | None) -> None:
+    def finish(self, opener: Opener, concurrency: int | None = None) -> None:
+        """One model at a time, and none that has nothing left to do."""
+        share = self._total // len(self._batch.models)
+        for number, model in enumerate(self._batch.models, 1):
+            unsent = max(number * share - self.tally.written, 0)
+            if unsent or next(self._unfinished(model), None):
+                run_blocking(self._finish_on(opener(model), model, unsent, concurrency))
+
+    async def _finish_on(
+        self, opening: AbstractAsyncContextManager[Endpoint], model: str | None, unsent: int, concurrency: int | None
+    ) -> None:
         async with opening as endpoint:
             asker = Asker(endpoint, self._date)
             concurrency = concurrency or endpoint.concurrency
             async with _showing_progress(self.tally, self._total):
-                await run_in_order(self._unsent, asker.entry_for, concurrency, self._append)
+                await run_in_order(islice(self._unsent, unsent), asker.entry_for, concurrency, self._append)
             if self.tally.unfinished.count:
-                await self._redo(asker, concurrency)
+                await self._redo(asker, model, concurrency)
+
+    def _unfinished(self, model: str | None) -> Iterator[Held]:
+        held = self._output.held(self._batch.tasks())
+        return ((task, entry) for task, entry in held if task.model == model and not is_finished(task, entry))
 
     def _append(self, entry: Entry) -> None:
         self._output.append(entry)
@@ -61,8 +77,8 @@ class BatchRun:
             last = entry["error"]["message"]
             raise TrimtabError(f"{self._unfinished_in_a_row} requests in a row got no reply. The last is {last}")
 
-    async def _redo(self, asker: Asker, concurrency: int) -> None:
-        async def ask(held: tuple[BatchTask, Entry]) -> tuple[int, str, Entry]:
+    async def _redo(self, asker: Asker, model: str | None, concurrency: int) -> None:
+        async def ask(held: Held) -> tuple[int, str, Entry]:
             task, old = held
             return task.place, old["id"], await asker.entry_for(task)
 
@@ -70,9 +86,8 @@ class BatchRun:
             self._output.replace(*change)
             self._redone.add(change[-1], is_finished=_is_final(change[-1]))
 
-        unfinished = (held for held in self._output.held(self._batch.tasks()) if not is_finished(*held))
         async with _showing_progress(self._redone, self.tally.unfinished.count):
-            await run_in_order(unfinished, ask, concurrency, replace)
+            await run_in_order(self._unfinished(model), ask, concurrency, replace)
         self._output.settle()
         self.tally = self._tally_of(self._batch.tasks())
         self._redone = Tally()

@@ -26,13 +26,14 @@ class Survey(NamedTuple):
     first_model: str | None  # The first that a line names, or that answers the first line.
     other_model: str | None  # Words for the first line that names another.
     ambiguity: str | None  # Words for what keeps the lines from being told apart.
+    expects_answers: bool
 
 
 def survey(lines: InputFile, default_model: str | None) -> Survey:
     """Raises if the file cannot be a batch. `default_model` answers if the first line names none."""
     _check_kind(lines.path)
     count = 0
-    has_faults = False
+    has_faults = expects_answers = False
     hashes = array("q")  # Eight bytes for each custom_id.
     first_model = other_model = None
     for line in lines:
@@ -40,6 +41,7 @@ def survey(lines: InputFile, default_model: str | None) -> Survey:
         if line.fault:
             has_faults = True
             continue
+        expects_answers |= bool(line.expected)
         named = line.body.get("model")
         named = named if isinstance(named, str) else None
         first_model = first_model or named or default_model
@@ -49,7 +51,7 @@ def survey(lines: InputFile, default_model: str | None) -> Survey:
     if not count:
         raise RequestError(f"{lines.path}: is empty")
     ambiguity = (has_faults and _object_over_lines(lines.path)) or _repeated_id(lines, hashes)
-    return Survey(count, first_model, other_model, ambiguity)
+    return Survey(count, first_model, other_model, ambiguity, expects_answers)
 
 
 def _check_kind(path: Path) -> None:

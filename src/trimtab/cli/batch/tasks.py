@@ -16,12 +16,17 @@ from trimtab.cli.batch.lines import CHAT, COMPLETIONS, EMBEDDINGS, InputFile, Li
 from trimtab.knobs import Knobs
 
 Setting = Mapping[str, Any]  # One value for each knob that is swept.
+MODEL = "model"  # It is swept like a knob.
 ID_PREFIX = "batch_req_"  # The output's version follows, which says how ids and seeds are derived.
 VERSION = 2
 _SEEDS = 2**31  # Every server takes so many.
 # The step from one line's seed to the next. Its inverse divides _SEEDS in the golden ratio, so two runs whose --seed
 # differs by up to 1,000 share no seed within 800,000 lines.
 _SEED_STEP = pow(0x4F1BBCDD, -1, _SEEDS)
+
+
+def knobs_in(setting: Setting) -> Knobs:
+    return Knobs(**{name: value for name, value in setting.items() if name != MODEL})
 
 
 class Outgoing(NamedTuple):
@@ -37,6 +42,12 @@ class BatchTask:
     line: Line
     place: int  # In the output, from 0.
     setting: Setting
+
+    @property
+    def model(self) -> str | None:
+        """That which replaces the line's own."""
+        name: str | None = self.setting.get(MODEL, self.batch.model)
+        return name
 
     @cached_property
     def id(self) -> str:
@@ -54,7 +65,7 @@ class BatchTask:
         if self.line.path == EMBEDDINGS:
             return Outgoing(self._own_body, set())
         below = self.batch.defaults.replace(seed=self.batch.seed_of(self.line))
-        return Outgoing(*with_knobs(self._own_body, self.line.path, below=below, above=Knobs(**self.setting)))
+        return Outgoing(*with_knobs(self._own_body, self.line.path, below=below, above=knobs_in(self.setting)))
 
     @property
     def was_sent_otherwise(self) -> bool:
@@ -65,7 +76,7 @@ class BatchTask:
     @cached_property
     def _own_body(self) -> dict[str, Any]:
         body = {key: value for key, value in self.line.body.items() if key not in ("stream", "stream_options")}
-        return body | {"model": self.batch.model} if self.batch.model else body
+        return body | {"model": self.model} if self.model else body
 
     @property
     def _defaults(self) -> dict[str, Any]:
@@ -75,7 +86,10 @@ class BatchTask:
 
 @dataclass(frozen=True)
 class Batch:
-    """`knobs` rank below a line's own, and `sweep` above. `model`, if given, replaces the one that a line names."""
+    """`knobs` rank below a line's own, and `sweep` above. `model`, if given, replaces the one that a line names.
+
+    A sweep of the model has that first.
+    """
 
     lines: InputFile
     knobs: Knobs = field(default_factory=Knobs)
@@ -88,6 +102,10 @@ class Batch:
         """Every combination. Without a sweep there is one, which is empty."""
         return [dict(zip(self.sweep, values, strict=True)) for values in itertools.product(*self.sweep.values())]
 
+    @property
+    def models(self) -> Sequence[str | None]:
+        return self.sweep.get(MODEL, [self.model])
+
     @cached_property
     def unasked(self) -> dict[str, Any]:
         """What a sweep adds for its mean logprob."""
@@ -98,14 +116,18 @@ class Batch:
         return self.knobs.replace(**self.unasked)
 
     def tasks(self) -> Iterator[BatchTask]:
-        """A line's settings follow each other, so that they share its prompt's evaluation."""
+        """A model's tasks follow each other, so that it is loaded once. So do a line's, which share its prompt."""
         places = itertools.count()
+        for _, settings in itertools.groupby(self.settings, lambda setting: setting.get(MODEL)):
+            yield from self._tasks_under(list(settings), places)
+
+    def _tasks_under(self, settings: Sequence[Setting], places: Iterator[int]) -> Iterator[BatchTask]:
         for line in self.lines:
             if self.sweep and line.path not in (CHAT, COMPLETIONS):
                 line.fault = f"a sweep takes only {CHAT} and {COMPLETIONS}"
             elif self.sweep and line.body.get("echo"):
                 line.fault = "a sweep takes no echo, since it would measure the prompt"
-            for setting in self.settings:
+            for setting in settings:
                 yield BatchTask(self, line, next(places), setting)
 
     def seed_of(self, line: Line) -> int:
