@@ -21,6 +21,7 @@ from trimtab.version import VERSION
 
 if TYPE_CHECKING:
     from trimtab.apis.translate import translate
+    from trimtab.cli.probe.run import probe
     from trimtab.core.events import Result
     from trimtab.local.aio import AsyncStream
     from trimtab.local.embedder import Embedder, load_embedder
@@ -55,6 +56,7 @@ __all__ = [
     "load",
     "load_embedder",
     "load_reranker",
+    "probe",
     "register_step",
     "sample_batch",
     "translate",
@@ -75,6 +77,7 @@ _LAZY = {
     "sample_batch": "sampling.batch",
     "Tokenizer": "text.tokenizer",
     "translate": "apis.translate",
+    "probe": "cli.probe.run",
 }
 
 
