@@ -11,7 +11,8 @@ from scipy.special import log_softmax
 
 import trimtab
 from bench.models import GRANITE, SMOL_3
-from tests.serving import serve
+from tests.clients.coding_agents import Opencode
+from tests.serving import serve, serve_process
 from trimtab.local.engines import checkpoint, open_engine
 from trimtab.local.engines.protocol import EngineOptions, Run
 
@@ -109,6 +110,16 @@ def test_under_auto_it_cannot_leave_an_enum_and_need_not_call(granite):
     [arguments] = arguments_of(streamed(granite, asking("What is the weather in Oslo, in kelvin?"), tools=TOOLS))
     assert arguments["city"] == "Oslo"
     assert streamed(granite, asking("Say hello."), tools=TOOLS).finish_reason == "stop"
+
+
+def test_a_real_agent_runs_a_command(tmp_path):
+    """opencode has the shortest instructions. The server has its defaults, but draws greedily."""
+    with serve_process(model=fetched(GRANITE), alias="local", temperature=0) as (server, url):
+        agent = Opencode(tmp_path, url)
+        done = agent.ask("Use the bash tool to run this command: touch hello.txt", timeout=900)
+        said = done.stdout + done.stderr + server.log()
+    print(said)
+    assert (done.returncode, (agent.work / "hello.txt").exists()) == (0, True)
 
 
 def test_infill_heals_a_word_and_stops_at_the_suffix(granite):

@@ -28,6 +28,8 @@ _WEATHER_SERVER = [sys.executable, str(_PROJECT / "weather_server.py")]
 class Agent:
     """A subclass has its `title` in the docs, its `command`, and the calls that `show` a picture and `run` a line."""
 
+    SHORTEST_TIMER = 3  # Seconds, for `hang_up_after`.
+
     def __init__(self, home, url):
         self.home = home
         self.work = home / "work"
@@ -39,7 +41,7 @@ class Agent:
         self.settings.write_text(recipe[2].replace("http://127.0.0.1:8080", url))
         self._programs = npm_installed(_PROJECT, "agents") / "node_modules" / ".bin"
 
-    def ask(self, text, *, again=False):
+    def ask(self, text, *, again=False, timeout=180):
         """`again` goes on with the last conversation."""
         program, *arguments = self.command(text, again)
         return subprocess.run(
@@ -49,7 +51,7 @@ class Agent:
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
-            timeout=180,
+            timeout=timeout,
         )
 
     def _add_settings(self, **fields):
@@ -58,6 +60,7 @@ class Agent:
 
 class Codex(Agent):
     title = "Codex"
+    SEARCHING_MODEL = "gpt-5.5"  # It defers its tools only for a model that it knows to search for them.
 
     def command(self, text, again):
         quiet = ["-c", "analytics.enabled=false", "-c", "check_for_update_on_startup=false"]
@@ -78,9 +81,15 @@ class Codex(Agent):
             file.write(f"[mcp_servers.sky]\ncommand = {program}\nargs = [{script}]\n")
         return [("mcp__sky__weather", {})]
 
+    def hang_up_after(self, seconds):
+        """Of silence. The provider's table is the last in the docs."""
+        with self.settings.open("a") as file:
+            file.write(f"stream_idle_timeout_ms = {1000 * seconds}\nstream_max_retries = 0\n")
+
 
 class ClaudeCode(Agent):
     title = "Claude Code"
+    SHORTEST_TIMER = 10
 
     def command(self, text, again):
         tools = "Read,Bash(cat *),mcp__sky__weather"
@@ -98,6 +107,10 @@ class ClaudeCode(Agent):
         self.variables["ENABLE_TOOL_SEARCH"] = "true"
         return [("ToolSearch", {"query": "select:mcp__sky__weather", "max_results": 5}), ("mcp__sky__weather", {})]
 
+    def hang_up_after(self, seconds):
+        names = ("API_TIMEOUT_MS", "CLAUDE_BYTE_STREAM_IDLE_TIMEOUT_MS")
+        self.variables |= dict.fromkeys(names, str(1000 * seconds))
+
 
 class Opencode(Agent):
     title = "opencode"
@@ -114,3 +127,8 @@ class Opencode(Agent):
     def add_weather(self):
         self._add_settings(mcp={"sky": {"type": "local", "command": _WEATHER_SERVER}})
         return [("sky_weather", {})]
+
+    def hang_up_after(self, seconds):
+        provider = json.loads(self.settings.read_text())["provider"]
+        provider["trimtab"]["options"] |= dict.fromkeys(("headerTimeout", "chunkTimeout"), 1000 * seconds)
+        self._add_settings(provider=provider)

@@ -4,7 +4,8 @@ import base64
 import json
 import logging
 import re
-from contextlib import ExitStack
+import time
+from contextlib import ExitStack, contextmanager
 
 import pytest
 
@@ -15,8 +16,12 @@ from tests.text.families import FAMILIES
 from trimtab import GenerationError
 from trimtab.local.slots import common_length
 from trimtab.server import stream_writer
+from trimtab.server.limits import Limits
+from trimtab.server.local import LocalBackend
+from trimtab.server.opening import pool_of
+from trimtab.server.specs import ModelSpec
 
-pytestmark = [pytest.mark.peers, pytest.mark.parametrize("kind", [Codex, ClaudeCode, Opencode])]
+pytestmark = pytest.mark.peers
 RED_PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAIAAACQd1PeAAAADElEQVR4nGP4z8AAAAMBAQDJ/pLvAAAAAElFTkSuQmCC"
 
 
@@ -54,11 +59,21 @@ class Script:
         return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
 
 
+@pytest.fixture(params=[Codex, ClaudeCode, Opencode])
+def kind(request):
+    return request.param
+
+
+def roomy_model(name="local"):
+    return scripted_model(
+        name=name, context=200_000, chunk=8192, draft="off", chat_template=FAMILIES["hermes"].template
+    )
+
+
 @pytest.fixture
 def started(kind, tmp_path):
-    def start():
-        options = {"context": 200_000, "chunk": 8192, "draft": "off", "chat_template": FAMILIES["hermes"].template}
-        model = stack.enter_context(scripted_model(name="local", **options))
+    def start(name="local"):
+        model = stack.enter_context(roomy_model(name))
         return kind(tmp_path, stack.enter_context(serve(model))), Script(model)
 
     with ExitStack() as stack:
@@ -89,6 +104,39 @@ def test_a_tool_from_an_mcp_server_keeps_the_prefix(started):
     assert "Sleet until noon." in script.text(-1)
     script.assert_each_turn_extends_the_last()
     assert script.warnings == []
+
+
+@pytest.mark.parametrize("kind", [Codex])
+def test_so_does_one_that_codex_searches_for(started):
+    agent, script = started(Codex.SEARCHING_MODEL)
+    agent.settings.write_text(agent.settings.read_text().replace('"local"', f'"{Codex.SEARCHING_MODEL}"'))
+    script.calls = [("tool_search", {"query": "weather"}), *agent.add_weather()]
+    assert_done(agent.ask("Will it rain?"))
+    assert ("mcp__sky__weather" in script.text(0), "mcp__sky__weather" in script.text(1)) == (False, True)
+    assert "Sleet until noon." in script.text(-1)
+    script.assert_each_turn_extends_the_last()
+    assert not any("search" in warning for warning in script.warnings)  # Under this name it asks for extras too.
+
+
+def test_pings_outlast_its_timers_while_the_model_loads_and_reads_the_prompt(kind, tmp_path, monkeypatch, caplog):
+    caplog.set_level(logging.INFO)
+    monkeypatch.setattr(stream_writer, "PING_SECONDS", 0.2)
+    wait = 1.3 * kind.SHORTEST_TIMER
+
+    @contextmanager
+    def slowly_opened(spec, engine_thread):
+        with roomy_model() as model:
+            waits = [wait]
+            model.engine.fault = lambda call: time.sleep(waits.pop()) if waits else None
+            Script(model)
+            time.sleep(wait)
+            yield LocalBackend(model, Limits())
+
+    with pool_of([ModelSpec("local", "")], slowly_opened, 1, 300, Limits()) as pool, serve(pool) as url:
+        agent = kind(tmp_path, url)
+        agent.hang_up_after(kind.SHORTEST_TIMER)
+        assert_done(agent.ask("Hi"))
+    assert " 499 " not in caplog.text
 
 
 def test_a_picture_in_a_result_does_not_end_the_conversation(started):
