@@ -40,7 +40,7 @@ def loaded(monkeypatch, tmp_path):
         assert all(model.engine.closed for model in models)
         if source == "broken":
             raise ModelError("it is broken")
-        models.append(others[source]() if source in others else straying(float(source), preset=preset))
+        models.append(others[source]() if source in others else straying(float(source), preset=preset, sees=True))
         return models[-1]
 
     monkeypatch.setattr("trimtab.local.loading.open_model", open_model)

@@ -9,6 +9,7 @@ from scipy.special import log_softmax
 from tests.audit.conftest import logits, straying
 from tests.batch.browser import look_at
 from tests.conftest import SMOL
+from tests.pictures.files import noise, part, user
 from tests.playground.conftest import tab  # noqa: F401 - a fixture.
 from tests.serving import serve
 from trimtab import Knobs
@@ -103,6 +104,11 @@ def test_a_line_that_is_refused_is_named_and_the_rest_count(audit):
     found = json.loads(audit("0", "--json", lines=["Hi", "a" * 2000]).out)
     assert (found["tokens"], "1 failed. The first is line 2" in found["remarks"][0]) == (8, True)
     assert "the reference answers no prompt: line 1" in audit("0", lines=["a" * 2000]).err
+
+
+def test_a_line_with_a_picture_is_answered_and_not_scored(audit):
+    found = json.loads(audit("1", "--json", lines=["Hi", {"messages": [user(part(noise(8, 8)))]}]).out)
+    assert (found["tokens"], found["length"], found["length_error"]) == (8, 8, 0)
 
 
 def test_a_recording_of_any_api_runs_under_its_own_knobs_and_seeds(loaded):

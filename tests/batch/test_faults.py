@@ -199,7 +199,12 @@ def test_trimtab_gets_a_seed_for_responses(batch):
 def test_what_the_command_added_is_left_out_once_it_is_refused(batch, server):
     server.answer = strictly
     own = {"messages": [{"role": "user", "content": "c"}], "logprobs": True}
-    assert batch(["a", "b", own], "--server", server.url, "--sweep", "temperature=1", "--concurrency", 1).status == 3
+    assert (
+        batch(
+            ["a", "b", own], "--server", server.url, "--sweep", "temperature=1", "--no-probe", "--concurrency", 1
+        ).status
+        == 3
+    )
     assert errors() == [None, None, "line 3: Unknown parameter: 'logprobs'."]
     sent = [body for body in server.bodies if body["messages"][0]["content"] == "b"]
     assert [sorted(body) for body in sent] == [["max_completion_tokens", "messages", "seed", "temperature"]]

@@ -3,13 +3,16 @@ from functools import partial
 from pathlib import Path
 from statistics import mean, stdev
 
+import httpx
 import pytest
 
 from tests.batch.browser import look_at
 from tests.batch.conftest import entries
 from tests.batch.stand_in import error, reply
+from tests.pictures.files import noise, part, user
 from tests.playground.conftest import tab  # noqa: F401 - a fixture.
 from tests.scripted import scripted_model
+from tests.serving import serve
 
 ZERO, ALL = "0.000 ± 0.000", "1.000 ± 0.000"
 HOSTILE = '</div><script>document.title="x"</script><img src=x onerror=alert(1)>{{ 7*7 }}'
@@ -58,7 +61,7 @@ def test_the_figures_hold_with_errors_several_choices_and_missing_counts(batch, 
     }
     server.answer = lambda path, body: (200, replies[body["prompt"]]) if body["prompt"] in replies else error(400)
     lines = [{"prompt": prompt, "expected": 4} for prompt in "abcde"]
-    _, out, err = batch(lines, "--sweep", "top_k=1", "--server", server.url)
+    _, out, err = batch(lines, "--sweep", "top_k=1", "--server", server.url, "--no-probe")
     titles, _, row = (re.split(r"\s{2,}", line.strip()) for line in out.splitlines())
     counts = {"top_k": "1", "replies": "4", "failed": "1"}
     figures = {"length": "4.0 ± 1.0", "mean logprob": "-2.000 ± 1.000", "accuracy": "0.625 ± 0.239"}
@@ -97,7 +100,7 @@ def saying(*texts):
 def test_diversity_is_among_the_replies_to_one_prompt(batch, server):
     replies = {"two": saying("a b c a b c", "A b x y z"), "other": saying("p q r")}
     server.answer = lambda path, body: replies[body["prompt"]]
-    flags = "--sweep", "top_k=1", "--server", server.url
+    flags = "--sweep", "top_k=1", "--server", server.url, "--no-probe"
     found = columns(batch([{"prompt": "other"}, {"prompt": "two"}], *flags).out)
     assert (found["diversity"], found["repetition"]) == (("0.750",), ("0.062 ± 0.062",))
     assert columns(batch([{"prompt": "other"}] * 2, *flags, output="same.jsonl").out)["diversity"] == ("0.000",)
@@ -123,7 +126,9 @@ def test_valid_is_the_share_that_fit_their_schema_or_tools(batch, server):
     ]
     server.answer = lambda path, body: (200, {"choices": [{"message": cases[int(body["messages"][0]["content"])][1]}]})
     lines = [{"messages": [{"role": "user", "content": str(index)}], **case[0]} for index, case in enumerate(cases)]
-    assert columns(batch(lines, "--sweep", "top_k=1", "--server", server.url).out)["valid"] == ("0.333 ± 0.211",)
+    assert columns(batch(lines, "--sweep", "top_k=1", "--server", server.url, "--no-probe").out)["valid"] == (
+        "0.333 ± 0.211",
+    )
     assert "[call] stay(" in Path("out.html").read_text(encoding="utf-8")
 
 
@@ -153,9 +158,27 @@ def test_a_sweep_loads_one_model_at_a_time_and_goes_on_where_it_stopped(batch, m
     assert [model.name for model in loaded] == ["one", "two", "two"]
 
 
+def test_a_sweep_stops_at_a_knob_that_the_server_ignores(batch, server):
+    with scripted_model(None) as model, serve(model) as url, httpx.Client() as client:
+        server.answer = lambda path, body: (200, client.post(url + path, json=body | {"min_p": None}).json())
+        run = partial(batch, [{"prompt": "Mine"}], "--server", server.url, "--sweep")
+        status, _, err = run("min_p=0,0.5")
+        assert (status, "ignores min_p" in err, "Mine" in server.prompts()) == (1, True, False)
+        assert (run("min_p=0,0.5", "--no-probe").status, server.prompts()) == (0, ["Mine"] * 2)
+        assert run("top_k=1,5", "--sweep", "min_keep=1,2", output="more.jsonl").status == 0
+    assert "min_keep was not probed" in Path("more.html").read_text(encoding="utf-8")
+
+
+def test_a_picture_reaches_the_model_and_stays_out_of_the_report(batch, scripted):
+    scripted["options"] = {"reply": "Red", "sees": True}
+    assert batch([{"messages": [user("What is it?", part(noise(8, 8)))]}], "--sweep", "top_k=1").status == 0
+    page = Path("out.html").read_text(encoding="utf-8")
+    assert ("[image_url]" in page, "base64" in page) == (True, False)
+
+
 def test_a_server_that_answers_two_names_with_one_model_is_named(batch, server):
     server.answer = lambda path, body: reply(path, body, model="only")
-    err = batch([{"prompt": "a", "model": "c"}], "--sweep", "model=a,b", "--server", server.url).err
+    err = batch([{"prompt": "a", "model": "c"}], "--sweep", "model=a,b", "--server", server.url, "--no-probe").err
     assert [body["model"] for body in server.bodies] == ["a", "b"]
     assert "only answered for both a and b" in err
 
@@ -212,7 +235,7 @@ def test_a_person_can_read_a_large_sweep(batch, server, request):
     lines = ["Parts", {"custom_id": "x" * 200, "messages": [{"role": "user", "content": parts}], "expected": "rain"}]
     heats = [2, 0.5, 1.25, *(step / 1000 for step in range(1, 10))]
     sweeps = "--sweep", f"temperature={','.join(map(str, heats))}", "--sweep", "top_k=1,2,3,4,5,6,7,8,9,10"
-    flags = "--system", "Be kind", "--temperature", 3, "--set", "answer_top_k=7", "--server", server.url
+    flags = "--system", "Be kind", "--temperature", 3, "--set", "answer_top_k=7", "--server", server.url, "--no-probe"
     assert batch(lines, *sweeps, *flags).status == 0
 
     tab = request.getfixturevalue("tab")  # noqa: F811

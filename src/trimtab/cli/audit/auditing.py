@@ -129,7 +129,7 @@ class _Entrant:
             return
         row.tokens, row.figures = baseline.compared_with(scorer)
         if not row.tokens:
-            self.row = AuditRow(row.name, "unknown", "no prompt fits its context")
+            self.row = AuditRow(row.name, "unknown", "no prompt is free of pictures, and fits its context")
         elif row.figures[KL].value:
             row.verdict = "differs"
             row.reason = f"it favours another token at {1 - row.figures[TOP1].value:.1%} of the places"
@@ -188,6 +188,8 @@ def _check(sources: Sequence[str], model: str | None, options: dict[str, Any]) -
         raise RequestError("give one or more candidates, and none twice")
     if _is_address(reference):
         raise RequestError("the reference must be a model, and not an address, since its logits are needed")
+    if options.get("lora"):
+        raise RequestError("an audit compares whole models, and takes no adapter")
     if model and not hosts:
         raise RequestError("--model is a name on a server, and no candidate is an address")
     if len(hosts) > 1 and os.environ.get("TRIMTAB_API_KEY"):

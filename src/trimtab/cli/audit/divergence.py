@@ -131,7 +131,10 @@ def _replies(reference: Scorer, entries: Iterable[Held]) -> Iterator[tuple[_Scor
     """Each has no positions yet, and comes with those of its tokens that the model has to read."""
     for task, entry in entries:
         for sample in samples_in(task, entry):
-            prompt = reference.plan((task, entry)).prompt
+            plan = reference.plan((task, entry))
+            if plan.tiles:  # Only its text could be read again.
+                continue
+            prompt = plan.prompt
             tokens = reference.listed_ids(sample.tokens) or reference.encoded(sample, is_chat=task.line.path == CHAT)
             context = tokens[:-1] if sample.is_cut_off else tokens
             yield _ScoredReply(task.line.index, prompt, tokens, []), context[: reference.context - len(prompt)]

@@ -141,6 +141,8 @@ class IdentityCheck:
         self._tokens += written
         ids, listed = self._tokens_of(sample, written, is_chat=task.line.path == CHAT)
         plan = self._reference.plan(held)
+        if plan.tiles:
+            raise _UnreadableError("its prompts have pictures, which are not scored")
         if (counted := usage.get("prompt_tokens")) != len(plan.prompt):
             counts = f"{counted} tokens there, and {len(plan.prompt)} here"
             raise _UnreadableError(f"a prompt is {counts}, so the chat templates may differ; try --system or --raw")

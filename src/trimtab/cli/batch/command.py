@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import json
 import sys
-from collections.abc import Sequence
-from contextlib import AbstractAsyncContextManager
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Exit
 
-from trimtab.cli.flags import knob_value, option, with_knob_flags
+from trimtab.cli.flags import option, with_knob_flags
 from trimtab.cli.foreign import NO_ALIAS
 from trimtab.cli.loading import (
     DEFAULT_MODEL,
@@ -23,7 +22,7 @@ from trimtab.cli.loading import (
     refuse_model_flags,
     with_model_flags,
 )
-from trimtab.errors import RequestError, bad_field
+from trimtab.errors import RequestError
 from trimtab.knobs import Knobs
 
 if TYPE_CHECKING:
@@ -35,7 +34,6 @@ if TYPE_CHECKING:
 
 _UNFINISHED = 1  # Exit statuses.
 _SOME_FAILED = 3
-_MOST_SETTINGS = 256
 _INPUT_HELP = "One request to a line: OpenAI's batch format, a bare body, or a prompt."
 _SWEEP_HELP = "Run every line with each of a knob's values, or on each of model=A,B. Repeat the flag for a grid."
 SYSTEM_HELP = "The system message before each plain prompt."
@@ -64,6 +62,7 @@ def batch(
     preset: Annotated[str | None, option(help=PRESET_HELP, metavar="NAME|FILE")] = None,
     sweep: Annotated[list[str] | None, _sweep_option(_SWEEP_HELP, metavar="KNOB=A,B")] = None,
     report: Annotated[Path | None, _sweep_option("By default the output's name, with .html.", metavar="FILE")] = None,
+    probe: Annotated[bool, _sweep_option("First check that a --server honours the swept knobs.")] = True,
     exact: Annotated[bool, option("--exact", help=EXACT_HELP)] = False,
     alias: Annotated[str | None, NO_ALIAS] = None,
     loading: dict[str, Any],
@@ -73,9 +72,9 @@ def batch(
 
     Knob flags set defaults, which a line can override. A line without a seed gets one of its own, from --seed.
     """
+    from trimtab.cli.batch.grid import read_grid
     from trimtab.cli.batch.lines import InputFile
     from trimtab.cli.batch.output import open_output, version_of
-    from trimtab.cli.batch.report import report_file
     from trimtab.cli.batch.run import BatchRun
     from trimtab.cli.batch.survey import survey
     from trimtab.cli.batch.tasks import MODEL, Batch
@@ -93,17 +92,16 @@ def batch(
         raise RequestError("--timeout is for a --server")
     knobs = over_preset(knobs, preset, strict=False)
     name = model if model is None or server else name_of(model)
-    grid = _grid(sweep or ())
+    grid = read_grid(sweep or ())
     sources = {name: model}  # Of each model that the command names.
-    if MODEL in grid:
-        if model:
-            raise RequestError("--model names one model, and the sweep names others; give them all in the sweep")
-        if server is None:
-            specs = specs_of_arguments(grid[MODEL])
-            for spec in specs:
-                spec.check()
-            sources = {spec.name: spec.source for spec in specs}
-        grid = {MODEL: grid[MODEL] if server else list(sources)} | {key: grid[key] for key in grid if key != MODEL}
+    if MODEL in grid and model:
+        raise RequestError("--model names one model, and the sweep names others; give them all in the sweep")
+    if MODEL in grid and server is None:
+        specs = specs_of_arguments(grid[MODEL])
+        for spec in specs:
+            spec.check()
+        sources = {spec.name: spec.source for spec in specs}
+        grid[MODEL] = list(sources)
     job = Batch(InputFile(source, raw, system), knobs, grid, name, version_of(output))
     names_model = any(job.models)
     found = survey(job.lines, None if names_model or server else DEFAULT_MODEL)
@@ -117,12 +115,18 @@ def batch(
         raise RequestError(f"{source}: {found.other_model}. A local batch loads one model: {advice}")
     if output.exists() and output.samefile(source):
         raise RequestError(f"the output would replace the input, {source}; name another file with --output")
-    page = report_file(report or output.parent / f"{output.stem}.html", job, output) if sweep else None
+    page = None
+    if sweep:
+        from trimtab.cli.batch.report import report_file
+
+        page = report_file(report or output.parent / f"{output.stem}.html", job, output)
+    probed: list[str] = []  # What the probe has to say.
 
     def opener(named: str | None) -> AbstractAsyncContextManager[Endpoint]:
         chosen = sources.get(named, named) or found.first_model
         if server is not None:
-            return remote(server, chosen, timeout)
+            opening = remote(server, chosen, timeout)
+            return _probing(opening, job, chosen, probed) if sweep and probe else opening
         chosen = chosen or DEFAULT_MODEL
         return in_process(ModelSpec(named or chosen, chosen, loading))
 
@@ -134,7 +138,7 @@ def batch(
             _finish(run, opener, concurrency, total)
         tally = run.tally
         if page:
-            _summarize(job, written, page, exact=exact)
+            _summarize(job, written, page, probed, exact=exact)
         elif found.expects_answers:
             _print_accuracy(job, written, exact=exact)
     print(f"{tally.written - tally.errors} of {total} requests were answered, in {output}", file=sys.stderr)
@@ -144,37 +148,20 @@ def batch(
         raise Exit(_UNFINISHED if tally.unfinished.count else _SOME_FAILED)
 
 
-def _grid(sweeps: Sequence[str]) -> dict[str, list[Any]]:
-    """Each swept knob, under its own name, with its checked values."""
-    grid: dict[str, list[Any]] = {}
-    size = 1
-    for sweep in sweeps:
-        key, _, listed = sweep.partition("=")
-        key = key.strip().replace("-", "_")
-        values = _values(key, listed)
-        checked = [{key: str(value)} if key == "model" else Knobs(**{key: value}).to_dict() for value in values]
-        if not checked or not all(checked):
-            raise bad_field("--sweep", sweep, "must be KNOB=VALUE,VALUE, as in temperature=0.6,0.9")
-        [name] = checked[0]
-        if name in grid:
-            raise bad_field("--sweep", sweep, f"sweeps {name} a second time")
-        grid[name] = [each[name] for each in checked]
-        if len(set(map(str, grid[name]))) < len(checked):
-            raise bad_field("--sweep", sweep, "holds a value twice")
-        size *= len(checked)
-    if size > _MOST_SETTINGS:
-        raise RequestError(f"the sweep has {size} settings, and the most is {_MOST_SETTINGS}")
-    return grid
+@asynccontextmanager
+async def _probing(
+    opening: AbstractAsyncContextManager[Endpoint], job: Batch, model: str | None, remarks: list[str]
+) -> AsyncIterator[Endpoint]:
+    """Raises if the server ignores a swept knob, and adds to `remarks` what else was found."""
+    from trimtab.cli.batch.lines import COMPLETIONS
+    from trimtab.cli.batch.tasks import MODEL
+    from trimtab.cli.probe.sweeps import check_swept
 
-
-def _values(key: str, listed: str) -> list[Any]:
-    """Values that hold commas themselves are written as JSON."""
-    if listed.lstrip().startswith(("[", "{", '"')):
-        try:
-            return list(json.loads(f"[{listed}]"))
-        except ValueError as error:
-            raise bad_field("--sweep", listed, f"is not JSON values with commas between them: {error}") from None
-    return [knob_value(key, text.strip()) for text in listed.split(",") if text.strip()]
+    knobs = [name for name in job.sweep if name != MODEL]
+    async with opening as endpoint:
+        found = await check_swept(endpoint, knobs, model=model, raw=next(iter(job.lines)).path == COMPLETIONS)
+        remarks += [f"{model}: {remark}." if MODEL in job.sweep else f"{remark}." for remark in found]
+        yield endpoint
 
 
 def _finish(run: BatchRun, opener: Opener, concurrency: int | None, total: int) -> None:
@@ -186,7 +173,7 @@ def _finish(run: BatchRun, opener: Opener, concurrency: int | None, total: int) 
         raise
 
 
-def _summarize(job: Batch, output: Output, page: ReportFile, *, exact: bool) -> None:
+def _summarize(job: Batch, output: Output, page: ReportFile, probed: Sequence[str], *, exact: bool) -> None:
     from rich.console import Console
 
     from trimtab.cli.batch.measures import summarize
@@ -194,9 +181,10 @@ def _summarize(job: Batch, output: Output, page: ReportFile, *, exact: bool) -> 
 
     summaries = summarize(job.settings, output.by_line(job), exact=exact)
     Console(width=1000).print(table(summaries))  # A narrow terminal wraps the lines, where Rich would cut the figures.
-    for remark in sweep_remarks(summaries):
+    remarks = [*probed, *sweep_remarks(summaries)]
+    for remark in remarks:
         print(remark, file=sys.stderr)
-    write_report(page, job, output, summaries)
+    write_report(page, job, output, summaries, remarks)
     print(f"The report is {page.path}", file=sys.stderr)
 
 

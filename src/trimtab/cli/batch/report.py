@@ -78,7 +78,9 @@ def sweep_remarks(summaries: Sequence[Summary]) -> Iterator[str]:
         yield "Diversity needs several replies to one prompt, as -n 4 gives."
 
 
-def write_report(file: ReportFile, batch: Batch, output: Output, summaries: Sequence[Summary]) -> None:
+def write_report(
+    file: ReportFile, batch: Batch, output: Output, summaries: Sequence[Summary], notes: Sequence[str]
+) -> None:
     knob = next((name for name in batch.sweep if name != MODEL), MODEL)
     series: dict[str, list[Summary]] = {}  # Each setting of the other knobs.
     for summary in summaries:
@@ -97,7 +99,7 @@ def write_report(file: ReportFile, batch: Batch, output: Output, summaries: Sequ
         models=sorted({model for summary in summaries for model in summary.models}),
         figures=[summary.figures for summary in summaries],
         measures=plots,
-        remarks=sweep_remarks(summaries),
+        remarks=notes,
         plots=plots,
         legend=list(series),
         **replies_part(batch, labels, summaries, output.by_line(batch)),
