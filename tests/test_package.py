@@ -34,7 +34,16 @@ def test_the_public_names_are_these_and_all_exist():
         "Tokenizer",
         "TrimtabWarning",
     }
-    functions = {"load", "load_embedder", "load_reranker", "probe", "register_step", "sample_batch", "translate"}
+    functions = {
+        "audit",
+        "load",
+        "load_embedder",
+        "load_reranker",
+        "probe",
+        "register_step",
+        "sample_batch",
+        "translate",
+    }
     assert set(trimtab.__all__) == {f"{kind}Error" for kind in errors} | classes | functions
     assert all(getattr(trimtab, name).__name__ == name for name in trimtab.__all__)
 

@@ -21,6 +21,7 @@ from trimtab.version import VERSION
 
 if TYPE_CHECKING:
     from trimtab.apis.translate import translate
+    from trimtab.cli.audit.auditing import audit
     from trimtab.cli.probe.run import probe
     from trimtab.core.events import Result
     from trimtab.local.aio import AsyncStream
@@ -53,6 +54,7 @@ __all__ = [
     "TrimtabError",
     "TrimtabWarning",
     "UnavailableError",
+    "audit",
     "load",
     "load_embedder",
     "load_reranker",
@@ -66,6 +68,7 @@ __all__ = [
 _LAZY = {
     "Model": "local.model",
     "load": "local.loading",
+    "audit": "cli.audit.auditing",
     "Embedder": "local.embedder",
     "load_embedder": "local.embedder",
     "Reranker": "local.reranker",

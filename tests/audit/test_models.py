@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from scipy.special import log_softmax
 
+import trimtab
 from tests.audit.conftest import logits, straying
 from tests.batch.browser import look_at
 from tests.conftest import SMOL
@@ -13,7 +14,6 @@ from tests.pictures.files import noise, part, user
 from tests.playground.conftest import tab  # noqa: F401 - a fixture.
 from tests.serving import serve
 from trimtab import Knobs
-from trimtab.cli.audit import auditing
 from trimtab.server.recording import Recorder
 
 
@@ -22,7 +22,7 @@ def test_each_figure_is_as_defined(loaded):
     prompts = [list(b"a" * 70), list(b"a" * 50 + b"b"), *([byte] for byte in b"cdef")]
     lines = [{"prompt": prompt, "seed": seed} for seed, prompt in enumerate(prompts)]
     knobs = Knobs(max_tokens=40, temperature=0.8, top_k=5)
-    found = auditing.audit("0.03", reference="0", prompts=lines, knobs=knobs).to_dict()
+    found = trimtab.audit("0.03", reference="0", prompts=lines, knobs=knobs).to_dict()
 
     with straying(0) as reference, straying(0.03) as candidate:
         ours, theirs = (
@@ -50,7 +50,7 @@ def test_each_figure_is_as_defined(loaded):
 
 def test_the_real_model_against_itself_gives_exactly_0():
     lines = ["Name a tree.", {"prompt": "雨が", "n": 2}, {"prompt": "Yes or no?", "choice": [" Yes", " No"]}]
-    found = auditing.audit(SMOL, reference=SMOL, prompts=lines, knobs=Knobs(max_tokens=5), threads=1, context=256)
+    found = trimtab.audit(SMOL, reference=SMOL, prompts=lines, knobs=Knobs(max_tokens=5), threads=1, context=256)
     figures = [found.to_dict()[key] for key in ("kl", "kl_p99", "changed", "top1", "perplexity_ratio")]
     assert (found.verdict, figures) == ("same", [0, 0, 0, 1, 1])
 
@@ -132,7 +132,7 @@ def test_a_recording_of_any_api_runs_under_its_own_knobs_and_seeds(loaded):
         ]
         httpx.post(f"{url}/v1/completions", json={"prompt": "a", "echo": True})
     recorder.close()
-    found = auditing.audit("0", reference="0", prompts="recorded.jsonl", report="report.html")
+    found = trimtab.audit("0", reference="0", prompts="recorded.jsonl", report="report.html")
     assert (found.verdict, found.candidates[0].tokens) == ("same", 9 + 9 + 16 + 16)
     assert all(f">{text}<" in Path("report.html").read_text(encoding="utf-8") for text in texts)
 

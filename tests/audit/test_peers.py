@@ -19,7 +19,6 @@ from tests.conftest import SMOL
 from tests.gateway.peers import KEY, MODEL, _installed, llama_server, ollama
 from tests.serving import serve
 from trimtab import Knobs
-from trimtab.cli.audit import auditing
 from trimtab.local.engines.llamacpp.sources import gguf_for
 
 SMALL = {"threads": 1, "context": 512}
@@ -31,7 +30,7 @@ def gguf(quantization):
 
 def checked(url, run, **options):
     knobs = Knobs(max_tokens=1, seed=run)
-    found = auditing.audit(url, reference=gguf("Q8_0"), prompts=prompts(run), knobs=knobs, **SMALL, **options)
+    found = trimtab.audit(url, reference=gguf("Q8_0"), prompts=prompts(run), knobs=knobs, **SMALL, **options)
     return found.to_dict()
 
 
@@ -56,7 +55,7 @@ def test_the_divergence_is_llama_perplexitys(smol, tmp_path):
     tokens = np.fromfile(tmp_path / "logits", np.int32, size * chunks, offset=20).reshape(chunks, size).tolist()
     half = size // 2 + 1
     lines = [{"prompt": chunk[:half], "choice": [smol.tokenizer.decode(chunk[half:]) + " etc"]} for chunk in tokens]
-    found = auditing.audit(
+    found = trimtab.audit(
         gguf("Q4_0"), reference=gguf("F16"), prompts=lines, knobs=Knobs(max_tokens=size - half), **SMALL
     ).to_dict()
     print(f"llama-perplexity: {theirs}; audit: {found['kl']:.6f} over {found['tokens']} tokens")
