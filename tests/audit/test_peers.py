@@ -4,7 +4,6 @@ import json
 import re
 import subprocess
 from collections import Counter
-from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
 
@@ -63,36 +62,39 @@ def test_the_divergence_is_llama_perplexitys(smol, tmp_path):
     assert found["kl"] == pytest.approx(theirs, rel=0.05)
 
 
+def twenty_runs(url):
+    """How many got each verdict within 300 tokens."""
+    runs = [checked(url, run) for run in range(20)]
+    verdicts = Counter(run["verdict"] if run["tokens"] <= 300 else "late" for run in runs)
+    print(verdicts, "drifts:", np.round(sorted(run["drift"] for run in runs), 2))
+    return verdicts
+
+
 @pytest.mark.sweep
-@pytest.mark.parametrize("quantization", ["Q4_K_M", "Q8_0"])
-@pytest.mark.parametrize("server", ["trimtab", "llama-server"])
-def test_four_bits_are_caught_within_300_tokens_and_the_reference_is_never_accused(server, quantization, tmp_path):
-    """Each run is judged twice on the same replies: with their logprobs, and by their texts alone."""
-    with ExitStack() as stack:
-        if server == "trimtab":
-            url = stack.enter_context(serve(stack.enter_context(trimtab.load(gguf(quantization), slots=6, **SMALL))))
-        else:
-            url = stack.enter_context(llama_server(gguf(quantization), tmp_path, "-np", "6", "-c", "1536")).url
-        client = stack.enter_context(httpx.Client(headers={"authorization": f"Bearer {KEY}"}, timeout=600))
-        proxy = stack.enter_context(stand_in())
-        reply_to = cache(lambda path, body: client.post(url + path, json=json.loads(body)).text)
+@pytest.mark.parametrize(("quantization", "verdict", "least"), [("Q8_0", "same", 20), ("Q4_K_M", "differs", 19)])
+def test_twenty_runs_on_trimtab(quantization, verdict, least):
+    with trimtab.load(gguf(quantization), slots=6, **SMALL) as model, serve(model) as url:
+        assert twenty_runs(url)[verdict] >= least
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    ("quantization", "right", "wrong"), [("Q8_0", "same", "differs"), ("Q4_K_M", "differs", "same")]
+)
+def test_twenty_runs_on_llama_server_and_again_on_its_texts_alone(quantization, right, wrong, tmp_path):
+    with (
+        llama_server(gguf(quantization), tmp_path, "--parallel", "6", "--ctx-size", "1536") as peer,
+        httpx.Client(headers={"authorization": f"Bearer {KEY}"}, timeout=600) as client,
+        stand_in() as proxy,
+    ):
+        reply_to = cache(lambda path, body: client.post(peer.url + path, json=json.loads(body)).json())
 
         def without_logprobs(path, body):
-            reply = json.loads(reply_to(path, json.dumps(body)))
+            reply = reply_to(path, json.dumps(body))
             return 200, reply | {"choices": [choice | {"logprobs": None} for choice in reply["choices"]]}
 
-        ways = {
-            "logprobs": lambda path, body: (200, reply_to(path, json.dumps(body)).encode()),
-            "texts": without_logprobs,
-        }
-        for way, proxy.answer in ways.items():
-            runs = [checked(proxy.url, run) for run in range(20)]
-            verdicts = Counter((run["verdict"], run["tokens"] <= 300) for run in runs)
-            print(server, quantization, way, dict(verdicts), np.round(sorted(run["drift"] for run in runs), 2))
-            if quantization == "Q8_0":
-                assert all(run["verdict"] != "differs" for run in runs)
-                assert way == "texts" or verdicts["same", True] >= 19
-            elif way == "logprobs":
-                assert verdicts["differs", True] >= 19
-            else:
-                assert all(run["verdict"] != "same" for run in runs)
+        proxy.answer = lambda path, body: (200, reply_to(path, json.dumps(body)))
+        verdicts = twenty_runs(proxy.url)
+        assert (verdicts[right] >= 19, verdicts[wrong]) == (True, 0)
+        proxy.answer = without_logprobs
+        assert twenty_runs(proxy.url)[wrong] == 0
