@@ -102,7 +102,7 @@ def test_bad_input_is_refused_before_any_model_is_loaded(audit, loaded, argument
 
 def test_a_line_that_is_refused_is_named_and_the_rest_count(audit):
     found = json.loads(audit("0", "--json", lines=["Hi", "a" * 2000]).out)
-    assert (found["tokens"], "1 failed. The first is line 2" in found["remarks"][0]) == (8, True)
+    assert (found["tokens"], "1 failed. The first is line 2" in found["remarks"][1]) == (8, True)
     assert "the reference answers no prompt: line 1" in audit("0", lines=["a" * 2000]).err
 
 

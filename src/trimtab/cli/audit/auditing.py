@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import logging
 import os
-import sys
-import time
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -14,30 +11,23 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from trimtab.cli.audit.divergence import Baseline
-from trimtab.cli.audit.findings import KL, SIZE, SPEED, TOP1, Audit, AuditRow
-from trimtab.cli.audit.identity import IdentityCheck
+from trimtab.cli.audit.entrant import Entrant
+from trimtab.cli.audit.findings import Audit, AuditRow
 from trimtab.cli.audit.prompts import Prompts, read_prompts
 from trimtab.cli.audit.report import write_report
 from trimtab.cli.audit.scoring import Scorer
-from trimtab.cli.batch.lines import InputFile
-from trimtab.cli.batch.measures import CHANGED, Summary, remarks, summarize
-from trimtab.cli.batch.output import Held, Output
-from trimtab.cli.batch.run import BatchRun, Opener
+from trimtab.cli.batch.measures import remarks, summarize
+from trimtab.cli.batch.output import Held
 from trimtab.cli.batch.tasks import MODEL, Batch
-from trimtab.cli.endpoints import over_backend, remote, server_root
-from trimtab.cli.reports.figures import Figure, Measure
+from trimtab.cli.endpoints import remote, server_root
 from trimtab.cli.reports.page import ReportFile
 from trimtab.cli.sending import run_blocking
 from trimtab.errors import ModelError, RequestError
 from trimtab.knobs import Knobs
 from trimtab.local.loading import load, name_of
-from trimtab.local.model import Model
-from trimtab.server.limits import Limits
-from trimtab.server.local import LocalBackend
 from trimtab.server.specs import ModelSpec
 
 _NO_KNOBS = Knobs()
-_log = logging.getLogger(__name__)
 
 
 def audit(
@@ -64,10 +54,10 @@ def audit(
     with TemporaryDirectory(prefix="trimtab-audit-") as temporary:
         folder = Path(temporary)
         lines, count = read_prompts(prompts, folder, raw=raw, system=system)
-        entrants = [
-            _Entrant(source, name, lines, count, knobs, model, folder / f"{place}.replies")
-            for place, (source, name) in enumerate(zip(sources, _names(sources), strict=True))
-        ]
+        entrants = []
+        for place, (source, name) in enumerate(zip(sources, _names(sources), strict=True)):
+            batch = Batch(lines, knobs, {MODEL: [model if _is_address(source) else name]})
+            entrants.append(Entrant(source, name, batch, count, folder / f"{place}.replies"))
         _examine(entrants, folder, options)
         answering = [entrant for entrant in entrants if entrant.run.tally.written == count]
 
@@ -75,82 +65,15 @@ def audit(
             return zip(*(entrant.entries() for entrant in answering), strict=True)
 
         summaries = summarize([{MODEL: entrant.row.name} for entrant in answering], by_line(), exact=exact)
-        notes = [note for pair in zip(answering, summaries, strict=True) for note in _Entrant.conclude(*pair)]
-        found = Audit(entrants[0].row, [entrant.row for entrant in entrants[1:]], [*notes, *remarks(summaries, ())])
+        found = Audit(entrants[0].row, [entrant.row for entrant in entrants[1:]], list(remarks(summaries, ())))
+        for entrant, summary in zip(answering, summaries, strict=True):
+            found.remarks += entrant.conclude(summary)
         if file:
             write_report(file, found, entrants[0].batch, summaries, by_line())
     return found
 
 
-class _Entrant:
-    """The reference or a candidate, with its replies."""
-
-    def __init__(
-        self, source: str, name: str, lines: InputFile, count: int, knobs: Knobs, model: str | None, path: Path
-    ) -> None:
-        self.source = source
-        self.row = AuditRow(name)
-        self.batch = Batch(lines, knobs, {MODEL: [model if _is_address(source) else name]})
-        path.touch()
-        self._output = Output(path)
-        self.run = BatchRun(self.batch, self._output, count)
-        self._has_own_noise = False
-        self._quantization = ""
-        self._measured: dict[Measure, Figure] = {}
-
-    def entries(self) -> Iterator[Held]:
-        return self._output.held(self.batch.tasks())
-
-    def answer_with(self, model: Model) -> None:
-        backend = LocalBackend(model, Limits(queue=sys.maxsize), self.row.name)
-        self.answer(lambda name: over_backend(backend))
-        self._quantization = model.runtime.quantization
-        self._measured[SIZE] = Figure(backend.served.size / 1e6)
-
-    def answer(self, opener: Opener) -> None:
-        _log.info("%s answers the prompts.", self.row.name)
-        began = time.perf_counter()
-        self.run.finish(opener)
-        seconds = time.perf_counter() - began
-        bodies = (entry["response"]["body"] for _, entry in self.entries() if not entry["error"])
-        if tokens := sum((body.get("usage") or {}).get("completion_tokens") or 0 for body in bodies):
-            self._measured[SPEED] = Figure(tokens / seconds)
-
-    async def check_against(self, reference: Scorer) -> None:
-        async with remote(self.source, self.batch.models[0]) as endpoint:
-            check = IdentityCheck(endpoint, self.batch, reference)
-            self.row = await check.run(self.row.name)
-        self._has_own_noise = not check.shares_noise
-
-    def compare(self, scorer: Scorer, baseline: Baseline) -> None:
-        row = self.row
-        if not baseline.shares_vocabulary(scorer):
-            self.row = AuditRow(row.name, "differs", "it has another vocabulary, so only its replies are compared")
-            return
-        row.tokens, row.figures = baseline.compared_with(scorer)
-        if not row.tokens:
-            self.row = AuditRow(row.name, "unknown", "no prompt is free of pictures, and fits its context")
-        elif row.figures[KL].value:
-            row.verdict = "differs"
-            row.reason = f"it favours another token at {1 - row.figures[TOP1].value:.1%} of the places"
-        else:
-            row.reason = "its probabilities are the reference's"
-
-    def conclude(self, summary: Summary) -> Iterator[str]:
-        """Adds the replies' figures. Yields what a reader must know of them."""
-        row = self.row
-        row.quantization = self._quantization
-        row.figures |= self._measured | summary.figures
-        yield from (f"{row.name}: {remark}" for remark in self.run.tally.remarks())
-        if self._has_own_noise and self.batch.knobs.temperature:
-            row.figures.pop(CHANGED, None)
-            yield f"{row.name} samples with noise of its own, so its replies would differ anyway. Try --temperature 0."
-        if KL in row.figures and row.verdict == "same" and row.figures.get(CHANGED, Figure(1)).value:
-            row.verdict = "differs"
-            row.reason += ", but its replies are not: its chat template or its default knobs may differ"
-
-
-def _examine(entrants: Sequence[_Entrant], folder: Path, options: dict[str, Any]) -> None:
+def _examine(entrants: Sequence[Entrant], folder: Path, options: dict[str, Any]) -> None:
     reference, *candidates = entrants
     servers = [candidate for candidate in candidates if _is_address(candidate.source)]
     files = [candidate for candidate in candidates if candidate not in servers]
@@ -183,7 +106,7 @@ def _examine(entrants: Sequence[_Entrant], folder: Path, options: dict[str, Any]
 
 def _check(sources: Sequence[str], model: str | None, options: dict[str, Any]) -> None:
     reference, *candidates = sources
-    hosts = {urlsplit(server_root(source)).netloc for source in filter(_is_address, candidates)}
+    hosts = {urlsplit(server_root(source, "candidate")).netloc for source in filter(_is_address, candidates)}
     if not candidates or len(set(candidates)) < len(candidates):
         raise RequestError("give one or more candidates, and none twice")
     if _is_address(reference):

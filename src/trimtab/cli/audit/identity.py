@@ -65,7 +65,6 @@ class _UnreadableError(Exception):
 class IdentityCheck:
     def __init__(self, endpoint: Endpoint, batch: Batch, reference: Scorer) -> None:
         self.shares_noise = False
-        self._endpoint = endpoint
         self._asker = Asker(endpoint, PinnedDate())
         self._batch = batch
         self._reference = reference
@@ -159,6 +158,8 @@ class IdentityCheck:
 
     def _scores(self, row: NDArray[np.float32], plan: Plan, written: Sequence[int]) -> NDArray[np.float64] | None:
         """An honest endpoint's next token has the highest. None where it might rightly choose another."""
+        if not written:  # A server may have stripped the space before it.
+            return None
         if not self.shares_noise:  # A server's own penalty may turn it from any token that it has seen.
             return None if row.argmax() in (*plan.prompt, *written) else row.astype(np.float64)
         if plan.reasoning:  # Each stage has other noise.
