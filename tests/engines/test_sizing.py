@@ -13,7 +13,7 @@ from tests.engines.calls import prefill
 from trimtab import RequestError
 from trimtab.errors import NoRoomError
 from trimtab.local.engines import cgroups, cores, memory
-from trimtab.local.engines.account import ACCOUNT, OWN_BYTES, Account
+from trimtab.local.engines.account import ACCOUNT, OWN_BYTES, Account, context_within
 from trimtab.local.engines.llamacpp.context import cache_costs
 from trimtab.local.engines.llamacpp.sizing import Costs, PoolSize, pool_size, unmeasured_pool
 from trimtab.local.engines.llamacpp.weights import Weights
@@ -103,6 +103,13 @@ def test_a_model_claims_its_whole_pool_until_it_is_closed(checkpoint, opened):
     assert ACCOUNT.claimed - before > engine.info.size + 256 * engine.cells
     engine.close()
     assert ACCOUNT.claimed == before
+
+
+def test_where_memory_is_not_known_nothing_is_refused(checkpoint, opened, monkeypatch):
+    monkeypatch.setattr("trimtab.local.engines.account.free_memory", lambda: None)
+    engine = opened(checkpoint, context=None, slots=2)
+    assert engine.cells == 2 * engine.context
+    assert context_within(0 * ACCOUNT.room(None), EngineOptions(), 131_072) == 8192
 
 
 def test_weights_past_the_given_memory_are_refused(checkpoint, opened):

@@ -127,7 +127,7 @@ ACCOUNT = Account()
 
 def context_within(tokens: float, options: EngineOptions, trained: int | None) -> int:
     """The context that was asked for, or else the model's own, cut to about so many tokens."""
-    if options.context or trained is None or tokens == math.inf:
+    if options.context or trained is None or not math.isfinite(tokens):
         return options.context_for(trained)
     if trained <= tokens:
         return trained
