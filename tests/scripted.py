@@ -64,13 +64,10 @@ class Call(NamedTuple):
 
 
 class ScriptedVision:
-    """A picture's embeddings are the tokens of its description. It is encoded only while `working` is set."""
+    """A picture's embeddings are the tokens of its description."""
 
     def __init__(self):
         self.setup = {"projector": "scripted"}
-        self.working = threading.Event()
-        self.working.set()
-        self.awaited = []
 
     def prepare(self, picture, caller):
         described = list("<picture {}x{}>".format(*picture.pixels().size).encode())
@@ -78,8 +75,7 @@ class ScriptedVision:
         return PreparedPicture(picture.digest, [PLACEHOLDER] * len(described), [tile], source=described)
 
     def encode(self, pictures, seconds):
-        self.awaited = pictures
-        if pictures and self.working.wait(0.001):
+        if pictures:
             pictures[0].embeddings.set_result(pictures[0].source)
 
 

@@ -120,6 +120,33 @@ def test_a_template_is_given_a_picture_as_a_part_and_no_text_poses_as_one():
         assert f"user\n{SEEN}Not <image> or <__media__>, but<picture 3x5><|im_end|>" in model.engine.text_in()
 
 
+def test_a_template_that_would_print_a_list_of_parts_gets_a_string():
+    printing = CHATML.replace(
+        "message.content", "message.content if message.content is string else message.content|tojson"
+    )
+    with scripted_model(sees=True, chat_template=printing) as model:
+        model.chat([user("Look.", FILE, "What?")])
+        assert f"user\nLook.{SEEN}What?<|im_end|>" in model.engine.text_in()
+
+
+def test_gemma_gets_the_blank_lines_that_its_processor_adds():
+    with scripted_model(sees=True, chat_template=WITH_PARTS.replace("<image>", "<start_of_image>")) as model:
+        model.chat([user("Look.", FILE, "What?")])
+        assert f"Look.\n\n{SEEN}\n\nWhat?" in model.engine.text_in()
+
+
+def test_a_seed_repeats_after_a_picture_on_an_engine_whose_logits_depend_on_the_batch():
+    chats = [[user("a" * 20, FILE, "b" * 40, picture, "c" * 30)] for picture in (FILE, OTHER)]
+    alone = []
+    for chat in chats:
+        with scripted_model(None, sees=True, repeatability="isolated") as model:
+            alone.append(model.chat(chat, seed=1, max_tokens=8).text)
+    with scripted_model(None, sees=True, repeatability="isolated") as model:
+        for _ in range(2):
+            assert [result.text for result in model.chat(chats, seed=1, max_tokens=8)] == alone
+        assert model.chat(chats[0], seed=1, max_tokens=8).start.cached_tokens >= 96
+
+
 def test_a_pictures_placeholders_are_neither_penalised_nor_drafted_nor_healed():
     with scripted_model("Hello there world", sees=True) as model:
         knobs = {"repetition_penalty": 1.1, "dry_multiplier": 0.1, "count_prompt": True}

@@ -15,7 +15,7 @@ ONE_CHOICE = Unsupported("this API's reply holds one choice", (1,))
 NO_BEAMS = "there is no beam search"
 NO_WATERMARK = Unsupported("text is never watermarked", (False,))
 NO_ADAPTERS = Unsupported("the model has no adapters; load them with --lora", ([],))
-ONLY_TEXT = Unsupported("the model is text only, or takes only pictures", ([], ""))
+ONLY_TEXT = Unsupported("the model is text only, but for any pictures", ([], ""))
 BEST_OF = Unsupported("ask for several choices with logprobs, and pick one", (1,))
 
 

@@ -133,7 +133,7 @@ def _as_shown(image: Image) -> Image:
         image = image.point(lambda grey: grey / 257).convert("L")
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+    return image if image.mode == "RGB" else image.convert("RGB")
 
 
 def _saved(image: Image, kind: str) -> bytes:

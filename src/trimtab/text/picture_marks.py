@@ -13,6 +13,7 @@ from typing import Any
 from trimtab.text.probes import Render
 
 _BEFORE, _AFTER = "probed_before", "probed_after"
+_MARGINS = {"<start_of_image>": "\n\n"}  # Gemma 3's processor adds it on each side, and libmtmd does not.
 
 
 def new_mark() -> str:
@@ -40,16 +41,20 @@ class PictureSpelling:
     """
 
     def __init__(self, render: Render) -> None:
-        parts = [_text(_BEFORE), {"type": "image"}, _text(_AFTER)]
-        written = re.search(f"(?s){_BEFORE}(.*){_AFTER}", render({"messages": [{"role": "user", "content": parts}]}))
-        is_printed_list = written and "'type'" in written[1]
-        self.text = written[1] if written and written[1].strip() and not is_printed_list else ""
+        def written_for(*parts: dict[str, str]) -> str:
+            prompt = render({"messages": [{"role": "user", "content": [_text(_BEFORE), *parts, _text(_AFTER)]}]})
+            return prompt.partition(_BEFORE)[2].rpartition(_AFTER)[0]
+
+        text = written_for({"type": "image"})
+        # What parts one text from the next, as in a list that is printed, would be taken for the picture's.
+        self.text = text if text.strip() and not written_for() else ""
 
     def render(self, run: Render, variables: Mapping[str, Any], marks: Collection[str]) -> str:
         """The prompt, with a bare mark for each picture."""
         prompt = run({**variables, "messages": [self._as_parts(each, marks) for each in variables["messages"]]})
         for mark in marks if self.text else ():
-            prompt = prompt.replace(self.text + mark, self.text.replace(self.text.strip(), mark))
+            margin = _MARGINS.get(self.text, "")
+            prompt = prompt.replace(self.text + mark, margin + self.text.replace(self.text.strip(), mark) + margin)
         return prompt
 
     def _as_parts(self, message: Mapping[str, Any], marks: Collection[str]) -> Mapping[str, Any]:

@@ -17,6 +17,7 @@ from trimtab.apis.rows import Field, Several, Unsupported, alias, approximate, i
 from trimtab.apis.values import (
     ANY_OBJECT,
     BEST_OF,
+    NO_ADAPTERS,
     NO_BEAMS,
     NO_WATERMARK,
     ONLY_TEXT,
@@ -185,6 +186,7 @@ OPENAI = Dialect(
         "functions": Unsupported("send tools instead", ([],)),
         "function_call": Unsupported("send tool_choice instead", ("none",)),
         "verbosity": Unsupported("ask for it in the prompt", ("medium",), optional=True),
+        **dict.fromkeys(("lora", "lora_path"), NO_ADAPTERS),
         "best_of": BEST_OF,
         "use_beam_search": Unsupported(NO_BEAMS, (False,)),
         "length_penalty": Unsupported(NO_BEAMS, (1,)),

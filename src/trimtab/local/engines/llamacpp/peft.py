@@ -26,7 +26,7 @@ BASE_KEY = "general.base_model.0.name"
 # The architectures whose matrices are the checkpoint's own, with whether llama.cpp pairs up the rows for RoPE.
 _PAIRS_ROWS = {
     **dict.fromkeys(("llama", "granite", "smollm3"), True),
-    **dict.fromkeys(("qwen2", "qwen3", "qwen2vl", "qwen3vl", "gemma2", "gemma3", "phi3"), False),
+    **dict.fromkeys(("qwen2", "qwen3", "gemma3"), False),
 }
 _HEADS_KEYS = {"attn_q": "head_count", "attn_k": "head_count_kv"}
 _VARIANTS = ("use_dora", "use_qalora", "alora_invocation_tokens", "layer_replication", "target_parameters")

@@ -26,12 +26,14 @@ from trimtab.local.engines.slices import SlicedWork
 from trimtab.local.engines.vision import KEPT_BYTES, PLACEHOLDER, PreparedPicture, Tile
 
 _LOW_DETAIL_SIDE = 512  # Pixels, as in OpenAI's API.
-_LARGE = (4096, 4096)  # No picture takes many more cells than one of this size.
+_LARGE = (4096, 4096)  # No model takes more pixels, and libmtmd would copy them several times.
 _MOST_ASPECT = 50  # A thinner picture is widened, or some models would shrink it to no pixels.
 _SCALES = [0.9**step for step in range(50)]
 
 
-class _Source(NamedTuple):
+class _Showing(NamedTuple):
+    """How a picture is shown to the model."""
+
     picture: Picture
     size: tuple[int, int]
     only_overview: bool
@@ -89,14 +91,15 @@ class LlamaCppVision:
             self._kept.clear()
             self._projector.close()
 
-    def _source(self, picture: Picture, size: tuple[int, int]) -> _Source:
+    def _source(self, picture: Picture, size: tuple[int, int]) -> _Showing:
         width, height = size
         size = max(width, math.ceil(height / _MOST_ASPECT)), max(height, math.ceil(width / _MOST_ASPECT))
+        size = _scaled(size, min(math.sqrt(math.prod(_LARGE) / math.prod(size)), 1))
         if self._overview in self._projector.cut(size):
-            return _Source(picture, size, only_overview=picture.low_detail or self._cells(size) > self._most_cells)
+            return _Showing(picture, size, only_overview=picture.low_detail or self._cells(size) > self._most_cells)
         if picture.low_detail:
             size = _scaled(size, min(_LOW_DETAIL_SIDE / max(size), 1))
-        return _Source(picture, self._shrunk(size), only_overview=False)
+        return _Showing(picture, self._shrunk(size), only_overview=False)
 
     def _shrunk(self, size: tuple[int, int]) -> tuple[int, int]:
         """Until it takes few enough cells, or as few as any size would."""
@@ -107,14 +110,14 @@ class LlamaCppVision:
     def _cells(self, size: tuple[int, int]) -> int:
         return sum(piece.cells for piece in self._projector.cut(size) if isinstance(piece, Chunk))
 
-    def _pieces(self, source: _Source, rgb: bytes | None = None) -> list[int | Chunk]:
+    def _pieces(self, source: _Showing, rgb: bytes | None = None) -> list[int | Chunk]:
         pieces = self._projector.cut(source.size, rgb)
         if self._overview not in pieces:
             return pieces
         opening = pieces.index(self._overview) - 1
         return pieces[opening:] if source.only_overview else pieces
 
-    def _laid_out(self, name: str, source: _Source) -> PreparedPicture:
+    def _laid_out(self, name: str, source: _Showing) -> PreparedPicture:
         tokens: list[int] = []
         tiles: list[Tile] = []
         for piece in self._pieces(source):
@@ -131,7 +134,7 @@ class LlamaCppVision:
     def _encode(self, prepared: PreparedPicture, work: SlicedWork) -> None:
         """On the work's own thread."""
         self._stepping = work
-        source: _Source = prepared.source
+        source: _Showing = prepared.source
         try:
             pieces = self._pieces(source, source.picture.pixels().resize(source.size).tobytes())
             tiles = [self._projector.encode(each) for each in pieces if isinstance(each, Chunk) and not work.cancelled]
