@@ -160,6 +160,20 @@ def test_a_knob_for_a_stage_that_the_next_model_lacks_can_be_unset(models, visit
     expect_answer_from(page, "plain")
 
 
+def test_an_adapter_is_chosen_like_a_model(visit):
+    with scripted_model(None, adapters=["pirate"]) as model, serve(model) as url:
+        page = visit(url)
+        set_knobs(page, max_output_tokens=8, seed=1)
+        run(page)
+        plain = text(page)
+        pick(page, "pirate")
+        run(page)
+        expect(page.locator(".pane .foot")).to_contain_text("pirate")
+        assert plain != text(page) == run_copied_command(page)
+        set_knobs(page, top_k=2)
+        expect(page.locator("#chart tbody tr:not(.cut)")).to_have_count(2)
+
+
 def test_a_gateway_offers_its_upstreams_models(models, visit):
     specs = [ModelSpec(name, name) for name in "ab"]
     with gateway_models(specs, models("a", "b").url, "openai", Limits()) as pool, serve(pool) as url:

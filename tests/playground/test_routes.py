@@ -1,3 +1,5 @@
+import base64
+import io
 import json
 import os
 import re
@@ -7,10 +9,12 @@ from importlib.resources import files
 
 import httpx
 import pytest
+from PIL import Image
 
 from tests.scripted import scripted_model
 from tests.serving import serve
 from trimtab import Knobs
+from trimtab.apis.registry import DIALECTS
 from trimtab.knobs import KNOBS
 from trimtab.knobs.presets import PRESETS
 from trimtab.server.access import Access
@@ -175,3 +179,14 @@ def test_code_carries_the_servers_defaults_and_names_what_is_lost(client):
     written = code(client, CHAT | {"top_a": 0.2}, "llamacpp")
     assert '"top_k": 30' in written["snippets"]["curl"]
     assert ("top_a", "impossible") in [(loss["knob"], loss["kind"]) for loss in written["losses"]]
+
+
+def test_code_in_every_dialect_carries_a_picture():
+    file = io.BytesIO()
+    Image.new("RGB", (4, 4)).save(file, "PNG")
+    data = base64.b64encode(file.getvalue()).decode()
+    part = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{data}"}}
+    request = {"messages": [{"role": "user", "content": [part]}]}
+    with scripted_model(sees=True) as model, serve(model) as url, httpx.Client(base_url=url) as client:
+        for dialect in DIALECTS.keys() - {"transformers"}:  # Its code has only settings, and no prompt.
+            assert data in code(client, request, dialect)["snippets"]["Python"], dialect

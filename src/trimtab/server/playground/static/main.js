@@ -6,19 +6,22 @@ import { KINDS_OF_MODEL, showModels } from "./models.js";
 
 const writes = ({ kind }) => kind === "language";
 
+function select(models, name) {
+  useModel(name);
+  showModels(models, name);
+}
+
 async function start() {
   const { models } = await call("models");
   const asked = new URLSearchParams(location.search).get("model");
   const name = asked || (models.find(writes) ?? models[0]).name;
-  useModel(name);
-  showModels(models, name);
+  select(models, name);
   const listed = models.find((model) => model.name === name);
   if (listed && !writes(listed)) return explain(name, listed.kind);
 
   fill($("#startup"), `Loading ${name}…`);
   const { server } = await import("./state.js");
-  useModel(server.model); // The address may have spelt its name another way.
-  showModels(models, server.model);
+  if (!listed) select(models, server.model); // The address has spelt its name another way.
   if (!writes(server)) return explain(server.model, server.kind);
   await import("./page.js");
   fill($("#startup"));
