@@ -83,14 +83,16 @@ def test_one_of_several_models_is_chosen_and_everything_follows_it(models, visit
 
 def test_back_shows_the_model_that_answers_and_keeps_what_was_typed_since(models, visit):
     page = visit(models("a", "b").url)
-    page.evaluate("addEventListener('pageshow', (event) => (sessionStorage.cached = event.persisted))")
     pick(page, "b")
     set_knobs(page, top_k=3)
     with page.expect_event("load"):
         page.evaluate("history.back()")
     expect_answer_from(page, "a")
     expect(knob(page, "top_k")).to_have_value("3")
-    assert page.evaluate("sessionStorage.cached") == "true"  # Or the back/forward cache was not tried.
+
+    with page.expect_event("load"):  # As in a browser that caches the page although it is told not to.
+        page.evaluate("dispatchEvent(new PageTransitionEvent('pageshow', { persisted: true }))")
+    expect(knob(page, "top_k")).to_have_value("3")
 
 
 def test_arrow_keys_walk_the_menu_and_only_enter_loads_a_model(models, visit):

@@ -62,6 +62,7 @@ def _playground() -> dict[str, Page]:
 
 
 async def _asset(asset: Traversable) -> Content:
+    """Without no-store, Firefox's Back restores the page with an outdated copy of the tab's storage."""
     kind = f"{_TYPES[asset.name.rpartition('.')[2]]}; charset=utf-8"
-    headers = {"content-type": kind, "content-security-policy": _OWN_FILES_ONLY, "cache-control": "no-cache"}
+    headers = {"content-type": kind, "content-security-policy": _OWN_FILES_ONLY, "cache-control": "no-store"}
     return asset.read_bytes(), headers

@@ -32,7 +32,7 @@ function explain(name, kind) {
   fill($("#startup"), `${name} is ${title}: it answers at ${route}, and writes no text to show here.`);
 }
 
-// A page that Back restores from the browser's cache would save its old prompt and knobs over the newer ones.
+// A browser may cache the page for Back despite no-store. It would then save its old prompt and knobs over newer ones.
 addEventListener("pageshow", ({ persisted }) => persisted && location.reload());
 
 try {
