@@ -157,3 +157,12 @@ def test_a_file_that_is_no_batch_is_refused(batch, name, data, cause):
 def test_an_ambiguous_line_is_named(batch, line, cause):
     assert batch(b"[INST] Hi\n" + line, name="in.txt").status == 3
     assert (errors()[0], errors()[1][:8], cause in errors()[1]) == (None, "line 2: ", True)
+
+
+def test_the_one_adapter_answers_every_line(batch, scripted):
+    scripted["options"]["adapters"] = ["sql"]
+    assert batch([{"prompt": "a"}], output="base.jsonl").status == 0
+    assert batch([{"prompt": "a"}, {"prompt": "b", "model": "sql"}], "--lora", "sql=in.jsonl").status == 0
+    base, *adapted = (entry["response"]["body"] for entry in (*entries("base.jsonl"), *entries()))
+    assert ([body["model"] for body in adapted], adapted[0]["choices"] != base["choices"]) == (["sql", "sql"], True)
+    assert batch(["a"], "--lora", "sql=in.jsonl", "--lora", "other=in.jsonl", output="two.jsonl").status == 2

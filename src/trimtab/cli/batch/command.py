@@ -91,8 +91,13 @@ def batch(
     elif timeout is not None:
         raise RequestError("--timeout is for a --server")
     knobs = over_preset(knobs, preset, strict=False)
-    name = model if model is None or server else name_of(model)
     grid = read_grid(sweep or ())
+    adapter, *other_adapters = loading["lora"] or [None]
+    if other_adapters or (adapter and MODEL in grid):
+        raise RequestError("a batch takes one adapter on one model; for more, give --server with a `trimtab serve`")
+    if adapter:
+        model = model or DEFAULT_MODEL
+    name = adapter or (model if model is None or server else name_of(model))
     sources = {name: model}  # Of each model that the command names.
     if MODEL in grid and model:
         raise RequestError("--model names one model, and the sweep names others; give them all in the sweep")
@@ -109,7 +114,7 @@ def batch(
     if found.ambiguity and job.version > 1:  # An output of version 1 was begun with such lines, and goes on.
         raise RequestError(f"{source}: {found.ambiguity}")
     if found.other_model and model:
-        print(f"warning: --model answers every line, though {found.other_model}", file=sys.stderr)
+        print(f"warning: {adapter or '--model'} answers every line, though {found.other_model}", file=sys.stderr)
     elif found.other_model and not (server or names_model):
         advice = "give --model for all lines, or --server with a `trimtab serve` that has both"
         raise RequestError(f"{source}: {found.other_model}. A local batch loads one model: {advice}")
@@ -128,7 +133,7 @@ def batch(
             opening = remote(server, chosen, timeout)
             return _probing(opening, job, chosen, probed) if sweep and probe else opening
         chosen = chosen or DEFAULT_MODEL
-        return in_process(ModelSpec(named or chosen, chosen, loading))
+        return in_process(ModelSpec(name_of(chosen) if adapter else named or chosen, chosen, loading))
 
     with open_output(output) as written:
         run = BatchRun(job, written, total)
