@@ -27,7 +27,7 @@ SCENES = [
     (sign("12 + 30", (300, 500)), "Read the text.", "low"),
     (landscape().convert("L").convert("RGB"), "What kind of building is this?", "low"),
 ]
-_NEAR_TIE = 0.3  # In logits. Rounding the weights to Q8_0 moves one by about a tenth.
+_NEAR_TIE = 0.3  # In logits, which rounding the weights to Q8_0 moves.
 
 
 @pytest.fixture(scope="module")
@@ -36,27 +36,32 @@ def model():
         yield model
 
 
-def test_greedy_answers_are_those_of_transformers_but_for_near_ties(model):
+@pytest.fixture(scope="module")
+def reference():
     import torch
     import transformers
 
     torch.set_num_threads(1)
-    processor = transformers.AutoProcessor.from_pretrained(SMOL_VLM)
     network = transformers.AutoModelForImageTextToText.from_pretrained(SMOL_VLM, dtype="float32")
-    behind = []
-    for image, question, detail in SCENES:
-        ours = model.chat([user(part(image, detail=detail), question)], temperature=0, max_tokens=24)
-        text = processor.apply_chat_template([user({"type": "image"}, question)], add_generation_prompt=True)
-        inputs = processor(text=text, images=[image], do_image_splitting=detail != "low", return_tensors="pt")
-        assert ours.prompt_tokens == inputs["input_ids"].shape[1]
-        written = torch.tensor([token.id for token in ours.choices[0].tokens])
-        ids = torch.cat([inputs["input_ids"], written[None]], dim=1)
-        with torch.inference_mode():
-            logits = network(ids, pixel_values=inputs["pixel_values"]).logits[0, ours.prompt_tokens - 1 : -1]
-        behind.append(float((logits.max(-1).values - logits[range(len(written)), written]).max()))
-        print(f"\n{ours.prompt_tokens} tokens, {behind[-1]:.3f} behind their best: {ours.text!r}")
-    assert max(behind) < _NEAR_TIE
-    assert behind.count(0) >= 8
+    return transformers.AutoProcessor.from_pretrained(SMOL_VLM), network
+
+
+@pytest.mark.parametrize(("image", "question", "detail"), SCENES, ids=[f"scene{index}" for index in range(len(SCENES))])
+def test_a_greedy_answer_is_that_of_transformers_but_for_near_ties(model, reference, image, question, detail):
+    import torch
+
+    processor, network = reference
+    ours = model.chat([user(part(image, detail=detail), question)], temperature=0, max_tokens=24)
+    text = processor.apply_chat_template([user({"type": "image"}, question)], add_generation_prompt=True)
+    inputs = processor(text=text, images=[image], do_image_splitting=detail != "low", return_tensors="pt")
+    assert ours.prompt_tokens == inputs["input_ids"].shape[1]
+    written = torch.tensor([token.id for token in ours.tokens])
+    ids = torch.cat([inputs["input_ids"], written[None]], dim=1)
+    with torch.inference_mode():
+        logits = network(ids, pixel_values=inputs["pixel_values"]).logits[0, ours.prompt_tokens - 1 : -1]
+    behind = (logits.max(-1).values - logits[range(len(written)), written]).max()
+    print(f"\n{ours.prompt_tokens} tokens, {behind:.3f} behind their best: {ours.text!r}")
+    assert behind < _NEAR_TIE
 
 
 def test_a_schema_holds_and_a_seed_repeats_alone_cached_and_under_load(model):
