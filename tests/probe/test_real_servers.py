@@ -12,6 +12,7 @@ from tests.probe.conftest import verdicts
 from tests.probe.proxy import proxy_for
 from tests.probe.storyteller import storyteller
 from tests.probe.test_verdicts import OTHER_MEANINGS, drop
+from tests.scripted import scripted_model
 from tests.serving import serve
 from trimtab.cli.endpoints import KEY_VARIABLE
 from trimtab.cli.probe.experiments import KNOB_EXPERIMENTS
@@ -84,3 +85,10 @@ def test_each_other_meaning_is_found(smol_url, fields, knobs):
     with proxy_for(smol_url) as proxy:
         proxy.add(**fields)
         assert exceptions(trimtab.probe(proxy.url, only=knobs, seed=1)) == dict.fromkeys(knobs, "other_meaning")
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("raw", [False, True])
+def test_a_model_that_writes_noise_is_accused_of_nothing(raw):
+    with scripted_model(None) as model, serve(model) as url, proxy_for(url) as proxy:
+        assert trimtab.probe(proxy.url, raw=raw, seed=1).faults == []

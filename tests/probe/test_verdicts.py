@@ -84,6 +84,13 @@ def test_rounding_and_a_sure_model_accuse_nothing(nature):
         assert probed(proxy, "temperature", "min_p", "seed", "typical_p", "stream").faults == []
 
 
+@pytest.mark.parametrize("raw", [False, True])
+def test_a_flat_distribution_accuses_no_cut(raw):
+    cuts = ("top_a", "eta_cutoff", "xtc_probability", "dynatemp_range")
+    with scripted_model(None) as model, serve(model) as url, proxy_for(url) as proxy:
+        assert set(verdicts(probed(proxy, *cuts, raw=raw)).values()) == {"honoured"}
+
+
 def test_a_prompt_that_is_cut_is_found(proxy):
     proxy.edit = lambda body: body["messages"][0].update(content=body["messages"][0]["content"][-400:])
     finding = probed(proxy, "long_prompt").checks["long_prompt"]

@@ -11,13 +11,14 @@ from typing import Any
 
 from trimtab.apis.body import Json
 from trimtab.cli.probe.client import ProbeReply
-from trimtab.cli.probe.trials import Experiment, Outcome, Trial, VoidTrialError, require
+from trimtab.cli.probe.trials import HOT, Experiment, Outcome, Trial, VoidTrialError, require
 
 # Length limits, in tokens.
 _SHORT = 6
 _MEDIUM = 16
 _LONG = 32
 _LONGEST = 64  # Only before an accusation.
+_COOL = 0.3  # Some cuts, such as top-a, find nothing to cut until one token stands out.
 _SCALDING = 100  # A temperature at which all tokens are about as likely.
 _LOAD = 4  # Requests at once.
 
@@ -89,10 +90,12 @@ async def _seed(trial: Trial) -> Outcome:
 
 def _moves_seeded_text(**knobs: Any) -> Experiment:
     async def experiment(trial: Trial) -> Outcome:
-        seeded = await trial.seeded(_MEDIUM)
-        if (await trial.sample(_MEDIUM, seed=trial.seed, **knobs)).text != seeded.text:
-            return Outcome("honoured", f"{_shown(knobs)} changed a seed's text")
-        require(not seeded.text.startswith((await trial.unsure(_SHORT)).text), "sampling gave the greedy reply")
+        for temperature in (HOT, _COOL):
+            seeded = await trial.seeded(_MEDIUM, temperature)
+            if (await trial.sample(_MEDIUM, temperature, seed=trial.seed, **knobs)).text != seeded.text:
+                return Outcome("honoured", f"{_shown(knobs)} changed a seed's text")
+        greedy = await trial.unsure(_SHORT)
+        require(not (await trial.seeded(_MEDIUM)).text.startswith(greedy.text), "sampling gave the greedy reply")
         return Outcome("ignored", f"{_shown(knobs)} left a seed's text as it was")
 
     return experiment
@@ -283,7 +286,7 @@ KNOB_EXPERIMENTS: dict[str, Experiment] = {
     "logprobs": _logprobs,
     "n": _choices,
     "typical_p": _moves_seeded_text(typical_p=0.001),
-    "top_n_sigma": _leaves_the_best(top_n_sigma=0.001),
+    "top_n_sigma": _leaves_the_best(top_n_sigma=1e-5),
     "tail_free_z": _leaves_the_best(tail_free_z=0.001),
     "epsilon_cutoff": _leaves_the_best(epsilon_cutoff=0.999),
     "top_a": _moves_seeded_text(top_a=1),

@@ -20,7 +20,7 @@ _LEAD_TO_ACCUSE = 7
 _LEAD_TO_ACQUIT = 3
 _SPARE_VOIDS = 4  # An experiment is given up when it has more void trials than these, and two for each that counted.
 _MOST_TRIALS = 30
-_HOT = 1.5
+HOT = 1.5
 
 _FORMS = ("story", "legend", "letter", "rumour", "fable", "report")
 TRAITS = ("quiet", "greedy", "tiny", "proud", "lost", "golden", "clumsy", "ancient", "sleepy", "bold", "wet", "lucky")
@@ -61,7 +61,7 @@ class Trial:
         """Has a short answer."""
         return f"What is {self.seed % 7 + 2} + {self.seed % 89}? Answer with only the number, and no JSON."
 
-    async def sample(self, limit: int, temperature: float = _HOT, **more: Any) -> ProbeReply:
+    async def sample(self, limit: int, temperature: float = HOT, **more: Any) -> ProbeReply:
         """A story, at the server's own temperature if it takes none so high."""
         return await self.client.ask(self.story, limit, **await self._heat(temperature), **more)
 
@@ -82,15 +82,16 @@ class Trial:
             require((await self.sample(limit, take=take)).text != greedy.text, "sampling gave the greedy reply")
         return greedy
 
-    async def seeded(self, limit: int) -> ProbeReply:
+    async def seeded(self, limit: int, temperature: float = HOT) -> ProbeReply:
         """A sampled story, if its seed gives it twice."""
-        reply = await self.sample(limit, seed=self.seed)
+        reply = await self.sample(limit, temperature, seed=self.seed)
         require(reply.text, "the replies were empty")
-        require((await self.sample(limit, seed=self.seed, take=1)).text == reply.text, "seeded replies did not repeat")
+        again = await self.sample(limit, temperature, seed=self.seed, take=1)
+        require(again.text == reply.text, "seeded replies did not repeat")
         return reply
 
     async def _heat(self, temperature: float) -> Json:
-        return {"temperature": temperature} if await self.client.takes(temperature=_HOT) else {}
+        return {"temperature": temperature} if await self.client.takes(temperature=HOT) else {}
 
 
 Experiment: TypeAlias = Callable[[Trial], Awaitable[Outcome]]
