@@ -81,7 +81,7 @@ def test_a_large_photograph_is_reduced_upright_and_the_page_says_so(page):
     on_its_side = Image.Exif()
     on_its_side[0x0112] = 6
     choose(page, {"photo.jpeg": noise(4096, 600, "JPEG", exif=on_its_side)})
-    expect(page.locator("figcaption")).to_have_text("sent as a 300 × 2048 JPEG")  # noqa: RUF001
+    expect(page.locator("figcaption")).to_have_text("sent as a 300 × 2048 JPEG")
     [sent] = pictures_in(run(page)["messages"][0])
     assert Image.open(io.BytesIO(sent)).size == (300, 2048)
 

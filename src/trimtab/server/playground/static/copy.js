@@ -26,7 +26,7 @@ function whatItGives() {
     return "The prompt or the knobs have changed since the last run, so this may not give the text on the page.";
   }
   if (run.error) return "This is the request of the last run, which failed.";
-  if (run.running || run.stopped) return "This is the request of the last run. The page has only the start of its text.";
+  if (run.running || run.stopped) return "This is the last run's request. The page has only the start of its text.";
   if (run.seed === undefined) return "This is the last run's request. It has no seed, so its text may be another.";
   return "This is the request that gave the text on the page, with its seed.";
 }
