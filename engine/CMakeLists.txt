@@ -48,7 +48,9 @@ set(llama ${bindings}/vendor/llama.cpp)
 set(BUILD_SHARED_LIBS ON)
 set(LLAMA_BUILD_MTMD ON CACHE BOOL "")
 set(MTMD_VIDEO OFF CACHE BOOL "")  # It would start ffmpeg.
-set(GGML_BLAS OFF CACHE BOOL "")  # It would take over the passes of 32 tokens or more, and round otherwise.
+foreach(rival BLAS ACCELERATE LLAMAFILE CPU_REPACK)  # Our kernels do their work, and they would round otherwise.
+  set(GGML_${rival} OFF CACHE BOOL "" FORCE)
+endforeach()
 if(NOT TRIMTAB_NATIVE AND CMAKE_SYSTEM_NAME STREQUAL "Linux" AND CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|aarch64")
   set(GGML_NATIVE OFF CACHE BOOL "")
   set(GGML_BACKEND_DL ON CACHE BOOL "")
@@ -61,20 +63,33 @@ set(CMAKE_INSTALL_RPATH $<IF:$<PLATFORM_ID:Darwin>,@loader_path,$ORIGIN>)
 set(CMAKE_BUILD_WITH_INSTALL_RPATH ON)
 add_compile_options($<$<COMPILE_LANGUAGE:C,CXX>:-w>)  # Thousands of lines of warnings would bury an error.
 add_compile_options($<$<COMPILE_LANG_AND_ID:CXX,GNU>:-fno-gnu-unique>)  # Or another llama.cpp would share statics.
-include_directories(kernels)
+add_compile_options($<$<COMPILE_LANGUAGE:C,CXX>:-ffp-contract=off>)  # Or each compiler fuses what it likes.
+# Or a compiler may join a sine and a cosine into a call that is not in elementary.c.
+add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:-fno-builtin-sinf;-fno-builtin-cosf>")
 set(ENV{GIT_DIR} ${CMAKE_BINARY_DIR}/none)  # Or llama.cpp takes Trimtab's commit for its own, and recompiles at each.
 add_subdirectory(${llama} llama.cpp)
 
-# The loader knows a library by its name, so ours must differ from any other llama.cpp's in the process or on its path.
+add_library(elementary OBJECT kernels/elementary.c)
+set_target_properties(elementary PROPERTIES POSITION_INDEPENDENT_CODE ON)
+
 foreach(library llama mtmd ggml ggml-base ${GGML_AVAILABLE_BACKENDS})
-  if(TARGET ${library})
-    get_target_property(kind ${library} TYPE)
-    if(kind STREQUAL "SHARED_LIBRARY")
-      set_target_properties(${library} PROPERTIES OUTPUT_NAME trimtab-${library})
-    endif()
-    set_target_properties(${library} PROPERTIES PUBLIC_HEADER "" PRIVATE_HEADER "")
-    ship(lib TARGETS ${library})
+  if(NOT TARGET ${library})
+    continue()
   endif()
+  if(library MATCHES "^ggml-cpu")
+    target_sources(${library} PRIVATE kernels/kernels.cpp kernels/portability.cpp)
+    target_include_directories(${library} PRIVATE kernels)
+  endif()
+  if(library MATCHES "^(llama|ggml-base|ggml-cpu)")
+    target_sources(${library} PRIVATE $<TARGET_OBJECTS:elementary>)
+  endif()
+  # The loader knows a library by its name, so ours must differ from any other llama.cpp's in the process or on its path.
+  get_target_property(kind ${library} TYPE)
+  if(kind STREQUAL "SHARED_LIBRARY")
+    set_target_properties(${library} PROPERTIES OUTPUT_NAME trimtab-${library})
+  endif()
+  set_target_properties(${library} PROPERTIES PUBLIC_HEADER "" PRIVATE_HEADER "")
+  ship(lib TARGETS ${library})
 endforeach()
 
 get_property(variants GLOBAL PROPERTY TRIMTAB_VARIANTS)

@@ -48,7 +48,7 @@ class Pin(NamedTuple):
 
 def engine_name() -> str:
     """It changes with anything that could change a logit."""
-    inputs = [HERE / "pin.json", *_patches(), *sorted(HERE.glob("kernels/*.h")), *sorted(HERE.glob("*.cmake"))]
+    inputs = [HERE / "pin.json", *_patches(), *sorted(HERE.glob("kernels/*")), *sorted(HERE.glob("*.cmake"))]
     return f"{Pin.read().version}+{_digest([*inputs, HERE / 'CMakeLists.txt'])}"
 
 

@@ -1,0 +1,77 @@
+// The few operations from which every kernel is made, on a vector of LANES numbers.
+//
+// Each lane works on a row of its own, and no sum crosses lanes. So a kernel with one lane, in lanes_plain.h, defines
+// the arithmetic, and wider vectors give the same bits. Nothing is fused unless it says so: see -ffp-contract=off.
+
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 16")
+#define ROLLED _Pragma("GCC unroll 1")
+
+namespace trimtab {
+
+template <typename To> INLINE To load(const void * address) {
+    To value;
+    memcpy(&value, address, sizeof value);
+    return value;
+}
+
+template <typename From> INLINE void store(void * address, From value) { memcpy(address, &value, sizeof value); }
+
+// The same bits, as another type.
+template <typename To, typename From> INLINE To as(From value) {
+    static_assert(sizeof(To) == sizeof(From));
+    return load<To>(&value);
+}
+
+// Subtracting zero keeps the sign of -0, which adding it would not.
+template <typename Vector, typename Number> INLINE Vector splat(Number value) { return value - Vector{}; }
+
+}  // namespace trimtab
+
+#if defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
+#include "lanes_x86.h"
+#elif defined(__aarch64__)
+#include "lanes_arm.h"
+#else
+#include "lanes_plain.h"
+#endif
+
+namespace trimtab {
+
+constexpr int CACHE_LINE = 64;
+constexpr int VECTORS = 2;                  // Of rows, that share each load of an input.
+constexpr int PANEL = VECTORS * LANES;      // The rows that a kernel takes at a time.
+using Rows = const char * const *;          // The address of each.
+
+INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
+
+// Calls work(size, first) for tiles of at most MOST tokens. `size` is a constant, so that sums can stay in registers.
+template <int MOST, typename Work> INLINE void for_each_tile(int first, int end, Work work) {
+    for (; first + MOST <= end; first += MOST) work(std::integral_constant<int, MOST>(), first);
+    if constexpr (MOST > 1) {
+        if (first < end) for_each_tile<MOST - 1>(first, end, work);
+    }
+}
+
+// Weights that come next. A kernel asks memory for them a little at a time, so that waiting overlaps its work.
+struct Lookahead {
+    const char * next = nullptr;
+    const char * end = nullptr;
+
+    template <int BYTES> INLINE void fetch() {
+        constexpr int LINES = (BYTES + CACHE_LINE - 1) / CACHE_LINE;
+        if (next >= end) return;
+        UNROLLED for (int line = 0; line < LINES; line++) __builtin_prefetch(next + line * CACHE_LINE, 0, 2);
+        next += LINES * CACHE_LINE;
+    }
+};
+
+}  // namespace trimtab
