@@ -1,4 +1,4 @@
-"""A local model's part of a fingerprint: its weights, its engine and the processor."""
+"""A local model's part of a fingerprint: its weights, its engine, and the processor unless it is portable."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _SAMPLE_BYTES = 4096
 
 def engine_setup(info: ModelInfo, runtime: Runtime, context: int) -> dict[str, Any]:
     """The parts that every local model has."""
-    return {
+    setup = {
         "weights": _weights_digest(info.files),
         "quantization": runtime.quantization,
         "engine": f"{runtime.engine} {runtime.build}".strip(),
@@ -28,6 +28,10 @@ def engine_setup(info: ModelInfo, runtime: Runtime, context: int) -> dict[str, A
         "device": runtime.device.partition(":")[0],
         "context": context,
     }
+    if runtime.repeatability == "portable":
+        del setup["processor"]
+        setup["engine"] = f"{runtime.engine} {runtime.build.partition(',')[0]}"  # Without the kernels in use.
+    return setup
 
 
 def _weights_digest(files: Sequence[Path]) -> str:

@@ -64,7 +64,7 @@ def _why_unknown(old: RecordedModel, new: RecordedModel) -> str:
         return "the recording has lost the line that describes its model"
     if repeatability is None:
         return "the fingerprint does not cover the upstream's weights, clock or load"
-    if repeatability == "batch-invariant":
+    if repeatability in ("portable", "batch-invariant"):
         return "nothing in the fingerprint has changed"
     if repeatability == "isolated":
         return "nothing in the fingerprint has changed, but on this model only a request that names its seed repeats"

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from llvmlite import ir
 from numba import types
+from numba.core.cgutils import alloca_once
 from numba.extending import intrinsic
 
 BLOCK = 256  # Logits under one maximum.
@@ -68,6 +70,13 @@ def _lanes(builder: Any, vector: Any, indices: Any) -> Any:
     return builder.shuffle_vector(vector, vector, ir.Constant(ir.VectorType(_INDEX, len(indices)), indices))
 
 
+def _folded(builder: Any, vector: Any, combine: Callable[[Any, Any], Any]) -> Any:
+    """Combines the upper half of the lanes with the lower, until one is left."""
+    while half := vector.type.count // 2:
+        vector = combine(_lanes(builder, vector, range(half)), _lanes(builder, vector, range(half, 2 * half)))
+    return builder.extract_element(vector, _INDEX(0))
+
+
 @intrinsic  # type: ignore[untyped-decorator]
 def block_maximum(typing: Any, values: Any, start: Any) -> Any:
     """The largest of `values[start : start + BLOCK]`, or NaN if one of them is."""
@@ -87,14 +96,39 @@ def block_maximum(typing: Any, values: Any, start: Any) -> Any:
             best = pair if best is None else _larger(builder, best, pair)
             unordered = nan if unordered is None else builder.or_(unordered, nan)
         nans = builder.bitcast(unordered, ir.IntType(width))
-        while width > 1:  # Fold the upper half of the lanes onto the lower.
-            width //= 2
-            best = _larger(builder, _lanes(builder, best, range(width)), _lanes(builder, best, range(width, 2 * width)))
         is_nan = builder.icmp_unsigned("!=", nans, ir.Constant(nans.type, 0))
-        largest = builder.extract_element(best, ir.Constant(_INDEX, 0))
+        largest = _folded(builder, best, partial(_larger, builder))
         return builder.select(is_nan, ir.Constant(_FLOAT, float("nan")), largest)
 
     return types.float32(_FLOATS, types.int64), build
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def block_on_stack(typing: Any) -> Any:
+    """The address of room for BLOCK doubles, until the calling kernel returns."""
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        room = alloca_once(builder, ir.ArrayType(ir.DoubleType(), BLOCK))
+        room.align = 64
+        return builder.ptrtoint(room, ir.IntType(64))
+
+    return types.int64(), build
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def block_sum(typing: Any, values: Any) -> Any:
+    """Of BLOCK floats or doubles, in one order on every processor: the upper half is added to the lower, and so on."""
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        data = context.make_array(values)(context, builder, arguments[0]).data
+        width = 16
+        vectors = builder.bitcast(data, ir.VectorType(context.get_value_type(values.dtype), width).as_pointer())
+        parts = [builder.load(builder.gep(vectors, [_INDEX(index)]), align=4) for index in range(BLOCK // width)]
+        while half := len(parts) // 2:
+            parts = [builder.fadd(*pair) for pair in zip(parts[:half], parts[half:], strict=True)]
+        return _folded(builder, parts[0], builder.fadd)
+
+    return values.dtype(values), build
 
 
 @intrinsic  # type: ignore[untyped-decorator]

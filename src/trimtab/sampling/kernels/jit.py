@@ -1,4 +1,4 @@
-"""How the kernels are compiled."""
+"""How the kernels are compiled: without fast maths, so that no processor reorders a sum or fuses a product."""
 
 from __future__ import annotations
 
@@ -18,11 +18,6 @@ _OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": True}
 def kernel(function: F) -> F:
     """A function that only other kernels call."""
     return cast(F, njit(function, fastmath=False, no_cpython_wrapper=True, **_OPTIONS))
-
-
-def vectorised(function: F) -> F:
-    """A kernel whose sums may be reordered. Infinities and NaN keep their meaning, since masks are -inf."""
-    return cast(F, njit(function, fastmath={"reassoc", "contract", "nsz"}, no_cpython_wrapper=True, **_OPTIONS))
 
 
 def inlined(function: F) -> F:

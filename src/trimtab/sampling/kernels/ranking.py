@@ -11,7 +11,7 @@ import math
 import numpy as np
 
 from trimtab.sampling.kernels.intrinsics import BLOCK, LANES, lowest_bit
-from trimtab.sampling.kernels.jit import kernel, vectorised
+from trimtab.sampling.kernels.jit import kernel
 from trimtab.sampling.kernels.layout import BINS, Array, Row, doubles, floats, int64, integers
 from trimtab.sampling.kernels.row import LARGEST, MASKED, logits_of, maxima_of, reaching, saturate, scan
 
@@ -60,7 +60,7 @@ def logits_from(row: Row, floor: np.float32) -> Array:
     return floats(row.scores, collect(row, floor, ALL, row.scores, row.spare))
 
 
-@vectorised
+@kernel
 def _extremes(scores: Array) -> tuple[np.float32, np.float32]:
     low = high = scores[0]
     for score in scores:
@@ -187,7 +187,7 @@ def floor_at_gap(row: Row, gap: float) -> np.float32:
 @kernel
 def gap_of_weight(row: Row, weight: float) -> float:
     """How far below the top a logit of this weight lies, unscaled."""
-    return float(-np.log(weight) / row.scale)
+    return float(-np.log(np.float64(weight)) / row.scale)
 
 
 @kernel

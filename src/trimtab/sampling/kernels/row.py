@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from trimtab.sampling.kernels.intrinsics import BLOCK, LANES, block_maximum, lanes_at_least
-from trimtab.sampling.kernels.jit import kernel, vectorised
+from trimtab.sampling.kernels.jit import kernel
 from trimtab.sampling.kernels.layout import Array, Row, floats, integers
 
 LARGEST = float(np.finfo(np.float32).max)
@@ -159,7 +159,7 @@ def add(row: Row, token: int, amount: float) -> None:
         put(row, index, saturate(logits[index] + amount / row.scale))
 
 
-@vectorised
+@kernel
 def count_alive(row: Row) -> int:
     """How many candidates are not masked."""
     logits = logits_of(row)

@@ -8,7 +8,7 @@ import numpy as np
 
 from trimtab.sampling.kernels.dispatch import step
 from trimtab.sampling.kernels.history import AVERAGE, MU, feedback_of, feedback_probabilities_of
-from trimtab.sampling.kernels.jit import inlined, kernel, vectorised
+from trimtab.sampling.kernels.jit import inlined, kernel
 from trimtab.sampling.kernels.layout import Row, State, floats, int64, integers
 from trimtab.sampling.kernels.ranking import keep_best, keep_weights_from, sorted_best
 from trimtab.sampling.kernels.row import MASKED, count_alive, logits_of, saturate, scan
@@ -28,7 +28,7 @@ def temperature(row: Row, state: State) -> None:
 
 
 @step
-@vectorised
+@kernel
 def smoothing(row: Row, state: State) -> None:
     logits = logits_of(row)
     own = floats(row.own, row.count)
@@ -88,7 +88,7 @@ def mirostat(row: Row, state: State) -> None:
 
 
 @step
-@vectorised
+@kernel
 def adaptive_p(row: Row, state: State) -> None:
     share = 1 / _save_probabilities(row, state, int64(AVERAGE))
     aim = min(max(2 * state.adaptive_target - feedback_of(state)[AVERAGE], 0.0), 1.0)

@@ -8,8 +8,9 @@ import numpy as np
 
 from trimtab.sampling.kernels.dispatch import step
 from trimtab.sampling.kernels.draw import coin
-from trimtab.sampling.kernels.jit import inlined, kernel, vectorised
-from trimtab.sampling.kernels.layout import Array, Row, State, floats, int64, integers
+from trimtab.sampling.kernels.intrinsics import BLOCK, block_on_stack
+from trimtab.sampling.kernels.jit import inlined, kernel
+from trimtab.sampling.kernels.layout import Array, Row, State, doubles, floats, int64, integers
 from trimtab.sampling.kernels.ranking import (
     ALL,
     LOWEST,
@@ -25,8 +26,8 @@ from trimtab.sampling.kernels.ranking import (
     logits_from,
     sorted_best,
 )
-from trimtab.sampling.kernels.row import MASKED, count_alive, logits_of, mask, saturate, scan, writable
-from trimtab.sampling.kernels.weights import entropy, mass, mass_from, moments, weigh
+from trimtab.sampling.kernels.row import MASKED, count_alive, logits_of, mask, maxima_of, saturate, scan, writable
+from trimtab.sampling.kernels.weights import block_of, entropy, mass, mass_from, moments, sums_of, weigh
 
 
 @kernel
@@ -89,13 +90,20 @@ def eta(row: Row, state: State) -> None:
     keep_weights_from(row, floor * total, state.min_keep)
 
 
-@vectorised
-def _gap_moments(logits: Array, top: float) -> tuple[float, float]:
+@kernel
+def _gap_moments(row: Row) -> tuple[float, float]:
+    top = np.float64(row.top)
+    gaps, squares = doubles(block_on_stack(), BLOCK), doubles(block_on_stack(), BLOCK)
     first = second = 0.0
-    for index in range(len(logits)):
-        gap = top - np.float64(logits[index]) if logits[index] != MASKED else 0.0
-        first += gap
-        second += gap * gap
+    for block in range(len(maxima_of(row))):
+        logits = block_of(row, block)
+        for index in range(len(logits)):
+            gap = top - np.float64(logits[index]) if logits[index] != MASKED else 0.0
+            gaps[index] = gap
+            squares[index] = gap * gap
+        block_first, block_second = sums_of(gaps, squares, len(logits))
+        first += block_first
+        second += block_second
     return first, second
 
 
@@ -103,7 +111,7 @@ def _gap_moments(logits: Array, top: float) -> tuple[float, float]:
 @inlined
 def top_n_sigma(row: Row, state: State) -> None:
     count = count_alive(row)
-    first, second = _gap_moments(logits_of(row), np.float64(row.top))
+    first, second = _gap_moments(row)
     deviation = math.sqrt(max(second / count - (first / count) ** 2, 0.0))
     keep_cut(row, floor_at_gap(row, state.top_n_sigma * deviation), ALL, state.min_keep)
 

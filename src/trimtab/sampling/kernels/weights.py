@@ -6,8 +6,8 @@ import math
 
 import numpy as np
 
-from trimtab.sampling.kernels.intrinsics import BLOCK, float_from_bits
-from trimtab.sampling.kernels.jit import kernel, vectorised
+from trimtab.sampling.kernels.intrinsics import BLOCK, block_on_stack, block_sum, float_from_bits
+from trimtab.sampling.kernels.jit import inlined, kernel
 from trimtab.sampling.kernels.layout import Array, Row, floats
 from trimtab.sampling.kernels.row import maxima_of, saturate
 
@@ -24,7 +24,7 @@ def rate_of(scale: float) -> np.float32:
     return saturate(max(scale / math.log(2), 1e-37))
 
 
-@vectorised
+@kernel
 def weight(logit: np.float32, top: np.float32, rate: np.float32) -> np.float32:
     """A token's probability relative to the best: 2 ** ((logit − top) × rate)."""
     exponent = (logit - top) * rate
@@ -49,15 +49,23 @@ def weigh(row: Row, logits: Array) -> Array:
     return weights
 
 
-@vectorised
+@inlined
+def sums_of(first: Array, second: Array, count: int) -> tuple[float, float]:
+    """Of the first `count` terms in each of two blocks."""
+    for index in range(count, BLOCK):
+        first[index] = second[index] = 0
+    return np.float64(block_sum(first)), np.float64(block_sum(second))
+
+
+@kernel
 def block_mass(logits: Array, top: np.float32, rate: np.float32, floor: np.float32) -> tuple[float, float]:
-    """The weight of some logits, and of those among them that reach a floor."""
-    total = reached = _ZERO
+    """The weight of up to a block of logits, and of those among them that reach a floor."""
+    every, reached = floats(block_on_stack(), BLOCK), floats(block_on_stack(), BLOCK)
     for index in range(len(logits)):
         value = weight(logits[index], top, rate)
-        total += value
-        reached += value * np.float32(logits[index] >= floor)
-    return np.float64(total), np.float64(reached)
+        reached[index] = value if logits[index] >= floor else _ZERO
+        every[index] = value
+    return sums_of(every, reached, len(logits))
 
 
 @kernel
@@ -82,15 +90,15 @@ def mass(row: Row) -> float:
     return mass_from(row, saturate(row.top + _DEEPEST / np.float64(rate_of(row.scale))))
 
 
-@vectorised
+@kernel
 def _block_moments(logits: Array, top: np.float32, rate: np.float32) -> tuple[float, float]:
-    total = depth = _ZERO
+    weights, depths = floats(block_on_stack(), BLOCK), floats(block_on_stack(), BLOCK)
     for index in range(len(logits)):
         value = weight(logits[index], top, rate)
         exponent = (logits[index] - top) * rate
-        total += value
-        depth -= value * (exponent if exponent > _DEEPEST else _DEEPEST)
-    return np.float64(total), np.float64(depth)
+        weights[index] = value
+        depths[index] = -value * (exponent if exponent > _DEEPEST else _DEEPEST)
+    return sums_of(weights, depths, len(logits))
 
 
 @kernel

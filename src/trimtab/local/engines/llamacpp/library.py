@@ -71,7 +71,7 @@ def _load_back_ends() -> str:
     if not trimtab_engine.VARIANTS:  # All is linked in.
         return _NATIVE
     for variant in [wanted] if wanted else reversed(built):
-        if _load_back_end(_LIBRARIES / f"libggml-cpu-{variant}.so"):
+        if _load_back_end(_variant_file(variant)):
             break
     else:
         raise ModelError(f"llama.cpp's {variant} kernels do not load on this processor")
@@ -79,6 +79,10 @@ def _load_back_ends() -> str:
         if not library.name.startswith("libggml-cpu-") and not _load_back_end(library):
             _log.warning("Going on without %s: %s", library.name, last_error())
     return variant
+
+
+def _variant_file(variant: str) -> Path:
+    return _LIBRARIES / f"libggml-cpu-{variant}.so"
 
 
 def _load_back_end(library: Path) -> bool:
@@ -89,8 +93,16 @@ def _load_back_end(library: Path) -> bool:
     return bool(load(os.fsencode(library)))
 
 
+@cache
+def cpu_kernels() -> ctypes.CDLL:
+    """The library that is in use."""
+    kernels = start()
+    [file] = _LIBRARIES.glob("*trimtab-ggml-cpu.*") if kernels == _NATIVE else [_variant_file(kernels)]
+    return ctypes.CDLL(os.fspath(file))
+
+
 def build() -> str:
-    """Everything about the library that decides the last bits of a logit."""
+    """Everything about the library that decides the last bits of a logit. A portable model needs only the first part."""
     kernels = start()
     features = re.findall(r"(\w+) = \S+ \|", llama.llama_print_system_info().decode())
     return f"{trimtab_engine.NAME}, {kernels} kernels, {' '.join(features)}"
