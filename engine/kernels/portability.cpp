@@ -78,6 +78,7 @@ class SelfTest {
             seed = seed * 1664525 + 1013904223;
             value = (int32_t) seed * 0x1p-31f;
         }
+        for (int at = 0; rows > 1 && at < width; at++) values[at] = at % 32 ? 1 : -1;  // It makes the largest sums.
         ggml_tensor * tensor = ggml_new_tensor_2d(context, type, width, rows);
         ggml_quantize_chunk(type, values.data(), tensor->data, 0, rows, width, nullptr);
         return tensor;

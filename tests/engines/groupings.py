@@ -19,7 +19,7 @@ def prefilled(engine, text):
 
 def assert_batch_invariant(engine, *, seed=0, length=150, passes=60, sizes=SIZES):
     """Slots follow either of two texts that begin alike. They copy each other, go astray, and are cut back."""
-    assert engine.runtime.repeatability == "batch-invariant"
+    assert engine.runtime.repeatability in ("portable", "batch-invariant")
     chance = random.Random(seed)
     vocabulary = range(1, len(engine.tokenizer))
     first = chance.choices(vocabulary, k=length)

@@ -1,7 +1,8 @@
-cmake_minimum_required(VERSION 3.14)
+cmake_minimum_required(VERSION 3.21)
 project(bridge C CXX)
-include_directories(../../../engine/kernels)
-add_subdirectory("${LLAMA_SOURCE}" llama.cpp)
-target_compile_options(llama PRIVATE -O0)  # Only ggml's kernels matter here, and this halves the compile.
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/bin)
+set(LLAMA_BUILD_MTMD OFF CACHE BOOL "")
+add_subdirectory(../../../engine engine)
+target_compile_options(llama PRIVATE -O0)  # It only lays out the graph, and this halves the compile.
 add_executable(bridge bridge.cpp)
-target_link_libraries(bridge llama)
+target_link_libraries(bridge llama ${CMAKE_DL_LIBS})

@@ -1,5 +1,7 @@
 // A llama.cpp context behind a pipe, so that a test can drive a build for another processor.
-// Usage: bridge GGUF REPACK SLOTS. Commands come as text, and logits go out as float32.
+// Usage: bridge GGUF KERNELS SLOTS. Commands come as text. The self-test's digest goes out, and then logits as float32.
+
+#include <dlfcn.h>
 
 #include <cstdio>
 #include <iostream>
@@ -11,10 +13,12 @@ constexpr int BATCH = 132;
 
 int main(int, char ** arguments) {
     llama_log_set([](ggml_log_level, const char *, void *) {}, nullptr);
+    if (!ggml_backend_load(arguments[2])) return 1;
     llama_backend_init();
-    llama_model_params weights = llama_model_default_params();
-    weights.use_extra_bufts = std::stoi(arguments[2]);
-    llama_model * model = llama_model_load_from_file(arguments[1], weights);
+    const uint64_t digest = ((uint64_t (*)()) dlsym(dlopen(arguments[2], RTLD_NOW), "trimtab_self_test"))();
+    fwrite(&digest, sizeof digest, 1, stdout);
+    fflush(stdout);
+    llama_model * model = llama_model_load_from_file(arguments[1], llama_model_default_params());
     llama_context_params params = llama_context_default_params();
     params.n_seq_max = std::stoi(arguments[3]);
     params.n_ctx = 256 * params.n_seq_max;
