@@ -74,7 +74,7 @@ HIDDEN float tanhf(float x) {
 }
 
 // x = n π/2 + r. That is exact enough while n is under 2^26, which no position reaches.
-HIDDEN void sincosf(float x, float * sine, float * cosine) {
+static void sine_and_cosine(float x, float * sine, float * cosine) {
     if (!(fabsf(x) < 1e8f)) {
         *sine = sin(x);
         *cosine = cos(x);
@@ -89,14 +89,17 @@ HIDDEN void sincosf(float x, float * sine, float * cosine) {
     *cosine = by_quadrant[(n + 1) & 3];
 }
 
+// The other two cannot call this one: a compiler would turn that into a call to themselves.
+HIDDEN void sincosf(float x, float * sine, float * cosine) { sine_and_cosine(x, sine, cosine); }
+
 HIDDEN float sinf(float x) {
     float sine, cosine;
-    sincosf(x, &sine, &cosine);
+    sine_and_cosine(x, &sine, &cosine);
     return sine;
 }
 
 HIDDEN float cosf(float x) {
     float sine, cosine;
-    sincosf(x, &sine, &cosine);
+    sine_and_cosine(x, &sine, &cosine);
     return cosine;
 }
