@@ -72,13 +72,13 @@ def test_no_library_comes_from_the_working_directory_or_anothers_variables(from_
         subprocess.run(["cc", "-shared", "-fPIC", planted, "-o", planted.with_name(name)], check=True)
     folder = str(from_wheel.folder)
     variables = {"LLAMA_CPP_LIB_PATH": folder, "LD_LIBRARY_PATH": folder, "GGML_BACKEND_PATH": f"{folder}/{names[1]}"}
-    assert "batch-invariant" in from_wheel.output("python", "-c", RUNTIME, **variables)
+    assert "portable" in from_wheel.output("python", "-c", RUNTIME, **variables)
 
 
 def test_kernels_can_be_chosen_by_name(from_wheel):
     shown = from_wheel.output("python", "-c", RUNTIME, TRIMTAB_CPU="baseline")
     assert "baseline kernels" in shown
-    assert "batch-invariant" in shown
+    assert "portable" in shown
     assert "must be one of baseline" in from_wheel.run("trimtab", "run", *QUESTION, TRIMTAB_CPU="avx3").stderr
 
 
@@ -93,7 +93,7 @@ def test_an_older_processor_gets_kernels_that_it_can_run(from_wheel, tmp_path, p
     qemu = [shutil.which("qemu-x86_64"), "-cpu", processor]
     shown = from_wheel.output("python", "-c", code, model, under=qemu, TRIMTAB_CACHE=str(tmp_path))
     assert f"{kernels} kernels" in shown
-    assert "batch-invariant" in shown
+    assert "portable" in shown
     refusal = from_wheel.run("python", "-c", code, model, under=qemu, TRIMTAB_CPU="avx512")
     assert "avx512 kernels do not load on this processor" in refusal.stderr
 

@@ -68,7 +68,7 @@ def test_by_its_name_it_runs_on_llamacpp_with_transformers_logits(repo):
 
     runtime, prompt, ours = run()
     _, their_prompt, theirs = run(engine="transformers", repeatable=False)
-    assert (runtime.engine, runtime.repeatability, prompt) == ("llamacpp", "batch-invariant", their_prompt)
+    assert (runtime.engine, runtime.repeatability, prompt) == ("llamacpp", "portable", their_prompt)
     divergence = (np.exp(theirs) * (theirs - ours)).sum(axis=1).mean()
     agreement = (ours.argmax(axis=1) == theirs.argmax(axis=1)).mean()
     print(f"{repo}: KL {divergence:.4f}, the same best token in {agreement:.0%}")

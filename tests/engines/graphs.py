@@ -32,10 +32,10 @@ class Graph:
         """With a `kind`, the array's last axis holds a row's bytes."""
         array = np.ascontiguousarray(array)
         shape = list(array.shape[::-1])
-        if kind:
-            weights, size = GGML_QUANT_SIZES[kind]
-            shape[0] = shape[0] * array.itemsize // size * weights
-        kind = kind or GGMLQuantizationType[f"{array.dtype.kind.upper()}{8 * array.itemsize}"]
+        if kind is None:
+            kind = GGMLQuantizationType[f"{array.dtype.kind.upper()}{8 * array.itemsize}"]
+        weights, size = GGML_QUANT_SIZES[kind]
+        shape[0] = shape[0] * array.itemsize // size * weights
         tensor = self.node("new_tensor", int(kind), len(shape), (c_int64 * len(shape))(*shape))
         ctypes.memmove(call("get_data", tensor), array.ctypes.data, array.nbytes)
         return tensor

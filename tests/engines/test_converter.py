@@ -37,7 +37,7 @@ def test_another_family_keeps_its_logits_tokens_template_and_settings(written, o
     folder = written("granite", residual_multiplier=0.5, logits_scaling=2.0)
     edit(folder / "generation_config.json", eos_token_id=[2, 9], top_k=7, do_sample=True)
     ours, theirs = opened(folder, dtype="float32"), opened(folder, engine="transformers")
-    assert (ours.name, ours.runtime.repeatability) == ("llamacpp", "batch-invariant")
+    assert (ours.name, ours.runtime.repeatability) == ("llamacpp", "portable")
     np.testing.assert_allclose(*(prefill(each, 0, 0, tiny.tokens(20)) for each in (ours, theirs)), atol=0.01)
     assert (ours.tokenizer.end_tokens, ours.tokenizer.bos) == (theirs.tokenizer.end_tokens, theirs.tokenizer.bos)
     assert ours.info.chat_template == theirs.info.chat_template

@@ -1,6 +1,5 @@
 """With Trimtab's edits, llama.cpp's logits are the same to the bit however the tokens are grouped and cached."""
 
-import logging
 import threading
 
 import numpy as np
@@ -11,8 +10,6 @@ from tests.engines import tiny
 from tests.engines.groupings import SIZES, assert_batch_invariant, prefilled
 from trimtab import Knobs
 from trimtab.local.engines import probes
-from trimtab.local.engines.llamacpp import engine as llamacpp
-from trimtab.local.engines.llamacpp import library
 from trimtab.local.engines.llamacpp.library import llama
 from trimtab.local.engines.llamacpp.sources import gguf_for
 from trimtab.local.engines.protocol import Run
@@ -28,11 +25,8 @@ def wide(tmp_path, import_cache):
 
 
 @pytest.mark.parametrize("kind", tiny.QUANTISATIONS)
-def test_each_quantisation_with_repacked_weights(wide, opened, caplog, kind):
-    caplog.set_level(logging.INFO)
+def test_each_quantisation(wide, opened, kind):
     assert_batch_invariant(opened(quantised(wide, kind), context=256), seed=kind)
-    if "AMX" not in library.build():
-        assert "loading it again" not in caplog.text
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
@@ -50,7 +44,7 @@ def test_a_sliding_window_and_a_recurrent_state(tmp_path, opened, architecture):
     assert_batch_invariant(opened(tiny.write_gguf(tmp_path, architecture), context=256))
 
 
-@pytest.mark.parametrize("head_size", [16, 20, 64])  # 20 is no whole number of vectors, so ggml's kernel takes it.
+@pytest.mark.parametrize("head_size", [16, 20, 64])  # 20 is no whole number of vectors.
 @pytest.mark.parametrize("slots", [1, 5])
 def test_long_texts_with_any_head_size(tmp_path, import_cache, opened, head_size, slots):
     folder = tiny.write_llama(tmp_path / "heads", hidden_size=4 * head_size)
@@ -77,18 +71,6 @@ def test_the_number_of_threads_changes_nothing(wide, opened):
 def test_runs_of_several_slots_share_a_pass(checkpoint, opened):
     runs = [Run(0, 500, [1] * 100), Run(1, 900, [1] * 8), Run(2, 900, [1])]
     assert opened(checkpoint, context=1024).passes(runs) == [runs]
-
-
-@pytest.mark.parametrize("failures", [1, 2])
-def test_a_setting_that_fails_its_probe_gives_way_to_the_next(checkpoint, opened, monkeypatch, failures):
-    verdicts = iter([False] * failures + [True])
-    tried = []
-    engine_class = llamacpp.LlamaCppEngine
-    monkeypatch.setattr(probes, "ignores_grouping", lambda *_: next(verdicts))
-    monkeypatch.setattr(llamacpp, "LlamaCppEngine", lambda *a, **how: tried.append(how) or engine_class(*a, **how))
-    engine = opened(checkpoint)
-    assert [how["repack"] for how in tried] == [True, False]
-    assert (engine.runtime.repeatability == "batch-invariant") == (failures == 1)
 
 
 @pytest.mark.parametrize("enough", [True, False])
@@ -124,4 +106,4 @@ def test_a_turn_that_follows_at_once_evaluates_only_what_is_new(smol):
 
 
 def test_the_model_says_how_it_runs(smol):
-    assert str(smol.runtime) == "llamacpp (cpu, Q8_0): batch-invariant, so seeds repeat at full speed."
+    assert str(smol.runtime) == "llamacpp (cpu, Q8_0): portable, so a seed gives one text under any load and on any CPU."

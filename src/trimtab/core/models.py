@@ -35,7 +35,8 @@ class ModelInfo:
 class Runtime:
     """How a model is run. `repeatability` says when its logits are the same to the bit:
 
-    - "batch-invariant": in any batch, however the tokens were grouped or cached;
+    - "portable": on any x86-64 or Arm64 processor, in any batch;
+    - "batch-invariant": on this kind of processor, in any batch, however the tokens were grouped or cached;
     - "isolated": for a sequence that has passes of its own, with its tokens grouped alike each time;
     - "none": only if the same requests come in the same order.
     """
@@ -44,13 +45,14 @@ class Runtime:
     build: str = ""  # The engine's version, and whatever else of it decides the last bits.
     device: str = "cpu"
     quantization: str = ""
-    repeatability: Literal["batch-invariant", "isolated", "none"] = "none"
+    repeatability: Literal["portable", "batch-invariant", "isolated", "none"] = "none"
     rewinds: bool = False  # Whether the last tokens of a pass can be forgotten at no cost.
     checkpoints: bool = False  # Whether the engine is a `CheckpointingEngine`, and needs to be for this model.
     why_unrepeatable: str = ""  # If repeatability was asked for, and cannot be had.
 
     def __str__(self) -> str:
         seeds = {
+            "portable": "portable, so a seed gives one text under any load and on any CPU",
             "batch-invariant": "batch-invariant, so seeds repeat at full speed",
             "isolated": "a request that names its seed gets passes of its own, and repeats",
             "none": "a seed's text may depend on other requests",

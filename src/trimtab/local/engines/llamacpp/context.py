@@ -17,6 +17,7 @@ from trimtab.errors import GenerationError, ModelError
 from trimtab.local.engines.cache_checkpoints import Checkpoint
 from trimtab.local.engines.cores import FreeCores
 from trimtab.local.engines.llamacpp.library import forget_errors, last_error, llama
+from trimtab.local.engines.llamacpp.portability import OperationWatch
 from trimtab.local.engines.llamacpp.sizing import CELL_PADDING, CacheCosts, padded
 from trimtab.local.engines.llamacpp.weights import Weights
 from trimtab.local.engines.protocol import Run
@@ -105,6 +106,9 @@ class Context(BaseContext):
         params.n_seq_max = sequences
         params.n_batch = batch
         params.swa_full = False  # A sliding-window layer keeps little more than its window, as in llama-server.
+        self.operations = OperationWatch()
+        if not weights.on_gpu:
+            self.operations.attach(params)
         size = f"a cache of {cells} tokens"
         super().__init__(weights, params, threads, size, "Try fewer slots or a smaller context.")
         self._memory = llama.llama_get_memory(self.handle)

@@ -41,7 +41,7 @@ def convert(folder: Path, target: Path, kind: str, title: str, trusted: bool) ->
     _new_converter(folder, target, kind, title, tokenizer).write_vocab()  # First, since it takes only seconds.
     _check_tokenizer(target, folder, tokenizer)
     _new_converter(folder, target, kind, title, tokenizer).write()
-    with closing(Weights([target], repack=False)) as weights:
+    with closing(Weights([target])) as weights:
         weights.check_causal()
         _check_logits(weights, folder, tokenizer.encode(logit_check.PROSE), target.with_suffix(SCRATCH_SUFFIX))
 

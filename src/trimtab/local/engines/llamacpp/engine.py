@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
@@ -39,24 +38,12 @@ if TYPE_CHECKING:
 _SCORES_WORTH_A_PASS = 2**16
 _TILED_FROM = 64  # Tokens in a pass, from which its attention works in tiles,
 _TILED_SCORE_COST = 12  # where a score against another slot's key costs this many times as much.
-_log = logging.getLogger(__name__)
 
 
 def open_llamacpp(model: str, options: EngineOptions, meanwhile: Callable[[], object]) -> LlamaCppEngine:
-    """Takes the fastest setting that is repeatable with this library, these weights and this processor.
-
-    Probes decide, and never the clock: each setting has its own last bits, and a seed's text must outlive a restart.
-    """
     library.wants_gpu(options.device)  # A GPU that is not there is refused before a download.
     files = gguf_for(model, options.dtype, trusted=options.trust_remote_code)
-    additions = Additions.of(model, options)
-    engine = LlamaCppEngine(files, additions, options, meanwhile, repack=True)
-    if options.repeatable and engine.has_edited_kernels and engine.runtime.repeatability != "batch-invariant":
-        # Some processors repack for kernels that the edits do not reach, such as AMX.
-        engine.close()
-        _log.info("This model is not batch-invariant on this processor with repacked weights; loading it again.")
-        return LlamaCppEngine(files, additions, options, meanwhile, repack=False)
-    return engine
+    return LlamaCppEngine(files, Additions.of(model, options), options, meanwhile)
 
 
 class LlamaCppEngine(CheckedEngine):
@@ -65,17 +52,11 @@ class LlamaCppEngine(CheckedEngine):
     name = "llamacpp"
 
     def __init__(
-        self,
-        files: Sequence[Path],
-        additions: Additions,
-        options: EngineOptions,
-        meanwhile: Callable[[], object],
-        *,
-        repack: bool,
+        self, files: Sequence[Path], additions: Additions, options: EngineOptions, meanwhile: Callable[[], object]
     ) -> None:
         with ExitStack() as stack:
             claim = stack.enter_context(sizing.claim_weights(files, options))
-            weights = stack.enter_context(closing(Weights(files, options.device, repack=repack)))
+            weights = stack.enter_context(closing(Weights(files, options.device)))
             weights.check_causal()
             stack.enter_context(ACCOUNT.claim(additions.size, options.memory))
             self._adapters = LoadedAdapters(additions.adapters, weights)
@@ -127,7 +108,9 @@ class LlamaCppEngine(CheckedEngine):
 
     def _probe(self) -> Runtime:
         if self.has_edited_kernels and all(map(self._ignores_grouping, (*map(Adapter, self.adapters), None))):
-            return replace(self.runtime, repeatability="batch-invariant")
+            # A picture's decoding and encoding are not held to one arithmetic.
+            is_portable = not self.vision and self._native.operations.are_portable()
+            return replace(self.runtime, repeatability="portable" if is_portable else "batch-invariant")
         return probes.with_isolation_tried(self, self.chunk, "use one slot")  # A whole chunk reaches the tiled kernels.
 
     def _ignores_grouping(self, adapter: Adapter | None) -> bool:

@@ -4,24 +4,28 @@ from __future__ import annotations
 
 import ctypes
 import logging
+from typing import Any
 
 from trimtab.local.engines.llamacpp.library import cpu_kernels, llama
 
-SELF_TEST_DIGEST = 0  # The baseline's. It changes only with the arithmetic.
+SELF_TEST_DIGEST = 0x22490582D960FD5A  # The baseline's. It changes only with the arithmetic.
 _DESCRIPTION_BYTES = 64
 _log = logging.getLogger(__name__)
 
 
 class OperationWatch:
-    """Sees each operation of a context that is given its `callback` and `description`."""
+    """It must outlive the context that it watches."""
 
     def __init__(self) -> None:
-        self.callback = ctypes.cast(cpu_kernels().trimtab_note_node, llama.ggml_backend_sched_eval_callback)
-        self.description = ctypes.create_string_buffer(_DESCRIPTION_BYTES)  # Of the first that is not portable.
+        self._first_unportable = ctypes.create_string_buffer(_DESCRIPTION_BYTES)
 
-    def is_portable(self) -> bool:
+    def attach(self, context_params: Any) -> None:
+        context_params.cb_eval = ctypes.cast(cpu_kernels().trimtab_note_node, llama.ggml_backend_sched_eval_callback)
+        context_params.cb_eval_user_data = ctypes.addressof(self._first_unportable)
+
+    def are_portable(self) -> bool:
         """After a pass, and on the thread that made it: rounding modes belong to a thread."""
-        if operation := self.description.value.decode():
+        if operation := self._first_unportable.value.decode():
             _log.debug("This model's logits depend on the processor, through %s.", operation)
             return False
         if self_test() != SELF_TEST_DIGEST:

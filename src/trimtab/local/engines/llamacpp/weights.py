@@ -47,7 +47,6 @@ class Weights:
         files: Sequence[Path],
         device: str = "cpu",
         *,
-        repack: bool = True,
         vocab_only: bool = False,
         described_only: bool = False,
     ):
@@ -57,7 +56,7 @@ class Weights:
         params = llama.llama_model_default_params()
         params.vocab_only = vocab_only
         params.no_alloc = described_only
-        params.use_extra_bufts = repack
+        params.use_extra_bufts = False  # They hold weights for other kernels than ours, such as AMX's.
         params.n_gpu_layers = -1 if self.on_gpu else 0
         if index := device.partition(":")[2]:
             params.split_mode = llama.LLAMA_SPLIT_MODE_NONE
