@@ -83,7 +83,7 @@ foreach(library llama mtmd ggml ggml-base ${GGML_AVAILABLE_BACKENDS})
   if(library MATCHES "^(llama|ggml-base|ggml-cpu)")
     target_sources(${library} PRIVATE $<TARGET_OBJECTS:elementary>)
   endif()
-  # The loader knows a library by its name, so ours must differ from any other llama.cpp's in the process or on its path.
+  # The loader knows a library by its name, so ours must differ from any other llama.cpp's that it can find.
   get_target_property(kind ${library} TYPE)
   if(kind STREQUAL "SHARED_LIBRARY")
     set_target_properties(${library} PROPERTIES OUTPUT_NAME trimtab-${library})

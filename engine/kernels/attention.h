@@ -1,6 +1,6 @@
 // Attention. A query's output depends only on the keys and values that it sees, taken in the order of their positions:
 //
-// - a score is a product of floats.h, with a key in each lane;
+// - a score adds its columns one after another, with a key in each lane;
 // - the softmax is over the whole row, and its sum is a RowSum;
 // - values are added one after another, and a masked one adds exactly zero.
 //
@@ -20,7 +20,7 @@ namespace trimtab {
 class Attention {
     static constexpr int BLOCK = 64;  // Keys whose scores, and then values, are in hand at a time.
     static constexpr int BLOCK_VECTORS = BLOCK / LANES;
-    static constexpr int STEP = 64;  // Of a key's columns.
+    static constexpr int STEP = BLOCK;  // Of a key's columns.
     // Queries (tokens times heads) that share the unpacking of the cache: many, while their scores take at most 8 MB.
     static constexpr int LEAST_ROWS = 24, MOST_ROWS = 132, MOST_SCORES = 1 << 21;
     static constexpr ggml_fp16_t MASKED = 0xFC00;  // Minus infinity.
@@ -28,6 +28,11 @@ class Attention {
     // Consecutive tokens of one sequence. A slice is a part of the pass that has its own mask and list of cells.
     struct Tile {
         int slice, first_token, tokens;
+    };
+    // A block of one head's keys or values, and the rows that attend to that head.
+    struct Cached {
+        int block, first_row, rows;
+        const char * addresses[BLOCK];
     };
     struct Row {
         Floats peaks;
@@ -49,17 +54,15 @@ class Attention {
     Attention(ggml_tensor * dst, Scratch & scratch)
         : dst(dst), q(dst->src[0]), k(dst->src[1]), v(dst->src[2]), mask(dst->src[3]), sinks(dst->src[4]),
           cell_lists(dst->src[5]), scale(ggml_get_op_params_f32(dst, 0)), max_bias(ggml_get_op_params_f32(dst, 1)),
-          softcap(ggml_get_op_params_f32(dst, 2)), all_columns(mask ? mask->ne[0] : k->ne[1]),
-          value_vectors(rounded_up(v->ne[0], PANEL) * VECTORS), scratch(scratch) {}
+          softcap(ggml_get_op_params_f32(dst, 2)), group(q->ne[2] / k->ne[2]),
+          all_columns(mask ? mask->ne[0] : k->ne[1]), value_vectors(rounded_up(v->ne[0], PANEL) * VECTORS),
+          scratch(scratch) {}
 
     void run(const ggml_compute_params * params) {
-        const int all_heads = q->ne[2], group = all_heads / k->ne[2];
-        find_tiles(std::max(std::clamp(MOST_SCORES / all_columns, LEAST_ROWS, MOST_ROWS) / group, 1));
-        // Heads that share their keys go together, unless that would leave threads without work.
-        const int tiles = scratch.tiles.size();
-        heads = group;
-        while (heads > 1 && (group % heads || tiles * (all_heads / heads) < 2 * params->nth)) heads--;
-        const int tasks_per_tile = all_heads / heads;
+        const int most_rows = std::clamp(MOST_SCORES / all_columns, LEAST_ROWS, MOST_ROWS);
+        find_tiles(std::max(most_rows / group, 1));
+        heads = heads_in_a_task(most_rows, params->nth);
+        const int tiles = scratch.tiles.size(), tasks_per_tile = q->ne[2] / heads;
 
         Tasks tasks(params, tiles * tasks_per_tile);
         ggml_barrier(params->threadpool);
@@ -77,6 +80,18 @@ class Attention {
     }
 
   private:
+    // Heads that share their keys share the unpacking. Those that do not still have theirs side by side in memory.
+    int heads_in_a_task(int most_rows, int threads) const {
+        const int all_heads = q->ne[2], tiles = scratch.tiles.size();
+        int tokens = 1;
+        for (const Tile & each : scratch.tiles) tokens = std::max(tokens, each.tokens);
+        for (int count = all_heads; count > 1; count--) {
+            const bool even = all_heads % count == 0 && (count % group == 0 || group % count == 0);
+            if (even && count * tokens <= most_rows && tiles * (all_heads / count) >= threads) return count;
+        }
+        return 1;
+    }
+
     const ggml_fp16_t * mask_row(int slice, int token) const {
         return (const ggml_fp16_t *) row_of(mask, token, 0, slice % mask->ne[3]);
     }
@@ -127,15 +142,16 @@ class Attention {
             }
         }
         const int32_t * list = cell_lists ? (const int32_t *) row_of(cell_lists, tile.slice) : nullptr;
-        for (int column = first; column < first + count; column++) scratch.cells.push_back(list ? list[column] : column);
+        for (int column = first; column < first + count; column++) {
+            scratch.cells.push_back(list ? list[column] : column);
+        }
     }
 
     ggml_fp16_t * gathered_mask(int token) const { return scratch.mask.data() + (size_t) token * blocks * BLOCK; }
 
-    // Row r is for token r / heads and head r % heads.
-    int token_of(int row) const { return tile.first_token + row / heads; }
-    int head_of(int row) const { return first_head + row % heads; }
-    Floats * scores_of(int block) const { return scratch.scores.data() + (size_t) block * rows * BLOCK_VECTORS; }
+    int token_of(int row) const { return tile.first_token + row % tile.tokens; }
+    int head_of(int row) const { return first_head + row / tile.tokens; }
+    Floats * scores_of(int block, int row) const { return &scratch.scores[size_t(block * rows + row) * BLOCK_VECTORS]; }
     float sink_of(int row) const { return ((const float *) sinks->data)[head_of(row)]; }
 
     void attend() {
@@ -145,7 +161,7 @@ class Attention {
         pack_queries();
         for (int row = 0; row < rows; row++) scratch.rows[row].peaks = splat<Floats>(sinks ? sink_of(row) : -FLT_MAX);
         for (int block = 0; block < blocks; block++) {
-            score_keys(block);
+            for_each_cached_head(k, block, &Attention::score_keys);
             add_biases(block);
         }
         for (Row & row : scratch.rows) {
@@ -154,7 +170,7 @@ class Attention {
         }
         for (int block = 0; block < blocks; block++) {
             exponentiate(block);
-            weigh_values(block);
+            for_each_cached_head(v, block, &Attention::weigh_values);
         }
         for (int row = 0; row < rows; row++) write_output(row);
     }
@@ -170,31 +186,41 @@ class Attention {
         }
     }
 
-    // The addresses of a block's keys or values. The next block is asked of memory meanwhile.
-    void find_cells(const ggml_tensor * cache, int block, const char ** addresses) const {
-        const int head = first_head / (q->ne[2] / cache->ne[2]), stream = tile.slice / (q->ne[3] / cache->ne[3]);
-        const char * const start = row_of(cache, 0, head, stream);
-        const size_t stride = cache->nb[1], bytes = cache->ne[0] * sizeof(ggml_fp16_t);
+    // With each head, a part of the next block is asked of memory.
+    void for_each_cached_head(const ggml_tensor * cache, int block, void (Attention::*use)(const Cached &)) {
+        const int count = rounded_up(heads, group);
+        const char * const start = row_of(cache, 0, first_head / group, tile.slice / (q->ne[3] / cache->ne[3]));
+        const size_t cell_stride = cache->nb[1], head_stride = cache->nb[2], bytes = cache->ne[0] * sizeof(ggml_fp16_t);
         const int * cells = &scratch.cells[block * BLOCK];
-        for (int key = 0; key < BLOCK; key++) {
-            addresses[key] = start + cells[key] * stride;
-            const char * later = start + cells[key + BLOCK] * stride;
-            for (size_t at = 0; at < bytes; at += CACHE_LINE) __builtin_prefetch(later + at, 0, 2);
+        Cached cached;
+        cached.block = block;
+        cached.rows = rows / count;
+        for (int head = 0; head < count; head++) {
+            for (int key = BLOCK * head / count; key < BLOCK * (head + 1) / count; key++) {
+                for (int other = 0; other < count; other++) {
+                    const char * later = start + cells[key + BLOCK] * cell_stride + other * head_stride;
+                    for (size_t at = 0; at < bytes; at += CACHE_LINE) __builtin_prefetch(later + at, 0, 2);
+                }
+            }
+            for (int key = 0; key < BLOCK; key++) {
+                cached.addresses[key] = start + cells[key] * cell_stride + head * head_stride;
+            }
+            cached.first_row = head * cached.rows;
+            (this->*use)(cached);
         }
     }
 
-    void score_keys(int block) {
-        const char * addresses[BLOCK];
-        find_cells(k, block, addresses);
+    void score_keys(const Cached & cached) {
         const int width = k->ne[0];
         Column columns[STEP];
         Lookahead nothing;
         for (int key = 0; key < BLOCK; key += PANEL) {
-            Floats * scores = scores_of(block) + key / LANES;
+            Floats * scores = scores_of(cached.block, cached.first_row) + key / LANES;
             for (int first = 0; first < width; first += STEP) {
                 const int count = std::min(STEP, width - first);
-                read_columns<F16>(addresses + key, first, count, columns, nothing);
-                add_columns<STEP>(columns, count, &scratch.queries[first * rows], rows, scores, BLOCK_VECTORS, first == 0);
+                const float * queries = &scratch.queries[first * rows + cached.first_row * STEP];
+                read_columns<F16>(cached.addresses + key, first, count, columns, nothing);
+                multiply(columns, count, queries, cached.rows, scores, BLOCK_VECTORS, first == 0);
             }
         }
     }
@@ -203,8 +229,8 @@ class Attention {
         const bool capped = softcap != 0;
         const Floats factor = splat<Floats>(capped ? softcap : scale);
         for (int row = 0; row < rows; row++) {
-            Floats * scores = scores_of(block) + row * BLOCK_VECTORS, peaks = scratch.rows[row].peaks;
-            const ggml_fp16_t * biases = gathered_mask(row / heads) + block * BLOCK;
+            Floats * scores = scores_of(block, row), peaks = scratch.rows[row].peaks;
+            const ggml_fp16_t * biases = gathered_mask(row % tile.tokens) + block * BLOCK;
             const float slope = max_bias > 0 ? alibi_slope(head_of(row)) : 1;
             for (int at = 0; at < BLOCK_VECTORS; at++) {
                 const Floats score = capped ? tangent(scores[at] * (scale / softcap)) : scores[at];
@@ -222,7 +248,7 @@ class Attention {
     }
 
     void exponentiate(int block) {
-        Floats * scores = scores_of(block);
+        Floats * scores = scores_of(block, 0);
         for (Row & kept : scratch.rows) {
             Row row = kept;
             UNROLLED for (int at = 0; at < BLOCK_VECTORS; at++, scores++) {
@@ -234,27 +260,38 @@ class Attention {
     }
 
     // A value's own columns take the lanes here, and the keys are what is summed over.
-    void weigh_values(int block) {
-        const char * addresses[BLOCK];
-        find_cells(v, block, addresses);
-        const int width = v->ne[0], count = std::min(BLOCK, keys - block * BLOCK);
+    void weigh_values(const Cached & cached) {
+        const int width = v->ne[0], count = std::min(BLOCK, keys - cached.block * BLOCK);
+        const float * weights = (const float *) scores_of(cached.block, cached.first_row);
         Column columns[BLOCK];
         for (int first = 0; first < width; first += PANEL) {
             for (int key = 0; key < count; key++) {
-                widen_panel((const ggml_fp16_t *) addresses[key] + first, width - first, columns[key]);
+                UNROLLED for (int part = 0; part < VECTORS; part++) {
+                    const int at = std::min(first + part * LANES, width);
+                    columns[key][part] = read_some<F16>(cached.addresses[key] + at * F16::BYTES, width - at);
+                }
             }
-            Floats * output = &scratch.output[first / LANES];
-            add_columns<BLOCK>(columns, count, (const float *) scores_of(block), rows, output, value_vectors, false);
+            Floats * output = &scratch.output[cached.first_row * value_vectors + first / LANES];
+            multiply(columns, count, weights, cached.rows, output, value_vectors, false);
         }
     }
 
-    static INLINE void widen_panel(const ggml_fp16_t * halves, int count, Column & column) {
-        ggml_fp16_t padded[PANEL];
-        if (count < PANEL) {
-            std::fill(std::copy_n(halves, count, padded), padded + PANEL, 0);
-            halves = padded;
-        }
-        UNROLLED for (int part = 0; part < VECTORS; part++) column[part] = widen(halves + part * LANES);
+    // A row's inputs are STEP from the next one's, and its outputs `stride` vectors.
+    static __attribute__((noinline)) void multiply(
+        const Column * columns, int count, const float * inputs, int rows, Floats * outputs, int stride, bool from_zero
+    ) {
+        for_each_tile<FLOAT_TOKENS>(0, rows, [&](auto tile, int first) {
+            Column sums[tile];
+            UNROLLED for (int row = 0; row < tile; row++) {
+                UNROLLED for (int v = 0; v < VECTORS; v++) {
+                    sums[row][v] = from_zero ? Floats{} : outputs[(first + row) * stride + v];
+                }
+            }
+            add_columns<tile, STEP, 1>(columns, 0, count, inputs + first * STEP, sums);
+            UNROLLED for (int row = 0; row < tile; row++) {
+                UNROLLED for (int v = 0; v < VECTORS; v++) outputs[(first + row) * stride + v] = sums[row][v];
+            }
+        });
     }
 
     void write_output(int row) const {
@@ -272,6 +309,7 @@ class Attention {
 
     const ggml_tensor * dst, * q, * k, * v, * mask, * sinks, * cell_lists;
     const float scale, max_bias, softcap;
+    const int group;  // Heads that share their keys.
     const int all_columns, value_vectors;
     Scratch & scratch;
     Tile tile = {};

@@ -14,7 +14,8 @@ static const double NO_FRACTION = 0x1.8p52;  // Its last bit is worth 1, so addi
 static const double LN2[] = {0x1.62e42fee00000p-1, 0x1.a39ef35793c76p-33};
 static const double HALF_PI[] = {0x1.921fb54000000p+0, 0x1.10b4611a62633p-30};
 
-#define POLYNOMIAL(x, ...) polynomial(x, (const double[]){__VA_ARGS__}, sizeof((double[]){__VA_ARGS__}) / sizeof(double))
+#define POLYNOMIAL(x, ...) \
+    polynomial(x, (const double[]){__VA_ARGS__}, sizeof((double[]){__VA_ARGS__}) / sizeof(double))
 
 static inline double polynomial(double x, const double * coefficients, int count) {
     double sum = coefficients[count - 1];
@@ -34,7 +35,8 @@ static inline double power_of_two(int exponent) {
 // e^r − 1 for |r| ≤ ln 2 / 2.
 static inline double exp_less_one(double r) {
     return r * POLYNOMIAL(
-        r, 1, 1. / 2, 1. / 6, 1. / 24, 1. / 120, 1. / 720, 1. / 5040, 1. / 40320, 1. / 362880, 1. / 3628800, 1. / 39916800
+        r, 1, 1. / 2, 1. / 6, 1. / 24, 1. / 120, 1. / 720, 1. / 5040, 1. / 40320,
+        1. / 362880, 1. / 3628800, 1. / 39916800
     );
 }
 
@@ -74,7 +76,7 @@ HIDDEN float tanhf(float x) {
 }
 
 // x = n π/2 + r. That is exact enough while n is under 2^26, which no position reaches.
-static void sine_and_cosine(float x, float * sine, float * cosine) {
+HIDDEN void trimtab_sine_and_cosine(float x, float * sine, float * cosine) {
     if (!(fabsf(x) < 1e8f)) {
         *sine = sin(x);
         *cosine = cos(x);
@@ -89,17 +91,14 @@ static void sine_and_cosine(float x, float * sine, float * cosine) {
     *cosine = by_quadrant[(n + 1) & 3];
 }
 
-// The other two cannot call this one: a compiler would turn that into a call to themselves.
-HIDDEN void sincosf(float x, float * sine, float * cosine) { sine_and_cosine(x, sine, cosine); }
-
 HIDDEN float sinf(float x) {
     float sine, cosine;
-    sine_and_cosine(x, &sine, &cosine);
+    trimtab_sine_and_cosine(x, &sine, &cosine);
     return sine;
 }
 
 HIDDEN float cosf(float x) {
     float sine, cosine;
-    sine_and_cosine(x, &sine, &cosine);
+    trimtab_sine_and_cosine(x, &sine, &cosine);
     return cosine;
 }

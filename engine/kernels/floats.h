@@ -1,6 +1,9 @@
-// Products of float weights. Inputs stay float32, and the columns are added one after another:
+// Products of float weights. Inputs stay float32. In each step of 256 columns, column i goes to chain i mod 16:
 //
-//     output = fused(weight, input, output)
+//     chain = fused(weight, input, chain)
+//
+// The chains are then added to the output in turn. That order suits both ways of filling the lanes: with a row's own
+// columns for a few tokens, and with a row each for many, which share the cost of transposing.
 
 #pragma once
 
@@ -8,111 +11,179 @@
 
 namespace trimtab {
 
-// Each type splits a word from each of LANES rows into that many columns.
+// `read` takes LANES weights of one row. `split` takes a word from each of LANES rows, and gives its columns.
 struct F32 {
     static constexpr int BYTES = 4;
+    static INLINE Floats read(const void * weights) { return load<Floats>(weights); }
     static INLINE void split(Words words, Floats * columns) { columns[0] = as<Floats>(words); }
 };
 
 struct F16 {
     static constexpr int BYTES = 2;
+    static INLINE Floats read(const void * weights) { return widen(weights); }
     static INLINE void split(Words words, Floats * columns) { widen_both(words, columns[0], columns[1]); }
 };
 
 struct BF16 {
     static constexpr int BYTES = 2;
+    static INLINE Floats read(const void * weights) { return as<Floats>(extend(weights) << 16); }
     static INLINE void split(Words words, Floats * columns) {
         columns[0] = as<Floats>(words << 16);
         columns[1] = as<Floats>(words & 0xFFFF0000);
     }
 };
 
+// Zeros follow the first `count` weights, since a row may end with the file.
+template <typename Type> INLINE Floats read_some(const char * weights, int count) {
+    if (count >= LANES) return Type::read(weights);
+    char padded[LANES * Type::BYTES] = {};
+    memcpy(padded, weights, count * Type::BYTES);
+    return Type::read(padded);
+}
+
 using Column = Floats[VECTORS];  // Of a panel.
 
-// Calls use(column, v, weights) for `count` columns of a panel from `first` on, each vector's in their order.
-template <typename Type, typename Use>
-INLINE void for_each_column(Rows rows, int first, int count, Lookahead & ahead, Use use) {
+template <typename Type> void read_columns(Rows rows, int first, int count, Column * columns, Lookahead & ahead) {
     constexpr int IN_WORD = 4 / Type::BYTES, AT_ONCE = 8 * IN_WORD;
-    Floats columns[IN_WORD];
-    int column = 0;
-    for (; column + AT_ONCE <= count; column += AT_ONCE) {
-        UNROLLED for (int v = 0; v < VECTORS; v++) {
+    Floats parts[IN_WORD];
+    for (int v = 0; v < VECTORS; v++, rows += LANES) {
+        int column = 0;
+        for (; column + AT_ONCE <= count; column += AT_ONCE) {
             ahead.fetch<32 * LANES>();
             Words words[8];
-            transpose<8>(rows + v * LANES, (size_t) (first + column) * Type::BYTES, words);
+            transpose<8>(rows, (size_t) (first + column) * Type::BYTES, words);
             UNROLLED for (int word = 0; word < 8; word++) {
-                Type::split(words[word], columns);
-                UNROLLED for (int part = 0; part < IN_WORD; part++) use(column + word * IN_WORD + part, v, columns[part]);
+                Type::split(words[word], parts);
+                UNROLLED for (int part = 0; part < IN_WORD; part++) {
+                    columns[column + word * IN_WORD + part][v] = parts[part];
+                }
+            }
+        }
+        for (; column < count; column++) {
+            char gathered[LANES][Type::BYTES];
+            for (int row = 0; row < LANES; row++) {
+                memcpy(gathered[row], rows[row] + (first + column) * Type::BYTES, Type::BYTES);
+            }
+            columns[column][v] = Type::read(gathered);
+        }
+    }
+}
+
+// Adds every APART-th column from `first` on. A token's inputs are STEP from the next one's.
+template <int TILE, int STEP, int APART>
+INLINE void add_columns(const Column * columns, int first, int count, const float * inputs, Column * sums) {
+    _Pragma("GCC unroll 2") for (int column = first; column < count; column += APART) {
+        UNROLLED for (int token = 0; token < TILE; token++) {
+            const Floats input = splat<Floats>(inputs[token * STEP + column]);
+            UNROLLED for (int v = 0; v < VECTORS; v++) {
+                sums[token][v] = fused(columns[column][v], input, sums[token][v]);
             }
         }
     }
-    for (; column < count; column++) {
-        uint32_t words[PANEL] = {};
-        for (int row = 0; row < PANEL; row++) {
-            memcpy(words + row, rows[row] + (size_t) (first + column) * Type::BYTES, Type::BYTES);
-        }
-        UNROLLED for (int v = 0; v < VECTORS; v++) {
-            Type::split(load<Words>(words + v * LANES), columns);
-            use(column, v, columns[0]);
-        }
-    }
-}
-
-template <typename Type> void read_columns(Rows rows, int first, int count, Column * columns, Lookahead & ahead) {
-    for_each_column<Type>(rows, first, count, ahead, [&](int column, int v, Floats some) { columns[column][v] = some; });
-}
-
-// A token's inputs are STEP apart from the next one's, and its outputs `stride` vectors.
-template <int TILE, int STEP>
-void add_tile(const Column * columns, int count, const float * inputs, Floats * outputs, int stride, bool from_zero) {
-    Floats sums[TILE][VECTORS];
-    UNROLLED for (int token = 0; token < TILE; token++) {
-        UNROLLED for (int v = 0; v < VECTORS; v++) sums[token][v] = from_zero ? Floats{} : outputs[token * stride + v];
-    }
-    _Pragma("GCC unroll 2") for (int column = 0; column < count; column++) {
-        UNROLLED for (int token = 0; token < TILE; token++) {
-            const Floats input = splat<Floats>(inputs[token * STEP + column]);
-            UNROLLED for (int v = 0; v < VECTORS; v++) sums[token][v] = fused(columns[column][v], input, sums[token][v]);
-        }
-    }
-    UNROLLED for (int token = 0; token < TILE; token++) {
-        UNROLLED for (int v = 0; v < VECTORS; v++) outputs[token * stride + v] = sums[token][v];
-    }
-}
-
-template <int STEP>
-void add_columns(
-    const Column * columns, int count, const float * inputs, int tokens, Floats * outputs, int stride, bool from_zero
-) {
-    for_each_tile<FLOAT_TOKENS>(0, tokens, [&](auto tile, int token) {
-        add_tile<tile, STEP>(columns, count, inputs + token * STEP, outputs + token * stride, stride, from_zero);
-    });
 }
 
 // A type above, as products.h wants it.
 template <typename Type> struct Unquantised {
-    static constexpr int STEP = 128, BLOCK = 1, BLOCK_BYTES = Type::BYTES;
-    struct Input {
+    static constexpr int STEP = 256, CHAINS = 16, FEW_TOKENS = 16;
+    static constexpr int BLOCK = 1, BLOCK_BYTES = Type::BYTES;
+    struct alignas(CACHE_LINE) Input {
         float values[STEP];
     };
 
-    static void pack(const float * values, int columns, Input & input) { std::copy_n(values, columns, input.values); }
+    static void pack(const float * values, int columns, Input & input) {
+        std::fill(std::copy_n(values, columns, input.values), input.values + STEP, 0.0f);
+    }
 
-    static void multiply(
-        Rows rows, int first, int columns, const Input * inputs, int tokens, Floats * outputs, Lookahead & ahead
-    ) {
-        if (tokens == 1) {  // Each of its additions waits for the last, and the unpacking fills that time.
-            Floats sums[VECTORS];
-            std::copy_n(outputs, VECTORS, sums);
-            for_each_column<Type>(rows, first, columns, ahead, [&](int column, int v, Floats weights) {
-                sums[v] = fused(weights, splat<Floats>(inputs->values[column]), sums[v]);
-            });
-            std::copy_n(sums, VECTORS, outputs);
+    static void multiply(Panel<Input, STEP> panel) {
+        if (panel.tokens <= FEW_TOKENS) {
+            for (int v = 0; v < VECTORS; v++) {
+                for_each_tile<4>(0, panel.tokens, [&](auto tile, int token) { along_rows<tile>(panel, v, token); });
+            }
             return;
         }
         Column unpacked[STEP];
-        read_columns<Type>(rows, first, columns, unpacked, ahead);
-        add_columns<STEP>(unpacked, columns, (const float *) inputs, tokens, outputs, VECTORS, false);
+        for (int step = 0; step < panel.steps(); step++) {
+            const int columns = panel.columns_in(step);
+            read_columns<Type>(panel.rows, step * STEP, columns, unpacked, panel.ahead);
+            for_each_tile<FLOAT_TOKENS>(0, panel.tokens, [&](auto tile, int token) {
+                across_rows<tile>(unpacked, columns, panel.inputs_of(step, token), panel.outputs + token * VECTORS);
+            });
+        }
+    }
+
+  private:
+    using Chains = float[LANES][CHAINS];  // Of one step and token, for each of LANES rows.
+
+    template <int TILE>
+    static void across_rows(const Column * unpacked, int columns, const Input * inputs, Floats * outputs) {
+        ROLLED for (int chain = 0; chain < CHAINS; chain++) {
+            // The next tile's first chain will touch all its inputs.
+            UNROLLED for (int token = 0; token < TILE; token++) {
+                __builtin_prefetch(inputs[TILE + token].values + chain * CHAINS);
+            }
+            Column sums[TILE] = {};
+            add_columns<TILE, STEP, CHAINS>(unpacked, chain, columns, (const float *) inputs, sums);
+            UNROLLED for (int token = 0; token < TILE; token++) {
+                UNROLLED for (int v = 0; v < VECTORS; v++) outputs[token * VECTORS + v] += sums[token][v];
+            }
+        }
+    }
+
+    // A lone token waits only for memory, which is quickest when it is read in order: a row at a time, for many steps.
+    template <int TILE> static void along_rows(Panel<Input, STEP> & panel, int v, int first_token) {
+        constexpr int STEPS = TILE == 1 ? 32 : 1;
+        constexpr int TOGETHER = std::min(LANES, TILE == 1 ? 1 : 2 * TILE <= FLOAT_TOKENS ? 4 : 2);  // Rows.
+        Chains chains[STEPS][TILE];
+        for (int first = 0; first < panel.steps(); first += STEPS) {
+            const int steps = std::min(STEPS, panel.steps() - first);
+            for (int row = 0; row < LANES; row += TOGETHER) {
+                for (int step = first; step < first + steps; step++) {
+                    sum_chains<TILE, TOGETHER>(panel, v, row, step, first_token, chains[step - first]);
+                }
+            }
+            for (int step = 0; step < steps; step++) {
+                for (int token = 0; token < TILE; token++) {
+                    add_chains(chains[step][token], panel.outputs[(first_token + token) * VECTORS + v]);
+                }
+            }
+        }
+    }
+
+    template <int TILE, int TOGETHER>
+    static INLINE void sum_chains(
+        Panel<Input, STEP> & panel, int v, int row, int step, int first_token, Chains * chains
+    ) {
+        const Rows rows = panel.rows + v * LANES + row;
+        const Input * inputs = panel.inputs_of(step, first_token);
+        const int columns = panel.columns_in(step);
+        ROLLED for (int chain = 0; chain < CHAINS; chain += LANES) {
+            Floats sums[TILE][TOGETHER] = {};
+            const auto add = [&](int column, int count) __attribute__((always_inline)) {
+                if (TILE > 1) panel.ahead.template fetch<TOGETHER * LANES * Type::BYTES>();
+                UNROLLED for (int r = 0; r < TOGETHER; r++) {
+                    const Floats weights = read_some<Type>(rows[r] + (step * STEP + column) * Type::BYTES, count);
+                    UNROLLED for (int token = 0; token < TILE; token++) {
+                        sums[token][r] = fused(weights, load<Floats>(inputs[token].values + column), sums[token][r]);
+                    }
+                }
+            };
+            int column = chain;
+            _Pragma("GCC unroll 4") for (; column + LANES <= columns; column += CHAINS) add(column, LANES);
+            if (column < columns) add(column, columns - column);
+            UNROLLED for (int token = 0; token < TILE; token++) {
+                UNROLLED for (int r = 0; r < TOGETHER; r++) store(&chains[token][row + r][chain], sums[token][r]);
+            }
+        }
+    }
+
+    static INLINE void add_chains(const Chains & chains, Floats & output) {
+        const char * rows[LANES];
+        UNROLLED for (int row = 0; row < LANES; row++) rows[row] = (const char *) chains[row];
+        UNROLLED for (int first = 0; first < CHAINS; first += 8) {
+            Words words[8];
+            transpose<8>(rows, first * sizeof(float), words);
+            UNROLLED for (const Words chain : words) output += as<Floats>(chain);
+        }
     }
 };
 

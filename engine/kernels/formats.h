@@ -128,7 +128,8 @@ struct MXFP4 : SmallBlocks<block_mxfp4, 12, false, false> {
 };
 
 // The head of a Q4_K or Q5_K block: d, dmin, and eight scales and mins of six bits.
-template <typename Format> INLINE void read_six_bit_scales(Rows rows, size_t block, typename Format::Weights & weights) {
+template <typename Format>
+INLINE void read_six_bit_scales(Rows rows, size_t block, typename Format::Weights & weights) {
     Words head[4];
     transpose<4>(rows, block, head);
     widen_both(head[0], weights.d, weights.dmin);

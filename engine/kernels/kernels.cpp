@@ -39,7 +39,9 @@ bool trimtab_compute(const ggml_compute_params * params, ggml_tensor * node) {
     if (!takes_product(node)) return false;
     static thread_local Routing routing;
     routing.read(node);
-    return with_kernel(node->src[0]->type, [&](auto kernel) { Product<decltype(kernel)>(params, node, routing).run(); });
+    return with_kernel(node->src[0]->type, [&](auto kernel) {
+        Product<decltype(kernel)>(params, node, routing).run();
+    });
 }
 
 template <Floats (*activation)(Floats)>

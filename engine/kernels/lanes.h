@@ -61,6 +61,9 @@ template <int MOST, typename Work> INLINE void for_each_tile(int first, int end,
     }
 }
 
+// The quotient.
+inline int rounded_up(int64_t count, int size) { return (count + size - 1) / size; }
+
 // Weights that come next. A kernel asks memory for them a little at a time, so that waiting overlaps its work.
 struct Lookahead {
     const char * next = nullptr;
@@ -72,6 +75,19 @@ struct Lookahead {
         UNROLLED for (int line = 0; line < LINES; line++) __builtin_prefetch(next + line * CACHE_LINE, 0, 2);
         next += LINES * CACHE_LINE;
     }
+};
+
+// A panel of weights, to be multiplied by some tokens. Their inputs come step by step, and their outputs start at zero.
+template <typename Input, int STEP> struct Panel {
+    Rows rows;
+    int width, tokens;
+    const Input * inputs;
+    Floats * outputs;  // VECTORS for each token.
+    Lookahead ahead;
+
+    int steps() const { return rounded_up(width, STEP); }
+    int columns_in(int step) const { return std::min(STEP, width - step * STEP); }
+    const Input * inputs_of(int step, int token) const { return inputs + step * tokens + token; }
 };
 
 }  // namespace trimtab

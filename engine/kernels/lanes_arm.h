@@ -17,6 +17,7 @@ INLINE Floats fused(Floats a, Floats b, Floats c) {
 }
 
 INLINE Floats to_floats(Ints value) { return __builtin_convertvector(value, Floats); }
+INLINE Words extend(const void * halves) { return (Words) vmovl_u16(load<uint16x4_t>(halves)); }
 INLINE Floats widen(const void * halves) { return (Floats) vcvt_f32_f16(load<float16x4_t>(halves)); }
 
 INLINE void widen_both(Words words, Floats & low, Floats & high) {

@@ -20,6 +20,9 @@ INLINE Floats fused(Floats a, Floats b, Floats c) {
 
 INLINE Floats to_floats(Ints value) { return (float) value; }
 
+// LANES numbers of 16 bits that follow each other, in a word each.
+INLINE Words extend(const void * halves) { return load<uint16_t>(halves); }
+
 // LANES float16 numbers that follow each other.
 INLINE Floats widen(const void * halves) {
     const uint32_t half = load<uint16_t>(halves), magnitude = (half & 0x7FFF) << 13;

@@ -44,7 +44,8 @@ INLINE __m256i joined(const char * low, const char * high) {
 
 INLINE Register joined(__m256i low, __m256i high) { return _mm512_inserti64x4(_mm512_castsi256_si512(low), high, 1); }
 INLINE Register repeated(__m128i bytes) { return _mm512_broadcast_i32x4(bytes); }
-INLINE Floats widen(const void * halves) { return _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *) halves)); }
+INLINE Words extend(const void * halves) { return (Words) _mm512_cvtepu16_epi32(load<__m256i>(halves)); }
+INLINE Floats widen(const void * halves) { return _mm512_cvtph_ps(load<__m256i>(halves)); }
 
 INLINE void widen_both(Words words, Floats & low, Floats & high) {
     low = _mm512_cvtph_ps(_mm512_cvtepi32_epi16((Register) words));
@@ -78,7 +79,8 @@ template <int COUNT> INLINE void transpose(const char * const * rows, size_t off
 #else
 
 INLINE Register repeated(__m128i bytes) { return _mm256_broadcastsi128_si256(bytes); }
-INLINE Floats widen(const void * halves) { return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *) halves)); }
+INLINE Words extend(const void * halves) { return (Words) _mm256_cvtepu16_epi32(load<__m128i>(halves)); }
+INLINE Floats widen(const void * halves) { return _mm256_cvtph_ps(load<__m128i>(halves)); }
 
 INLINE void widen_both(Words words, Floats & low, Floats & high) {
     const Register lows_first = repeated(_mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15));

@@ -30,8 +30,10 @@ bool is_portable(const ggml_tensor * node) {
             return in_floats;
         case GGML_OP_SCALE:  // With a bias, only some processors fuse it.
             return in_floats && ggml_get_op_params_f32(node, 1) == 0;
-        case GGML_OP_GLU:
-            return in_floats && (ggml_get_glu_op(node) == GGML_GLU_OP_SWIGLU || ggml_get_glu_op(node) == GGML_GLU_OP_GEGLU);
+        case GGML_OP_GLU: {
+            const ggml_glu_op gate = ggml_get_glu_op(node);
+            return in_floats && (gate == GGML_GLU_OP_SWIGLU || gate == GGML_GLU_OP_GEGLU);
+        }
         case GGML_OP_UNARY:
             switch (ggml_get_unary_op(node)) {
                 case GGML_UNARY_OP_SILU: case GGML_UNARY_OP_GELU: case GGML_UNARY_OP_RELU:
@@ -102,7 +104,8 @@ class SelfTest {
         ggml_tensor * heads = ggml_reshape_3d(context, tokens, HEAD, HEADS, TOKENS);
         for (const int mode : {GGML_ROPE_TYPE_NORMAL, GGML_ROPE_TYPE_NEOX}) {
             const float yarn = mode == GGML_ROPE_TYPE_NEOX;
-            ggml_tensor * turned = ggml_rope_ext(context, heads, positions, nullptr, HEAD, mode, 4096, 1e5f, 0.25f, yarn, 1, 32, 1);
+            ggml_tensor * turned =
+                ggml_rope_ext(context, heads, positions, nullptr, HEAD, mode, 4096, 1e5f, 0.25f, yarn, 1, 32, 1);
             add(turned);
             ggml_tensor * queries = ggml_permute(context, turned, 0, 2, 1, 3);
             ggml_tensor * cache = ggml_cast(context, queries, GGML_TYPE_F16);
@@ -111,7 +114,8 @@ class SelfTest {
     }
 
     void add_functions(ggml_tensor * values) {
-        ggml_tensor * normed = ggml_mul(context, ggml_rms_norm(context, values, 1e-5f), random(GGML_TYPE_F32, WIDTH, 1));
+        ggml_tensor * gains = random(GGML_TYPE_F32, WIDTH, 1);
+        ggml_tensor * normed = ggml_mul(context, ggml_rms_norm(context, values, 1e-5f), gains);
         add(normed);
         add(ggml_swiglu_split(context, values, normed));
         add(ggml_geglu_split(context, values, normed));
@@ -134,7 +138,8 @@ class SelfTest {
 bool trimtab_note_node(ggml_tensor * node, bool, void * first_unportable) {
     char * description = (char *) first_unportable;
     if (!description[0] && !is_portable(node)) {
-        snprintf(description, 64, "%s on %s", ggml_op_desc(node), ggml_type_name((node->src[0] ? node->src[0] : node)->type));
+        const ggml_type type = (node->src[0] ? node->src[0] : node)->type;
+        snprintf(description, 64, "%s on %s", ggml_op_desc(node), ggml_type_name(type));
     }
     return false;
 }

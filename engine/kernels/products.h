@@ -1,6 +1,6 @@
 // Matrix products, plain or of experts: sharing them among threads. A kernel decides every bit, and this only speed.
 //
-// A kernel packs a token's inputs a STEP of columns at a time, and multiplies a step of a panel of rows by many tokens.
+// A kernel packs a token's inputs a STEP of columns at a time, and multiplies a panel of rows by many tokens.
 
 #pragma once
 
@@ -168,12 +168,12 @@ template <typename Kernel> class Product {
     void multiply(const Routing::Batch & batch, int first_row, Lookahead ahead) const {
         const int count = std::min(PANEL, height - first_row);
         const char * rows[PANEL];
-        for (int row = 0; row < PANEL; row++) rows[row] = batch.matrix + (first_row + std::min(row, count - 1)) * row_stride;
+        for (int row = 0; row < PANEL; row++) {
+            rows[row] = batch.matrix + (first_row + std::min(row, count - 1)) * row_stride;
+        }
         Floats outputs[Routing::MOST_TOKENS * VECTORS];
         std::fill_n(outputs, batch.count * VECTORS, Floats{});
-        for (int step = 0; step < steps; step++) {
-            Kernel::multiply(rows, step * Kernel::STEP, columns_in(step), inputs_of(batch, step), batch.count, outputs, ahead);
-        }
+        Kernel::multiply({rows, width, batch.count, inputs_of(batch, 0), outputs, ahead});
         for (int token = 0; token < batch.count; token++) {
             float * output = routing.tokens[batch.first + token].output + first_row;
             if (count == PANEL) {  // A constant size is copied inline.

@@ -29,7 +29,7 @@ template <int GROUP_SIZE, int STORED_BIAS, bool WIDE> struct Groups {
     using Sums = ByteSums<WIDE>;
     static constexpr int GROUP = GROUP_SIZE, GROUPS = BYTE_STEP / GROUP, WORDS = GROUP / 4;
     static constexpr int BIAS = STORED_BIAS + Sums::BIAS;
-    static constexpr int STEP = BYTE_STEP, TOKENS = BYTE_TOKENS;
+    static constexpr int STEP = BYTE_STEP;
 
     static INLINE Words from_signed(Words weights) { return weights ^ Sums::BIAS * 0x01010101u; }
 
@@ -65,7 +65,8 @@ template <int GROUP_SIZE, int STORED_BIAS, bool WIDE> struct Groups {
 };
 
 // Blocks of 32 weights, each d × weight + min.
-template <typename Block, int STORED_BIAS, bool WIDE, bool HAS_MINS> struct SmallBlocks : Groups<32, STORED_BIAS, WIDE> {
+template <typename Block, int STORED_BIAS, bool WIDE, bool HAS_MINS>
+struct SmallBlocks : Groups<32, STORED_BIAS, WIDE> {
     using Base = Groups<32, STORED_BIAS, WIDE>;
     static constexpr int BLOCK = 32, BLOCK_BYTES = sizeof(Block);
 
@@ -151,7 +152,8 @@ struct LargeBlocks : Groups<GROUP_SIZE, STORED_BIAS, WIDE> {
         }
     }
 
-    template <typename Format> static INLINE void unpack(Rows rows, int first, int, Weights & weights, Lookahead & ahead) {
+    template <typename Format>
+    static INLINE void unpack(Rows rows, int first, int, Weights & weights, Lookahead & ahead) {
         const size_t offset = (size_t) first / BLOCK * BLOCK_BYTES;
         Format::read_scales(rows, offset, weights);
         ROLLED for (int half = 0; half < 2; half++) {
@@ -194,17 +196,19 @@ struct LargeBlocks : Groups<GROUP_SIZE, STORED_BIAS, WIDE> {
 
 // A format of formats.h, as products.h wants it.
 template <typename Format> struct Quantised : Format {
-    static void multiply(
-        Rows rows, int first, int columns, const typename Format::Input * inputs, int tokens, Floats * outputs,
-        Lookahead & ahead
-    ) {
+    static void multiply(Panel<typename Format::Input, BYTE_STEP> panel) {
         typename Format::Weights weights[VECTORS];
-        ROLLED for (int v = 0; v < VECTORS; v++) {
-            Format::template unpack<Format>(rows + v * LANES, first, columns, weights[v], ahead);
+        for (int step = 0; step < panel.steps(); step++) {
+            const int columns = panel.columns_in(step);
+            ROLLED for (int v = 0; v < VECTORS; v++) {
+                const Rows rows = panel.rows + v * LANES;
+                Format::template unpack<Format>(rows, step * BYTE_STEP, columns, weights[v], panel.ahead);
+            }
+            for_each_tile<BYTE_TOKENS>(0, panel.tokens, [&](auto tile, int token) {
+                Floats * outputs = panel.outputs + token * VECTORS;
+                Format::template add<tile>(weights, panel.inputs_of(step, token), columns, outputs, panel.ahead);
+            });
         }
-        for_each_tile<Format::TOKENS>(0, tokens, [&](auto tile, int token) {
-            Format::template add<tile>(weights, inputs + token, columns, outputs + token * VECTORS, ahead);
-        });
     }
 };
 

@@ -9,9 +9,6 @@
 
 namespace trimtab {
 
-// The quotient.
-inline int rounded_up(int64_t count, int size) { return (count + size - 1) / size; }
-
 inline char * row_of(const ggml_tensor * tensor, int64_t i1, int64_t i2 = 0, int64_t i3 = 0) {
     return (char *) tensor->data + i1 * tensor->nb[1] + i2 * tensor->nb[2] + i3 * tensor->nb[3];
 }

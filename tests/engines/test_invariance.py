@@ -106,4 +106,6 @@ def test_a_turn_that_follows_at_once_evaluates_only_what_is_new(smol):
 
 
 def test_the_model_says_how_it_runs(smol):
-    assert str(smol.runtime) == "llamacpp (cpu, Q8_0): portable, so a seed gives one text under any load and on any CPU."
+    assert (
+        str(smol.runtime) == "llamacpp (cpu, Q8_0): portable, so a seed gives one text under any load and on any CPU."
+    )

@@ -1,4 +1,4 @@
-"""Each of our kernels against the same mathematics in float64. Bits that agree between processors can still be wrong."""
+"""Each kernel against the same mathematics in float64. Bits that agree between processors can still be wrong."""
 
 from contextlib import closing
 
@@ -99,7 +99,9 @@ def test_rounding_the_inputs_does_not_hide_a_nan(graph, random, name):
     kind = GGMLQuantizationType[name]
     inputs = normal(random, 2, 256)
     inputs[0, 77] = np.nan
-    result = graph.result(graph.node("mul_mat", graph.tensor(stored_weights(random, kind, (3, 256)), kind), inputs), (2, 3))
+    result = graph.result(
+        graph.node("mul_mat", graph.tensor(stored_weights(random, kind, (3, 256)), kind), inputs), (2, 3)
+    )
     assert np.isnan(result).tolist() == [[True] * 3, [False] * 3]
 
 

@@ -1,4 +1,4 @@
-"""One seed gives one text on every processor. The stored values come from the baseline, and must hold wherever this runs.
+"""One seed gives one text on every processor. The stored values are the baseline's, and hold wherever this runs.
 
 They change only with the engine's arithmetic, which needs a line in the changelog. test_processors.py tries others.
 """
@@ -74,7 +74,9 @@ def test_a_build_that_fails_its_self_test_claims_less_and_says_so(checkpoint, op
 
 
 def test_no_library_takes_from_libm_what_elementary_c_defines():
-    libraries = [path for path in Path(trimtab_engine.__file__).with_name("lib").glob("*.so") if "mtmd" not in path.name]
+    libraries = [
+        path for path in Path(trimtab_engine.__file__).with_name("lib").glob("*.so") if "mtmd" not in path.name
+    ]
     if not libraries:
         pytest.skip("it reads ELF files")
     listing = subprocess.run(["nm", "-Du", *libraries], capture_output=True, text=True, check=True).stdout

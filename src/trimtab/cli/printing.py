@@ -69,6 +69,6 @@ class Printer:
 
 def _speed(finish: Finish) -> str:
     """The first token comes with the prompt, and so is not timed."""
-    if finish.tokens == 1:
-        return "1 token"
+    if finish.tokens <= 1:
+        return "1 token" if finish.tokens else "no token"
     return f"{finish.tokens} tokens at {(finish.tokens - 1) / finish.seconds:.1f} tokens/s"

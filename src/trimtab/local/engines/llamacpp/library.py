@@ -102,7 +102,7 @@ def cpu_kernels() -> ctypes.CDLL:
 
 
 def build() -> str:
-    """Everything about the library that decides the last bits of a logit. A portable model needs only the first part."""
+    """All that decides a logit's last bits. For a portable model, the part before the first comma does."""
     kernels = start()
     features = re.findall(r"(\w+) = \S+ \|", llama.llama_print_system_info().decode())
     return f"{trimtab_engine.NAME}, {kernels} kernels, {' '.join(features)}"
