@@ -1,6 +1,7 @@
 """`python -m bench.build_llama_server [JOBS]` builds a stock llama-server from the engine's own source."""
 
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -17,6 +18,7 @@ def build(jobs):
     with tempfile.TemporaryDirectory() as folder:
         switches = [f"-D{name}=OFF" for name in (*OFF, "LLAMA_OPENSSL")]
         configure = ["-S", llama_cpp_source(), "-B", folder, "-DCMAKE_BUILD_TYPE=Release", *switches]
+        configure += shlex.split(os.environ.get("CMAKE_ARGS", ""))
         subprocess.run(["cmake", *configure], check=True)
         subprocess.run(["cmake", "--build", folder, "--target", "llama-server", "--parallel", str(jobs)], check=True)
         BINARY.parent.mkdir(parents=True, exist_ok=True)

@@ -20,19 +20,19 @@ from trimtab.local.engines.llamacpp import portability
 
 TEXT = [1 + index * index % 290 for index in range(70)]
 DIGESTS = {
-    ("llama", "F32"): "",
-    ("llama", "Q3_K_M"): "",
-    ("llama", "IQ4_XS"): "",
-    ("llama+experts", "Q8_0"): "",
-    ("qwen2", "Q4_0"): "",
-    ("qwen3", "BF16"): "",
-    ("qwen3moe", "Q4_K_M"): "",
-    ("gemma2", "F16"): "",
-    ("gemma3", "Q5_K_M"): "",
-    ("granite", "Q6_K"): "",
-    ("granitemoe", "Q5_0"): "",
+    ("llama", "F32"): "98aab4752ca9",
+    ("llama", "Q3_K_M"): "331fb8cd1c8d",
+    ("llama", "IQ4_XS"): "51c3765b2397",
+    ("llama+experts", "Q8_0"): "db0639c233d4",
+    ("qwen2", "Q4_0"): "387a33e8e01f",
+    ("qwen3", "BF16"): "112aabdb7459",
+    ("qwen3moe", "Q4_K_M"): "3519525272f4",
+    ("gemma2", "F16"): "00dae4d8d435",
+    ("gemma3", "Q5_K_M"): "540ac3bc8b07",
+    ("granite", "Q6_K"): "5015a27e3f9d",
+    ("granitemoe", "Q5_0"): "4d248fd49d76",
 }
-SMOL_DIGEST = ""
+SMOL_DIGEST = "72f41c5cbf5c"
 
 
 def digest(logits):

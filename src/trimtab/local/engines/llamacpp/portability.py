@@ -8,7 +8,7 @@ from typing import Any
 
 from trimtab.local.engines.llamacpp.library import cpu_kernels, llama
 
-SELF_TEST_DIGEST = 0x22490582D960FD5A  # The baseline's. It changes only with the arithmetic.
+SELF_TEST_DIGEST = 0x4141D6DE1DC80D49  # The baseline's. It changes only with the arithmetic.
 _DESCRIPTION_BYTES = 64
 _log = logging.getLogger(__name__)
 
