@@ -19,6 +19,7 @@ from bench.models import GRANITE, SMOL_1_7B, trained_model
 from bench.servers import LLAMA, NO_DRAFTS
 from bench.source import llama_cpp_source
 from engine import source
+from tests.engines.tiny import quantize
 
 KINDS = os.environ.get("BENCH_KINDS", "Q2_K Q4_0 IQ4_NL Q4_K_M Q5_K_M Q6_K Q8_0 F16 BF16").split()
 ROUNDS, TOKENS = int(os.environ.get("BENCH_ROUNDS", "5")), 48
@@ -78,7 +79,9 @@ def main():
     large = trained_model(SMOL_1_7B)
     found = {"1.7B, Q4_K_M": (of_large := measure(large, with_long_prompt=True))}
     for kind in KINDS:  # Granite is the smallest at hand whose width suits K-quants.
-        found[f"Granite, {kind}"] = measure(trained_model(GRANITE, kind), with_long_prompt=kind in ("Q8_0", "F16"))
+        with TemporaryDirectory() as folder:
+            model = quantize(trained_model(GRANITE, "F16"), Path(folder, "model.gguf"), kind)
+            found[f"Granite, {kind}"] = measure(model, with_long_prompt=kind in ("Q8_0", "F16"))
     rows = [[name, *(cell(rates, part) for part in PARTS)] for name, rates in found.items()]
     report.table(f"Tokens a second, and their ratio to {LLAMA}'s", ["model", *PARTS], rows)
     share = median(of_large[STREAM, NO_DRAFTS]) * large.stat().st_size / bandwidth
