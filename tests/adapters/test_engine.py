@@ -81,6 +81,9 @@ def test_an_adapter_of_another_family_gives_pefts_logits(tmp_path, kind):
     for name in ("tokenizer.json", "tokenizer_config.json"):  # The converter knows a tokenizer by its output.
         shutil.copyfile(folder_of(SMOL, lambda *_: None) / name, base / name)
     expected = trained(base, tmp_path / "adapter")
+    config = json.loads((base / "config.json").read_text())
+    if kind == "qwen2":  # For that type, transformers puts a tokenizer of its own in the place of any.
+        (base / "config.json").write_text(json.dumps(config | {"model_type": "qwen3"}))
     adapted, plain = logits(base, tmp_path / "adapter")
     np.testing.assert_allclose(adapted, expected, atol=0.02)
     assert np.abs(plain - expected).max() > 0.5
