@@ -47,6 +47,7 @@ def recipe(tmp_path, monkeypatch):
     with HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=listing.parent)) as index:
         monkeypatch.setenv("PIP_INDEX_URL", f"http://127.0.0.1:{index.server_port}")
         monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.delenv("TRIMTAB_ENGINE_ARCHIVE", raising=False)
         threading.Thread(target=index.serve_forever, args=(0.01,)).start()
         yield folder
         index.shutdown()
