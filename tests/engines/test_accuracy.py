@@ -27,6 +27,7 @@ def stock_logprobs(model, file):
     """The chunks' tokens too. A row is a scale and an offset, and then a 16-bit number for each token."""
     command = [_installed("llama.cpp", "llama-perplexity"), "--model", model, "--file", TEXT, "--threads", 1]
     command += ["--ctx-size", SIZE, "--chunks", CHUNKS, "--kl-divergence-base", file]
+    command += ["--ubatch-size", 16]  # This build gives larger passes to a BLAS, in floats, which a stock one lacks.
     subprocess.run(list(map(str, command)), check=True, capture_output=True)
     _, vocab_size, _, *tokens = np.fromfile(file, np.int32, 3 + SIZE * CHUNKS, offset=8).tolist()
     row = np.dtype([("scale", "f4"), ("offset", "f4"), ("steps", "u2", vocab_size + vocab_size % 2)])
