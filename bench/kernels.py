@@ -17,27 +17,27 @@ from bench.client import in_turn, timed
 from bench.end_to_end import SHORT, USUAL, Case, Prompts, bodies
 from bench.models import GRANITE, SMOL_1_7B, trained_model
 from bench.servers import LLAMA, NO_DRAFTS
-from bench.source import llama_cpp_source
+from bench.source import PEERS, llama_cpp_source
 from engine import source
 from tests.engines.tiny import quantize
 
 KINDS = os.environ.get("BENCH_KINDS", "Q2_K Q4_0 IQ4_NL Q4_K_M Q5_K_M Q6_K Q8_0 F16 BF16").split()
 ROUNDS, TOKENS = int(os.environ.get("BENCH_ROUNDS", "5")), 48
 PROMPT, LONG_PROMPT, STREAM, CHATS = PARTS = "a prompt of 256", "of 4,000", "one stream's decoding", "four chats"
+PEAKS = PEERS / "peaks"
 
 
-def peaks():
-    """The memory's bandwidth in bytes a second. Prints the kernels' table."""
-    with TemporaryDirectory() as folder:
-        program = Path(folder, "peaks")
-        flags = ["-std=c++17", "-O3", "-ffp-contract=off", f"-march={os.environ.get('BENCH_MARCH', 'native')}"]
-        flags += [f"-I{source.HERE / 'kernels'}", f"-I{llama_cpp_source() / 'ggml' / 'src'}"]
-        subprocess.run(["c++", *flags, Path(__file__).with_name("peaks.cpp"), "-o", program], check=True)
-        bandwidth, *lines = subprocess.check_output([program, str(servers.THREADS)], text=True).splitlines()
-    rates = [(name, float(rate), float(most)) for name, rate, most in map(str.split, lines)]
+def peaks(*arguments):
+    return subprocess.check_output([PEAKS, *map(str, arguments)], text=True)
+
+
+def show_peaks():
+    flags = ["-std=c++17", "-O3", "-ffp-contract=off", f"-march={os.environ.get('BENCH_MARCH', 'native')}"]
+    flags += [f"-I{source.HERE / 'kernels'}", f"-I{llama_cpp_source() / 'ggml' / 'src'}"]
+    subprocess.run(["c++", *flags, Path(__file__).with_name("peaks.cpp"), "-o", PEAKS], check=True)
+    rates = [(name, float(rate), float(most)) for name, rate, most in map(str.split, peaks().splitlines())]
     rows = [[name, rate, most, f"{rate / most:.0%}"] for name, rate, most in rates]
     report.table("Billions of multiply-adds a second, on one thread", ["weights", "kernel", "peak", "share"], rows)
-    return float(bandwidth) * 1e9
 
 
 def measure(model, *, with_long_prompt):
@@ -56,6 +56,7 @@ def measure(model, *, with_long_prompt):
         for number in range(ROUNDS):
             run(PROMPT, number, Case(256, 1, USUAL), 1, lambda each: 256 / each.first_seconds)
             run(STREAM, number, Case(8, 1, USUAL), TOKENS, lambda each: each.decode_rate)
+            rates["bandwidth"].append(1e9 * float(peaks(servers.THREADS)))  # It moves with the machine's other guests.
             run(CHATS, number, Case(SHORT, 4, USUAL), TOKENS, lambda each: each.rate)
         if with_long_prompt:
             run(LONG_PROMPT, 0, Case(4000, 1, USUAL), 1, lambda each: 4000 / each.first_seconds)
@@ -67,15 +68,14 @@ def ratios(rates, part):
 
 
 def cell(rates, part):
-    return (
-        f"{median(rates[part, NO_DRAFTS]):.0f}, {report.with_error(ratios(rates, part))}"
-        if ratios(rates, part)
-        else None
-    )
+    """Our rate, and then the ratio."""
+    if not (each := ratios(rates, part)):
+        return None
+    return f"{median(rates[part, NO_DRAFTS]):.0f}; {report.with_error(each) if each[1:] else round(each[0], 2)}"
 
 
 def main():
-    bandwidth = peaks()
+    show_peaks()
     large = trained_model(SMOL_1_7B)
     found = {"1.7B, Q4_K_M": (of_large := measure(large, with_long_prompt=True))}
     for kind in KINDS:  # Granite is the smallest at hand whose width suits K-quants.
@@ -84,12 +84,13 @@ def main():
             found[f"Granite, {kind}"] = measure(model, with_long_prompt=kind in ("Q8_0", "F16"))
     rows = [[name, *(cell(rates, part) for part in PARTS)] for name, rates in found.items()]
     report.table(f"Tokens a second, and their ratio to {LLAMA}'s", ["model", *PARTS], rows)
+    bandwidth = median(of_large["bandwidth"])
     share = median(of_large[STREAM, NO_DRAFTS]) * large.stat().st_size / bandwidth
     print(f"One stream of the 1.7B reads {share:.0%} of the memory's {bandwidth / 1e9:.0f} GB/s.\n")
 
     least = {"1.7B, Q4_K_M": (2, 2, 1.1 if share < 0.9 else 0, 2)}
     least |= dict.fromkeys(("Granite, Q8_0", "Granite, F16"), (1.3, 1.3, 1, 1))
-    for name in least.keys() & found.keys():
+    for name in filter(least.get, found):
         for part, bar in zip(PARTS, least[name], strict=True):
             if each := ratios(found[name], part):
                 report.target(f"{name}, {part}, over {LLAMA}", median(each), at_least=bar)

@@ -70,10 +70,13 @@ struct Lookahead {
     const char * end = nullptr;
 
     template <int BYTES> INLINE void fetch() {
-        constexpr int LINES = (BYTES + CACHE_LINE - 1) / CACHE_LINE;
         if (next >= end) return;
-        UNROLLED for (int line = 0; line < LINES; line++) __builtin_prefetch(next + line * CACHE_LINE, 0, 2);
-        next += LINES * CACHE_LINE;
+        UNROLLED for (int at = 0; at < BYTES; at += CACHE_LINE) __builtin_prefetch(next + at);
+        next += BYTES;
+    }
+
+    void fetch_all() {
+        while (next < end) fetch<4 * CACHE_LINE>();
     }
 };
 

@@ -124,9 +124,11 @@ template <typename Kernel> class Product {
         if (params->ith == 0) {
             for (float * output : routing.unrouted) std::fill_n(output, height, 0.0f);
         }
+        int task = tasks.take();
+        weights_of(task).fetch_all();  // A kernel's own order of reading is slow from memory.
         pack_share();
         ggml_barrier(params->threadpool);
-        for (int task = tasks.take(), next; task != Tasks::NONE; task = next) {
+        for (int next; task != Tasks::NONE; task = next) {
             next = tasks.take();
             multiply(routing.batches[task / panels], task % panels * PANEL, weights_of(next));
         }

@@ -47,8 +47,9 @@ template <int GROUP_SIZE, int STORED_BIAS, bool WIDE> struct Groups {
         return (uint16_t) (-BIAS * low) | (uint32_t) (-BIAS * (sum_of(quants) - low)) << 16;
     }
 
-    template <int TILE, typename Weights, typename Input>
-    static INLINE void sum_group(const Weights * weights, const Input * inputs, int group, Ints sums[][VECTORS]) {
+    // For TILE tokens, and HEIGHT vectors of rows.
+    template <int TILE, int HEIGHT, typename Weights, typename Input>
+    static INLINE void sum_group(const Weights * weights, const Input * inputs, int group, Ints sums[][HEIGHT]) {
         UNROLLED for (int token = 0; token < TILE; token++) {
             UNROLLED for (Ints & sum : sums[token]) sum = splat<Ints>(BIAS ? inputs[token].starts[group] : 0);
         }
@@ -56,7 +57,7 @@ template <int GROUP_SIZE, int STORED_BIAS, bool WIDE> struct Groups {
             const int word = group * WORDS + index;
             UNROLLED for (int token = 0; token < TILE; token++) {
                 const Words four = splat<Words>(load<uint32_t>(inputs[token].quants + 4 * word));
-                UNROLLED for (int v = 0; v < VECTORS; v++) {
+                UNROLLED for (int v = 0; v < HEIGHT; v++) {
                     sums[token][v] = Sums::add(sums[token][v], weights[v].words[word], four);
                 }
             }
@@ -98,16 +99,17 @@ struct SmallBlocks : Groups<32, STORED_BIAS, WIDE> {
         }
     }
 
-    template <int TILE>
+    template <int TILE, int HEIGHT>
     static void add(const Weights * weights, const Input * inputs, int columns, Floats * outputs, Lookahead & ahead) {
-        Floats results[TILE][VECTORS];
+        Floats results[TILE][HEIGHT];
+        static_assert(TILE == 1 || HEIGHT == VECTORS);
         memcpy(results, outputs, sizeof results);
         ROLLED for (int block = 0; block < columns / BLOCK; block++) {
-            ahead.fetch<BLOCK_BYTES * PANEL / 2>();
-            Ints sums[TILE][VECTORS];
-            Base::template sum_group<TILE>(weights, inputs, block, sums);
+            ahead.fetch<BLOCK_BYTES * HEIGHT * LANES / 2>();
+            Ints sums[TILE][HEIGHT];
+            Base::template sum_group<TILE, HEIGHT>(weights, inputs, block, sums);
             UNROLLED for (int token = 0; token < TILE; token++) {
-                UNROLLED for (int v = 0; v < VECTORS; v++) {
+                UNROLLED for (int v = 0; v < HEIGHT; v++) {
                     Floats & result = results[token][v];
                     const Floats d = weights[v].d[block] * inputs[token].d[block];
                     result = fused(d, to_floats(Base::Sums::whole(sums[token][v])), result);
@@ -162,21 +164,21 @@ struct LargeBlocks : Groups<GROUP_SIZE, STORED_BIAS, WIDE> {
         }
     }
 
-    template <int TILE>
+    template <int TILE, int HEIGHT>
     static void add(const Weights * weights, const Input * inputs, int, Floats * outputs, Lookahead & ahead) {
-        Ints totals[TILE][VECTORS] = {};
+        Ints totals[TILE][HEIGHT] = {};
         ROLLED for (int group = 0; group < Base::GROUPS; group++) {
-            ahead.fetch<BLOCK_BYTES * PANEL / 2 / Base::GROUPS>();
-            Ints sums[TILE][VECTORS];
-            Base::template sum_group<TILE>(weights, inputs, group, sums);
+            ahead.fetch<BLOCK_BYTES * HEIGHT * LANES / 2 / Base::GROUPS>();
+            Ints sums[TILE][HEIGHT];
+            Base::template sum_group<TILE, HEIGHT>(weights, inputs, group, sums);
             UNROLLED for (int token = 0; token < TILE; token++) {
-                UNROLLED for (int v = 0; v < VECTORS; v++) {
+                UNROLLED for (int v = 0; v < HEIGHT; v++) {
                     totals[token][v] += Base::Sums::scaled(sums[token][v], weights[v].scales[group]);
                 }
             }
         }
         UNROLLED for (int token = 0; token < TILE; token++) {
-            UNROLLED for (int v = 0; v < VECTORS; v++) {
+            UNROLLED for (int v = 0; v < HEIGHT; v++) {
                 Floats block = weights[v].d * to_floats(totals[token][v]);
                 if constexpr (MINS != 0) block = fused(-weights[v].dmin, sum_mins(weights[v], inputs[token]), block);
                 Floats & output = outputs[token * VECTORS + v];
@@ -196,17 +198,32 @@ struct LargeBlocks : Groups<GROUP_SIZE, STORED_BIAS, WIDE> {
 
 // A format of formats.h, as products.h wants it.
 template <typename Format> struct Quantised : Format {
-    static void multiply(Panel<typename Format::Input, BYTE_STEP> panel) {
-        typename Format::Weights weights[VECTORS];
+    using Work = Panel<typename Format::Input, BYTE_STEP>;
+
+    static void multiply(Work panel) {
+        if (panel.tokens > 1) return multiply_rows<VECTORS, BYTE_TOKENS>(panel);
+        // A lone token waits for memory. With fewer rows at a time, what is asked for ahead stays in the first cache.
+        const size_t bytes = (size_t) panel.width / Format::BLOCK * Format::BLOCK_BYTES * LANES;
+        for (int v = 0; v < VECTORS; v++, panel.rows += LANES, panel.outputs++) {
+            Work part = panel;
+            if (v + 1 < VECTORS) part.ahead = {panel.rows[LANES], panel.rows[LANES] + bytes};
+            multiply_rows<1, 1>(part);
+        }
+    }
+
+  private:
+    template <int HEIGHT, int MOST_TOKENS> static void multiply_rows(Work panel) {
+        typename Format::Weights weights[HEIGHT];
         for (int step = 0; step < panel.steps(); step++) {
             const int columns = panel.columns_in(step);
-            ROLLED for (int v = 0; v < VECTORS; v++) {
+            ROLLED for (int v = 0; v < HEIGHT; v++) {
                 const Rows rows = panel.rows + v * LANES;
                 Format::template unpack<Format>(rows, step * BYTE_STEP, columns, weights[v], panel.ahead);
             }
-            for_each_tile<BYTE_TOKENS>(0, panel.tokens, [&](auto tile, int token) {
+            for_each_tile<MOST_TOKENS>(0, panel.tokens, [&](auto tile, int token) {
                 Floats * outputs = panel.outputs + token * VECTORS;
-                Format::template add<tile>(weights, panel.inputs_of(step, token), columns, outputs, panel.ahead);
+                const auto * inputs = panel.inputs_of(step, token);
+                Format::template add<tile, HEIGHT>(weights, inputs, columns, outputs, panel.ahead);
             });
         }
     }

@@ -14,7 +14,7 @@ inline char * row_of(const ggml_tensor * tensor, int64_t i1, int64_t i2 = 0, int
 }
 
 // Each thread takes stretches of tasks, which shrink towards the end so that all finish together. Every thread makes
-// one of these, and passes a barrier before it takes a task.
+// one of these, and passes a barrier before it takes a second task.
 class Tasks {
   public:
     static constexpr int NONE = -1;
