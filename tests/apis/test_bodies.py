@@ -13,11 +13,11 @@ from trimtab import RequestError
 from trimtab.apis.registry import DIALECTS, ROUTES
 from trimtab.knobs.names import SPELLINGS
 
-# But for the routes that embed, which need another kind of model.
+# But for the routes that embed or rank, which need another kind of model.
 POSTS = {
     f"{route.path}-{index}": route
     for index, route in enumerate(ROUTES)
-    if route.method == "POST" and "embed" not in route.path
+    if route.method == "POST" and route.kind is None
 }
 PLAUSIBLE = [True, False, 0, 1, 2, 3, -1, 0.5, 1.0, "a", "", ["a"], [1], [], {}, {"1": 2}, None]
 ODD = [

@@ -1,6 +1,7 @@
 """Reranking, on a real cross-encoder: the library, the routes with their real clients, and the gateway."""
 
 import json
+import random
 from contextlib import ExitStack
 
 import cohere
@@ -10,6 +11,7 @@ import pytest
 from scipy.special import expit
 
 import trimtab
+from tests.apis.test_bodies import mutated
 from tests.clients.conftest import python  # noqa: F401
 from tests.embedding.reference import MINILM
 from tests.embedding.rerank_reference import DOCUMENTS, MS_MARCO, QUERIES, SCORES
@@ -18,6 +20,7 @@ from tests.gateway import peers
 from tests.scripted import scripted_model
 from tests.serving import serve
 from trimtab import ModelError, RequestError
+from trimtab.apis.rerank import ROUTES
 from trimtab.local.engines.embedding.pairs import form_of_template
 from trimtab.local.engines.embedding.sources import checkpoint_folder
 from trimtab.local.engines.turns import EngineThread
@@ -273,3 +276,16 @@ def test_a_gateway_reranks_with_a_real_upstream(reranker, tmp_path, monkeypatch)
         np.testing.assert_allclose(scores_in(post(url, documents=SHORT)), theirs, atol=0.01)
         np.testing.assert_allclose(scores_in(post(url, "/v2/rerank", documents=SHORT)), expit(theirs), atol=0.01)
         assert post(url, documents=[LONG]).json()["error"]["code"] == "context_length_exceeded"
+
+
+@pytest.mark.parametrize("route", ROUTES, ids=lambda route: route.path)
+def test_a_broken_body_is_answered_or_refused(direct_url, route):
+    chance = random.Random(route.path)
+    sound = [{"query": "a", "documents": ["b", {"text": "c"}], "top_n": 1}, {"query": "a", "texts": ["b"]}]
+    statuses = set()
+    with httpx.Client(base_url=direct_url, trust_env=False, timeout=60) as client:
+        for _ in range(100):
+            body = mutated(chance, route, chance.choice(sound))
+            statuses.add(client.post(route.path, content=json.dumps(body)).status_code)
+            assert statuses <= {200, 400}, body
+    assert statuses == {200, 400}

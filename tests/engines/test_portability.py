@@ -53,7 +53,8 @@ def test_the_default_model_gives_its_stored_logits(opened):
 
 def test_the_default_model_gives_its_stored_recording(trimtab_command):  # noqa: F811
     status, out, _ = trimtab_command("replay", Path(__file__).with_name("portable.jsonl"))
-    assert (status, out.splitlines()[-1]) == (0, "4 of 4 requests are identical.")
+    assert status == 0
+    assert out.splitlines()[-1].startswith("4 of 4 requests are identical")  # It may add that the build has changed.
 
 
 def test_a_portable_fingerprint_leaves_the_processor_out(smol):
