@@ -11,6 +11,7 @@ from trimtab.sampling.kernels.jit import inlined, kernel
 from trimtab.sampling.kernels.layout import Array, Row, floats
 from trimtab.sampling.kernels.row import maxima_of, saturate
 
+_QUARTER = BLOCK // 4
 _ZERO = np.float32(0)
 _DEEPEST = np.float32(-100)  # A weight below 2 ** this is zero, which keeps slow subnormal numbers away.
 
@@ -50,9 +51,27 @@ def weigh(row: Row, logits: Array) -> Array:
 
 
 @inlined
+def _weigh_block(logits: Array, top: np.float32, rate: np.float32, weights: Array) -> None:
+    if len(logits) < BLOCK:
+        for index in range(len(logits)):
+            weights[index] = weight(logits[index], top, rate)
+        return
+    # A weight is a long chain of dependent steps. Four side by side keep the processor busy, at half the time.
+    for index in range(_QUARTER):
+        first = weight(logits[index], top, rate)
+        second = weight(logits[index + _QUARTER], top, rate)
+        third = weight(logits[index + 2 * _QUARTER], top, rate)
+        fourth = weight(logits[index + 3 * _QUARTER], top, rate)
+        weights[index] = first
+        weights[index + _QUARTER] = second
+        weights[index + 2 * _QUARTER] = third
+        weights[index + 3 * _QUARTER] = fourth
+
+
+@inlined
 def sums_of(first: Array, second: Array, count: int) -> tuple[float, float]:
     """Of the first `count` terms in each of two blocks."""
-    for index in range(count, BLOCK):
+    for index in range(np.uint64(count), np.uint64(BLOCK)):  # A signed index may wrap, which costs a scatter.
         first[index] = second[index] = 0
     return np.float64(block_sum(first)), np.float64(block_sum(second))
 
@@ -60,11 +79,12 @@ def sums_of(first: Array, second: Array, count: int) -> tuple[float, float]:
 @kernel
 def block_mass(logits: Array, top: np.float32, rate: np.float32, floor: np.float32) -> tuple[float, float]:
     """The weight of up to a block of logits, and of those among them that reach a floor."""
+    if len(logits) == 0:
+        return 0.0, 0.0
     every, reached = floats(block_on_stack(), BLOCK), floats(block_on_stack(), BLOCK)
+    _weigh_block(logits, top, rate, every)
     for index in range(len(logits)):
-        value = weight(logits[index], top, rate)
-        reached[index] = value if logits[index] >= floor else _ZERO
-        every[index] = value
+        reached[index] = every[index] if logits[index] >= floor else _ZERO
     return sums_of(every, reached, len(logits))
 
 
@@ -93,11 +113,10 @@ def mass(row: Row) -> float:
 @kernel
 def _block_moments(logits: Array, top: np.float32, rate: np.float32) -> tuple[float, float]:
     weights, depths = floats(block_on_stack(), BLOCK), floats(block_on_stack(), BLOCK)
+    _weigh_block(logits, top, rate, weights)
     for index in range(len(logits)):
-        value = weight(logits[index], top, rate)
         exponent = (logits[index] - top) * rate
-        weights[index] = value
-        depths[index] = -value * (exponent if exponent > _DEEPEST else _DEEPEST)
+        depths[index] = -weights[index] * (exponent if exponent > _DEEPEST else _DEEPEST)
     return sums_of(weights, depths, len(logits))
 
 
