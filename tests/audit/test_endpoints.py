@@ -57,7 +57,8 @@ def test_a_servers_own_penalty_is_not_taken_for_other_weights(audit):
 def test_one_short_reply_counts_once_however_often_it_comes(audit):
     def stray(reply):
         for token in listed(reply):
-            token["top_logprobs"][1]["logprob"] -= 0.5
+            for second in token["top_logprobs"][1:2]:  # A certain token has none.
+                second["logprob"] -= 0.5
 
     model = straying(0)
     model.engine.logits = lambda tokens: logits(tokens) + 99 * (len(tokens) > 24) * (np.arange(VOCABULARY) == 258)
