@@ -3,7 +3,9 @@
 import json
 import threading
 from contextlib import contextmanager, suppress
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import ThreadingHTTPServer
+
+from tests.http_thread import QuietHandler, serving_in_a_thread
 
 BREAK = "break"  # Closes the connection, with no response.
 HANG = "hang"
@@ -42,7 +44,7 @@ class StandIn(ThreadingHTTPServer):
         return [body["prompt"] for body in bodies]
 
 
-class _Handler(BaseHTTPRequestHandler):
+class _Handler(QuietHandler):
     def do_GET(self):
         self._respond(error(404, "No such route"))
 
@@ -59,24 +61,13 @@ class _Handler(BaseHTTPRequestHandler):
             status, body, *headers = outcome
             data = body if isinstance(body, bytes) else json.dumps(body).encode()
             with suppress(ConnectionError):
-                self.send_response(status)
-                for name, value in (("content-length", len(data)), *headers):
-                    self.send_header(name, value)
-                self.end_headers()
-                self.wfile.write(data)
-
-    def log_message(self, *arguments):
-        pass
+                self.send_whole(status, data, headers)
 
 
 @contextmanager
 def stand_in():
-    with StandIn() as server:
-        thread = threading.Thread(target=server.serve_forever, args=(0.01,))
-        thread.start()
+    with StandIn() as server, serving_in_a_thread(server):
         try:
             yield server
         finally:
             server.closing.set()
-            server.shutdown()
-            thread.join()

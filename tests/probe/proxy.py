@@ -1,11 +1,12 @@
 """A proxy on loopback, which tampers as a test tells it to."""
 
 import json
-import threading
 from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import ThreadingHTTPServer
 
 import httpx
+
+from tests.http_thread import QuietHandler, serving_in_a_thread
 
 
 class Proxy(ThreadingHTTPServer):
@@ -34,7 +35,7 @@ class Proxy(ThreadingHTTPServer):
         self.edit = lambda body: body.update(fields)
 
 
-class _Handler(BaseHTTPRequestHandler):
+class _Handler(QuietHandler):
     def do_GET(self):
         self._pass_on(self.server.client.get(self.path))
 
@@ -46,31 +47,16 @@ class _Handler(BaseHTTPRequestHandler):
         proxy.headers = self.headers
         if own := proxy.edit(body):
             status, reply, *headers = own
-            return self._respond(status, json.dumps(reply).encode(), headers)
+            return self.send_whole(status, json.dumps(reply).encode(), headers)
         body.get("options", body).setdefault("seed", len(proxy.bodies))
         return self._pass_on(proxy.client.post(self.path, json=body))
 
     def _pass_on(self, reply):
-        self._respond(reply.status_code, self.server.alter(reply.content))
-
-    def _respond(self, status, data, headers=()):
-        self.send_response(status)
-        for name, value in (("content-length", len(data)), *headers):
-            self.send_header(name, value)
-        self.end_headers()
-        self.wfile.write(data)
-
-    def log_message(self, *arguments):
-        pass
+        self.send_whole(reply.status_code, self.server.alter(reply.content))
 
 
 @contextmanager
 def proxy_for(url):
-    with httpx.Client(base_url=url, timeout=600, trust_env=False) as client, Proxy(client) as proxy:
-        thread = threading.Thread(target=proxy.serve_forever, args=(0.005,))
-        thread.start()
-        try:
-            yield proxy
-        finally:
-            proxy.shutdown()
-            thread.join()
+    client = httpx.Client(base_url=url, timeout=600, trust_env=False)
+    with client, Proxy(client) as proxy, serving_in_a_thread(proxy):
+        yield proxy
