@@ -23,6 +23,7 @@ from typing import NamedTuple
 import numpy as np
 
 from trimtab.core.models import ModelInfo, Runtime
+from trimtab.local.engines.costs import ON_CPU
 from trimtab.local.engines.vision import PLACEHOLDER, PreparedPicture, Tile
 from trimtab.local.model import Model
 from trimtab.text.tokenizer import Tokenizer
@@ -90,6 +91,7 @@ class ScriptedEngine:
 
     def __init__(self, reply="Hello there", *, slots=4, context=1024, chunk=32, tokenizer=None, **info):
         self.runtime = Runtime(self.name, repeatability=info.pop("repeatability", "batch-invariant"), rewinds=True)
+        self.costs = info.pop("costs", ON_CPU)
         self.reply, self.logits, self.fault, self.delay = reply, None, None, 0.0
         self.slots, self.context, self.chunk = slots, context, chunk
         self.sequences = info.pop("sequences", slots)

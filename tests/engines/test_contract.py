@@ -99,13 +99,12 @@ def test_runs_of_any_lengths_may_be_evaluated_together(engine):
     [
         (9, (1, 3, 1, 3), [[1, 3, 0, 2]]),
         (0, (20, 20, 20, 20), [[0, 1, 2, 3]]),
-        (0, (100, 100, 1, 1), [[0], [1], [2, 3]]),
-        (900, (1, 30, 1, 1), [[1], [0, 2, 3]]),
+        (0, (100, 100, 1, 1), [[0], [1, 2, 3]]),
+        (900, (1, 30, 1, 1), [[1, 0, 2, 3]]),
     ],
 )
-def test_llamacpp_on_a_gpu_mixes_runs_only_where_it_gains(checkpoint, opened, monkeypatch, held, lengths, expected):
+def test_llamacpp_puts_runs_in_one_pass_as_far_as_they_fit(checkpoint, opened, held, lengths, expected):
     engine = opened(checkpoint, repeatable=False)
-    monkeypatch.setattr(engine, "has_edited_kernels", False)
     groups = engine.passes([Run(slot, held, [1] * length) for slot, length in enumerate(lengths)])
     assert [[run.slot for run in group] for group in groups] == expected
 

@@ -20,6 +20,7 @@ from trimtab.local.drafts import drafter, lookup
 from trimtab.local.drafts.lookup import Corpus
 from trimtab.local.drafts.policy import Offer, PassCosts, draft_lengths
 from trimtab.local.drafts.speculation import Speculation
+from trimtab.local.engines.costs import ON_CPU
 
 LETTERS = list(b'abcd "{}:,[]1')
 RECORD = {"type": "object", "properties": {"abc": {"type": "string", "maxLength": 9}, "dd": {"enum": ["aab", "bba"]}}}
@@ -249,7 +250,7 @@ def test_a_step_of_ones_own_is_called_once_for_each_token(scripted, eager):
 
 
 def measured(seconds):
-    costs = PassCosts()
+    costs = PassCosts(ON_CPU)
     for rows in (1, 2, 3, *range(4, 65, 4)):
         costs.record(rows, seconds(rows))
     return costs
@@ -279,7 +280,7 @@ def test_under_load_rows_go_to_the_likeliest_and_nobody_waits_long():
 
 
 def test_a_size_that_was_slow_once_is_tried_again():
-    costs = PassCosts()
+    costs = PassCosts(ON_CPU)
     costs.record(4, 100)
     for _ in range(30):
         costs.record(1, 1)

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from statistics import median
 
-from trimtab.local.engines.protocol import ROW_GROUP
+from trimtab.local.engines.costs import EngineCosts
 
 _EXTRA_PER_DECODE = 1.5  # Seconds of other work for each second of decoding.
 _LEAST_EXTRA = 0.015  # Seconds. No reader notices a pause this short.
@@ -21,15 +21,12 @@ _LEAST_CHUNK = 3  # Tokens, so that a prompt always moves on.
 _MEASURE_EVERY = 8  # After so many steps that were cut short, one only decodes, to time that afresh.
 _FASTEST_FALL = 0.7  # A few tokens ride along almost free, which says little about many. So chunks grow gradually.
 
-# For guessing one token's cost from another's. They are those of a small model, and too cautious for a large one.
-_DOUBLING_POSITION = 512  # Here attention costs as much as the rest of the forward pass.
-_SCORING_COST = 3  # Of a token whose logits are wanted, against one whose are not.
-
 
 class Pacer:
     """A step is `begin`, then any admissions while `has_time`, then `grant` for each prompt, and `evaluating`."""
 
-    def __init__(self, clock: Callable[[], float]) -> None:
+    def __init__(self, costs: EngineCosts, clock: Callable[[], float]) -> None:
+        self._costs = costs
         self._clock = clock
         self._decode_times: deque[float] = deque(maxlen=5)
         self._token_seconds = 0.0  # What a token of the latest prefill cost,
@@ -57,14 +54,14 @@ class Pacer:
         """
         if self._decodes_only:
             return 0
-        weight = _weight(position, scoring)
+        weight = self._weight(position, scoring)
         token_seconds = self._predicted(weight)
         spare = max(self._deadline - self._clock(), 0)
         tokens = wanted
         if wanted * token_seconds > spare:
             self._cut_short = True
             affordable = int(spare / token_seconds)
-            affordable -= (beside + affordable) % ROW_GROUP
+            affordable -= (beside + affordable) % self._costs.row_group
             least = 0 if self._granted else _LEAST_CHUNK
             tokens = min(wanted, max(affordable, least))
         if tokens and whole:
@@ -101,7 +98,7 @@ class Pacer:
         self._token_weight = sum(count * weight for count, weight in self._granted) / tokens
         self._token_seconds = max(seconds / tokens, _FASTEST_FALL * self._token_seconds)
 
-
-def _weight(position: int, scoring: bool) -> float:
-    weight = 1 + position / _DOUBLING_POSITION
-    return weight * _SCORING_COST if scoring else weight
+    def _weight(self, position: int, scoring: bool) -> float:
+        """For guessing one token's cost from another's."""
+        weight = 1 + position / self._costs.doubling_position
+        return weight * self._costs.scoring if scoring else weight

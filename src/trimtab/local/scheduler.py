@@ -44,7 +44,7 @@ class Scheduler:
         self._engine = engine
         self._slots = Slots(engine)
         self._drafter = drafter or Drafter(engine)
-        self._pacer = Pacer(clock)
+        self._pacer = Pacer(engine.costs, clock)
         self._oldest_first = False
 
     def step(self) -> bool:

@@ -38,7 +38,7 @@ class Drafter:
         self._model = None if source is None or isinstance(source, str) else DraftModel(source, engine)
         # Each caller's earlier replies. They are kept apart, since a draft's speed would tell of another's text.
         self._replies_to = lru_cache(_MOST_CALLERS)(lambda caller: Corpus())
-        self._costs: defaultdict[int, PassCosts] = defaultdict(PassCosts)  # By the number of slots that decode.
+        self._costs = defaultdict[int, PassCosts](lambda: PassCosts(engine.costs))  # By how many slots decode.
         self._corpora: WeakKeyDictionary[Job, tuple[Corpus, Corpus]] = WeakKeyDictionary()  # Its choices share them.
 
     def propose(self, choices: Sequence[Speculation]) -> None:

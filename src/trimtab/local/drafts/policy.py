@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from statistics import median_low
 from typing import NamedTuple
 
-from trimtab.local.engines.protocol import ROW_GROUP
+from trimtab.local.engines.costs import EngineCosts
 
 _WORTH_IT = 1.04  # The least gain for which to draft, since both the costs and the chances are estimates.
 _MOST_DELAY = 2.5  # Times a plain pass. A choice waits for the drafts of the others.
@@ -16,7 +16,6 @@ _KEPT = 5  # Timings of each size.
 # A size that goes unused is forgotten, and so gets another try: after this many passes, times the square of the number
 # of its timings. One timing may have been a hiccup.
 _PASSES_TRUSTED = 20
-_GUESSED_ROW_COST = 0.15  # Of a pass of one row. It is hopeful, so that a size that might pay gets measured.
 
 
 class Offer(NamedTuple):
@@ -29,7 +28,9 @@ class Offer(NamedTuple):
 class PassCosts:
     """Recent seconds for a pass that decodes in some number of slots, by its rows."""
 
-    def __init__(self) -> None:
+    def __init__(self, stated: EngineCosts) -> None:
+        self.row_group = stated.row_group
+        self._row_cost = stated.row
         self._timings: dict[int, deque[float]] = {}
         self._trusted_until: dict[int, int] = {}
         self._passes = 0
@@ -47,9 +48,12 @@ class PassCosts:
         if rows in self._timings:
             return median_low(self._timings[rows])
         if not self._timings:
-            return _guessed_cost(rows)
+            return self._guessed(rows)
         nearest = min(self._timings, key=lambda size: abs(math.log(size / rows)))
-        return self.seconds(nearest) * _guessed_cost(rows) / _guessed_cost(nearest)
+        return self.seconds(nearest) * self._guessed(rows) / self._guessed(nearest)
+
+    def _guessed(self, rows: int) -> float:
+        return 1 + self._row_cost * (rows - 1)
 
 
 def draft_lengths(offers: Sequence[Offer], rows: int, most_rows: int, costs: PassCosts) -> list[int]:
@@ -65,10 +69,10 @@ def draft_lengths(offers: Sequence[Offer], rows: int, most_rows: int, costs: Pas
         tokens -= negated_chance
         drafting_seconds += offers[index].token_seconds
         size = rows + count
-        if size > ROW_GROUP and size % ROW_GROUP:
+        if size > costs.row_group and size % costs.row_group:
             if count < len(ranked):  # Trying only whole groups also leaves few sizes to measure.
                 continue
-            size += -size % ROW_GROUP  # Rows that are left over cost about as much as a whole group.
+            size += -size % costs.row_group  # Rows that are left over cost about as much as a whole group.
         seconds = costs.seconds(size) + drafting_seconds
         if len(offers) > 1 and seconds > _MOST_DELAY * plain_seconds:
             break
@@ -77,7 +81,3 @@ def draft_lengths(offers: Sequence[Offer], rows: int, most_rows: int, costs: Pas
             best_count = count
     chosen = [index for _, index in ranked[:best_count]]
     return [chosen.count(index) for index in range(len(offers))]
-
-
-def _guessed_cost(rows: int) -> float:
-    return 1 + _GUESSED_ROW_COST * (rows - 1)

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from trimtab.core.models import ModelInfo, Runtime
 from trimtab.errors import GenerationError, brief
+from trimtab.local.engines.costs import EngineCosts
 from trimtab.local.engines.protocol import Run
 from trimtab.local.engines.vision import PlacedTile, Vision
 from trimtab.text.tokenizer import Tokenizer
@@ -21,6 +22,8 @@ class CheckedEngine(ABC):
 
     name: str
     runtime: Runtime
+    costs: EngineCosts
+    mixes_runs: bool  # Whether runs of several tokens gain by sharing a pass.
     vision: Vision | None = None
     adapters: Mapping[str, str] = {}
 
@@ -49,7 +52,7 @@ class CheckedEngine(ABC):
         passes = groups[:1]
         for group in groups[1:]:
             joined = passes[-1] + group
-            if self._fits(joined) and self._mixes(joined):
+            if self.mixes_runs and self._fits(joined):
                 passes[-1] = joined
             else:
                 passes.append(group)
@@ -94,10 +97,6 @@ class CheckedEngine(ABC):
         if not self._closed:
             self._closed = True
             self._free()
-
-    def _mixes(self, runs: Sequence[Run]) -> bool:
-        """Whether one pass is best for these runs, of which some have several tokens."""
-        return False
 
     @abstractmethod
     def _evaluate(self, runs: Sequence[Run]) -> Sequence[NDArray[np.float32]]:

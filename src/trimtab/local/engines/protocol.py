@@ -18,13 +18,13 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
     from trimtab.core.adapters import Adapter
+    from trimtab.local.engines.costs import EngineCosts
     from trimtab.local.engines.vision import PlacedTile, Vision
     from trimtab.text.tokenizer import Tokenizer
 
 ENGINES = ("auto", "llamacpp", "transformers")
 LOOKUP_DRAFTS = "lookup"
 NO_DRAFTS = NO_PROJECTOR = "off"
-ROW_GROUP = 4  # Kernels multiply so many tokens at once, so a pass is cheapest at a multiple of it.
 DEFAULT_CONTEXT = 8192  # Or the model's own if that is less, on an engine that does not fit it to the memory.
 _RANGES = {"slots": (1, 256), "context": (8, 2**24), "threads": (1, 512), "picture_tokens": (1, 2**24)}
 _ADAPTER_NAME = re.compile(r"\w[\w.:@+/-]*")
@@ -123,6 +123,7 @@ class Engine(Protocol):
     cells: int  # and in all of them. It is no less.
     chunk: int  # The most tokens in one run, unless they are a tile that must stay whole.
     runtime: Runtime
+    costs: EngineCosts
     vision: Vision | None
     adapters: Mapping[str, str]  # The digest of each, by its name.
 
@@ -130,7 +131,10 @@ class Engine(Protocol):
         """Group runs of different slots into calls of `evaluate`. Of each kind, those of several tokens come first."""
 
     def evaluate(self, runs: Sequence[Run]) -> Sequence[NDArray[np.float32]]:
-        """Take one run, or any part of one of the `passes`. Returns `outputs` rows of logits for each run."""
+        """Take one run, or any part of one of the `passes`. Returns `outputs` rows of logits for each run.
+
+        On an asynchronous engine, it is the first look at them that waits for the pass.
+        """
 
     def truncate(self, slot: int, length: int) -> int:
         """Forget all after `length` tokens. Returns how many remain, which are fewer if it cannot cut just there."""

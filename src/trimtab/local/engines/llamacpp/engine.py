@@ -19,6 +19,7 @@ from trimtab.local.engines import probes
 from trimtab.local.engines.account import ACCOUNT
 from trimtab.local.engines.cache_checkpoints import Checkpoint, Checkpoints
 from trimtab.local.engines.checked import CheckedEngine
+from trimtab.local.engines.costs import ON_CPU, ON_GPU
 from trimtab.local.engines.llamacpp import library, sizing
 from trimtab.local.engines.llamacpp.adapters import LoadedAdapters
 from trimtab.local.engines.llamacpp.additions import Additions
@@ -33,12 +34,6 @@ from trimtab.local.engines.shared_cells import SharedCells
 if TYPE_CHECKING:
     from trimtab.local.engines.llamacpp.vision import LlamaCppVision
 
-# ggml's own attention scores each token of a mixed pass against the keys of every slot in it. On a model of 135M
-# parameters, this many scores take as long as one pass over the weights.
-_SCORES_WORTH_A_PASS = 2**16
-_TILED_FROM = 64  # Tokens in a pass, from which its attention works in tiles,
-_TILED_SCORE_COST = 12  # where a score against another slot's key costs this many times as much.
-
 
 def open_llamacpp(model: str, options: EngineOptions, meanwhile: Callable[[], object]) -> LlamaCppEngine:
     library.wants_gpu(options.device)  # A GPU that is not there is refused before a download.
@@ -50,6 +45,7 @@ class LlamaCppEngine(CheckedEngine):
     """`meanwhile` is called while the context is made."""
 
     name = "llamacpp"
+    mixes_runs = True
 
     def __init__(
         self, files: Sequence[Path], additions: Additions, options: EngineOptions, meanwhile: Callable[[], object]
@@ -79,6 +75,7 @@ class LlamaCppEngine(CheckedEngine):
             self._shared_cells = SharedCells(size.sequences)
             self._positions = Positions(size.sequences)
             self._checkpoints = Checkpoints(options.slots)
+            self.costs = ON_GPU if weights.on_gpu else ON_CPU
             self.has_edited_kernels = not weights.on_gpu
             device = options.device.replace("auto", "gpu") if weights.on_gpu else "cpu"
             self.runtime = Runtime(
@@ -116,18 +113,6 @@ class LlamaCppEngine(CheckedEngine):
     def _ignores_grouping(self, adapter: Adapter | None) -> bool:
         self._native.use(adapter, self._adapters.handles)
         return probes.ignores_grouping(self._native, len(self.tokenizer))
-
-    def _mixes(self, runs: Sequence[Run]) -> bool:
-        if self.has_edited_kernels:  # Their attention skips the other slots' keys.
-            return True
-        tokens = sum(len(run.tokens) for run in runs)
-        keys = sum(run.start + len(run.tokens) for run in runs)
-        cost = tokens * keys
-        if tokens >= _TILED_FROM:
-            cost *= _TILED_SCORE_COST
-        longer_runs = [run for run in runs if len(run.tokens) > 1]
-        saved_passes = min(len(longer_runs), len(runs) - 1)
-        return cost <= saved_passes * _SCORES_WORTH_A_PASS
 
     def _evaluate(self, runs: Sequence[Run]) -> Sequence[NDArray[np.float32]]:
         first = runs[0]

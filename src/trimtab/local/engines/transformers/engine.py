@@ -19,6 +19,7 @@ from trimtab.core.models import ModelInfo, Runtime
 from trimtab.errors import GenerationError, ModelError
 from trimtab.local.engines.account import ACCOUNT, SHARE_ALONE
 from trimtab.local.engines.checked import CheckedEngine
+from trimtab.local.engines.costs import ON_CPU, ON_GPU
 from trimtab.local.engines.probes import on_a_passing_thread, with_isolation_tried
 from trimtab.local.engines.protocol import EngineOptions, Run
 from trimtab.local.engines.transformers import loading, sizing
@@ -64,6 +65,7 @@ class TransformersEngine(CheckedEngine):
     """Takes the fastest way that the model's `abilities` allow."""
 
     name = "transformers"
+    mixes_runs = False
 
     def __init__(
         self, network: Any, tokenizer: Tokenizer, info: ModelInfo, slots: int, context: int, abilities: Abilities
@@ -74,6 +76,7 @@ class TransformersEngine(CheckedEngine):
         self._device = network.device
         chunk = _SMALL_CHUNK if self._device.type == "cpu" and abilities.extends else sizing.LARGEST_CHUNK
         super().__init__(tokenizer, info, slots, context, chunk)
+        self.costs = ON_CPU if self._device.type == "cpu" else ON_GPU._replace(is_asynchronous=False)
         self._takes = set(inspect.signature(network.forward).parameters)
         # A model's own code may still use the older name.
         self._cache_argument = "past_key_values" if "past_key_values" in self._takes else "cache"
