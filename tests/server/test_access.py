@@ -20,6 +20,15 @@ def test_every_route_needs_the_key_but_probes_and_the_page(rig):
     assert client.post(CHAT, json=HELLO, headers={"authorization": "Bearer é".encode()}).status_code == 401
 
 
+def test_a_right_key_in_either_header_counts_whatever_the_other_holds():
+    check_key = Access(["ann", "bob"]).check_key
+    assert check_key({"authorization": "Bearer wrong", "x-api-key": "ann"}) == "ann"
+    assert check_key({"authorization": "Bearer bob", "x-api-key": "wrong"}) == "bob"
+    assert check_key({"authorization": "Bearer bob", "x-api-key": "ann"}) == "bob"
+    with pytest.raises(RequestError, match="the API key is wrong"):
+        check_key({"authorization": "Bearer wrong", "x-api-key": "wrong too"})
+
+
 def test_a_page_on_another_origin_cannot_drive_the_server(rig):
     server = rig()
     for origin in ("https://elsewhere.example", "null", "http://127.0.0.1:1"):

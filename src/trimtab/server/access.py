@@ -51,12 +51,13 @@ class Access:
         if not self.api_keys:
             return ""
         scheme, _, bearer = headers.get("authorization", "").partition(" ")
-        given = bearer.strip() if scheme.lower() == "bearer" else headers.get("x-api-key", "")
-        digest = _digest(given)  # Digests hide a key's length too.
-        if not any(hmac.compare_digest(digest, _digest(key)) for key in self.api_keys):
-            message = "the API key is wrong" if given else "this server needs an API key, as a Bearer token"
-            raise RequestError(message, code="invalid_api_key", status=401)
-        return given
+        # Claude Code may send both, and only one is for this server.
+        given = [bearer.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
+        for key in given:
+            if any(hmac.compare_digest(_digest(key), _digest(own)) for own in self.api_keys):
+                return key
+        message = "the API key is wrong" if any(given) else "this server needs an API key, as a Bearer token"
+        raise RequestError(message, code="invalid_api_key", status=401)
 
     @cached_property
     def _names(self) -> set[str]:
@@ -86,4 +87,5 @@ def _is_address(name: str) -> bool:
 
 
 def _digest(key: str) -> bytes:
+    """Comparing these hides a key's length too."""
     return hashlib.sha256(key.encode()).digest()
