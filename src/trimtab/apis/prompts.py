@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from trimtab.apis.body import Json
-from trimtab.apis.picture_parts import with_image_urls
+from trimtab.apis.pictures import with_image_urls
 from trimtab.apis.rows import Field, Several, same
 from trimtab.core.request import Chat, Prompt, Request
 from trimtab.knobs.frozen import thaw

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from trimtab.apis.body import Json
 from trimtab.apis.dialect import Dialect
-from trimtab.apis.picture_parts import with_picture_parts
+from trimtab.apis.pictures import with_picture_parts
 from trimtab.apis.prompts import DISPENSABLE, LACKS, kind_of, parts_of
 from trimtab.apis.rows import NULL, Field, LossKind, Several
 from trimtab.core.request import Chat, Request

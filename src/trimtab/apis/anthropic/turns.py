@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from trimtab.apis.body import Json
-from trimtab.apis.picture_parts import written_content
+from trimtab.apis.pictures import written_content
 from trimtab.apis.rows import Several
 from trimtab.core.pictures import Picture
 from trimtab.text.messages import Message

@@ -9,11 +9,13 @@ from typing import Annotated, Any, Required
 from typing_extensions import TypedDict
 
 from trimtab.apis.body import NOT_EMPTY, Body, GeneratingBody, Json, ModelBody, Requirement, at_least
-from trimtab.apis.illustrated import illustrated
+from trimtab.apis.embedding_options import EmbeddingOptions, read_request, texts_in
 from trimtab.apis.llamacpp.knobs import CHAT, COMPLETION, INFILL, with_vocabulary
 from trimtab.apis.llamacpp.replies import LlamaCppMessage, LlamaCppReply, error_shape, settings
 from trimtab.apis.openai import routes as openai
-from trimtab.apis.route import Call, Route, ServedModel, with_any_of
+from trimtab.apis.pictures import illustrated
+from trimtab.apis.route import Call, EmbeddingCall, Route, ServedModel, with_any_of
+from trimtab.core.embeddings import Embeddings
 from trimtab.core.request import Prompt
 from trimtab.text.infill.prompt import File, Infill
 from trimtab.version import VERSION
@@ -72,6 +74,11 @@ class DetokenizeBody(ModelBody, total=False):
     tokens: Required[list[int]]
 
 
+class ContentBody(EmbeddingOptions, total=False):
+    content: str | list[Any]
+    input: str | list[Any]
+
+
 def completion(body: Body, served: ServedModel) -> Call:
     fields = body.read(CompletionBody)
     prompt: Any = fields["prompt"]
@@ -115,6 +122,19 @@ def _call(body: Body, fields: _Options, served: ServedModel, prompts: Sequence[P
 
 def chat(body: Body, served: ServedModel) -> Call:
     return openai.chat(body, served, with_vocabulary(CHAT, served.tokenizer), continues_unasked=True)
+
+
+def _embed(body: Body, served: ServedModel) -> EmbeddingCall:
+    fields: Json = {**body.read(ContentBody)}
+    field = "input" if "input" in fields else "content"
+    if field == "input" and "content" in fields:
+        body.unread["content"] = fields["content"]  # It is refused, as any second text is.
+    return EmbeddingCall(read_request(body, fields, texts_in(fields.get(field, []), served, field), field), _vectors)
+
+
+def _vectors(embeddings: Embeddings) -> list[Json]:
+    """Each text has a list of vectors, since llama-server can give one for each token."""
+    return [{"index": index, "embedding": [vector.tolist()]} for index, vector in enumerate(embeddings.vectors)]
 
 
 def _tokenize(body: Body, served: ServedModel) -> Json:
@@ -180,6 +200,9 @@ ROUTES = (
     replace(_COMPLETION, path="/infill", handle=infill, summary="Fill in at a cursor", body=InfillBody, dialect=INFILL),
     # Only llama.cpp's clients send `samplers`, as llama.vim does when it is asked for an edit.
     replace(openai.CHAT_ROUTE, handle=chat, summary="", dialect=CHAT, claims=with_any_of("samplers")),
+    Route(
+        "POST", "/embedding", _embed, error_shape, "Embed texts, as llama.cpp does", body=ContentBody, kind="embedding"
+    ),
     Route("POST", "/tokenize", _tokenize, error_shape, "Tokenize text, as llama.cpp does", body=TokenizeBody),
     Route("POST", "/detokenize", _detokenize, error_shape, "The text of token ids", body=DetokenizeBody),
     Route("GET", "/lora-adapters", _adapters, error_shape, "The model's adapters, as llama.cpp lists them"),

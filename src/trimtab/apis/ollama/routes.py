@@ -10,12 +10,12 @@ from typing import Any, Required
 from typing_extensions import TypedDict
 
 from trimtab.apis.body import Body, GeneratingBody, Json, ModelBody
-from trimtab.apis.illustrated import illustrated
 from trimtab.apis.ollama.context import read_context
 from trimtab.apis.ollama.knobs import GENERATE
 from trimtab.apis.ollama.replies import OllamaLine, OllamaReply, error_shape
 from trimtab.apis.openai.chat_tools import FunctionTool
 from trimtab.apis.openai.routes import AnyMessage, Parts, ends_with_assistant_text
+from trimtab.apis.pictures import illustrated
 from trimtab.apis.reply import compact, timestamp
 from trimtab.apis.route import Call, Route, ServedModel
 from trimtab.apis.writing import write_knobs

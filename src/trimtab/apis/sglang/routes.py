@@ -8,8 +8,8 @@ from itertools import chain
 from typing import Annotated, Any
 
 from trimtab.apis.body import NOT_EMPTY, Body, GeneratingBody, TokenIds, at_least
-from trimtab.apis.illustrated import illustrated
 from trimtab.apis.openai import routes as openai
+from trimtab.apis.pictures import illustrated
 from trimtab.apis.route import Call, Route, ServedModel
 from trimtab.apis.sglang.knobs import COMPLETIONS, GENERATE
 from trimtab.apis.sglang.replies import SGLangOutput, SGLangReply, error_shape

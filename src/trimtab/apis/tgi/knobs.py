@@ -9,7 +9,7 @@ from typing import Any
 from trimtab.apis.body import Json
 from trimtab.apis.dialect import Dialect
 from trimtab.apis.openai import knobs as openai
-from trimtab.apis.picture_parts import with_image_urls
+from trimtab.apis.pictures import with_image_urls
 from trimtab.apis.reading import ParsedKnobs
 from trimtab.apis.rows import Field, Several, approximate, implied, impossible, only_read, same
 from trimtab.apis.values import (

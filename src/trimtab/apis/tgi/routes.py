@@ -10,7 +10,7 @@ from typing import Annotated, Required
 from typing_extensions import TypedDict
 
 from trimtab.apis.body import Body, GeneratingBody, Json, at_least
-from trimtab.apis.illustrated import illustrated
+from trimtab.apis.pictures import illustrated
 from trimtab.apis.route import Call, Route, ServedModel, with_any_of
 from trimtab.apis.tgi.knobs import GENERATE
 from trimtab.apis.tgi.replies import TgiMessage, TgiReply, error_shape

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import asyncio
 import json
+import random
 import re
 from contextlib import suppress
 from dataclasses import replace
+from string import ascii_lowercase
 from typing import Any
 
 from trimtab.apis.body import Json
-from trimtab.cli.probe.client import ProbeReply
+from trimtab.cli.probe.client import ProbeClient, ProbeReply, RefusedError
+from trimtab.cli.probe.findings import Finding
 from trimtab.cli.probe.trials import HOT, Experiment, Outcome, Trial, VoidTrialError, require
 
 # Length limits, in tokens.
@@ -21,6 +24,10 @@ _LONGEST = 64  # Only before an accusation.
 _COOL = 0.3  # Some cuts, such as top-a, find nothing to cut until one token stands out.
 _SCALDING = 100  # A temperature at which all tokens are about as likely.
 _LOAD = 4  # Requests at once.
+
+_CONTROL_WORDS = 100
+_WORDS_PAST = 64
+_COMMON_CONTEXT = 4096  # Tried where the real one is not known, or costs too much.
 
 
 def _part_at_once(first: ProbeReply, second: ProbeReply) -> bool:
@@ -263,6 +270,33 @@ async def _stream(trial: Trial) -> Outcome:
         again = await trial.greedy(trial.story, _MEDIUM, stream=stream, take=2)
         require(again.text == first.text, "greedy replies did not repeat")
     return Outcome("failed", "the stream's text was not the plain reply's")
+
+
+async def check_long_prompt(client: ProbeClient) -> Finding:
+    """Whether a prompt past the context is cut without a word. The server's own count tells: a word is a token or more.
+
+    It has one trial, since that is costly and rounding has no part in it.
+    """
+    counts = (await client.ask(_letters(_CONTROL_WORDS), 1)).prompt_tokens >= _CONTROL_WORDS
+    context = (await client.upstream.describe(client.model)).context  # Ollama tells only once the model is loaded.
+    prompt = _letters((context or _COMMON_CONTEXT) + _WORDS_PAST)
+    if not client.can_afford(prompt, 1):
+        prompt = _letters(_COMMON_CONTEXT + _WORDS_PAST)
+    words = len(prompt.split())
+    try:
+        tokens = (await client.ask(prompt, 1)).prompt_tokens
+    except RefusedError as error:
+        return Finding("passed", f"for a prompt of {words} words, {error}")
+    if not (counts and tokens):
+        return Finding("unknown", "the server does not count a prompt's tokens")
+    if tokens < words:
+        return Finding("failed", f"a prompt of {words} words was cut to {tokens} tokens, with no error")
+    return Finding("unknown", f"a prompt of {words} words was read whole, and no longer one was tried")
+
+
+def _letters(words: int) -> str:
+    """Fresh each time, since some servers leave what they have cached out of the count."""
+    return " ".join(random.choices(ascii_lowercase, k=words))
 
 
 def _shown(knobs: Json) -> str:

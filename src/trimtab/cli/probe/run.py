@@ -13,9 +13,8 @@ from trimtab.apis.openai.upstream import server_of
 from trimtab.apis.upstream import OLLAMA
 from trimtab.cli.endpoints import Endpoint, NoReplyError, remote, server_root
 from trimtab.cli.probe.client import ProbeBudget, ProbeClient, RefusedError
-from trimtab.cli.probe.experiments import CHECK_EXPERIMENTS, KNOB_EXPERIMENTS, MEANING_EXPERIMENTS
+from trimtab.cli.probe.experiments import CHECK_EXPERIMENTS, KNOB_EXPERIMENTS, MEANING_EXPERIMENTS, check_long_prompt
 from trimtab.cli.probe.findings import MAX_REQUESTS, MAX_TOKENS, Finding, ProbeResult
-from trimtab.cli.probe.long_prompt import check_long_prompt
 from trimtab.cli.probe.trials import judge, trials_for
 from trimtab.cli.sending import run_blocking
 from trimtab.errors import TrimtabError, bad_field

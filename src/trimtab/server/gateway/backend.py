@@ -165,8 +165,7 @@ class Gateway:
                             yield [(index, event) for event in events]
 
     async def embed(self, request: EmbeddingRequest) -> Embeddings:
-        from trimtab.server.gateway.embeddings import embed  # These alone need NumPy.
-        from trimtab.server.gateway.reranking import rerank
+        from trimtab.server.gateway.embeddings import embed, rerank  # These alone need NumPy.
 
         if request.truncate is None:
             request = replace(request, truncate=self._truncates)
