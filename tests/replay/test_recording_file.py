@@ -55,7 +55,7 @@ def test_an_existing_file_becomes_private(file):
 
 
 @pytest.mark.parametrize("rotate", [truncate, rename, rename_and_create, delete])
-def test_a_recording_begins_again_after_rotation_and_its_files_replay_joined(server, replay, file, rotate):
+def test_a_recording_begins_again_after_rotation_and_its_files_replay_joined(server, replay, file, rotate, caplog):
     old = file.with_suffix(".1")
     with server(record=True) as client:
         ask(client, "before", lands_in=file)
@@ -67,8 +67,8 @@ def test_a_recording_begins_again_after_rotation_and_its_files_replay_joined(ser
     assert (ids_in(old), ids_in(file)) == (["before"], ["after", "restarted"])
     file.write_bytes(old.read_bytes() + file.read_bytes())
     with server() as client:
-        status, out, err = replay("--server", client.base_url)
-    assert (status, out.splitlines()[-1], "damaged" in err) == (0, "3 of 3 requests are identical.", False)
+        status, out, _ = replay("--server", client.base_url)
+    assert (status, out.splitlines()[-1], "damaged" in caplog.text) == (0, "3 of 3 requests are identical.", False)
 
 
 def test_a_file_without_its_first_lines_replays_and_is_recorded_to(server, replay, file):

@@ -154,15 +154,15 @@ def test_a_turn_that_continues_a_stored_response_replays_without_the_store(serve
         assert replay(second["id"], "--server", client.base_url).out.endswith("1 of 1 requests are identical.\n")
 
 
-def test_a_recording_goes_on_after_a_kill_in_mid_line(server, replay, tmp_path):
+def test_a_recording_goes_on_after_a_kill_in_mid_line(server, replay, tmp_path, caplog):
     for _ in range(2):
         with server(record=True) as client:
             client.post("/v1/completions", json={"prompt": "é"})
         with (tmp_path / "traffic.jsonl").open("a") as file:
             file.write('{"request":{"id":"')
     with server() as client:
-        status, out, err = replay("--server", client.base_url)
-    assert (status, "2 of 2" in out, re.findall(r"line (\d) is damaged", err)) == (0, True, ["4", "7"])
+        status, out, _ = replay("--server", client.base_url)
+    assert (status, "2 of 2" in out, re.findall(r"line (\d) is damaged", caplog.text)) == (0, True, ["4", "7"])
 
 
 def test_a_recording_of_version_1_replays(server, replay, tmp_path):

@@ -89,12 +89,16 @@ def refuse_other_texts(body: Body, field: str) -> None:
             raise bad_field(name, value, f"is not embedded on this route, which takes its text in {field}")
 
 
+def refuse_unsupported(body: Body, harmless_values: Mapping[str, tuple[object, ...]], result: str) -> None:
+    for name, harmless in harmless_values.items():
+        if name in body.unread and (value := body.unread.pop(name)) not in harmless:
+            raise bad_field(name, value, f"would change {result}, and is not supported")
+
+
 def read_request(body: Body, fields: Mapping[str, Any], texts: Sequence[str], field: str) -> EmbeddingRequest:
     """`fields` are what the route has read of the body, and `field` is the one that held the texts."""
     refuse_other_texts(body, field)
-    for name, harmless in _UNSUPPORTED.items():
-        if name in body.unread and (value := body.unread.pop(name)) not in harmless:
-            raise bad_field(name, value, "would change the embedding, and is not supported")
+    refuse_unsupported(body, _UNSUPPORTED, "the embedding")
     return EmbeddingRequest(texts, field, **options_in(fields))
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,7 +11,7 @@ from trimtab.apis.rows import Field, Several, same
 from trimtab.core.request import Chat, Prompt, Request
 from trimtab.knobs.frozen import thaw
 from trimtab.text.infill.prompt import Infill
-from trimtab.text.messages import Message, MessageCall
+from trimtab.text.messages import Message, with_arguments_as_text
 from trimtab.text.tools import AUTO
 
 _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
@@ -76,16 +75,11 @@ def _chat_options(chat: Chat) -> Json:
 
 
 def _openai_messages(messages: Sequence[Message]) -> list[Json]:
-    """A call's arguments go back to being JSON text."""
-
-    def call(index: int, made: MessageCall) -> Json:
-        arguments = json.dumps(made["function"]["arguments"], ensure_ascii=False)
-        return {"id": f"call_{index}", **made, "function": {**made["function"], "arguments": arguments}}
-
     written: list[Json] = list(map(with_image_urls, messages))
     for message in written:
         if "tool_calls" in message:
-            message["tool_calls"] = [call(index, made) for index, made in enumerate(message["tool_calls"])]
+            calls = map(with_arguments_as_text, message["tool_calls"])
+            message["tool_calls"] = [{"id": f"call_{index}", **call} for index, call in enumerate(calls)]
     return written
 
 

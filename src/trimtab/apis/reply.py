@@ -16,7 +16,7 @@ from trimtab.apis.body import Json, Requirement
 from trimtab.core.events import UNKNOWN_ID, Choice, Delta, Event, Finish, Result, Start, Token, ToolCall
 from trimtab.errors import ContextLengthError, TrimtabError
 
-_IMPOSSIBLE = -9999.0  # OpenAI's stand-in for a log probability of -inf, which JSON cannot hold.
+IMPOSSIBLE = -9999.0  # OpenAI's stand-in for a log probability of -inf, which JSON cannot hold.
 _ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"))
 
 
@@ -170,7 +170,7 @@ class ScoredToken(TypedDict, total=False):
 
 
 def finite(logprob: float | None) -> float | None:
-    return None if logprob is None else max(logprob, _IMPOSSIBLE)
+    return None if logprob is None else max(logprob, IMPOSSIBLE)
 
 
 def scored_token(token: Token) -> ScoredToken:

@@ -11,7 +11,8 @@ from typing import Annotated, Any, Literal, Required
 from typing_extensions import TypedDict
 
 from trimtab.apis.body import Body, Json, ModelBody, at_least
-from trimtab.apis.embedding_options import CutOptions, options_in
+from trimtab.apis.embedding_options import CutOptions, options_in, refuse_unsupported
+from trimtab.apis.openai.embeddings import PromptUsage, usage_of
 from trimtab.apis.openai.replies import error_shape
 from trimtab.apis.route import EmbeddingCall, Route, ServedModel
 from trimtab.core.embeddings import Embeddings
@@ -47,25 +48,18 @@ class _RankedDocument(TypedDict, total=False):
     document: Any
 
 
-class _RankingUsage(TypedDict, total=False):
-    prompt_tokens: int
-    total_tokens: int
-
-
 class Ranking(TypedDict, total=False):
     id: str
     model: str
     results: Required[list[_RankedDocument]]
-    usage: _RankingUsage | None
+    usage: PromptUsage | None
 
 
 def _rerank(body: Body, served: ServedModel, *, is_cohere_v2: bool = False) -> EmbeddingCall:
     if served.kind != "reranker" and (served.tokenizer or served.dimensions):  # A gateway leaves it to its upstream.
         raise RequestError(f"{served.name} is not a reranker; serve one beside it", param="model")
     fields = body.read(RerankBody)
-    for name, harmless in _UNSUPPORTED.items():
-        if name in body.unread and (value := body.unread.pop(name)) not in harmless:
-            raise bad_field(name, value, "would change the scores, and is not supported")
+    refuse_unsupported(body, _UNSUPPORTED, "the scores")
     field: Literal["texts", "documents"] = "texts" if "texts" in fields else "documents"
     if field == "texts" and "documents" in fields:
         raise RequestError("give documents or texts, and not both", param="texts")
@@ -113,9 +107,7 @@ def _reply(fields: Mapping[str, Any], documents: Sequence[str | Json], model: st
             document = documents[index]
             result["document"] = {"text": document} if isinstance(document, str) else document
         results.append(result)
-    tokens = scored.prompt_tokens
-    usage = {"usage": {"prompt_tokens": tokens, "total_tokens": tokens}} if tokens else {}
-    return {"id": str(uuid.uuid4()), "object": "list", "model": model, "results": results, **usage}
+    return {"id": str(uuid.uuid4()), "object": "list", "model": model, "results": results, **usage_of(scored)}
 
 
 def _tei_reply(fields: Mapping[str, Any], texts: Sequence[str], scored: Embeddings) -> list[Json]:

@@ -13,7 +13,7 @@ from trimtab.text import conversation
 from trimtab.text.conversation import joined, with_content, with_name_in_content
 from trimtab.text.formats.description import CallFormat
 from trimtab.text.formats.known import PLAIN
-from trimtab.text.messages import Message, MessageCall, Role, developer_as_system
+from trimtab.text.messages import Message, MessageCall, Role, developer_as_system, with_arguments_as_text
 from trimtab.text.probes import TemplateAbilities
 
 # Of a template that knows no tools, or of an upstream whose template is out of reach.
@@ -113,17 +113,12 @@ def _spelt(message: Message, abilities: TemplateAbilities) -> dict[str, Any]:
     if "reasoning_content" in spelt or (abilities.needs_reasoning and message["role"] == "assistant"):
         spelt[abilities.reasoning_key] = spelt.pop("reasoning_content", "")
     if "tool_calls" in spelt and abilities.arguments_as_text:
-        spelt["tool_calls"] = list(map(_with_arguments_as_text, spelt["tool_calls"]))
+        spelt["tool_calls"] = list(map(with_arguments_as_text, spelt["tool_calls"]))
     if "tool_calls" in spelt and abilities.null_content and not message["content"]:
         spelt["content"] = None
     elif message["role"] in abilities.needs_parts:
         spelt["content"] = [{"type": "text", "text": message["content"]}]
     return spelt
-
-
-def _with_arguments_as_text(call: MessageCall) -> dict[str, Any]:
-    arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
-    return {**call, "function": {**call["function"], "arguments": arguments}}
 
 
 def _with_fitting_ids(messages: Sequence[Message], abilities: TemplateAbilities) -> list[Message]:

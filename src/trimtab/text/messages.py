@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Sequence
 from typing import Any, Literal, NotRequired, TypeAlias, TypedDict
 
@@ -30,3 +31,8 @@ class Message(TypedDict):
 
 def developer_as_system(messages: Sequence[Message]) -> list[Message]:
     return [{**message, "role": "system"} if message["role"] == "developer" else message for message in messages]
+
+
+def with_arguments_as_text(call: MessageCall) -> dict[str, Any]:
+    arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+    return {**call, "function": {**call["function"], "arguments": arguments}}

@@ -31,7 +31,7 @@ class _Embedding(TypedDict, total=False):
     embedding: Required[list[float] | str]
 
 
-class _EmbeddingUsage(TypedDict, total=False):
+class PromptUsage(TypedDict, total=False):
     prompt_tokens: int
     total_tokens: int
 
@@ -40,7 +40,12 @@ class EmbeddingList(TypedDict, total=False):
     object: str
     model: str
     data: list[_Embedding]
-    usage: _EmbeddingUsage | None
+    usage: PromptUsage | None
+
+
+def usage_of(embeddings: Embeddings) -> Json:
+    tokens = embeddings.prompt_tokens
+    return {"usage": {"prompt_tokens": tokens, "total_tokens": tokens}} if tokens else {}
 
 
 def _embed(body: Body, served: ServedModel) -> EmbeddingCall:
@@ -53,7 +58,6 @@ def _embed(body: Body, served: ServedModel) -> EmbeddingCall:
         return vector.tolist()
 
     def reply(embeddings: Embeddings) -> Json:
-        tokens = embeddings.prompt_tokens
         return {
             "object": "list",
             "model": served.name,
@@ -61,7 +65,7 @@ def _embed(body: Body, served: ServedModel) -> EmbeddingCall:
                 {"object": "embedding", "index": index, "embedding": written(vector)}
                 for index, vector in enumerate(embeddings.vectors)
             ],
-            **({"usage": {"prompt_tokens": tokens, "total_tokens": tokens}} if tokens else {}),
+            **usage_of(embeddings),
         }
 
     return EmbeddingCall(request, reply)

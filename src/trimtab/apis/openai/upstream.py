@@ -179,7 +179,7 @@ def _read_choice(choice: ReplyChoice) -> UpstreamEvent:
         causes = (choice.get("stop_reason"), choice.get("matched_stop"))
         piece.last_id = next((cause for cause in causes if isinstance(cause, int)), None)
     if logprobs := choice.get("logprobs"):
-        piece.tokens = _read_logprobs(logprobs)
+        piece.tokens = read_logprobs(logprobs)
     if delta := choice.get("delta"):
         piece.text = delta.get("content") or delta.get("refusal") or ""
         piece.reasoning = delta.get("reasoning") or delta.get("reasoning_content") or ""
@@ -192,7 +192,9 @@ def _read_call(call: CallPiece) -> CallDelta:
     return CallDelta(call.get("index", 0), function.get("arguments") or "", call.get("id"), function.get("name"))
 
 
-def _read_logprobs(logprobs: ChoiceLogprobs) -> list[Token]:
+def read_logprobs(logprobs: ChoiceLogprobs) -> list[Token]:
+    """A chat has an object for each token, and a completion has parallel lists."""
+
     def token(text: str, logprob: float | None, others: Mapping[str, float | None] | None = None) -> Token:
         ranked = sorted((-math.inf if score is None else score, other) for other, score in (others or {}).items())
         top = tuple(token(other, score) for score, other in reversed(ranked))

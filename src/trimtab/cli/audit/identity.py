@@ -16,12 +16,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from trimtab.apis.reply import IMPOSSIBLE
 from trimtab.cli.audit.drift import ROUNDING, SUSPECT, DriftEvidence
 from trimtab.cli.audit.findings import DRIFT, AuditRow
 from trimtab.cli.audit.scoring import Scorer
 from trimtab.cli.batch.asking import Asker, PinnedDate
 from trimtab.cli.batch.lines import CHAT, Line
-from trimtab.cli.batch.measures import IMPOSSIBLE
 from trimtab.cli.batch.output import Held
 from trimtab.cli.batch.samples import Sample, samples_in
 from trimtab.cli.batch.tasks import Batch, BatchTask

@@ -67,11 +67,8 @@ def _written(path: Path, lines: Sequence[object]) -> Path:
 
 
 def _recorded_lines(path: Path) -> Iterator[Json]:
-    def damaged(number: int) -> None:
-        _log.warning("warning: line %d is damaged, and skipped", number)
-
     with path.open("rb") as file:
-        for _, recorded in without_repeats(read_recording(file, damaged)):
+        for _, recorded in without_repeats(read_recording(file, warns=True)):
             try:
                 yield from _bodies(recorded)
             except RequestError as error:

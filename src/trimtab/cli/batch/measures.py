@@ -14,6 +14,7 @@ from statistics import fmean
 from cachetools import LRUCache
 
 from trimtab.apis.openai import API
+from trimtab.apis.reply import IMPOSSIBLE
 from trimtab.cli.batch.answers import WORD
 from trimtab.cli.batch.output import Held
 from trimtab.cli.batch.samples import Sample, samples_in
@@ -23,7 +24,6 @@ from trimtab.constraints.final_check import reply_fault
 from trimtab.core.request import Chat, Request
 from trimtab.errors import RequestError
 
-IMPOSSIBLE = -9999  # OpenAI's stand-in for a log probability that it does not give.
 _REMEMBERED_PROMPTS = 1000
 _WORD = re.compile(WORD)
 
@@ -117,7 +117,7 @@ class Summary:
             if key in self._last_texts and (pairs := set(_runs(sample.text, 2))):
                 values[DIVERSITY] = len(pairs.difference(_runs(self._last_texts[key], 2))) / len(pairs)
             self._last_texts[key] = sample.text
-        logprobs = [token.logprob or 0 for token in sample.tokens]
+        logprobs = [IMPOSSIBLE if token.logprob is None else token.logprob for token in sample.tokens]
         # A mean over the rest would leave out the least likely tokens.
         if logprobs and min(logprobs) > IMPOSSIBLE and task.request.body.get("logprobs_mode", "raw") == "raw":
             values[LOGPROB] = fmean(logprobs)

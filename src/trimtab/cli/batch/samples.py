@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
-from trimtab.apis.reply import token_of
+from trimtab.apis.openai.upstream import read_logprobs
 from trimtab.cli.batch.answers import is_right
 from trimtab.cli.batch.entries import Entry, is_whole
 from trimtab.cli.batch.lines import RESPONSES
@@ -52,9 +51,11 @@ def text_in(content: Any) -> str:
 def _sample(choice: dict[str, Any]) -> Sample:
     message = choice.get("message") or {}
     functions = (call.get("function") or {} for call in message.get("tool_calls") or ())
+    logprobs: Any = choice.get("logprobs") or {}
+    texts = logprobs.get("tokens") or [""] * len(logprobs.get("token_logprobs") or ())  # A mean needs none.
     return Sample(
         text_in(message.get("content") or choice.get("text")),
-        _tokens(choice.get("logprobs") or {}),
+        read_logprobs(logprobs | {"tokens": texts}),
         choice.get("finish_reason") == "length",
         text_in(message.get("reasoning_content") or message.get("reasoning")),
         [
@@ -63,16 +64,3 @@ def _sample(choice: dict[str, Any]) -> Sample:
             if function
         ],
     )
-
-
-def _tokens(logprobs: dict[str, Any]) -> list[Token]:
-    """A chat has an object for each token, and a completion has parallel lists."""
-    if not (values := logprobs.get("token_logprobs")):
-        return list(map(token_of, logprobs.get("content") or ()))
-    texts = logprobs.get("tokens") or [""] * len(values)
-    tops = logprobs.get("top_logprobs") or [None] * len(values)
-    tokens = []
-    for text, value, top in zip(texts, values, tops, strict=False):
-        others = tuple(token_of({"token": other, "logprob": score}) for other, score in (top or {}).items())
-        tokens.append(replace(token_of({"token": text, "logprob": value}), top=others))
-    return tokens

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -66,14 +65,14 @@ def replay(
     session = Session()
     with snapshot(recording) as file:
 
-        def entries(damaged: Callable[[int], None] = lambda line: None) -> Iterator[Entry]:
-            every = read_recording(file, damaged)
+        def entries(*, warns: bool = False) -> Iterator[Entry]:
+            every = read_recording(file, warns=warns)
             if wanted is None:
                 return without_repeats(every)
             return (entry for entry in every if wanted in (entry[1].id, entry[1].reply_id))
 
         models: list[RecordedModel] = []
-        for recorded, _ in entries(_warn_of_damage):
+        for recorded, _ in entries(warns=True):
             if recorded not in models:
                 models.append(recorded)
         if not models:
@@ -91,10 +90,6 @@ def replay(
     print(session.summary())
     if session.different:
         raise Exit(_SOME_DIFFER)
-
-
-def _warn_of_damage(line: int) -> None:
-    print(f"warning: line {line} is damaged, and skipped", file=sys.stderr)
 
 
 def _loading_of(recorded: RecordedModel, models: list[RecordedModel]) -> dict[str, Any] | None:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import json
+import logging
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
@@ -19,6 +20,8 @@ from trimtab.server.transcript import FORMAT_KEY, OPENING_BYTES, VERSION, Record
 MODEL = TypeAdapter(RecordedModel)
 REQUEST = TypeAdapter(RecordedRequest)
 Entry = tuple[RecordedModel, RecordedRequest]
+
+_log = logging.getLogger(__name__)
 
 
 @contextmanager
@@ -38,8 +41,8 @@ def snapshot(path: Path) -> Iterator[IO[bytes]]:
         yield copy
 
 
-def read_recording(file: IO[bytes], damaged: Callable[[int], None] = lambda line: None) -> Iterator[Entry]:
-    """Each request, with the model that answered it. `damaged` hears of each line that is skipped, as after a kill.
+def read_recording(file: IO[bytes], *, warns: bool) -> Iterator[Entry]:
+    """Each request, with the model that answered it. A damaged line is skipped, as after a kill.
 
     A model whose line was lost has only its name.
     """
@@ -63,7 +66,8 @@ def read_recording(file: IO[bytes], damaged: Callable[[int], None] = lambda line
         except (ValueError, TypeError, RecursionError):
             if line.startswith(b'{"model"'):  # It may have replaced any of them.
                 models.clear()
-            damaged(number)
+            if warns:
+                _log.warning("warning: line %d is damaged, and skipped", number)
 
 
 def without_repeats(entries: Iterator[Entry]) -> Iterator[Entry]:
