@@ -50,10 +50,6 @@ class OfferedTools:
         self._withdrawn: set[str] = set()
         self._skipped: list[object] = []
 
-    @property
-    def names(self) -> Collection[str]:
-        return self._offers.keys()
-
     def add(self, place: str, function: Json, *, deferred: bool = False) -> None:
         """One that is `deferred` is shown where it is introduced; or, if it never is, with the others."""
         name = str(function.get("name"))
@@ -88,14 +84,14 @@ class OfferedTools:
     def keep_only(self, names: Collection[str]) -> None:
         for name in names:
             if name not in self._offers and name not in self._skipped:
-                raise bad_field("tool_choice", name, f"must name one of the tools, which are {brief(list(self.names))}")
+                raise bad_field("tool_choice", name, f"must name one of the tools, which are {brief([*self._offers])}")
         self.withdraw(self._offers.keys() - names)
 
     def skip(self, place: str, tool: Json, *, for_client: bool = False) -> None:
         """A tool that cannot be offered. Only one that the caller neither defines nor runs can be done without."""
         kind = tool["type"]
         if kind.startswith(_VISUAL):
-            raise bad_field(f"{place}.type", kind, "works with screenshots, and the model is text only")
+            raise bad_field(f"{place}.type", kind, "is a computer or a browser, which cannot be offered to the model")
         is_defined = not kind.startswith(_HOSTED) and any(tool.get(key) for key in _DEFINING)
         if for_client or is_defined or tool.get("execution") == "client":
             raise bad_field(f"{place}.type", kind, "is not a kind of tool that can be offered to the model")

@@ -6,8 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from trimtab.apis import api_named
-from trimtab.apis.writing import Translation as Translation
-from trimtab.apis.writing import write_knobs, write_request
+from trimtab.apis.writing import Translation, write_knobs, write_request
 from trimtab.errors import RequestError
 from trimtab.knobs import Knobs
 

@@ -76,8 +76,6 @@ class Endpoint(Protocol):
     concurrency: int  # How many requests in flight keep it busy.
     is_trimtab: bool
 
-    async def get(self, path: str) -> Response: ...
-
     async def post(
         self, path: str, body: Mapping[str, Any], headers: Mapping[str, str], is_whole: Callable[[Any], bool] = ...
     ) -> Response:
@@ -135,24 +133,18 @@ class _InProcess:
         self._app = app
         self.concurrency = concurrency
 
-    async def get(self, path: str) -> Response:
-        return await self._request("GET", path, b"", {})
-
     async def post(
         self, path: str, body: Mapping[str, Any], headers: Mapping[str, str], is_whole: Callable[[Any], bool] = bool
     ) -> Response:
-        return await self._request("POST", path, json.dumps(body).encode(), headers)
-
-    async def _request(self, method: str, path: str, body: bytes, headers: Mapping[str, str]) -> Response:
         incoming = asyncio.Queue["Message"]()
-        incoming.put_nowait({"type": "http.request", "body": body})
+        incoming.put_nowait({"type": "http.request", "body": json.dumps(body).encode()})
         sent: list[Message] = []
 
         async def send(message: Message) -> None:
             sent.append(message)
 
         pairs = [(name.encode(), value.encode()) for name, value in headers.items()]
-        scope = {"type": "http", "method": method, "path": path, "query_string": b"", "headers": pairs}
+        scope = {"type": "http", "method": "POST", "path": path, "query_string": b"", "headers": pairs}
         answering = asyncio.ensure_future(self._app(scope, incoming.get, send))
         try:
             await asyncio.shield(answering)
@@ -162,8 +154,7 @@ class _InProcess:
             raise
         head, *pieces = sent
         request_id = dict(head["headers"])[b"x-request-id"].decode()
-        data = b"".join(piece["body"] for piece in pieces)
-        response = Response(head["status"], request_id, _parsed(data), data=data)
+        response = Response(head["status"], request_id, _parsed(b"".join(piece["body"] for piece in pieces)))
         if response.status == UnavailableError.status:
             raise TrimtabError(response.error_message)
         return response
@@ -191,7 +182,7 @@ def server_root(url: str, argument: str = "--server") -> str:
 @asynccontextmanager
 async def remote(
     url: str, model: str | None = None, timeout: float | None = None, upstream: type[Upstream] | None = None
-) -> AsyncIterator[Endpoint]:
+) -> AsyncIterator[RemoteEndpoint]:
     """`upstream` says which headers the server wants, if not OpenAI's."""
     import aiohttp
 
@@ -204,7 +195,7 @@ async def remote(
         headers=headers,
         timeout=aiohttp.ClientTimeout(total=timeout or _REPLY_SECONDS, sock_connect=30),
     ) as session:
-        endpoint = _OverHttp(session, server_root(url), timeout or _QUIET_SECONDS)
+        endpoint = RemoteEndpoint(session, server_root(url), timeout or _QUIET_SECONDS)
         await endpoint.look_up(model)
         yield endpoint
 
@@ -218,7 +209,7 @@ class _Silence:
     outlasted_pauses: bool = False  # A request has used up all of its tries in it, so the others get one each.
 
 
-class _OverHttp:
+class RemoteEndpoint:
     """From the top down: `post` tries again, `_attempt` judges a response, `_watched` waits, and `_request` sends."""
 
     def __init__(self, session: aiohttp.ClientSession, root: str, health_seconds: float) -> None:

@@ -120,10 +120,6 @@ class Picture:
         return RequestError(f"the picture at {self.where} {problem}", param=self.where, code="invalid_image")
 
 
-def data_url(path: Path) -> str:
-    return Picture(path, str(path)).url
-
-
 def _as_shown(image: Image) -> Image:
     """Upright, and on white where it is transparent."""
     from PIL import Image, ImageOps

@@ -13,10 +13,10 @@ from trimtab.apis.openai.routes import CHAT_ROUTE
 from trimtab.apis.route import Route
 from trimtab.errors import RequestError, brief
 from trimtab.knobs.names import nearest
-from trimtab.server import playground
 from trimtab.server.answering import answer
 from trimtab.server.exchange import Exchange
 from trimtab.server.pages import pages
+from trimtab.server.playground import routes as playground
 from trimtab.server.service import Service
 
 ROUTES = (*registry.ROUTES, *playground.ROUTES)

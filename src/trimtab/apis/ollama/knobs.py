@@ -13,9 +13,7 @@ from trimtab.apis.llamacpp.samplers import follow_chain
 from trimtab.apis.rows import Field, Several, alias, approximate, implied, impossible, same
 from trimtab.apis.values import ANY_OBJECT, ONE_CHOICE, ONLY_THINKING, read_length, switched_logprobs, whole
 
-# Its names for a message's fields, and the chat templates'.
-MESSAGE_KEYS = {"thinking": "reasoning_content", "tool_name": "name"}
-_ITS_KEYS = {ours: its for its, ours in MESSAGE_KEYS.items()}
+_ITS_KEYS = {"reasoning_content": "thinking", "name": "tool_name"}  # For a message's fields.
 _NEAREST_EFFORT = {"minimal": "low", "xhigh": "high"}
 _DEFAULTS = llamacpp.COMPLETION.defaults.replace(top_p=0.9, min_p=None)
 

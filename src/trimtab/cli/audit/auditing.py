@@ -19,7 +19,7 @@ from trimtab.cli.audit.scoring import Scorer
 from trimtab.cli.batch.measures import remarks, summarize
 from trimtab.cli.batch.output import Held
 from trimtab.cli.batch.tasks import MODEL, Batch
-from trimtab.cli.endpoints import remote, server_root
+from trimtab.cli.endpoints import KEY_VARIABLE, remote, server_root
 from trimtab.cli.reports.page import ReportFile
 from trimtab.cli.sending import run_blocking
 from trimtab.errors import ModelError, RequestError
@@ -115,8 +115,8 @@ def _check(sources: Sequence[str], model: str | None, options: dict[str, Any]) -
         raise RequestError("an audit compares whole models, and takes no adapter")
     if model and not hosts:
         raise RequestError("--model is a name on a server, and no candidate is an address")
-    if len(hosts) > 1 and os.environ.get("TRIMTAB_API_KEY"):
-        raise RequestError("TRIMTAB_API_KEY would go to several servers; audit each in a run of its own")
+    if len(hosts) > 1 and os.environ.get(KEY_VARIABLE):
+        raise RequestError(f"{KEY_VARIABLE} would go to several servers; audit each in a run of its own")
     for source in sources:
         if not _is_address(source):
             ModelSpec(source, source, options).check()

@@ -4,33 +4,32 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from rich import box
-from rich.console import Console
 from rich.table import Table
 
 from trimtab.cli.audit.findings import Audit
 from trimtab.cli.batch.measures import Summary
 from trimtab.cli.batch.output import Held
-from trimtab.cli.batch.report import replies_part
+from trimtab.cli.batch.report import print_table, replies_part
 from trimtab.cli.batch.tasks import MODEL, Batch
 from trimtab.cli.reports.page import ReportFile
 from trimtab.cli.reports.plots import plot
+from trimtab.cli.tables import printable
 
 
 def print_findings(found: Audit) -> None:
     """A column for each model, under a number, since names are long."""
-    table = Table("", "better", box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    table = Table("", "better")
     for number, row in enumerate(found.rows):
         table.add_column(f"{f'[{number}]' if number else 'reference'}\n{row.quantization}", justify="right")
     for measure in found.measures:
         table.add_row(measure.title, measure.better, *(measure.shown(row.figures.get(measure)) for row in found.rows))
-    Console(width=1000, markup=False, highlight=False).print(table)  # Rich would cut the figures to fit a terminal.
+    print_table(table)
     verdicts = (
         f"[{number}] {row.name}: {row.verdict}, over {row.tokens} tokens: {row.reason}"
         for number, row in enumerate(found.candidates, 1)
     )
     for line in ("", *found.remarks, *verdicts):
-        print("".join(character if character.isprintable() else " " for character in line))  # It may quote a server.
+        print(printable(line))
 
 
 def write_report(

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import AsyncIterator, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -30,7 +29,6 @@ if TYPE_CHECKING:
     from trimtab.cli.batch.run import BatchRun, Opener
     from trimtab.cli.batch.tasks import Batch
     from trimtab.cli.endpoints import Endpoint
-    from trimtab.cli.reports.page import ReportFile
 
 _UNFINISHED = 1  # Exit statuses.
 _SOME_FAILED = 3
@@ -122,7 +120,8 @@ def batch(
         raise RequestError(f"the output would replace the input, {source}; name another file with --output")
     page = None
     if sweep:
-        from trimtab.cli.batch.report import report_file
+        from trimtab.cli.batch.report import report_file, report_sweep
+        from trimtab.cli.probe.sweeps import probing
 
         page = report_file(report or output.parent / f"{output.stem}.html", job, output)
     probed: list[str] = []  # What the probe has to say.
@@ -131,7 +130,7 @@ def batch(
         chosen = sources.get(named, named) or found.first_model
         if server is not None:
             opening = remote(server, chosen, timeout)
-            return _probing(opening, job, chosen, probed) if sweep and probe else opening
+            return probing(opening, job, chosen, probed) if sweep and probe else opening
         chosen = chosen or DEFAULT_MODEL
         return in_process(ModelSpec(name_of(chosen) if adapter else named or chosen, chosen, loading))
 
@@ -143,7 +142,7 @@ def batch(
             _finish(run, opener, concurrency, total)
         tally = run.tally
         if page:
-            _summarize(job, written, page, probed, exact=exact)
+            report_sweep(page, job, written, probed, exact=exact)
         elif found.expects_answers:
             _print_accuracy(job, written, exact=exact)
     print(f"{tally.written - tally.errors} of {total} requests were answered, in {output}", file=sys.stderr)
@@ -153,22 +152,6 @@ def batch(
         raise Exit(_UNFINISHED if tally.unfinished.count else _SOME_FAILED)
 
 
-@asynccontextmanager
-async def _probing(
-    opening: AbstractAsyncContextManager[Endpoint], job: Batch, model: str | None, remarks: list[str]
-) -> AsyncIterator[Endpoint]:
-    """Raises if the server ignores a swept knob, and adds to `remarks` what else was found."""
-    from trimtab.cli.batch.lines import COMPLETIONS
-    from trimtab.cli.batch.tasks import MODEL
-    from trimtab.cli.probe.sweeps import check_swept
-
-    knobs = [name for name in job.sweep if name != MODEL]
-    async with opening as endpoint:
-        found = await check_swept(endpoint, knobs, model=model, raw=next(iter(job.lines)).path == COMPLETIONS)
-        remarks += [f"{model}: {remark}." if MODEL in job.sweep else f"{remark}." for remark in found]
-        yield endpoint
-
-
 def _finish(run: BatchRun, opener: Opener, concurrency: int | None, total: int) -> None:
     try:
         run.finish(opener, concurrency)
@@ -176,21 +159,6 @@ def _finish(run: BatchRun, opener: Opener, concurrency: int | None, total: int) 
         if run.finished:
             print(f"Stopped after {run.finished} of {total}. Run it again for the rest.", file=sys.stderr)
         raise
-
-
-def _summarize(job: Batch, output: Output, page: ReportFile, probed: Sequence[str], *, exact: bool) -> None:
-    from rich.console import Console
-
-    from trimtab.cli.batch.measures import summarize
-    from trimtab.cli.batch.report import sweep_remarks, table, write_report
-
-    summaries = summarize(job.settings, output.by_line(job), exact=exact)
-    Console(width=1000).print(table(summaries))  # A narrow terminal wraps the lines, where Rich would cut the figures.
-    remarks = [*probed, *sweep_remarks(summaries)]
-    for remark in remarks:
-        print(remark, file=sys.stderr)
-    write_report(page, job, output, summaries, remarks)
-    print(f"The report is {page.path}", file=sys.stderr)
 
 
 def _print_accuracy(job: Batch, output: Output, *, exact: bool) -> None:

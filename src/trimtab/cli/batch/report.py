@@ -6,6 +6,7 @@ import hashlib
 import html
 import json
 import os
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -13,10 +14,10 @@ from pathlib import Path
 from typing import Any
 
 from rich import box
+from rich.console import Console
 from rich.table import Table
-from rich.text import Text
 
-from trimtab.cli.batch.measures import DIVERSITY, Summary, measures_in, remarks
+from trimtab.cli.batch.measures import DIVERSITY, Summary, measures_in, remarks, summarize
 from trimtab.cli.batch.output import Held, Output
 from trimtab.cli.batch.side_by_side import side_by_side
 from trimtab.cli.batch.tasks import MODEL, Batch, Setting, knobs_in
@@ -53,20 +54,38 @@ def report_file(path: Path, batch: Batch, output: Path) -> ReportFile:
     return file
 
 
-def table(summaries: Sequence[Summary]) -> Table:
+def report_sweep(file: ReportFile, batch: Batch, output: Output, probed: Sequence[str], *, exact: bool) -> None:
+    """`probed` is what the probe had to say."""
+    summaries = summarize(batch.settings, output.by_line(batch), exact=exact)
+    print_table(_table(summaries))
+    notes = [*probed, *_sweep_remarks(summaries)]
+    for note in notes:
+        print(note, file=sys.stderr)
+    _write_report(file, batch, output, summaries, notes)
+    print(f"The report is {file.path}", file=sys.stderr)
+
+
+def print_table(table: Table) -> None:
+    """A narrow terminal wraps its lines, where Rich would cut the figures."""
+    table.box = box.SIMPLE_HEAD
+    table.show_edge = table.pad_edge = False
+    Console(width=1000, markup=False, highlight=False, emoji=False).print(table)
+
+
+def _table(summaries: Sequence[Summary]) -> Table:
     measures = measures_in(summaries)
     counts = ("replies", "failed") if any(summary.failed for summary in summaries) else ("replies",)
-    shown = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    shown = Table()
     for title in (*summaries[0].setting, *counts, *(measure.title for measure in measures)):
         shown.add_column(title, justify="right", no_wrap=True)
     for summary in summaries:
         figures = (measure.shown(summary.figures.get(measure)) for measure in measures)
         cells = (*summary.setting.values(), *(getattr(summary, name) for name in counts), *figures)
-        shown.add_row(*(Text(str(cell)) for cell in cells))
+        shown.add_row(*map(str, cells))
     return shown
 
 
-def sweep_remarks(summaries: Sequence[Summary]) -> Iterator[str]:
+def _sweep_remarks(summaries: Sequence[Summary]) -> Iterator[str]:
     asked_for: dict[str, str] = {}
     pairs = ((summary.setting.get(MODEL), model) for summary in summaries for model in sorted(summary.models))
     for asked, answered in dict.fromkeys(pairs):
@@ -78,7 +97,7 @@ def sweep_remarks(summaries: Sequence[Summary]) -> Iterator[str]:
         yield "Diversity needs several replies to one prompt, as -n 4 gives."
 
 
-def write_report(
+def _write_report(
     file: ReportFile, batch: Batch, output: Output, summaries: Sequence[Summary], notes: Sequence[str]
 ) -> None:
     knob = next((name for name in batch.sweep if name != MODEL), MODEL)

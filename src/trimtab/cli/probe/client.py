@@ -15,7 +15,7 @@ from trimtab.apis.openai.knobs import COMPLETIONS_PATH
 from trimtab.apis.rows import Field
 from trimtab.apis.upstream import NOT_FOUND, UpstreamEvent, is_error
 from trimtab.apis.writing import Translation, write_request
-from trimtab.cli.endpoints import KEY_VARIABLE, Endpoint, NoReplyError, Response
+from trimtab.cli.endpoints import KEY_VARIABLE, NoReplyError, RemoteEndpoint, Response
 from trimtab.cli.probe.findings import MAX_REQUESTS, MAX_TOKENS, ProbeExchange
 from trimtab.core.request import Chat, Request
 from trimtab.errors import RequestError, TrimtabError, UpstreamError
@@ -69,7 +69,7 @@ class ProbeReply:
 class ProbeClient:
     """A question is asked once and remembered, so that experiments share their controls."""
 
-    def __init__(self, endpoint: Endpoint, api: Api, budget: ProbeBudget, *, raw: bool) -> None:
+    def __init__(self, endpoint: RemoteEndpoint, api: Api, budget: ProbeBudget, *, raw: bool) -> None:
         assert api.upstream is not None
         if raw and all(target.path != COMPLETIONS_PATH for target in api.targets):
             raise RequestError(f"raw prompts go to {COMPLETIONS_PATH}, so they need the dialect openai, vllm or sglang")

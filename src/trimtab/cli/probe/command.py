@@ -12,6 +12,7 @@ from typer import Argument, Exit
 from trimtab.apis import UPSTREAM_NAMES
 from trimtab.cli.flags import option
 from trimtab.cli.probe.findings import ACQUITTALS, MAX_REQUESTS, MAX_TOKENS, Finding, ProbeResult
+from trimtab.cli.tables import printable
 
 _FAULTY = 3  # Exit statuses.
 _UNDECIDED = 4
@@ -70,5 +71,4 @@ def _table(result: ProbeResult) -> str:
     lines = [f"{result.model or 'The model'} at {result.url}{result.route}, in the dialect {result.dialect}"]
     lines += [f"{name:22}{found.verdict:15}{found.evidence}" for name, found in result.findings.items()]
     lines.append(f"{result.requests} requests, {result.tokens} tokens")
-    # A server's words must not drive the terminal.
-    return "\n".join("".join(char if char.isprintable() else " " for char in line) for line in lines)
+    return "\n".join(map(printable, lines))

@@ -11,7 +11,7 @@ from trimtab.apis import UPSTREAM_NAMES, api_named
 from trimtab.apis.openai.routes import MODELS_PATH
 from trimtab.apis.openai.upstream import server_of
 from trimtab.apis.upstream import OLLAMA
-from trimtab.cli.endpoints import Endpoint, NoReplyError, remote, server_root
+from trimtab.cli.endpoints import NoReplyError, RemoteEndpoint, remote, server_root
 from trimtab.cli.probe.client import ProbeBudget, ProbeClient, RefusedError
 from trimtab.cli.probe.experiments import CHECK_EXPERIMENTS, KNOB_EXPERIMENTS, MEANING_EXPERIMENTS, check_long_prompt
 from trimtab.cli.probe.findings import MAX_REQUESTS, MAX_TOKENS, Finding, ProbeResult
@@ -82,7 +82,7 @@ def _checked(only: Sequence[str]) -> list[str]:
     return [name for name in known if name in names]
 
 
-async def _dialect_of(endpoint: Endpoint, url: str) -> str:
+async def _dialect_of(endpoint: RemoteEndpoint, url: str) -> str:
     """The server's name chooses the spelling, and never a verdict. A URL with /v1 is for OpenAI's routes."""
     with suppress(NoReplyError, AttributeError, TypeError, LookupError):
         server = server_of((await endpoint.get(MODELS_PATH)).body["data"])

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import AsyncIterator, Iterable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 
 from trimtab.apis import api_named
-from trimtab.cli.endpoints import Endpoint
+from trimtab.cli.batch.lines import COMPLETIONS
+from trimtab.cli.batch.tasks import MODEL, Batch
+from trimtab.cli.endpoints import RemoteEndpoint
 from trimtab.cli.probe.client import ProbeBudget, ProbeClient
 from trimtab.cli.probe.experiments import KNOB_EXPERIMENTS
 from trimtab.cli.probe.run import ProbeRun
@@ -14,7 +17,21 @@ from trimtab.errors import TrimtabError
 _REMARKS = {"other_meaning": "{} has another meaning on this server", "refused": "{} may be refused by this server"}
 
 
-async def check_swept(endpoint: Endpoint, knobs: Iterable[str], *, model: str | None, raw: bool = False) -> list[str]:
+@asynccontextmanager
+async def probing(
+    opening: AbstractAsyncContextManager[RemoteEndpoint], job: Batch, model: str | None, remarks: list[str]
+) -> AsyncIterator[RemoteEndpoint]:
+    """Raises if the server ignores a swept knob, and adds to `remarks` what else was found."""
+    knobs = [name for name in job.sweep if name != MODEL]
+    async with opening as endpoint:
+        found = await check_swept(endpoint, knobs, model=model, raw=next(iter(job.lines)).path == COMPLETIONS)
+        remarks += [f"{model}: {remark}." if MODEL in job.sweep else f"{remark}." for remark in found]
+        yield endpoint
+
+
+async def check_swept(
+    endpoint: RemoteEndpoint, knobs: Iterable[str], *, model: str | None, raw: bool = False
+) -> list[str]:
     """Raises if the server ignores one of the knobs, as a batch spells them. Returns what else a reader should know."""
     knobs = list(knobs)
     names = [knob for knob in KNOB_EXPERIMENTS if knob in knobs]

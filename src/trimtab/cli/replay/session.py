@@ -12,6 +12,7 @@ from trimtab.cli.replay.causes import causes, setup_changes
 from trimtab.cli.replay.comparing import are_whole, first_difference, has_output
 from trimtab.cli.replay.reading import MODEL, REQUEST
 from trimtab.cli.sending import run_in_order
+from trimtab.cli.tables import printable
 from trimtab.errors import TrimtabError
 from trimtab.server.replaying import replay_headers
 from trimtab.server.transcript import RecordedModel, RecordedRequest
@@ -48,7 +49,7 @@ class Session:
         response = await endpoint.post(recorded.path, body, replay_headers(recorded))
         verdict, *found = self._judge(model, recorded, response)
         lines = [f"{recorded.id} {recorded.path}: {verdict}", *(f"  cause: {cause}" for cause in found)]
-        return "\n".join(map(_printable, lines))
+        return "\n".join(map(printable, lines))
 
     def _judge(self, model: RecordedModel, recorded: RecordedRequest, response: Response) -> list[str]:
         """The verdict, and then any causes."""
@@ -70,13 +71,8 @@ class Session:
             self._not_compared += 1
             return ["not compared: it has no output"]
         self._identical += 1
-        self._changes |= dict.fromkeys(map(_printable, setup_changes(model, now)))
+        self._changes |= dict.fromkeys(map(printable, setup_changes(model, now)))
         if are_whole(recorded, replayed):
             return ["identical"]
         self._cut_off += 1
         return ["identical as far as it went"]
-
-
-def _printable(line: str) -> str:
-    """A recording's text must not drive the terminal."""
-    return "".join(character if character.isprintable() else "�" for character in line)

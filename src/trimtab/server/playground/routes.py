@@ -89,7 +89,8 @@ def _code(body: Body, served: ServedModel) -> Work:
     request = _request_in(asked, served)
     dialect = asked["dialect"]
     url = asked.get("url")
-    destination = Destination.this_server(url, keyed=asked.get("keyed", False)) if url else ANOTHER_ENGINE
+    key_variable = "TRIMTAB_API_KEY" if asked.get("keyed") else None
+    destination = Destination(url.rstrip("/"), key_variable) if url else ANOTHER_ENGINE
 
     def run() -> Json:
         fields = {"model": served.name} | asked["request"] | _defaults_in_effect(request.knobs, served.defaults)

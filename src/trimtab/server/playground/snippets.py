@@ -18,10 +18,6 @@ class Destination(NamedTuple):
     url: str | None
     key_variable: str | None
 
-    @classmethod
-    def this_server(cls, url: str, *, keyed: bool) -> Destination:
-        return cls(url.rstrip("/"), "TRIMTAB_API_KEY" if keyed else None)
-
 
 ANOTHER_ENGINE = Destination(None, "ENGINE_API_KEY")  # It must not be sent this server's key.
 
