@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -11,6 +12,11 @@ os.environ.setdefault("TRITON_INTERPRET", "1")  # Read when Triton is first impo
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """The imports stay for good. Unfrozen, each collection would go through them, as at every unloading of a model."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

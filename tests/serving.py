@@ -1,5 +1,6 @@
 """A real server on loopback: in a thread of the test's own process, or as `trimtab serve`."""
 
+import asyncio
 import os
 import re
 import subprocess
@@ -9,6 +10,9 @@ import threading
 import time
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
+
+import uvicorn.server
 
 from trimtab import Model
 from trimtab.local.snapshots import SnapshotStore
@@ -16,6 +20,9 @@ from trimtab.server.limits import Limits
 from trimtab.server.local import LocalBackend
 from trimtab.server.run import Server, listen, url_of
 from trimtab.server.service import Service
+
+# To stop, uvicorn sleeps twice for 0.1 s, and many tests have a server of their own.
+uvicorn.server.asyncio = SimpleNamespace(**vars(asyncio) | {"sleep": lambda seconds: asyncio.sleep(seconds / 10)})
 
 
 def wait_until(condition, seconds=60):

@@ -7,12 +7,13 @@ import threading
 from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass, field
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import ThreadingHTTPServer
 from typing import NamedTuple
 
 import pytest
 
 from tests.gateway import refusals, wire
+from tests.http_thread import QuietHandler
 from trimtab import Knobs
 from trimtab.apis import UPSTREAM_NAMES
 from trimtab.apis.route import Call
@@ -79,7 +80,7 @@ class StandIn(ThreadingHTTPServer):
         return self.seen[0].body
 
 
-class _Handler(BaseHTTPRequestHandler):
+class _Handler(QuietHandler):
     protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
 
     def handle(self):
@@ -123,9 +124,6 @@ class _Handler(BaseHTTPRequestHandler):
                 return
             self.wfile.write(b"%x\r\n%s\r\n" % (len(chunk), chunk) if reply.status else chunk)
         self.wfile.write(b"0\r\n\r\n")
-
-    def log_message(self, *arguments):
-        pass
 
 
 class Driver:
