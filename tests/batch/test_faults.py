@@ -162,6 +162,7 @@ def test_a_full_disk_is_one_line_and_loses_nothing(batch, server, is_redoing):
 def test_a_kill_while_lines_are_sent_again_loses_none(batch, server):
     server.answer = lambda path, body: error(500) if body["prompt"] in ("p1", "p2") else None
     batch(LINES, "--server", server.url)
+    server.prompts()  # The wait below is for the second run's p2.
     server.answer = lambda path, body: HANG if body["prompt"] == "p2" else None
     journal = Path(".out.jsonl.journal")
     with subprocess.Popen([*command(server), "--max-tokens", "12"]) as process:
