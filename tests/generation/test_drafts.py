@@ -18,9 +18,9 @@ from trimtab.errors import WeightsChangedError
 from trimtab.knobs.steps import CUSTOM_STEPS
 from trimtab.local.drafts import drafter, lookup
 from trimtab.local.drafts.lookup import Corpus
-from trimtab.local.drafts.policy import Offer, PassCosts, draft_lengths
+from trimtab.local.drafts.policy import Offer, PassCosts, SearchBudget, draft_lengths
 from trimtab.local.drafts.speculation import Speculation
-from trimtab.local.engines.costs import ON_CPU
+from trimtab.local.engines.costs import ON_CPU, ON_GPU
 
 LETTERS = list(b'abcd "{}:,[]1')
 RECORD = {"type": "object", "properties": {"abc": {"type": "string", "maxLength": 9}, "dd": {"enum": ["aab", "bba"]}}}
@@ -287,6 +287,30 @@ def test_a_size_that_was_slow_once_is_tried_again():
     assert costs.seconds(4) < 2
 
 
+def test_a_gpu_takes_drafts_that_a_cpu_would_not():
+    offers = [Offer(chances(0.6))] * 16
+    assert draft_lengths(offers, 16, 512, PassCosts(ON_CPU)) == [0] * 16
+    assert min(draft_lengths(offers, 16, 512, PassCosts(ON_GPU))) >= 2
+
+
+@pytest.mark.parametrize(("spent", "saved", "share"), [(0.01, 0, 1), (1, 0, 0.02), (1, 0.9, 0.2), (1, 2, 1)])
+def test_searching_takes_a_fiftieth_of_the_time_and_what_it_saves(spent, saved, share):
+    budget, searches = SearchBudget(), 0
+    for _ in range(1000):
+        if budget.allows_search(pass_seconds=1):
+            searches += 1
+            budget.record(spent=spent, saved=saved)
+    assert searches == pytest.approx(1000 * share, abs=1)
+
+
+def test_a_lookup_that_has_rested_finds_its_place():
+    resting = lookup.Lookup(Corpus(range(300)), Corpus(), Corpus())
+    resting.follow(list(range(100, 200)))
+    assert (resting.cursor.match.guess, resting.cursor.match.length) == (200, 16)
+    resting.follow([*range(500, 600), 500, 501])
+    assert resting.cursor.match.guess == 502
+
+
 def test_memory_is_bounded(monkeypatch):
     monkeypatch.setattr(lookup, "_MOST_TOKENS", 50)
     corpus, replies = Corpus(range(500)), drafter.Drafter(ScriptedEngine())._replies_to
@@ -294,6 +318,6 @@ def test_memory_is_bounded(monkeypatch):
         corpus.extend([token])
         replies(str(token))
     assert len(corpus.tokens) <= 100
-    assert len(corpus._ends) <= 400
-    assert corpus.find((960, 961)).guess == 962
+    assert len(corpus._text) <= 100
+    assert corpus.find((960, 961), lookup.grams_of((960, 961))).guess == 962
     assert replies.cache_info().currsize == 16

@@ -11,7 +11,6 @@ from __future__ import annotations
 import time
 from collections import deque
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
 from trimtab.constraints.final_check import Acceptor, reply_fault
 from trimtab.core.events import Cause, Delta, Event, Finish, Reason, Start, Token
@@ -28,12 +27,6 @@ _CUT_OFF: tuple[Cause, ...] = ("length", "indent", "time")
 def needs_acceptor(knobs: Knobs) -> bool:
     """Whether a stop could cut constrained text short."""
     return bool(knobs.constraint and (knobs.stop or knobs.stop_at_suffix))
-
-
-class _WaitingToken(NamedTuple):
-    token: Token
-    start: int  # Of its text, in characters.
-    end: int
 
 
 class OutputPipeline:
@@ -76,13 +69,19 @@ class OutputPipeline:
         self._calls: list[CallDelta] = []
         self._events: list[Event] = []
         self._text = ""  # Of the answer, and in no event yet.
-        self._waiting: deque[_WaitingToken] = deque()
+        self._waiting: deque[tuple[Token, int, int]] = deque()  # With the start and end of its text.
         self._unsettled_count = 0  # Tokens since the parser last held nothing.
         # Positions in the text that was written, in characters.
         self._received = 0
         self._passed_on = 0  # By the end markers.
         self._settled = 0  # By the parser.
         self._withheld = 0  # Of what is settled, by the later steps.
+
+    @property
+    def only_passes_on(self) -> bool:
+        """Whether no text could end the reply, or be anything but its answer."""
+        watchers = (self._end_markers, self._parser, self._indent, self._repeats, self._knobs.stop)
+        return not any(watchers) and self._time_limit is None
 
     @property
     def in_reasoning(self) -> bool:
@@ -107,7 +106,7 @@ class OutputPipeline:
         """`tokens` made the text, each so many characters of it. The last may claim one that is yet to come."""
         start = self._received
         for token, length in tokens:
-            self._waiting.append(_WaitingToken(token, start, start + length))
+            self._waiting.append((token, start, start + length))
             start += length
         self._received += len(text)
 
@@ -125,8 +124,8 @@ class OutputPipeline:
 
     def take_back_textless_token(self) -> Token | None:
         """The last token, if no text has come of it."""
-        if self._waiting and self._waiting[-1].start == self._received:
-            return self._waiting.pop().token
+        if self._waiting and self._waiting[-1][1] == self._received:
+            return self._waiting.pop()[0]
         return None
 
     def close(self, cause: Cause) -> None:

@@ -49,6 +49,10 @@ class Phase(ABC):
     def draw(self, logits: Logits) -> Phase:
         """Add the next token, or have a later phase add it. Returns the phase that did."""
 
+    def is_plain(self) -> bool:
+        """Whether `draw` would only have the transcript draw, whatever the logits."""
+        return False
+
     def successor(self) -> Phase | None:
         """The next phase, if the text has come to it."""
         return None
@@ -57,10 +61,10 @@ class Phase(ABC):
         """How many more tokens the limits allow. Tokens that only rewrite a healed prompt are free."""
         plan = self._plan
         held = self._transcript.held
-        rooms = [plan.limit - self._output.token_count - held, plan.room - len(self._transcript.tokens)]
+        room = min(plan.limit - self._output.token_count - held, plan.room - len(self._transcript.tokens))
         if self.counts_as_answer and plan.knobs.max_output_tokens:
-            rooms.append(plan.knobs.max_output_tokens - self._output.answer_token_count - held)
-        return min(rooms)
+            return min(room, plan.knobs.max_output_tokens - self._output.answer_token_count - held)
+        return room
 
 
 class Undecided(Phase):
@@ -143,6 +147,9 @@ class Reasoning(Phase):
                 transcript.release()
         return self
 
+    def is_plain(self) -> bool:
+        return not (self.budget_is_spent or self._reasoning.must_answer)
+
     def successor(self) -> Phase | None:
         if self._output.in_reasoning:
             return None
@@ -209,12 +216,15 @@ class _Answering(Phase):
             self._transcript.draw(logits, self._edits())
         return self
 
+    def is_plain(self) -> bool:
+        return not (self._edits() or self._writer.call_failed)
+
     def _edits(self) -> list[Edit]:
         """Nothing may end a call half-way. And the sampler takes the tokens that heal a prompt for output."""
         if self._writer.holds_call:
             return [Edit("open_call", self._ending_tokens())]
-        count = self._output.token_count + self._transcript.held
-        if self._plan.taken_back and count < self._plan.knobs.min_output_tokens:
+        plan = self._plan
+        if plan.taken_back and self._output.token_count + self._transcript.held < plan.knobs.min_output_tokens:
             return [Edit("min_output_tokens", self._ending_tokens())]
         return []
 

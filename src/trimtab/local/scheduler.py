@@ -1,24 +1,32 @@
-"""Continuous batching. Each step schedules runs, has the engine evaluate them, and records the logits."""
+"""Continuous batching. Each step schedules runs, has the engine evaluate them, and records the logits.
+
+Most draws depend on nothing but their sampler. Those of a pass are made together, and where the engine leaves the host
+free, their tokens are written out while the next pass runs.
+"""
 
 from __future__ import annotations
 
 import itertools
 import logging
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 from trimtab.errors import GenerationError, TrimtabError
 from trimtab.local.admission import FairQueue
+from trimtab.local.backlog import Backlog
 from trimtab.local.drafts.drafter import Drafter
+from trimtab.local.engines.cores import usable_cores
 from trimtab.local.engines.protocol import Engine, Run
 from trimtab.local.job import Job
 from trimtab.local.pacing import Pacer
-from trimtab.local.slots import Slot, Slots
+from trimtab.local.slots import Slots
 from trimtab.local.task import Task
+from trimtab.sampling.batch import sample_plain
+from trimtab.sampling.native import Logits
 
+T = TypeVar("T")
 Runs: TypeAlias = dict[Task, Run]
 _log = logging.getLogger(__name__)
 
@@ -46,6 +54,10 @@ class Scheduler:
         self._drafter = drafter or Drafter(engine)
         self._pacer = Pacer(engine.costs, clock)
         self._oldest_first = False
+        self._backlog = Backlog(clock)
+        self._overlaps = engine.costs.is_asynchronous and engine.runtime.rewinds  # Writing may prove a run needless.
+        # A CPU's threads spin for some time after a pass, and leave no core to sample on.
+        self._sampling_threads = usable_cores() if engine.costs.is_asynchronous else 1
 
     def step(self) -> bool:
         """Evaluate a chunk of prompts, and give each decoding choice a token. Returns whether work remains."""
@@ -53,20 +65,25 @@ class Scheduler:
             self._retire(task)
         self._pacer.begin(shared=self._is_shared())
         self._admit()
+        self._each([task for task in self.running if task.lacking < 0], Task.rewind)
         active = self._share_the_pool()
+        prefilling = [task for task in active if not task.can_decode]
+        decoding = [task for task in active if task not in prefilling]
 
         # Beside a prompt, a draft would only take rows from it. Beside an isolated choice, its pass cannot be timed.
-        may_draft = all(task.can_decode and not task.plan.isolated for task in active)
+        may_draft = not prefilling and not any(task.plan.isolated for task in decoding)
         if may_draft:
-            self._drafter.propose([task.decoding for task in active if task.decoding])
-        decodes = self._schedule_decodes(active)
-        rows = sum(len(run.tokens) for run in decodes.values())
-        prefills = self._schedule_prefills(active, beside=rows)
+            self._drafter.propose([task.decoding for task in decoding if task.decoding])
+        decodes = self._each(decoding, Task.decode_run)
+        rows = sum([len(run.tokens) for run in decodes.values()])
+        prefills = self._schedule_prefills(prefilling, beside=rows)
 
-        has_drafts = any(task.decoding and task.decoding.draft for task in decodes)
+        has_drafts = may_draft and any(task.decoding.draft for task in decodes if task.decoding)
         with self._pacer.evaluating(decodes=bool(decodes), drafts=has_drafts):
             seconds = sum(map(self._run, self._passes(prefills | decodes)))
-        if may_draft and seconds:
+        if not seconds:
+            self._each(self._backlog.take_all(), self._report)  # There was no pass to do it beside.
+        elif may_draft:
             self._drafter.timed(len(decodes), rows, seconds)
         self._encode_pictures(active)
         return bool(self.running or self.waiting)
@@ -79,17 +96,21 @@ class Scheduler:
 
     def _admit(self) -> None:
         """Each free slot is filled once, though a choice may end at its first token: newcomers arrive between steps."""
+        if not self.waiting:
+            return
         for _ in range(self._engine.slots - len(self.running)):
             jobs = [task.job for task in self.running]
             job = self.waiting.next_job(jobs, free_slots=self._engine.slots - len(jobs))
             if job is None:
                 return
-            with self._failing_alone(job):
+            try:
                 task = Task(job, self._slots, self._drafter)
                 self.running.append(task)
                 if not task.lacking:  # An earlier choice has evaluated it.
                     task.begin_reply()
                     self._report(task)
+            except BaseException as error:
+                self._fail(job, error)
             if not self._pacer.has_time:
                 return
 
@@ -98,45 +119,30 @@ class Scheduler:
 
         The others wait, and give up their cells as those are needed.
         """
-        lengths: dict[Slot, int] = {}
-        active: list[Task] = []
-        self.paused = []
-        for task in self.running:
-            if not task.job.over:
-                with self._failing_alone(task.job):
-                    task.rewind()
-        for task in self.running:
-            lengths[task.slot] = min(task.length + self._engine.chunk, self._engine.context)
-            fits = not self.paused and self._slots.can_hold(lengths)
-            (active if fits else self.paused).append(task)
-        return active
-
-    def _schedule_decodes(self, tasks: list[Task]) -> Runs:
-        runs: Runs = {}
-        for task in tasks:
-            if task.can_decode and not task.job.over:
-                with self._failing_alone(task.job):
-                    runs[task] = task.decode_run()
-        return runs
+        chunk = self._engine.chunk
+        context = self._engine.context
+        lengths = {task.slot: min(task.length + chunk, context) for task in self.running}
+        while not self._slots.can_hold(lengths):
+            lengths.popitem()
+        self.paused = self.running[len(lengths) :]
+        return self.running[: len(lengths)]
 
     def _schedule_prefills(self, tasks: list[Task], beside: int) -> Runs:
         """Up to one chunk in all, `beside` so many decoded tokens.
 
         The shortest and the oldest prompts go first by turns, so that none starves.
         """
-        prefilling = [task for task in tasks if not task.can_decode and not task.job.over]
         self._oldest_first = not self._oldest_first
-        if not self._oldest_first:
-            prefilling.sort(key=lambda task: task.lacking)
         runs: Runs = {}
-        budget = self._engine.chunk
-        for task in prefilling:
-            with self._failing_alone(task.job):
-                coming = (other.slot.after(run.tokens, other.plan) for other, run in runs.items())
-                if budget > 0 and task.catch_up(coming) and (size := self._prefill_size(task, budget, beside)):
-                    runs[task] = task.prefill_run(size)
-                    budget -= size
-                    beside += size
+
+        def schedule(task: Task) -> None:
+            taken = sum(len(run.tokens) for run in runs.values())
+            budget = self._engine.chunk - taken
+            coming = (other.slot.after(run.tokens, other.plan) for other, run in runs.items())
+            if budget > 0 and task.catch_up(coming) and (size := self._prefill_size(task, budget, beside + taken)):
+                runs[task] = task.prefill_run(size)
+
+        self._each(tasks if self._oldest_first else sorted(tasks, key=lambda task: task.lacking), schedule)
         return runs
 
     def _prefill_size(self, task: Task, budget: int, beside: int) -> int:
@@ -164,39 +170,49 @@ class Scheduler:
 
     def _run(self, runs: Runs) -> float:
         """One forward pass, and its draws. Returns the engine's seconds."""
-        runs = {task: run for task, run in runs.items() if not task.job.over}
+        runs = {task: run for task, run in runs.items() if not (task.retired or task.job.over)}
         if not runs:
             return 0
         began = time.perf_counter()
         try:
             paused = {task.slot: task.plan for task in reversed(self.paused)}
-            if not self._slots.make_room(sum(len(run.tokens) for run in runs.values()), paused):
+            if not self._slots.make_room(sum([len(run.tokens) for run in runs.values()]), paused):
                 return 0  # A copy has undone some sharing in this step, so the next will pause more.
-            results = self._engine.evaluate(list(runs.values()))
+            coming = self._engine.evaluate(list(runs.values()))
+            self._each(self._backlog.take_due(), self._report)
+            logits = dict(zip(runs, coming, strict=True))
         except BaseException as error:
+            self._each(self._backlog.take_all(), self._report)
             return self._run_each_alone(runs, error)
         evaluated = time.perf_counter()
-        for (task, run), rows in zip(runs.items(), results, strict=True):
-            if not task.job.over:
-                with self._failing_alone(task.job):
-                    task.record(run, rows)
+        self._record(runs, logits)
         self.timings.engine += evaluated - began
         self.timings.sampling += time.perf_counter() - evaluated
-        for task in runs:  # Only now, since a reader that wakes would take the GIL at every draw.
-            if not task.job.over:
-                with self._failing_alone(task.job):
-                    self._report(task)
         return evaluated - began
+
+    def _record(self, runs: Runs, logits: dict[Task, Logits]) -> None:
+        samplers = self._each(runs, lambda task: task.record(runs[task], logits[task]))
+        outcomes = sample_plain(list(samplers.values()), [logits[task] for task in samplers], self._sampling_threads)
+        due = runs.copy()
+        for task, outcome in zip(samplers, outcomes, strict=True):
+            if not isinstance(outcome, int):
+                self._each([task], self._report)
+                self._fail(task.job, outcome)
+            elif task.take(outcome) and self._overlaps:
+                self._backlog.add(task)
+                del due[task]
+        self._each(due, self._report)  # Only now, since a reader that wakes would take the GIL at every draw.
 
     def _run_each_alone(self, runs: Runs, error: BaseException) -> float:
         """After their pass has failed, so that only the request at fault does."""
-        seconds = 0.0
-        for task, run in runs.items():
-            with self._failing_alone(task.job):
-                if len(runs) == 1 or self._engine.truncate(run.slot, run.start) < run.start:
-                    raise error
-                seconds += self._run({task: run})
-        return seconds
+
+        def run_alone(task: Task) -> float:
+            run = runs[task]
+            if len(runs) == 1 or self._engine.truncate(run.slot, run.start) < run.start:
+                raise error
+            return self._run({task: run})
+
+        return sum(self._each(runs, run_alone).values())
 
     def _report(self, task: Task) -> None:
         for event in task.take_events():
@@ -206,20 +222,28 @@ class Scheduler:
             task.job.finish_choice()
 
     def _retire(self, task: Task) -> None:
+        task.retired = True
         self.running.remove(task)
         self.waiting.release(task.job, task.generated)
         self._slots.release(task.slot)
 
-    @contextmanager
-    def _failing_alone(self, job: Job) -> Iterator[None]:
-        """A failure inside ends this job, and no other. So does a panic in Rust; no signal reaches this thread."""
-        try:
-            yield
-        except BaseException as error:
-            for task in self.running:
-                if task.job is job:
-                    task.slot.discard()  # Its cache may be what is wrong.
-            job.end(_fit_for_a_reply(error))
+    def _each(self, tasks: Iterable[Task], act: Callable[[Task], T | None]) -> dict[Task, T]:
+        """What `act` gives for those that are not over. A failure ends that task's job, and no other."""
+        results = {}
+        for task in tasks:
+            if not (task.retired or task.job.over):
+                try:
+                    if (result := act(task)) is not None:
+                        results[task] = result
+                except BaseException as error:  # A panic in Rust is one. No signal reaches this thread.
+                    self._fail(task.job, error)
+        return results
+
+    def _fail(self, job: Job, error: BaseException) -> None:
+        for task in self.running:
+            if task.job is job:
+                task.slot.discard()  # Its cache may be what is wrong.
+        job.end(_fit_for_a_reply(error))
 
 
 def _fit_for_a_reply(error: BaseException) -> TrimtabError:

@@ -7,7 +7,7 @@ from trimtab.local.plan import Plan
 from trimtab.local.slots import common_length
 from trimtab.local.transcript import Transcript
 from trimtab.sampling.native import Logits
-from trimtab.sampling.sampler import Sampler
+from trimtab.sampling.sampler import Draw, Sampler
 
 
 class Sequence:
@@ -26,6 +26,8 @@ class Sequence:
         # Forced tokens are reported against the logits that came before each.
         self.wants_every_row = plan.knobs.logprobs is not None or plan.knobs.trace > 0
         self._longest_run = longest_run
+        self._unwritten = 0  # How many of the last tokens the writer lacks,
+        self._room = 0  # and how many the limits allowed before the first of those.
         self._phase = first_phase(self._transcript)
 
     @property
@@ -42,6 +44,16 @@ class Sequence:
         """The logits after a draft's last token give one more."""
         return max(self._phase.room() - len(self._transcript.forced) - 1, 0)
 
+    @property
+    def plain_sampler(self) -> Sampler | None:
+        """The sampler, if the next token is just its `sample`. Then `take` may stand for `advance`."""
+        transcript = self._transcript
+        if self._unwritten:  # Nothing has changed since the last draw, which was plain.
+            return transcript.sampler
+        if self.wants_every_row or transcript.guard or transcript.forced:
+            return None
+        return transcript.sampler if transcript.sampler.is_plain and self._phase.is_plain() else None
+
     def fork_sampler(self) -> Sampler:
         """A copy that stands after the pending tokens, for a draft to run ahead with."""
         fork = self.sampler.fork()
@@ -54,6 +66,7 @@ class Sequence:
 
         For as long as the draft is right, each step gets just the rows that it would get without it.
         """
+        self.write_taken()
         start = len(self.tokens) + len(self._transcript.forced)
         first_row = len(rows) - len(draft)
         self._step(rows[:first_row])
@@ -67,6 +80,32 @@ class Sequence:
             self._step(rows[first_row + kept : first_row + kept + len(pending)])
             kept += len(pending)
 
+    def take(self, token: int) -> bool:
+        """It is `pending` at once, so that its pass need not wait for `write_taken`. Returns whether it may need one.
+
+        Unless the writer `can_lag`, that must come before the next draw.
+        """
+        if not self._unwritten:
+            self._room = self._phase.room()
+        self.evaluated = len(self.tokens)
+        self.tokens.append(token)
+        self._unwritten += 1
+        return self._unwritten < self._room and token not in self.plan.end_tokens
+
+    def write_taken(self) -> bool:
+        """Returns whether that has made more tokens pending."""
+        if not self._unwritten:
+            return False
+        taken = self.tokens[-self._unwritten :]
+        self._unwritten = 0
+        if self.writer.can_lag and not self.writer.is_end(taken[-1]):
+            self.writer.catch_up(taken)
+        else:
+            for token in taken:
+                self.writer.write(Draw(token))
+        self._follow_draw()
+        return len(self.tokens) + len(self._transcript.forced) > self.evaluated + 1
+
     def _step(self, rows: Logits) -> None:
         transcript = self._transcript
         if transcript.forced:
@@ -76,6 +115,10 @@ class Sequence:
         self._phase = self._phase.draw(rows[-1])
         # The last token is new; or a guard has taken back those after it, and needs its logits again.
         self.evaluated = len(self.tokens) - 1
+        self._follow_draw()
+
+    def _follow_draw(self) -> None:
+        transcript = self._transcript
         self._follow_text()
         self._end_if_due()
         if self.writer.finished:

@@ -159,10 +159,9 @@ class Slots:
 
     def rewind(self, slot: Slot, plan: Plan, length: int) -> None:
         """Where the engine cannot cut the slot to this length, it is left shorter."""
-        if slot.length > length:
-            self._fill_for(plan, slot, slot, length)
-            if self._checkpointing and slot.length < length:  # So that the next rewind need not go back as far.
-                slot.planned_checkpoints = sorted({length, *slot.planned_checkpoints})
+        self._fill_for(plan, slot, slot, length)
+        if self._checkpointing and slot.length < length:  # So that the next rewind need not go back as far.
+            slot.planned_checkpoints = sorted({length, *slot.planned_checkpoints})
 
     def _shared(self, slot: Slot, plan: Plan, reusable: int) -> int:
         """How many of the slot's tokens may serve the plan's prompt."""

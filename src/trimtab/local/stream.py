@@ -76,7 +76,7 @@ class Stream:
         with self._closing_if_interrupted():
             self.mailbox.complete.wait()  # Waking for every token would take a core from the engine.
         while not self._ended:
-            self._take()
+            self._keep(self.mailbox.queue.get())
         if self._error:
             raise self._error
         return Result.of(self._events)
@@ -95,7 +95,9 @@ class Stream:
 
     def _take(self) -> Event | None:
         with self._closing_if_interrupted():
-            item = self.mailbox.queue.get()
+            return self._keep(self.mailbox.queue.get())
+
+    def _keep(self, item: Event | TrimtabError | None) -> Event | None:
         if item is None or isinstance(item, TrimtabError):
             self._ended = True
             self._error = item

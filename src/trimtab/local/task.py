@@ -6,6 +6,7 @@ A slot may lose tokens to a full pool, or to a rewind that its engine cannot mak
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import cast
 
 from trimtab.core.events import Event, Finish
 from trimtab.local.drafts.drafter import Drafter
@@ -16,6 +17,7 @@ from trimtab.local.job import Job
 from trimtab.local.sequence import Sequence
 from trimtab.local.slots import Slot, Slots
 from trimtab.sampling.native import Logits
+from trimtab.sampling.sampler import Sampler
 
 
 class Task:
@@ -25,10 +27,12 @@ class Task:
         self.slot = slots.take(job.plan, job.reusable)
         self.decoding: Speculation | None = None  # Once the prompt is done.
         self.finished = False
+        self.retired = False  # It has given up its slot.
         self._index = job.begin_choice(cached=self.slot.length)
         self._slots = slots
         self._drafter = drafter
         self._events: list[Event] = []
+        self._advances = False  # Whether the logits of its latest run are those that its sequence waits for.
 
     @property
     def length(self) -> int:
@@ -37,11 +41,11 @@ class Task:
 
     @property
     def lacking(self) -> int:
-        return self.length - self.slot.length
+        return self.length - len(self.slot.tokens)
 
     @property
     def can_decode(self) -> bool:
-        return self.decoding is not None and not self.lacking
+        return self.decoding is not None and self.length == len(self.slot.tokens)
 
     @property
     def awaited_picture(self) -> PreparedPicture | None:
@@ -59,6 +63,10 @@ class Task:
     def generated(self) -> int:
         return len(self.decoding.sequence.tokens) if self.decoding else 0
 
+    @property
+    def can_lag(self) -> bool:
+        return self.decoding is not None and self.decoding.sequence.writer.can_lag
+
     def rewind(self) -> None:
         """Drop a wrong draft, or tokens that were taken back."""
         self._slots.rewind(self.slot, self.plan, self.length)
@@ -74,6 +82,7 @@ class Task:
         return ready and not self.awaited_picture
 
     def prefill_run(self, size: int) -> Run:
+        self._advances = False
         start = self.slot.length
         outputs = size if self.job.scoring else 1
         text = self.plan.prompt + self.decoding.sequence.tokens if self.decoding else self.plan.prompt
@@ -88,27 +97,37 @@ class Task:
 
     def decode_run(self) -> Run:
         assert self.decoding is not None
+        self._advances = True
+        slot = self.slot
         sequence = self.decoding.sequence
         draft = self.decoding.draft
-        self._slots.save_if_due(self.slot)
+        self._slots.save_if_due(slot)
         pending = sequence.pending
         outputs = len(pending) if sequence.wants_every_row else 1
-        return Run(
-            self.slot.index, self.slot.length, pending + draft, outputs + len(draft), adapter=self.plan.request.adapter
-        )
+        return Run(slot.index, len(slot.tokens), pending + draft, outputs + len(draft), None, self.plan.request.adapter)
 
-    def record(self, run: Run, rows: Logits) -> None:
-        """The engine has evaluated the run, and these are its logits."""
-        decodes = self.can_decode
+    def record(self, run: Run, rows: Logits) -> Sampler | None:
+        """The engine has evaluated the run, and these are its logits.
+
+        Where a plain draw is all that they are for, it returns the sampler for that, and waits to `take` the token.
+        """
         self.slot.append(run.tokens, self.plan)
-        if self.decoding:
-            if decodes:
-                self._advance(self.decoding, rows)
-            return
-        if start := self.job.record_prompt(rows, end=self.slot.length):
-            self._events.append(start)
-        if not self.lacking:
-            self.begin_reply()
+        decoding = self.decoding
+        if decoding is None:
+            if start := self.job.record_prompt(rows, end=self.slot.length):
+                self._events.append(start)
+            if not self.lacking:
+                self.begin_reply()
+        elif self._advances:
+            if not decoding.draft and (sampler := decoding.sequence.plain_sampler):
+                return sampler
+            decoding.advance(rows)
+        return None
+
+    def take(self, token: int) -> bool:
+        """Returns whether the reply is likely to go on."""
+        assert self.decoding is not None
+        return self.decoding.sequence.take(token)
 
     def begin_reply(self) -> None:
         """Draw the first token, from the logits that all the job's choices share."""
@@ -119,17 +138,21 @@ class Task:
         assert self.job.prompt_logits is not None
         sequence = Sequence(self.plan, self._index, self._slots.chunk)
         self.decoding = Speculation(self.job, sequence, self.slot.index)
-        self._advance(self.decoding, self.job.prompt_logits[None])
+        self.decoding.advance(self.job.prompt_logits[None])
 
     def take_events(self) -> list[Event]:
+        """Any token that it has taken is written first."""
         events = self._events
         self._events = []
+        if decoding := self.decoding:
+            sequence = decoding.sequence
+            if sequence.write_taken():  # A run that is under way lacks the forced tokens.
+                self._advances = False
+                decoding.draft = []
+            writer = sequence.writer
+            events += writer.events
+            writer.events.clear()
+            if writer.finished:
+                self.finished = True
+                events[-1] = self._drafter.finish(decoding, cast(Finish, events[-1]))
         return events
-
-    def _advance(self, decoding: Speculation, rows: Logits) -> None:
-        decoding.advance(rows)
-        writer = decoding.sequence.writer
-        for event in writer.events:
-            self._events.append(self._drafter.finish(decoding, event) if isinstance(event, Finish) else event)
-        writer.events.clear()
-        self.finished = writer.finished

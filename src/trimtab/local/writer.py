@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import codecs
 from collections.abc import Sequence
-from functools import partial
+from functools import lru_cache, partial
 
 from trimtab.constraints.final_check import Acceptor, call_fault
 from trimtab.core.events import Cause, Event, Token
@@ -16,18 +16,25 @@ from trimtab.sampling.sampler import Draw
 from trimtab.text.replies.calls import CallOpening
 from trimtab.text.tokenizer import Tokenizer
 
+_cached_token = lru_cache(maxsize=2**14)(Token)  # Making one takes a tenth of all that a token costs the host.
+
 
 def describe(tokenizer: Tokenizer, draw: Draw) -> Token:
-    def plain(token: int, logprob: float | None = None) -> Token:
-        return Token(token, tokenizer.pieces[token], token in tokenizer.special, logprob)
-
     token, scores, trace = draw
     if scores is None and trace is None:
-        return plain(token)
-    top = tuple(plain(*other) for other in scores.top) if scores else ()
-    candidates = tuple(map(plain, trace.tokens)) if trace else ()
+        return _plain(tokenizer, token)
+    top = tuple(_scored(tokenizer, *other) for other in scores.top) if scores else ()
+    candidates = tuple(_scored(tokenizer, other) for other in trace.tokens) if trace else ()
     logprob = scores.logprob if scores else None
     return Token(token, tokenizer.pieces[token], token in tokenizer.special, logprob, top, trace, candidates)
+
+
+def _plain(tokenizer: Tokenizer, token: int) -> Token:
+    return _cached_token(token, tokenizer.pieces[token], token in tokenizer.special)
+
+
+def _scored(tokenizer: Tokenizer, token: int, logprob: float | None = None) -> Token:
+    return Token(token, tokenizer.pieces[token], token in tokenizer.special, logprob)
 
 
 class Writer:
@@ -59,6 +66,8 @@ class Writer:
         # SentencePiece spells a turn's first word with a space that is not part of the message.
         starts_turn = isinstance(plan.request.prompt, Chat) and not plan.request.prompt.continue_final
         self._drops_space = starts_turn and plan.tokenizer.adds_space and not plan.grammar
+        # Only an end token or the length can end such a reply, and its text has no say in its draws.
+        self.can_lag = self.output.only_passes_on and not (plan.taken_back or plan.tables.stop_tokens)
 
     @property
     def holds_call(self) -> bool:
@@ -121,12 +130,17 @@ class Writer:
         self.output.count()
         if token.id in plan.tables.stop_tokens and not self.output.in_reasoning:
             if plan.knobs.include_stop and not plan.constrained:
-                self._add(token, token.bytes)
+                self._add([token], [token.bytes])
             self.finish("stop_token", last_token=token)
         elif self.is_end(token.id):
             self.finish("end_token", last_token=token)
         else:
-            self._add(token, data)
+            self._add([token], [data])
+
+    def catch_up(self, tokens: list[int]) -> None:
+        """`write` for several plain draws at once, where it `can_lag`. None of them is an end token."""
+        self.output.count(len(tokens))
+        self._add([_plain(self._plan.tokenizer, token) for token in tokens], self.visible(tokens))
 
     def finish(self, cause: Cause, last_token: Token | None = None) -> None:
         """End now, unless the text has just ended of itself. What was held back is let out."""
@@ -136,13 +150,23 @@ class Writer:
         self.output.close(cause)
         self._collect(last_token if self.output.cause == cause else None)
 
-    def _add(self, token: Token, data: bytes) -> None:
-        text = self._decoder.decode(data)
-        if text and self._drops_space:
-            text = text.removeprefix(" ")
-            self._drops_space = False
-        length = len(text) + 1 if self.partial_character else len(text)
-        self.output.write(text, [(token, length)])
+    def _add(self, tokens: list[Token], pieces: list[bytes]) -> None:
+        written = ""
+        lengths: list[tuple[Token, int]] = []
+        for token, piece in zip(tokens, pieces, strict=True):
+            text = self._decoder.decode(piece)
+            if text and self._drops_space:
+                text = text.removeprefix(" ")
+                self._drops_space = False
+            written += text
+            if self.partial_character:  # It claims that character, as only the last token of a write may.
+                self.output.write(written, [*lengths, (token, len(text) + 1)])
+                written = ""
+                lengths = []
+            else:
+                lengths.append((token, len(text)))
+        if lengths:
+            self.output.write(written, lengths)
         self._collect()
 
     def _collect(self, last_token: Token | None = None) -> None:

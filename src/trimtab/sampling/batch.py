@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -13,10 +14,12 @@ from trimtab.errors import BatchSamplingError, SamplingError
 from trimtab.sampling import gpu, native
 from trimtab.sampling.kernels import entries
 from trimtab.sampling.kernels.layout import JOB_LOGITS, JOB_RESULT, JOB_STATE, NOT_RUN
+from trimtab.sampling.native import Logits
 from trimtab.sampling.sampler import Sampler
 from trimtab.sampling.threads import on_threads
 
 _MOST_THREADS = 32  # Each keeps a workspace of eight rows for good.
+_ROWS_FOR_A_THREAD = 4  # Fewer take less time than waking it, or than laying out a batch.
 _Outcome = tuple[list[Any], dict[int, SamplingError]]  # Each row's token or None, and the errors by row.
 
 
@@ -40,6 +43,32 @@ def sample_batch(samplers: Sequence[Sampler], rows: Any, *, threads: int = 1) ->
     if errors:
         raise BatchSamplingError(tokens, dict(sorted(errors.items())))
     return tokens
+
+
+def sample_plain(samplers: Sequence[Sampler], rows: Sequence[Logits], threads: int) -> list[int | Exception]:
+    """Each row's token or error, with none of `sample_batch`'s conversions: for plain samplers and an engine's rows."""
+    outcomes: list[Any] = [NOT_RUN] * len(samplers)
+    if len(samplers) >= _ROWS_FOR_A_THREAD:
+        with suppress(TypeError, ValueError):  # A row is not as the engine promised, and `sample` will say how.
+            outcomes = _run_plain(samplers, rows, min(threads, len(samplers) // _ROWS_FOR_A_THREAD))
+    for index, outcome in enumerate(outcomes):
+        if outcome < 0:
+            try:
+                outcomes[index] = samplers[index].sample(rows[index])
+            except Exception as error:
+                outcomes[index] = error
+    return outcomes
+
+
+def _run_plain(samplers: Sequence[Sampler], rows: Sequence[Logits], threads: int) -> list[int]:
+    vocab_size = samplers[0].vocab_size
+    view_of = (ctypes.c_float * vocab_size).from_buffer  # It checks the size, and finds the address sooner than NumPy.
+    jobs = np.empty((len(samplers), 3), np.int64)
+    jobs[:, JOB_STATE] = [sampler._state.address for sampler in samplers]
+    jobs[:, JOB_LOGITS] = list(map(ctypes.addressof, map(view_of, rows)))
+    _run(jobs, vocab_size, threads)
+    results: list[int] = jobs[:, JOB_RESULT].tolist()
+    return results
 
 
 def _is_matrix(rows: Any, sizes: set[int]) -> bool:
@@ -72,7 +101,7 @@ def _sample_on_host(samplers: Sequence[Sampler], rows: Any, threads: int) -> _Ou
     sizes = {sampler.vocab_size for sampler in samplers}
     rows, addresses = _addressed(samplers, rows, sizes)
     errors: dict[int, SamplingError] = {}
-    states = [sampler._state.address if sampler._compiled_only else 0 for sampler in samplers]
+    states = [sampler._state.address if sampler.is_plain else 0 for sampler in samplers]
     tended = [index for index, state in enumerate(states) if not state]  # The rows that Python has a part in.
     for index in tended:
         try:

@@ -111,7 +111,7 @@ class Sampler:
         if self._constraint:
             state.attach("grammar_bits", self._constraint.bits)
         self._step_count = len(self._program.names)
-        self._compiled_only = not (self._program.in_python or self._breakers or self._constraint)
+        self.is_plain = not (self._program.in_python or self._breakers or self._constraint)  # It needs no Python.
 
     def __copy__(self) -> Sampler:
         return copy.deepcopy(self)  # Two samplers that shared one history would overrun its memory.
@@ -124,7 +124,7 @@ class Sampler:
     def sample(self, logits: Any) -> int:
         """Draw a token and record it. `logits` is left as it was."""
         row = native.as_row(logits, self.vocab_size)
-        if self._compiled_only:
+        if self.is_plain:
             space = native.workspace(self.vocab_size)
             result = entries.run(self._state.address, space.address, row, 0, self._step_count, LOAD | DRAW)
             if result != NOT_RUN:

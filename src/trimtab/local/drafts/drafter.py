@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import time
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,7 +16,7 @@ from trimtab.core.events import Drafts, Finish
 from trimtab.errors import RequestError, WeightsChangedError, bad_field
 from trimtab.local.drafts.lookup import Corpus, Lookup
 from trimtab.local.drafts.model import DraftModel
-from trimtab.local.drafts.policy import PassCosts, draft_lengths
+from trimtab.local.drafts.policy import PassCosts, SearchBudget, draft_lengths, seconds_saved
 from trimtab.local.drafts.speculation import Speculation
 from trimtab.local.engines.protocol import LOOKUP_DRAFTS, NO_DRAFTS, Engine
 from trimtab.local.job import Job
@@ -39,19 +40,18 @@ class Drafter:
         # Each caller's earlier replies. They are kept apart, since a draft's speed would tell of another's text.
         self._replies_to = lru_cache(_MOST_CALLERS)(lambda caller: Corpus())
         self._costs = defaultdict[int, PassCosts](lambda: PassCosts(engine.costs))  # By how many slots decode.
+        self._budget = SearchBudget()
         self._corpora: WeakKeyDictionary[Job, tuple[Corpus, Corpus]] = WeakKeyDictionary()  # Its choices share them.
 
     def propose(self, choices: Sequence[Speculation]) -> None:
         """Give a draft to each choice of a pass where that is likely to pay."""
         if self.why_off or not choices:
             return
+        costs = self._costs[len(choices)]
+        if not self._budget.allows_search(costs.seconds(len(choices))):
+            return
         try:
-            offers = [choice.offer(self._lookup(choice), self._model) for choice in choices]
-            lengths = [0] * len(offers)
-            if any(offer.chances for offer in offers):
-                rows = sum(len(choice.sequence.pending) for choice in choices)
-                lengths = draft_lengths(offers, rows, self._most_rows, self._costs[len(choices)])
-            for choice, length in zip(choices, lengths, strict=True):
+            for choice, length in zip(choices, self._search(choices, costs), strict=True):
                 choice.take(length)
         except WeightsChangedError as error:  # It would fail at every step from now on.
             _log.warning("Drafting goes on without the draft model: %s.", error)
@@ -73,6 +73,19 @@ class Drafter:
         appeared = LCSseq.similarity(plan.prediction, tokens) if plan.prediction else 0
         drafts = Drafts(speculation.drafted, speculation.accepted, appeared, len(plan.prediction) - appeared)
         return replace(event, drafts=drafts)
+
+    def _search(self, choices: Sequence[Speculation], costs: PassCosts) -> list[int]:
+        """How much each choice should take of what it has offered."""
+        began = time.thread_time()
+        offers = [choice.offer(self._lookup(choice), self._model) for choice in choices]
+        lengths = [0] * len(offers)
+        saved = 0.0
+        if any(offer.chances for offer in offers):
+            rows = sum(len(choice.sequence.pending) for choice in choices)
+            lengths = draft_lengths(offers, rows, self._most_rows, costs)
+            saved = seconds_saved(offers, lengths, rows, costs)
+        self._budget.record(spent=time.thread_time() - began, saved=saved)
+        return lengths
 
     def _lookup(self, choice: Speculation) -> Lookup:
         if choice.lookup is None:

@@ -1,4 +1,4 @@
-"""Guessing the next tokens by finding the latest ones in texts that are at hand, in constant time for each token."""
+"""Guessing the next tokens by finding the latest ones in texts that are at hand."""
 
 from __future__ import annotations
 
@@ -6,10 +6,11 @@ from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-_GRAMS = (6, 3, 2, 1)  # The lengths that are indexed, longest first.
+_GRAMS = (1, 2, 3, 6)  # The lengths that are looked for.
 _CONTEXT = 16  # Tokens that are compared.
 _MOST_TOKENS = 2**14  # A corpus keeps at least the last so many, and at most twice as many.
 _SETTLED = 8  # A match this long is followed without looking for a better one.
+_FOLLOWED = 48  # The most tokens that are followed one by one: those of the longest draft.
 
 # After an edit, a copy tends to go on near where it stopped.
 _COPYING = 6  # A match this long counts as a copy.
@@ -24,30 +25,30 @@ _DECAY = 0.97
 
 
 class Corpus:
-    """Tokens, and where each n-gram of them last had a successor."""
+    """Tokens, also as a string with a character for each. Searching that is quicker than keeping an index."""
 
     def __init__(self, tokens: Sequence[int] = ()) -> None:
         self.tokens: list[int] = []
-        self._ends: dict[tuple[int, ...], int] = {}
+        self._text = ""
         self.extend(tokens[-2 * _MOST_TOKENS :])
 
     def extend(self, tokens: Sequence[int]) -> None:
         if len(self.tokens) + len(tokens) > 2 * _MOST_TOKENS:
             tokens = [*self.tokens, *tokens][-_MOST_TOKENS:]
             self.tokens = []  # A new list, since matches hold positions in the old one.
-            self._ends = {}
-        indexed = len(self.tokens)
+            self._text = ""
         self.tokens += tokens
-        for size in _GRAMS:
-            ends = range(max(indexed, size), len(self.tokens))
-            columns = [self.tokens[ends.start - back : ends.stop - back] for back in range(size, 0, -1)]
-            self._ends.update(zip(zip(*columns, strict=False), ends, strict=False))
+        self._text += _as_text(tokens)
 
-    def find(self, recent: tuple[int, ...]) -> Match | None:
-        for size in _GRAMS:
-            if end := self._ends.get(recent[-size:]):
-                return Match(self.tokens, end, _matching(self.tokens, end, recent))
-        return None
+    def find(self, recent: tuple[int, ...], grams: list[str]) -> Match | None:
+        """Where the longest of the `grams` last had a successor. None comes later than a shorter one does."""
+        end = 0
+        for gram in grams:
+            start = self._text.rfind(gram, 0, end or -1)
+            if start < 0:
+                break
+            end = start + len(gram)
+        return Match(self.tokens, end, _matching(self.tokens, end, recent)) if end else None
 
 
 class Match(NamedTuple):
@@ -81,11 +82,18 @@ class Lookup:
         self.cursor = Cursor(tuple(prompt.tokens[-_CONTEXT:]), predicted)
         self._acceptance = [Acceptance(prior) for prior in _PRIOR.values()]
 
-    def follow(self, token: int) -> None:
-        if match := self.cursor.match:
-            self.acceptance(match).record(match.guess == token)
-        self._output.extend([token])
-        self.cursor = self.after(self.cursor, token)
+    def follow(self, tokens: list[int]) -> None:
+        """Of a long stretch, as after a rest, only the end decides where the cursor stands."""
+        if len(tokens) > _FOLLOWED:
+            *skipped, last = tokens
+            self._output.extend(skipped)
+            self.cursor = Cursor((*self.cursor.recent, *skipped)[-_CONTEXT:])
+            tokens = [last]
+        for token in tokens:
+            if match := self.cursor.match:
+                self.acceptance(match).record(match.guess == token)
+            self._output.extend([token])
+            self.cursor = self.after(self.cursor, token)
 
     def acceptance(self, match: Match) -> Acceptance:
         return self._acceptance[bisect_right(_LENGTHS, match.length) - 1]
@@ -105,7 +113,8 @@ class Lookup:
             candidates.append(Match(match.tokens, match.position + 1, _NEAR_BONUS))  # One token has replaced another.
         if stopped and since < _NEAR:
             candidates += _near(stopped, recent)
-        candidates += [corpus.find(recent) for corpus in self._corpora]
+        grams = grams_of(recent)
+        candidates += [corpus.find(recent, grams) for corpus in self._corpora]
         usable = [candidate for candidate in candidates if candidate and candidate.guess is not None]
         return Cursor(recent, max(usable, key=lambda match: match.length, default=None), stopped, since + 1)
 
@@ -124,6 +133,15 @@ class Acceptance:
     def record(self, share_right: float) -> None:
         self._right = self._right * _DECAY + share_right
         self._tried = self._tried * _DECAY + 1
+
+
+def grams_of(recent: tuple[int, ...]) -> list[str]:
+    text = _as_text(recent[-_GRAMS[-1] :])
+    return [text[-size:] for size in _GRAMS]
+
+
+def _as_text(tokens: Sequence[int]) -> str:
+    return "".join(map(chr, tokens))
 
 
 def _near(stopped: Match, recent: tuple[int, ...]) -> Iterator[Match]:

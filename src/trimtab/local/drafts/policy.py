@@ -16,6 +16,8 @@ _KEPT = 5  # Timings of each size.
 # A size that goes unused is forgotten, and so gets another try: after this many passes, times the square of the number
 # of its timings. One timing may have been a hiccup.
 _PASSES_TRUSTED = 20
+_SEARCH_SHARE = 0.02  # Of the passes' time, for searches that find nothing worth drafting.
+_LONGEST_REST = 128  # Passes without a search, and passes whose share may be saved up.
 
 
 class Offer(NamedTuple):
@@ -54,6 +56,32 @@ class PassCosts:
 
     def _guessed(self, rows: int) -> float:
         return 1 + self._row_cost * (rows - 1)
+
+
+class SearchBudget:
+    """Looking for drafts may take a small share of the time, and all the time that drafts save.
+
+    Beside a CPU's pass a search costs nothing to speak of. With many streams on a GPU, it can cost more than the pass.
+    """
+
+    def __init__(self) -> None:
+        self._seconds = 0.0
+
+    def allows_search(self, pass_seconds: float) -> bool:
+        """Ask once before each pass."""
+        share = _SEARCH_SHARE * pass_seconds
+        most = _LONGEST_REST * share
+        self._seconds = min(max(self._seconds, -most) + share, most)
+        return self._seconds > 0
+
+    def record(self, *, spent: float, saved: float) -> None:
+        self._seconds += saved - spent
+
+
+def seconds_saved(offers: Sequence[Offer], lengths: Sequence[int], rows: int, costs: PassCosts) -> float:
+    """By drafts of these lengths, to be expected."""
+    tokens = sum(sum(offer.chances[:length]) for offer, length in zip(offers, lengths, strict=True))
+    return (1 + tokens / len(offers)) * costs.seconds(rows) - costs.seconds(rows + sum(lengths))
 
 
 def draft_lengths(offers: Sequence[Offer], rows: int, most_rows: int, costs: PassCosts) -> list[int]:

@@ -39,8 +39,7 @@ class Speculation:
         pending = sequence.pending
         unseen = sequence.tokens[self._followed : sequence.evaluated]
         unseen += pending[max(self._followed - sequence.evaluated, 0) :]
-        for token in unseen:
-            lookup.follow(token)
+        lookup.follow(unseen)
         self._followed += len(unseen)
         room = min(sequence.room_to_draft, _LONGEST_DRAFT)
         self._looked_up, chances = self._look_up(lookup, room)

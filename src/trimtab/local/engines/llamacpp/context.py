@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import lru_cache
 from typing import Any
@@ -24,6 +24,16 @@ from trimtab.local.engines.protocol import Run
 
 _NO_ROOM = 1
 _PARTIAL = llama.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
+
+
+def _keeping_the_gil(function: Any) -> Any:
+    """For a quick one that is called for each token. Any thread that took the GIL would hold up the pass."""
+    return ctypes.cast(function, ctypes.PYFUNCTYPE(function.restype, *function.argtypes))
+
+
+_add_token = _keeping_the_gil(llama.llama_batch_ext_add_token)
+_set_position = _keeping_the_gil(llama.llama_batch_ext_set_pos)
+_want_logits = _keeping_the_gil(llama.llama_batch_ext_set_output_logits)
 
 
 class BaseContext:
@@ -51,17 +61,17 @@ class BaseContext:
         """One batch, in which a run's slot is its sequence."""
         batch = self._batch
         llama.llama_batch_ext_clear(batch)
-        position = ctypes.c_int32()
+        position = (ctypes.c_int32 * 1)()
         for sequence, start, given, outputs, _, _ in runs:
             first_wanted = len(given) - outputs
             for offset, token in enumerate(given):
-                index = llama.llama_batch_ext_add_token(batch, sequence, token)
+                index = _add_token(batch, sequence, token)
                 if index < 0:
                     raise GenerationError(f"llama.cpp's batch has no place for token {token} of slot {sequence}")
-                position.value = start + offset
-                llama.llama_batch_ext_set_pos(batch, index, position)
+                position[0] = start + offset
+                _set_position(batch, index, position)
                 if offset >= first_wanted:
-                    llama.llama_batch_ext_set_output_logits(batch, index, True)
+                    _want_logits(batch, index, True)
         self._process()
 
     def decode_tile(self, run: Run, position: int) -> None:
@@ -136,8 +146,7 @@ class Context(BaseContext):
 
     def logits_of(self, runs: Sequence[Run]) -> Sequence[NDArray[np.float32]]:
         """They were the last pass."""
-        address = ctypes.addressof(llama.llama_get_logits(self.handle).contents)
-        return _matrices(address, tuple([run.outputs for run in runs]), self._vocab_size)
+        return _ComingLogits(self.handle, tuple([run.outputs for run in runs]), self._vocab_size)
 
     def truncate(self, sequence: int, length: int, checkpoint: Checkpoint | None = None) -> int:
         """Returns how many tokens remain: `length` if it can, else the checkpoint's, else none."""
@@ -172,6 +181,28 @@ class Context(BaseContext):
         # Cells that had slid from the window may have been used again.
         first = llama.llama_memory_seq_pos_min(self._memory, sequence)
         return bool(0 <= first <= max(0, length + 1 - self._window))
+
+
+class _ComingLogits(Sequence[NDArray[np.float32]]):
+    """A matrix for each run. A GPU computes them meanwhile, and `llama_get_logits` waits for it."""
+
+    def __init__(self, handle: object, heights: tuple[int, ...], columns: int) -> None:
+        self._handle = handle
+        self._heights = heights
+        self._columns = columns
+
+    def __len__(self) -> int:
+        return len(self._heights)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._arrived()[index]
+
+    def __iter__(self) -> Iterator[NDArray[np.float32]]:
+        return iter(self._arrived())
+
+    def _arrived(self) -> list[NDArray[np.float32]]:
+        address = ctypes.addressof(llama.llama_get_logits(self._handle).contents)
+        return _matrices(address, self._heights, self._columns)
 
 
 def cache_costs(weights: Weights) -> CacheCosts:

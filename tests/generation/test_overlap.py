@@ -1,0 +1,108 @@
+"""On an engine that computes while the host goes on, writing overlaps the next pass. That changes only the speed."""
+
+import random
+
+import numpy as np
+import pytest
+
+from tests.generation.conftest import HI, together
+from tests.generation.test_checked_calls import FAULTY, GOOD, WEATHER, correcting
+from tests.generation.test_combinations import WORDS, random_knobs
+from tests.generation.test_drafts import outcome, start
+from tests.generation.test_formats import calls_of
+from tests.generation.test_scheduler import SHORT, Manual
+from tests.scripted import THINKING_CHATML, small_tokenizer
+from trimtab import GenerationError, Knobs
+from trimtab.core.events import Delta
+from trimtab.errors import BadLogitsError
+from trimtab.local import backlog, scheduler
+from trimtab.local.engines.costs import ON_CPU, ON_GPU
+
+
+def written(events):
+    return [len(event.tokens) for event in events if isinstance(event, Delta)]
+
+
+@pytest.mark.parametrize("repeatability", ["batch-invariant", "isolated"])
+@pytest.mark.parametrize("burst", [0, 100])
+def test_any_request_gives_what_it_would_without_overlap(scripted, monkeypatch, repeatability, burst):
+    def model(costs):
+        options = {"chat_template": THINKING_CHATML, "context": 56, "chunk": 6, "slots": 8}
+        made = scripted(tokenizer=tokenizer, costs=costs, repeatability=repeatability, **options)
+        made.engine.logits = lambda tokens: favoured + np.random.default_rng(tokens[-3:]).random(len(favoured))
+        return made
+
+    def request():
+        knobs = random_knobs(chance) if chance.random() < 0.6 else Knobs(seed=chance.getrandbits(32), max_tokens=70)
+        return (HI, knobs) if chance.random() < 0.5 else (">ab", knobs.replace(reasoning_budget_tokens=None))
+
+    monkeypatch.setattr(backlog, "_BURST_SECONDS", burst)
+    chance, tokenizer = random.Random(burst), small_tokenizer(WORDS)
+    favoured = np.bincount([*"abc é€!".encode(), *range(258, len(tokenizer))]).clip(max=1) * 12.0
+    requests = [request() for _ in range(60)]
+    plain, overlapping = model(ON_CPU), model(ON_GPU)
+    expected = [outcome(start(plain, *each)) for each in requests]
+    assert [outcome(stream) for stream in [start(overlapping, *each) for each in requests]] == expected
+
+
+@pytest.mark.parametrize("first", [f"<tool_call>\n{GOOD}\n</tool_call>", *FAULTY.values()])
+def test_a_call_that_opens_while_its_next_pass_runs_is_held_to_its_schema(scripted, first):
+    def reply(costs):
+        return correcting(scripted(costs=costs), first).chat(HI, tools=WEATHER, temperature=0)
+
+    result = reply(ON_GPU)
+    assert calls_of(result) == [("weather", {"town": "Oslo"})]
+    assert result.tokens == reply(ON_CPU).tokens
+
+
+@pytest.mark.parametrize(("costs", "at_launch"), [(ON_CPU, [0, 1, 2, 3, 4, 5]), (ON_GPU, [0, 1, 1, 2, 3, 4])])
+def test_each_token_is_out_before_the_next_ones_logits_are_read(costs, at_launch):
+    def evaluate(runs):
+        launched.append(len(written(events)))
+        return waited_for(evaluate_at_once(runs))
+
+    def waited_for(rows):
+        read.append(len(written(events)))
+        yield from rows
+
+    manual, launched, read = Manual(costs=costs), [], []
+    _, events = manual.add("abc", SHORT.replace(stop="\n"))
+    evaluate_at_once, manual.engine.evaluate = manual.engine.evaluate, evaluate
+    manual.step(6)
+    assert (launched, read) == (at_launch, [0, 1, 2, 3, 4, 5])
+    assert events[-1] is None  # The last token has not waited for a pass.
+
+
+def test_tokens_that_come_fast_are_written_in_bursts():
+    manual = Manual(costs=ON_GPU)  # Its clock stands still.
+    _, events = manual.add("abc")
+    manual.step(6)
+    assert written(events) == [1, 5]
+
+
+def test_a_pass_that_fails_loses_no_earlier_token():
+    manual = Manual(costs=ON_GPU)
+    _, events = manual.add("abc")
+    manual.step(4)
+    manual.engine.fault = lambda call: GenerationError("a fault")
+    manual.step()
+    assert (sum(written(events)), type(events[-1])) == (4, GenerationError)
+
+
+def test_rows_are_sampled_together_and_a_bad_one_fails_alone(scripted, monkeypatch):
+    def sample_plain(samplers, rows, threads):
+        sizes.append(len(rows))
+        return real(samplers, rows, threads)
+
+    real, sizes = scheduler.sample_plain, []
+    monkeypatch.setattr(scheduler, "sample_plain", sample_plain)
+    model = scripted(slots=6, costs=ON_GPU, draft="off")
+    row = np.where(np.arange(len(model.tokenizer)) == ord("x"), 0, -np.inf)
+    model.engine.logits = lambda tokens: row * np.nan if tokens == list(b"axxx") else row
+    bad, *others = together(model, *(lambda prompt=prompt: model.stream_complete(prompt, SHORT) for prompt in "abcdef"))
+    assert [stream.result().text for stream in others] == ["xxxxxx"] * 5
+    texts = []
+    with pytest.raises(BadLogitsError):
+        texts.extend(delta.text for delta in bad)
+    assert "".join(texts) == "xxx"
+    assert [size for size in sizes if size] == [6, 6, 6, 5, 5]
