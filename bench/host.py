@@ -74,9 +74,9 @@ def main():
     stub_out_passes()
     with tempfile.TemporaryDirectory() as folder:
         path = write_model(Path(folder))
-        with trimtab.load(path, slots=max(STREAMS), repeatable=False) as model:
+        with trimtab.load(path, slots=max(STREAMS)) as model:
             library = rates(in_process, model)
-        command = [sys.executable, "-m", "bench.host", "serve", path, "--slots", max(STREAMS), "--repeatable=false"]
+        command = [sys.executable, "-m", "bench.host", "serve", path, "--slots", max(STREAMS)]
         with servers.running(command) as url:
             served = rates(over_http, url)
     rows = [

@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 
 from tests.generation.conftest import HI, together
-from tests.generation.test_checked_calls import FAULTY, GOOD, WEATHER, correcting
+from tests.generation.test_checked_calls import FAULTY, WEATHER, correcting
 from tests.generation.test_combinations import WORDS, random_knobs
 from tests.generation.test_drafts import outcome, start
-from tests.generation.test_formats import calls_of
+from tests.generation.test_formats import calls_of, drawing_from
 from tests.generation.test_scheduler import SHORT, Manual
 from tests.scripted import THINKING_CHATML, small_tokenizer
+from tests.text.families import FAMILIES
 from trimtab import GenerationError, Knobs
 from trimtab.core.events import Delta
 from trimtab.errors import BadLogitsError
@@ -45,14 +46,30 @@ def test_any_request_gives_what_it_would_without_overlap(scripted, monkeypatch, 
     assert [outcome(stream) for stream in [start(overlapping, *each) for each in requests]] == expected
 
 
-@pytest.mark.parametrize("first", [f"<tool_call>\n{GOOD}\n</tool_call>", *FAULTY.values()])
-def test_a_call_that_opens_while_its_next_pass_runs_is_held_to_its_schema(scripted, first):
+@pytest.mark.parametrize("first", FAULTY.values(), ids=FAULTY)
+def test_a_call_that_fails_while_its_next_pass_runs_is_written_again(scripted, first):
     def reply(costs):
         return correcting(scripted(costs=costs), first).chat(HI, tools=WEATHER, temperature=0)
 
     result = reply(ON_GPU)
     assert calls_of(result) == [("weather", {"town": "Oslo"})]
     assert result.tokens == reply(ON_CPU).tokens
+
+
+def test_a_pass_is_made_again_when_the_token_before_it_turns_out_to_force_others(family):
+    def reply(costs):
+        def row_after(written):
+            row = np.random.default_rng([0, *written]).random(len(model.tokenizer))
+            row[model.tokenizer.encode("<tool_call>", parse_special=True)] += 0 if written[1:] else 40 * len(written)
+            return row
+
+        model = family(next(iter(FAMILIES)), costs=costs, draft="off")
+        result = drawing_from(model, row_after).chat(HI, tools=WEATHER, seed=0, max_tokens=50)
+        return result.tokens, sum(bool(call.tokens) for call in model.engine.calls)
+
+    (tokens, passes), (overlapped, more_passes) = reply(ON_CPU), reply(ON_GPU)
+    assert b'"name": "weather"' in b"".join(token.bytes for token in tokens)
+    assert (overlapped, more_passes) == (tokens, passes + 1)
 
 
 @pytest.mark.parametrize(("costs", "at_launch"), [(ON_CPU, [0, 1, 2, 3, 4, 5]), (ON_GPU, [0, 1, 1, 2, 3, 4])])

@@ -62,7 +62,7 @@ def sample_plain(samplers: Sequence[Sampler], rows: Sequence[Logits], threads: i
 
 def _run_plain(samplers: Sequence[Sampler], rows: Sequence[Logits], threads: int) -> list[int]:
     vocab_size = samplers[0].vocab_size
-    view_of = (ctypes.c_float * vocab_size).from_buffer  # It checks the size, and finds the address sooner than NumPy.
+    view_of: Any = (ctypes.c_float * vocab_size).from_buffer  # It checks the size, and is quicker than NumPy.
     jobs = np.empty((len(samplers), 3), np.int64)
     jobs[:, JOB_STATE] = [sampler._state.address for sampler in samplers]
     jobs[:, JOB_LOGITS] = list(map(ctypes.addressof, map(view_of, rows)))
