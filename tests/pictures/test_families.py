@@ -44,9 +44,6 @@ def write(folder, config, markers):
         if "mm_input_projection" in name:  # It starts at zero.
             torch.nn.init.normal_(weights, std=0.3)
     network.save_pretrained(folder)
-    saved = load_file(folder / "model.safetensors")
-    as_published = {name.replace("vision_tower.", "vision_tower.vision_model."): each for name, each in saved.items()}
-    save_file(as_published, folder / "model.safetensors")
     real = folder_of(SMOL, lambda *_: None)  # The converter knows a tokenizer by its output.
     tokenizer = tokenizers.Tokenizer.from_file(str(real / "tokenizer.json"))
     tokenizer.add_special_tokens(markers)
@@ -73,6 +70,15 @@ def qwen(folder, pictures):
     return network, dict(processor(pictures, return_tensors="pt")), "mm_token_type_ids"
 
 
+def published_gemma(folder, pictures):
+    """With the names that Google's checkpoints have, which transformers does not keep when it saves one."""
+    made = gemma(folder, pictures)
+    saved = load_file(folder / "model.safetensors")
+    renamed = {name.replace("vision_tower.", "vision_tower.vision_model."): each for name, each in saved.items()}
+    save_file(renamed, folder / "model.safetensors")
+    return made
+
+
 def gemma(folder, pictures):
     import transformers
 
@@ -90,7 +96,10 @@ def gemma(folder, pictures):
     return network, dict(processor(pictures, return_tensors="pt")), "token_type_ids"
 
 
-@pytest.mark.parametrize(("family", "sizes"), [(qwen, [(504, 280), (112, 168)]), (gemma, [(896, 896)] * 2)])
+@pytest.mark.parametrize(
+    ("family", "sizes"),
+    [(qwen, [(504, 280), (112, 168)]), (gemma, [(896, 896)] * 2), (published_gemma, [(896, 896)] * 2)],
+)
 def test_the_logits_after_two_pictures_are_those_of_transformers(tmp_path, import_cache, family, sizes):
     import torch
 

@@ -30,6 +30,9 @@ from trimtab.local.engines.llamacpp.converter import CANNOT_WRITE, PROJECTOR, RE
 from trimtab.local.engines.llamacpp.file_types import file_type_name
 from trimtab.local.engines.llamacpp.weights import GENERATION_CONFIG_KEY, Weights
 
+# transformers 5 saves these without the "vision_model" that is in the names of their published tensors.
+_FLATTENED_TOWERS = ("siglip_vision_model", "siglip2_vision_model", "clip_vision_model")
+
 
 def convert(folder: Path, target: Path, kind: str, title: str, trusted: bool) -> None:
     _decide_on_own_code(trusted)
@@ -64,8 +67,21 @@ def _converter(folder: Path, target: Path, kind: str, title: str, *, projector: 
     settings = conversion.ModelBase.load_hparams(folder, False, guess=False)
     part = conversion.ModelType.MMPROJ if projector else conversion.ModelType.TEXT
     family = conversion.get_model_class(conversion.get_model_architecture(settings, part), mmproj=projector)
+    if projector and settings.get("vision_config", {}).get("model_type") in _FLATTENED_TOWERS:
+        _read_tower_as_published(family)
     file_type = gguf.LlamaFileType[file_type_name(kind)]
     return family(folder, file_type, target, model_name=title)
+
+
+def _read_tower_as_published(family: Any) -> None:
+    """The converter knows its tensors only by the longer names."""
+    keep = family.filter_tensors
+
+    def renamed(tensor: tuple[str, object]) -> object:
+        name, values = tensor
+        return keep((re.sub(r"\bvision_tower\.(?!vision_model\.)", "vision_tower.vision_model.", name), values))
+
+    family.filter_tensors = staticmethod(renamed)
 
 
 def _new_converter(folder: Path, target: Path, kind: str, title: str, tokenizer: Any) -> Any:
