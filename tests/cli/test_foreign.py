@@ -2,6 +2,7 @@ import pytest
 
 from tests.scripted import scripted_model
 from trimtab.cli.loading import DEFAULT_MODEL
+from trimtab.local.engines.protocol import ALL_LAYERS
 
 
 @pytest.fixture
@@ -24,9 +25,10 @@ def loads(monkeypatch):
         ("-c 0", {"context": None}),
         ("--max-model-len=512 --context 512", {"context": 512}),
         ("-np 2 -t 3", {"slots": 2, "threads": 3}),
-        ("-ngl 0", {"device": "cpu"}),
-        ("-ngl 999", {"device": "auto"}),
-        ("--n-gpu-layers -1 --device cuda:1", {"device": "cuda:1"}),
+        ("-ngl 0", {"gpu_layers": 0}),
+        ("-ngl 20", {"gpu_layers": 20}),
+        ("--gpu-layers all", {"gpu_layers": ALL_LAYERS}),
+        ("--n-gpu-layers -1 --device cuda:1", {"gpu_layers": None, "device": "cuda:1"}),
     ],
 )
 def test_other_servers_flags_work(trimtab_command, loads, flags, options):
@@ -37,7 +39,7 @@ def test_other_servers_flags_work(trimtab_command, loads, flags, options):
 @pytest.mark.parametrize(
     ("flags", "hint"),
     [
-        ("-ngl 20", "--device cpu"),
+        ("-ngl half", "a number of layers, auto or all"),
         ("--ctx-size 512 --context 256", "give one of them"),
         ("--jinja", "leave it out"),
         ("-tp 2", "gateway"),

@@ -6,9 +6,9 @@ from trimtab.cli.loading import log_to_stderr
 
 
 def build_engine() -> None:
-    """Compile llama.cpp for this machine, with the flags in CMAKE_ARGS, such as -DGGML_CUDA=on.
+    """Compile llama.cpp for this machine: with CUDA if it has an NVIDIA card and the toolkit, and with Metal on a Mac.
 
-    Without that variable, it only adds an engine that is missing.
+    An engine that has all that is left alone, unless CMAKE_ARGS is set, as to -DGGML_VULKAN=on.
     """
     from trimtab.local.engines.llamacpp.installer import install
 

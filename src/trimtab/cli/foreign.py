@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from trimtab.cli.flags import flag, option
-from trimtab.errors import RequestError, bad_field
+from trimtab.errors import RequestError
 from trimtab.local.engines.protocol import EngineOptions
 
 _SYNONYMS = {
@@ -15,14 +15,11 @@ _SYNONYMS = {
     "slots": ("--parallel", "-np", "--max-num-seqs"),
     "threads": ("-t",),
 }
-_GPU_LAYERS = ("-ngl", "--n-gpu-layers", "--gpu-layers")
-_ALL_LAYERS = 99  # What people write to mean every layer.
-_ONE_GPU = "a model runs on one device (--device); for several GPUs, put the gateway before vLLM or SGLang"
 _HINTS_WITH_VALUE = {
     "--hf-repo": "name the model by itself, as in owner/name-GGUF:Q4_K_M",
-    "--tensor-parallel-size": _ONE_GPU,
-    "--tensor-split": _ONE_GPU,
-    "--gpu-memory-utilization": "the cache's size follows from --slots and --context",
+    "--tensor-parallel-size": "only whole layers are spread over GPUs; for more, put the gateway before vLLM or SGLang",
+    "--tensor-split": "layers are spread over the cards by their free memory, so leave it out",
+    "--gpu-memory-utilization": "the cache's size follows from the free memory, --slots and --context",
     "--quantization": "name a quantised model, as in owner/name-GGUF:Q4_K_M",
     "--tool-call-parser": "the form of calls is detected from the chat template, so leave it out",
     "--reasoning-parser": "reasoning is detected from the chat template; --reasoning-markers names other markers",
@@ -48,7 +45,6 @@ def _hidden(kind: Any, default: Any, *spellings: str) -> inspect.Parameter:
 
 FOREIGN_FLAGS = [
     *(_hidden(int | None, None, *spellings) for spellings in _SYNONYMS.values()),
-    _hidden(str | None, None, *_GPU_LAYERS),
     *(_hidden(str | None, None, spelling, *_SHORT_FORMS.get(spelling, ())) for spelling in _HINTS_WITH_VALUE),
     *(_hidden(bool, False, spelling, *_SHORT_FORMS.get(spelling, ())) for spelling in _HINTS_ALONE),
 ]
@@ -72,8 +68,6 @@ def without_foreign(flags: Mapping[str, Any]) -> dict[str, Any]:
         # To llama-server, 0 or less means the default.
         if (value := own.pop(_parameter_name(spellings[0])) or 0) > 0:
             _set(own, name, value, spellings[0])
-    if (layers := own.pop(_parameter_name(_GPU_LAYERS[0]))) is not None and not _means_all_layers(layers):
-        _set(own, "device", "cpu", _GPU_LAYERS[0])
     return own
 
 
@@ -81,13 +75,3 @@ def _set(own: dict[str, Any], name: str, value: object, spelling: str) -> None:
     if own[name] not in (value, getattr(EngineOptions(), name)):
         raise RequestError(f"{spelling} and --{name} set the same thing; give one of them")
     own[name] = value
-
-
-def _means_all_layers(layers: str) -> bool:
-    """False for none of them."""
-    if layers in ("all", "auto", "-1") or (layers.isdecimal() and float(layers) >= _ALL_LAYERS):
-        return True
-    if layers != "0":
-        rule = "Trimtab puts every layer on the GPU, or none; leave the flag out, or write --device cpu"
-        raise bad_field(_GPU_LAYERS[0], layers, rule)
-    return False

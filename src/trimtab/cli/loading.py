@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import logging
+import re
 from pathlib import Path
 from typing import Any
 
 from trimtab.cli.flags import flag, flag_group
 from trimtab.cli.foreign import FOREIGN_FLAGS, without_foreign
 from trimtab.core.adapters import adapters_of_arguments
-from trimtab.errors import RequestError
+from trimtab.errors import RequestError, bad_field
 from trimtab.knobs import Knobs
-from trimtab.local.engines.protocol import ENGINES, EngineOptions
+from trimtab.local.engines.protocol import ALL_LAYERS, ENGINES, EngineOptions
 from trimtab.text.files import read_text
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -19,6 +20,7 @@ MODEL_HELP = "A Hub id, repo:quant, a GGUF file or a folder."
 PRESET_HELP = "Default knobs: llamacpp, llamasharp, or a settings file."
 SERVER_HELP = "Send the requests to this server. Its key is TRIMTAB_API_KEY."
 _DEFAULTS = EngineOptions()
+_LAYER_WORDS = {"auto": None, "-1": None, "all": ALL_LAYERS, "-2": ALL_LAYERS}
 _COMMON = ("engine", "slots", "context", "memory", "threads", "device", "lora")
 
 
@@ -30,7 +32,20 @@ def _model_flag(name: str, kind: Any, words: str, *spellings: str, **option: Any
 def _load_options(flags: dict[str, Any]) -> dict[str, Any]:
     path = flags["chat_template"]
     template = None if path is None else read_text(path)
-    return without_foreign(flags) | {"chat_template": template, "lora": adapters_of_arguments(flags["lora"])}
+    return without_foreign(flags) | {
+        "chat_template": template,
+        "lora": adapters_of_arguments(flags["lora"]),
+        "gpu_layers": _gpu_layers(flags["gpu_layers"] or "auto"),
+    }
+
+
+def _gpu_layers(text: str) -> int | None:
+    """As llama-server reads it."""
+    if text in _LAYER_WORDS:
+        return _LAYER_WORDS[text]
+    if not re.fullmatch(r"[0-9]{1,9}", text):
+        raise bad_field("--gpu-layers", text, "must be a number of layers, auto or all")
+    return int(text)
 
 
 with_model_flags = flag_group(
@@ -49,6 +64,13 @@ with_model_flags = flag_group(
             metavar="SOURCE",
         ),
         _model_flag("device", str, "auto, cpu, or a GPU such as cuda:0. Auto takes a GPU if the engine has one."),
+        _model_flag(
+            "gpu_layers",
+            str | None,
+            "How many layers go to the GPU, or all. By default as many as fit.",
+            *("--gpu-layers", "--n-gpu-layers", "-ngl"),
+            metavar="N",
+        ),
         _model_flag("dtype", str, "The weights' type: auto, float32, float16 or bfloat16."),
         _model_flag(
             "trust_remote_code", bool, "Let transformers run code that comes with the model.", "--trust-remote-code"

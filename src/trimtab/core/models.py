@@ -36,7 +36,7 @@ class Runtime:
     """How a model is run. `repeatability` says when its logits are the same to the bit:
 
     - "portable": on any x86-64 or Arm64 processor, in any batch;
-    - "batch-invariant": on this kind of processor, in any batch, however the tokens were grouped or cached;
+    - "batch-invariant": on this kind of processor and card, in any batch, however the tokens were grouped or cached;
     - "isolated": for a sequence that has passes of its own, with its tokens grouped alike each time;
     - "none": only if the same requests come in the same order.
     """
@@ -49,6 +49,8 @@ class Runtime:
     rewinds: bool = False  # Whether the last tokens of a pass can be forgotten at no cost.
     checkpoints: bool = False  # Whether the engine is a `CheckpointingEngine`, and needs to be for this model.
     why_unrepeatable: str = ""  # If repeatability was asked for, and cannot be had.
+    cards: tuple[str, ...] = ()  # The name of each GPU that has a part of the model.
+    cpu_layers: int = 0  # Those that the cards leave to the CPU.
 
     def __str__(self) -> str:
         seeds = {
@@ -57,5 +59,6 @@ class Runtime:
             "isolated": "a request that names its seed gets passes of its own, and repeats",
             "none": "a seed's text may depend on other requests",
         }
-        details = ", ".join(filter(None, (self.device, self.quantization)))
+        on_cpu = f"{self.cpu_layers} of its layers on the CPU" if self.cpu_layers else ""
+        details = ", ".join(filter(None, (self.device, " + ".join(self.cards), on_cpu, self.quantization)))
         return f"{self.engine} ({details}): {seeds[self.repeatability]}."

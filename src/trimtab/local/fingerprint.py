@@ -1,4 +1,4 @@
-"""A local model's part of a fingerprint: its weights, its engine, and the processor unless it is portable."""
+"""A local model's part of a fingerprint: its weights, its engine, and the hardware unless it is portable."""
 
 from __future__ import annotations
 
@@ -28,6 +28,8 @@ def engine_setup(info: ModelInfo, runtime: Runtime, context: int) -> dict[str, A
         "device": runtime.device.partition(":")[0],
         "context": context,
     }
+    if runtime.cards:
+        setup |= {"gpu": " + ".join(runtime.cards), "cpu_layers": runtime.cpu_layers}
     if runtime.repeatability == "portable":
         del setup["processor"]
         setup["engine"] = f"{runtime.engine} {runtime.build.partition(',')[0]}"  # Without the kernels in use.

@@ -49,10 +49,11 @@ def load(
     projector: str | os.PathLike[str] | None = None,
     picture_tokens: int | None = None,
     lora: Mapping[str, str | os.PathLike[str]] | None = None,
+    gpu_layers: int | None = None,
 ) -> Model:
     """Load a Hub id, `repo:quant`, GGUF file or folder. docs/library.md describes each option."""
     options = EngineOptions(engine, slots, context, threads, repeatable, device, dtype, trust_remote_code, memory)
-    options = replace(options, projector=projector, picture_tokens=picture_tokens, lora=lora)
+    options = replace(options, projector=projector, picture_tokens=picture_tokens, lora=lora, gpu_layers=gpu_layers)
     # Whatever else can be wrong is read first, since a model may take minutes to fetch.
     defaults = _read_preset(preset, strict)
     text_options = read_text_options(chat_template, chat_format, infill_template, reasoning_markers)
@@ -70,7 +71,7 @@ def open_model(source: str, options: EngineOptions, draft: str | os.PathLike[str
             engine = open_engine(source, options, meanwhile=lambda: import_module("trimtab.local.model"))
         engines.callback(engine.close)
         if options.memory is not None and engine.runtime.device != "cpu":
-            _log.warning("The limit on memory does not apply to %s, which is on a GPU.", source)
+            _log.warning("The limit on memory does not cover what %s takes of a GPU's.", source)
         if draft_model is not None:
             drafts = _open_draft_model(draft_model, options, engine.context)
             engines.callback(drafts.close)
@@ -98,7 +99,8 @@ def room_for_draft(source: str | None, options: EngineOptions) -> int:
 
 
 def _for_drafts(options: EngineOptions, context: int | None) -> EngineOptions:
-    """Its logits only make guesses, so they need not be repeatable."""
+    """Its logits only make guesses, so they need not be repeatable. A number of layers is its target's."""
+    options = replace(options, gpu_layers=0 if options.wants_cpu else None)
     return replace(options, repeatable=False, dtype="auto", context=context, projector=NO_PROJECTOR, lora=None)
 
 

@@ -39,7 +39,7 @@ class Account:
     def __init__(self) -> None:
         self._claims = WeakSet[Claim]()  # A model that is dropped gives its claim back too.
         self._held_without_models = 0
-        self._models = 1  # That are meant to be loaded at once.
+        self.models = 1  # That are meant to be loaded at once.
         self._lock = threading.RLock()
 
     @property
@@ -66,15 +66,15 @@ class Account:
 
     def fair_share(self, limit: int | str | None) -> float:
         """A model claims more only for what it cannot do without, or it would be unloaded for its spare cells."""
-        return self.capacity(limit) / self._models
+        return self.capacity(limit) / self.models
 
     @contextmanager
     def shared_among(self, models: int) -> Iterator[None]:
-        self._models = models
+        self.models = models
         try:
             yield
         finally:
-            self._models = 1
+            self.models = 1
 
     def check_capacity(self, size: int, limit: int | str | None) -> None:
         """Raises if so many bytes would not fit even with no other model loaded."""

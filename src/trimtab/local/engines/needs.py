@@ -31,17 +31,21 @@ def language_need(model: str, options: EngineOptions, share: float = SHARE_ALONE
     """With the context that it would have if no other model were loaded."""
 
     def on_llamacpp() -> Need:
-        from trimtab.local.engines.llamacpp import library, sizing
+        from trimtab.local.engines.llamacpp import offload, sizing
         from trimtab.local.engines.llamacpp.additions import Additions
+        from trimtab.local.engines.llamacpp.cards import cards_for
         from trimtab.local.engines.llamacpp.context import cache_costs
         from trimtab.local.engines.llamacpp.sources import gguf_for
         from trimtab.local.engines.llamacpp.weights import Weights
 
-        library.wants_gpu(options.device)  # A GPU that is not there is refused before a download.
+        cards_for(options)  # A GPU that is not there is refused before a download.
         files = gguf_for(model, options.dtype, trusted=options.trust_remote_code)
-        with closing(Weights(files, described_only=True)) as weights:
-            weights.check_causal()
-            need = sizing.least_need(weights, options, share, cache_costs)
+        if beside_a_gpu := offload.least_host_bytes(files, options):
+            need = Need(beside_a_gpu)
+        else:
+            with closing(Weights(files, described_only=True)) as weights:
+                weights.check_causal()
+                need = sizing.least_need(weights, options, share, cache_costs)
         return need._replace(size=need.size + Additions.of(model, options).size)
 
     def on_transformers() -> Need:

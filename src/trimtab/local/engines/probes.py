@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from itertools import pairwise
+from itertools import cycle, pairwise
 from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
@@ -22,6 +22,9 @@ T = TypeVar("T")
 _PROMPT = 10  # Tokens: past the eight rows at which kernels tend to change.
 _CUTS = (0, 4, 6, 7, 8)
 _SHARED_PASSES = 2
+# Tokens in a run, on both sides of each count at which a GPU's back end changes its kernel or its tile.
+_SIZES = (2, 3, 4, 5, 8, 9, 16, 17, 24, 25, 32, 33, 64, 65, 128, 129)
+_LONG_TEXT = sum(_SIZES) + len(_SIZES)  # Past 512, since attention changes at every 256 keys.
 _REPLY = 4  # Tokens: rounding the activations can hide a difference in one.
 _log = logging.getLogger(__name__)
 
@@ -50,6 +53,34 @@ def ignores_grouping(context: Context, vocab_size: int) -> bool:
     for sequence in range(min(context.sequences, 2)):
         context.truncate(sequence, 0)
     return np.array_equal(prefilled[: _CUTS[-1]], np.concatenate(rows))
+
+
+def ignores_every_size(context: Context, engine: Engine, window: int) -> bool:
+    """As `ignores_grouping`, for runs of each size with a lone token after it, until a sliding `window` has moved on.
+
+    A context that is too short for the trial fails it, since its slots together could still reach any kernel.
+    """
+    length = _LONG_TEXT + window
+    if length + engine.slots > engine.context:
+        return False
+    tokens = [len(engine.tokenizer) * position // length for position in range(length)]
+
+    def hashes_of_rows(sizes: Iterable[int], others: range) -> list[int]:
+        hashes: list[int] = []
+        for size in cycle(sizes):
+            start = len(hashes)
+            if not (given := tokens[start : start + size]):
+                break
+            runs = [Run(0, start, given, len(given)), *(Run(slot, 0, tokens[-1:]) for slot in others)]
+            hashes += [hash(row.tobytes()) for row in context.evaluate(runs)[0]]
+            for slot in others:
+                context.truncate(slot, 0)
+        context.truncate(0, 0)
+        return hashes
+
+    prefilled = hashes_of_rows([engine.chunk], range(0))
+    sizes = [each for size in _SIZES for each in (size, 1)]
+    return all(hashes_of_rows(sizes, range(1, slots)) == prefilled for slots in {1, engine.slots})
 
 
 def with_isolation_tried(engine: Engine, prompt_length: int, remedy: str) -> Runtime:

@@ -26,7 +26,14 @@ ENGINES = ("auto", "llamacpp", "transformers")
 LOOKUP_DRAFTS = "lookup"
 NO_DRAFTS = NO_PROJECTOR = "off"
 DEFAULT_CONTEXT = 8192  # Or the model's own if that is less, on an engine that does not fit it to the memory.
-_RANGES = {"slots": (1, 256), "context": (8, 2**24), "threads": (1, 512), "picture_tokens": (1, 2**24)}
+ALL_LAYERS = 2**31 - 1  # As `gpu_layers`. So is any number past the model's own.
+_RANGES = {
+    "slots": (1, 256),
+    "context": (8, 2**24),
+    "threads": (1, 512),
+    "picture_tokens": (1, 2**24),
+    "gpu_layers": (0, ALL_LAYERS),
+}
 _ADAPTER_NAME = re.compile(r"\w[\w.:@+/-]*")
 
 
@@ -46,6 +53,7 @@ class EngineOptions:
     projector: str | os.PathLike[str] | None = None  # A GGUF file, or "off". By default the model's own.
     picture_tokens: int | None = None  # A picture is shrunk to take no more, where the model allows.
     lora: Mapping[str, str | os.PathLike[str]] | None = None  # Adapters, by name.
+    gpu_layers: int | None = None  # By default, as many as fit.
 
     def __post_init__(self) -> None:
         for name, (least, most) in _RANGES.items():
@@ -58,6 +66,8 @@ class EngineOptions:
         if not isinstance(self.device, str) or not re.fullmatch(r"auto|cpu|(cuda|mps|xpu)(:[0-9]{1,3})?", self.device):
             rule = "must be auto, cpu, cuda, mps or xpu, or one of those GPUs by number, such as cuda:1"
             raise RequestError(f"device={self.device!r}: {rule}", param="device")
+        if self.gpu_layers == 0 and self.device not in ("auto", "cpu"):
+            raise bad_field("gpu_layers", 0, f"keeps the model off device={self.device!r}; give one of them")
         for name in ("repeatable", "trust_remote_code"):  # The string "false" must not turn one on.
             if type(getattr(self, name)) is not bool:
                 raise RequestError(f"{name}={getattr(self, name)!r}: must be True or False", param=name)
@@ -67,6 +77,10 @@ class EngineOptions:
             raise bad_field("projector", self.projector, f'must be a GGUF file, or "{NO_PROJECTOR}"')
         if self.lora is not None and not (isinstance(self.lora, Mapping) and all(map(_is_adapter, self.lora.items()))):
             raise bad_field("lora", self.lora, "must map each adapter's name, which has no spaces, to its path")
+
+    @property
+    def wants_cpu(self) -> bool:
+        return self.device == "cpu" or self.gpu_layers == 0
 
     def context_for(self, trained: int | None) -> int:
         if trained is None:

@@ -12,13 +12,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from trimtab.core.models import Runtime
 from trimtab.errors import ModelError
 from trimtab.local.engines import hub
+from trimtab.local.engines.account import ACCOUNT
 from trimtab.local.engines.embedding.pairs import SEGMENT_OFFSET_KEY, PairForm, form_of_template, form_of_tokenizer
 from trimtab.local.engines.embedding.recipe import Recipe, module_files, read_recipe
 from trimtab.local.engines.embedding.sources import checkpoint_folder, has_recipe
-from trimtab.local.engines.llamacpp import library, sizing
+from trimtab.local.engines.llamacpp import offload, sizing
+from trimtab.local.engines.llamacpp.cards import Placement
 from trimtab.local.engines.llamacpp.context import BaseContext, cache_costs
 from trimtab.local.engines.llamacpp.importer import GGUF_TYPES, cached_import
 from trimtab.local.engines.llamacpp.library import llama
@@ -39,11 +40,37 @@ class _Source(NamedTuple):
     def context(self, weights: Weights, options: EngineOptions) -> int:
         return options.context_for(self.recipe.context or weights.trained_context)
 
+    def open(self, weights: Weights, options: EngineOptions) -> BaseContext:
+        context = self.context(weights, options)
+        params = llama.llama_context_default_params()
+        params.embeddings = True
+        if self.pair_form or weights.ranks:
+            params.pooling_type = llama.LLAMA_POOLING_TYPE_RANK
+        params.n_seq_max = _batch_size(weights, options)
+        # Every token attends to every other of its text, so a text cannot be split between passes.
+        params.n_ctx = params.n_batch = max(context, params.n_seq_max)
+        return BaseContext(weights, params, options.threads, f"{context} tokens", "Try a smaller context.")
+
+    def place(self, options: EngineOptions, rooms: offload.Rooms) -> Placement:
+        return offload.place(self.files, options, rooms, lambda weights: self.open(weights, options))
+
+    def host_bytes(self, options: EngineOptions, placement: Placement) -> int:
+        with closing(Weights(self.files, placement, described_only=True)) as weights:
+            context = self.context(weights, options)
+            if not placement:
+                return sizing.encoder_bytes(weights, context, cache_costs)
+            with closing(self.open(weights, options)) as trial:
+                return trial.bytes_on(None) + sizing.working_bytes(weights, context)
+
 
 def bytes_needed(model: str, options: EngineOptions) -> int:
     source = _source_of(model, options)
-    with closing(Weights(source.files, described_only=True)) as weights:
-        return sizing.encoder_bytes(weights, options, source.context(weights, options), cache_costs)
+    return source.host_bytes(options, source.place(options, offload.whole_rooms(options)))
+
+
+def _batch_size(weights: Weights, options: EngineOptions) -> int:
+    """The texts beside it in a pass move a vector's last bits."""
+    return 1 if options.repeatable and not weights.on_gpu else _BATCH_SIZE
 
 
 class LlamaCppEmbedding:
@@ -53,23 +80,27 @@ class LlamaCppEmbedding:
         source = _source_of(model, options)
         self._tokenizer = source.tokenizer
         self.recipe = source.recipe
+        rooms = offload.free_rooms(options)
+        placement = source.place(options, rooms)
+        if not placement:
+            offload.warn_of_the_cpu(options, rooms)
         with ExitStack() as stack:
-            claim = stack.enter_context(sizing.claim_weights(source.files, options))
-            self._weights = weights = stack.enter_context(closing(Weights(source.files, options.device)))
+            size = source.host_bytes(options, placement) if placement else sizing.size_of(source.files)
+            claim = stack.enter_context(ACCOUNT.claim(size, options.memory))
+            self._weights = weights = stack.enter_context(closing(Weights(source.files, placement)))
             self.context = source.context(weights, options)
             self.info = weights.info
             self._own_pooling = None if weights.pools else self.recipe.pooling  # Where llama.cpp does not pool.
             if not (weights.pools or self._own_pooling):
                 raise ModelError(f"{model} is not an embedding model: it does not say how to pool its tokens")
-            claim.resize(sizing.encoder_bytes(weights, options, self.context, cache_costs))
-            device = "gpu" if weights.on_gpu else "cpu"
-            self.runtime = Runtime(self.name, library.build(), device, self.info.quantization)
+            if not placement:
+                claim.resize(sizing.encoder_bytes(weights, self.context, cache_costs))
+            self.runtime = weights.runtime(options.device)
             self.pair_form = source.pair_form or (_pair_form_of(weights) if weights.ranks else None)
             self._width: int = _scores_of(weights) if weights.ranks else llama.llama_model_n_embd_out(weights.handle)
             self.dimensions = self._width * (len(self._own_pooling.modes) if self._own_pooling else 1)
-            # The texts beside it in a pass move a vector's last bits.
-            self.batch_size = 1 if options.repeatable and not weights.on_gpu else _BATCH_SIZE
-            self._native = stack.enter_context(closing(self._new_context(options.threads)))
+            self.batch_size = _batch_size(weights, options)
+            self._native = stack.enter_context(closing(source.open(weights, options)))
             self._resources = stack.pop_all()
 
     def tokenize(self, text: str) -> list[int]:
@@ -91,16 +122,6 @@ class LlamaCppEmbedding:
 
     def close(self) -> None:
         self._resources.close()
-
-    def _new_context(self, threads: int | None) -> BaseContext:
-        params = llama.llama_context_default_params()
-        params.embeddings = True
-        if self.pair_form:
-            params.pooling_type = llama.LLAMA_POOLING_TYPE_RANK
-        # Every token attends to every other of its text, so a text cannot be split between passes.
-        params.n_ctx = params.n_batch = max(self.context, self.batch_size)
-        params.n_seq_max = self.batch_size
-        return BaseContext(self._weights, params, threads, f"{self.context} tokens", "Try a smaller context.")
 
     def _evaluate(self, texts: Sequence[Sequence[int]], prompt_length: int) -> NDArray[np.float32]:
         handle = self._native.handle

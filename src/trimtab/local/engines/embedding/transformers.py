@@ -11,13 +11,19 @@ import torch
 import transformers
 from numpy.typing import NDArray
 
-from trimtab.core.models import Runtime
 from trimtab.local.engines.account import ACCOUNT
 from trimtab.local.engines.embedding.pairs import form_of_tokenizer
 from trimtab.local.engines.embedding.recipe import Recipe, read_recipe
 from trimtab.local.engines.embedding.sources import checkpoint_folder
 from trimtab.local.engines.protocol import EngineOptions
-from trimtab.local.engines.transformers.loading import BUILD, config_in, device_for, explained, info_of, load_network
+from trimtab.local.engines.transformers.loading import (
+    config_in,
+    device_for,
+    explained,
+    info_of,
+    load_network,
+    runtime_on,
+)
 from trimtab.local.engines.transformers.sizing import encoder_bytes
 
 _BATCH_SIZE = 32
@@ -30,7 +36,7 @@ def bytes_needed(model: str, options: EngineOptions) -> int:
 
 def _batch_size(options: EngineOptions) -> int:
     """Padding and a batch's size move a vector's last bits."""
-    return 1 if options.repeatable and device_for(options.device).type == "cpu" else _BATCH_SIZE
+    return 1 if options.repeatable and device_for(options).type == "cpu" else _BATCH_SIZE
 
 
 class TransformersEmbedding:
@@ -42,7 +48,7 @@ class TransformersEmbedding:
         self.context = options.context_for(recipe.context)
         self._pooling = recipe.pooling
         self._threads = options.thread_count()
-        self._device = device_for(options.device)
+        self._device = device_for(options)
         self.batch_size = _batch_size(options)
         with explained(folder):
             source: Any = transformers.AutoTokenizer.from_pretrained(
@@ -61,7 +67,7 @@ class TransformersEmbedding:
         self._padding = source.pad_token_id or 0
         self.dimensions: int = self._network.config.hidden_size * len(self._pooling.modes) if self._pooling else 1
         self.info = info_of(self._network, folder)
-        self.runtime = Runtime(self.name, BUILD, str(self._device), self.info.quantization)
+        self.runtime = runtime_on(self._device, self.info)
 
     def tokenize(self, text: str) -> list[int]:
         return list(self._tokenizer.encode(text).ids)

@@ -16,7 +16,8 @@ from trimtab.core.adapters import Adapter
 from trimtab.errors import GenerationError, ModelError
 from trimtab.local.engines.cache_checkpoints import Checkpoint
 from trimtab.local.engines.cores import FreeCores
-from trimtab.local.engines.llamacpp.library import forget_errors, last_error, llama
+from trimtab.local.engines.llamacpp.cards import Card
+from trimtab.local.engines.llamacpp.library import check_memory, forget_errors, last_error, llama, native
 from trimtab.local.engines.llamacpp.portability import OperationWatch
 from trimtab.local.engines.llamacpp.sizing import CELL_PADDING, CacheCosts, padded
 from trimtab.local.engines.llamacpp.weights import Weights
@@ -51,6 +52,7 @@ class BaseContext:
         forget_errors()
         self.handle = llama.llama_init_from_model(weights.handle, params)
         if not self.handle:
+            check_memory(size, advice)
             raise ModelError(f"llama.cpp cannot hold {size}: {last_error()}. {advice}")
         self._batch = llama.llama_batch_ext_init(self.handle)
         self._free = weakref.finalize(self, _free, self.handle, self._batch, weights)  # Closed, or merely dropped.
@@ -94,6 +96,11 @@ class BaseContext:
         finally:
             llama.llama_set_causal_attn(self.handle, True)
 
+    def bytes_on(self, card: Card | None) -> int:
+        """Of weights, caches and a pass's buffers. None is the host."""
+        count = native("llama", "llama_device_bytes", ctypes.c_size_t, ctypes.c_void_p, ctypes.c_void_p)
+        return int(count(self.handle, card and card.handle))
+
     def close(self) -> None:
         self._free()
 
@@ -120,7 +127,8 @@ class Context(BaseContext):
         if not weights.on_gpu:
             self.operations.attach(params)
         size = f"a cache of {cells} tokens"
-        super().__init__(weights, params, threads, size, "Try fewer slots or a smaller context.")
+        advice = "Try fewer --gpu-layers or slots" if weights.on_gpu else "Try fewer slots"
+        super().__init__(weights, params, threads, size, f"{advice}, or a smaller context.")
         self._memory = llama.llama_get_memory(self.handle)
         self._vocab_size = weights.vocab_size
         self._window = weights.window

@@ -20,9 +20,10 @@ from trimtab.local.engines.account import ACCOUNT
 from trimtab.local.engines.cache_checkpoints import Checkpoint, Checkpoints
 from trimtab.local.engines.checked import CheckedEngine
 from trimtab.local.engines.costs import ON_CPU, ON_GPU
-from trimtab.local.engines.llamacpp import library, sizing
+from trimtab.local.engines.llamacpp import offload, sizing
 from trimtab.local.engines.llamacpp.adapters import LoadedAdapters
 from trimtab.local.engines.llamacpp.additions import Additions
+from trimtab.local.engines.llamacpp.cards import cards_for
 from trimtab.local.engines.llamacpp.context import Context, cache_costs
 from trimtab.local.engines.llamacpp.positions import Positions
 from trimtab.local.engines.llamacpp.projectors import warn_of_blindness
@@ -36,7 +37,7 @@ if TYPE_CHECKING:
 
 
 def open_llamacpp(model: str, options: EngineOptions, meanwhile: Callable[[], object]) -> LlamaCppEngine:
-    library.wants_gpu(options.device)  # A GPU that is not there is refused before a download.
+    cards_for(options)  # A GPU that is not there is refused before a download.
     files = gguf_for(model, options.dtype, trusted=options.trust_remote_code)
     return LlamaCppEngine(files, Additions.of(model, options), options, meanwhile)
 
@@ -51,14 +52,18 @@ class LlamaCppEngine(CheckedEngine):
         self, files: Sequence[Path], additions: Additions, options: EngineOptions, meanwhile: Callable[[], object]
     ) -> None:
         with ExitStack() as stack:
-            claim = stack.enter_context(sizing.claim_weights(files, options))
-            weights = stack.enter_context(closing(Weights(files, options.device)))
+            fitted = offload.fit(files, options, reserved=additions.size)
+            claim = stack.enter_context(
+                ACCOUNT.claim(fitted.host_bytes if fitted else sizing.size_of(files), options.memory)
+            )
+            weights = stack.enter_context(closing(Weights(files, fitted.placement if fitted else None)))
             weights.check_causal()
             stack.enter_context(ACCOUNT.claim(additions.size, options.memory))
             self._adapters = LoadedAdapters(additions.adapters, weights)
             self.adapters = self._adapters.digests
             self.vision = vision = _open_vision(additions.projector, weights, options, stack)
-            size, chunk, batch, cells = sizing.lay_out(weights, options, claim, cache_costs)
+            size = fitted.pool if fitted else sizing.claim_pool(weights, options, claim, cache_costs)
+            chunk, batch, cells = sizing.lay_out(weights, options, size)
             if vision and vision.least_batch > batch:
                 cells += vision.least_batch - batch  # A window's cache has room for a batch more.
                 batch = vision.least_batch
@@ -75,17 +80,11 @@ class LlamaCppEngine(CheckedEngine):
             self._shared_cells = SharedCells(size.sequences)
             self._positions = Positions(size.sequences)
             self._checkpoints = Checkpoints(options.slots)
-            self.costs = ON_GPU if weights.on_gpu else ON_CPU
-            self.has_edited_kernels = not weights.on_gpu
-            device = options.device.replace("auto", "gpu") if weights.on_gpu else "cpu"
-            self.runtime = Runtime(
-                self.name,
-                library.build(),
-                device,
-                self.info.quantization,
-                rewinds=self._native.rewinds,
-                checkpoints=self._native.needs_checkpoints,
-            )
+            self._window = weights.window
+            runtime = weights.runtime(options.device)
+            self.runtime = replace(runtime, rewinds=self._native.rewinds, checkpoints=self._native.needs_checkpoints)
+            # Layers on the CPU take most of a pass's time, and the host waits for them.
+            self.costs = ON_GPU if runtime.cards and not runtime.cpu_layers else ON_CPU
             if options.repeatable:
                 self.runtime = probes.on_a_passing_thread(self._probe)
             self._resources = stack.pop_all()
@@ -104,15 +103,18 @@ class LlamaCppEngine(CheckedEngine):
         return super().cells_held(slots) - self._shared_cells.counted_twice(slots)
 
     def _probe(self) -> Runtime:
-        if self.has_edited_kernels and all(map(self._ignores_grouping, (*map(Adapter, self.adapters), None))):
+        if all(map(self._ignores_grouping, (*map(Adapter, self.adapters), None))):
             # A picture's decoding and encoding are not held to one arithmetic.
-            is_portable = not self.vision and self._native.operations.are_portable()
+            is_portable = not (self.vision or self.runtime.cards) and self._native.operations.are_portable()
             return replace(self.runtime, repeatability="portable" if is_portable else "batch-invariant")
         return probes.with_isolation_tried(self, self.chunk, "use one slot")  # A whole chunk reaches the tiled kernels.
 
     def _ignores_grouping(self, adapter: Adapter | None) -> bool:
         self._native.use(adapter, self._adapters.handles)
-        return probes.ignores_grouping(self._native, len(self.tokenizer))
+        if not probes.ignores_grouping(self._native, len(self.tokenizer)):
+            return False
+        # The CPU's kernels are ours, and are held to it by tests. A GPU's must show it here.
+        return not self.runtime.cards or probes.ignores_every_size(self._native, self, self._window)
 
     def _evaluate(self, runs: Sequence[Run]) -> Sequence[NDArray[np.float32]]:
         first = runs[0]

@@ -15,13 +15,14 @@ from typing import Any
 
 import trimtab_engine
 
-from trimtab.errors import MissingEngineError, ModelError, UnsupportedModelError, brief
+from trimtab.errors import MissingEngineError, ModelError, NoRoomError, brief
 
 _CPU_VARIABLE = "TRIMTAB_CPU"
 _NATIVE = "native"
 _LIBRARIES = Path(trimtab_engine.__file__).resolve().with_name("lib")
 _ERROR_LEVEL = 4
 _FOLDERS = re.compile(r"(?<![\w.])(?:[A-Za-z]:)?[/\\](?:[^\s/\\]+[/\\])+")
+_NO_MEMORY = re.compile(r"(failed to|unable to|cannot) allocate|out of memory", re.IGNORECASE)
 _log = logging.getLogger(__name__)
 _errors: deque[str] = deque(maxlen=8)
 _starting = threading.Lock()
@@ -87,10 +88,15 @@ def _variant_file(variant: str) -> Path:
 
 def _load_back_end(library: Path) -> bool:
     """ggml declines one that needs instructions which the processor lacks."""
-    load = ctypes.CDLL(os.fspath(_LIBRARIES / "libtrimtab-ggml.so")).ggml_backend_load
-    load.restype = ctypes.c_void_p
     forget_errors()
-    return bool(load(os.fsencode(library)))
+    return bool(native("ggml", "ggml_backend_load", ctypes.c_void_p, ctypes.c_char_p)(os.fsencode(library)))
+
+
+@cache
+def native(library: str, name: str, result: Any, *parameters: Any) -> Any:
+    """A function that the bindings lack."""
+    [file] = _LIBRARIES.glob(f"*trimtab-{library}.*")
+    return ctypes.CFUNCTYPE(result, *parameters)((name, ctypes.CDLL(os.fspath(file))))
 
 
 @cache
@@ -108,15 +114,10 @@ def build() -> str:
     return f"{trimtab_engine.NAME}, {kernels} kernels, {' '.join(features)}"
 
 
-def wants_gpu(device: str) -> bool:
-    start()
-    has_gpu = bool(llama.llama_supports_gpu_offload())
-    if device not in ("auto", "cpu") and not has_gpu:
-        raise UnsupportedModelError(
-            f"this build of llama.cpp finds no GPU for device={device!r}. Compile it with its back end, as by "
-            "`CMAKE_ARGS=-DGGML_CUDA=on trimtab build-engine`, or use --engine transformers."
-        )
-    return has_gpu and device != "cpu"
+def check_memory(what: str, advice: str) -> None:
+    """After a call that failed. Raises if it was for a lack of memory."""
+    if any(map(_NO_MEMORY.search, _errors.copy())):
+        raise NoRoomError(f"there is too little memory for {what}: {last_error()}. {advice}")
 
 
 def last_error() -> str:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
@@ -18,7 +17,7 @@ from trimtab.local.engines.account import (
     Need,
     context_within,
 )
-from trimtab.local.engines.llamacpp.library import llama, wants_gpu
+from trimtab.local.engines.llamacpp.library import llama
 from trimtab.local.engines.llamacpp.weights import Weights
 from trimtab.local.engines.protocol import DEFAULT_CONTEXT, EngineOptions
 
@@ -26,14 +25,14 @@ CELL_PADDING = 256  # llama.cpp sizes and reads its caches in multiples of this.
 # Small enough that a newcomer does not wait long for a pass.
 _CPU_CHUNK = 128
 _GPU_CHUNK = 512
-_MOST_SEQUENCES = 32  # Unless there are more slots.
+MOST_SEQUENCES = 32  # Unless there are more slots.
 # Shares of the memory that the weights leave, for what a pool can do without.
 _FOR_SPARE_CELLS = 0.5
 _FOR_IDLE_STATES = 0.1
 # Upper bounds, in bytes.
 _PER_LOGIT = 2 * 4  # In the graph, and copied out of it.
 _PER_MASK_ENTRY = 4 + 2
-_PER_CELL_RECORD = 256
+PER_CELL_RECORD = 256
 
 
 class CacheCosts(NamedTuple):
@@ -45,15 +44,14 @@ Measure: TypeAlias = Callable[[Weights], CacheCosts]  # It needs a context, whos
 
 
 class Costs(NamedTuple):
-    """All of a model's bytes."""
+    """All of a model's bytes, on the host or on one card."""
 
     fixed: int
     cell: int
     sequence: int
 
 
-@dataclass(frozen=True)
-class PoolSize:
+class PoolSize(NamedTuple):
     context: int  # The most tokens of one sequence.
     sequences: int
     cells: int
@@ -63,37 +61,34 @@ class PoolSize:
 
 
 class Layout(NamedTuple):
-    pool: PoolSize
     chunk: int  # The most tokens of one run,
     batch: int  # and of one pass.
     cells: int  # To ask llama.cpp for.
 
 
-def claim_weights(files: Sequence[Path], options: EngineOptions) -> Claim:
-    """Before they are loaded. A GPU's memory is not in the account."""
-    return ACCOUNT.claim(0 if wants_gpu(options.device) else _size_of(files), options.memory)
-
-
-def lay_out(weights: Weights, options: EngineOptions, claim: Claim, measure: Measure) -> Layout:
-    """Sizes the pool to the room that the weights' `claim` has, and makes that cover all that the model may take."""
+def claim_pool(weights: Weights, options: EngineOptions, claim: Claim, measure: Measure) -> PoolSize:
+    """On a CPU. Sizes it to the room that the weights' `claim` has, and makes that cover the whole model."""
     room = claim.room
-    if weights.on_gpu or room == math.inf:
-        pool = unmeasured_pool(options, weights.trained_context)
-    else:
-        costs = _costs_of(weights, measure(weights), options.slots)
-        pool = pool_size(options, weights.trained_context, costs, room, ACCOUNT.fair_share(options.memory))
-        claim.resize(pool.bytes_at(costs))
+    if room == math.inf:
+        return unmeasured_pool(options, weights.trained_context)
+    costs = _costs_of(weights, measure(weights), options.slots)
+    pool = pool_size(options, weights.trained_context, costs, room, ACCOUNT.fair_share(options.memory))
+    claim.resize(pool.bytes_at(costs))
+    return pool
+
+
+def lay_out(weights: Weights, options: EngineOptions, pool: PoolSize) -> Layout:
     chunk = _GPU_CHUNK if weights.on_gpu else _CPU_CHUNK
     batch = chunk + options.slots
     # Slots never share a window's cells, and llama.cpp gives windows no more cells than the pool has.
     in_windows = pool.sequences * min(weights.window, pool.context) + batch if weights.window else 0
-    return Layout(pool, chunk, batch, max(pool.cells, in_windows))
+    return Layout(chunk, batch, max(pool.cells, in_windows))
 
 
 def least_need(weights: Weights, options: EngineOptions, share: float, measure: Measure) -> Need:
-    """With the context that the model would have if no other were loaded."""
+    """On a CPU, with the context that the model would have if no other were loaded."""
     capacity = ACCOUNT.capacity(options.memory)
-    if wants_gpu(options.device) or capacity == math.inf:
+    if capacity == math.inf:
         options.context_for(weights.trained_context)  # It refuses one that is too long.
         return Need(0)
     costs = _costs_of(weights, measure(weights), options.slots)
@@ -101,12 +96,10 @@ def least_need(weights: Weights, options: EngineOptions, share: float, measure: 
     return Need(pool.bytes_at(costs), pool.context)
 
 
-def encoder_bytes(weights: Weights, options: EngineOptions, context: int, measure: Measure) -> int:
-    """It takes a whole context in one pass. Only a causal one has a cache, and logits if llama.cpp does not pool."""
-    if wants_gpu(options.device):
-        return 0
+def encoder_bytes(weights: Weights, context: int, measure: Measure) -> int:
+    """On a CPU. It takes a whole context in one pass. Only a causal one has a cache."""
     cell = _cell_overhead(context) + (measure(weights).cell if weights.is_causal else 0)
-    return _fixed_bytes(weights, context, has_logits=weights.is_causal and not weights.pools) + padded(context) * cell
+    return weights.info.size + working_bytes(weights, context) + padded(context) * cell
 
 
 def unmeasured_pool(options: EngineOptions, trained: int | None) -> PoolSize:
@@ -125,10 +118,22 @@ def pool_size(options: EngineOptions, trained: int | None, costs: Costs, room: f
     """The least pool, with more sequences and up to a context for each slot, as far as `room` has bytes to spare."""
     least = least_pool(options, trained, costs, room, SHARE_ALONE)
     for_states = min(_FOR_IDLE_STATES * (room - costs.fixed), room - least.bytes_at(costs))
-    sequences = max(options.slots, min(options.slots + int(for_states // max(costs.sequence, 1)), _MOST_SEQUENCES))
+    sequences = max(options.slots, min(options.slots + int(for_states // max(costs.sequence, 1)), MOST_SEQUENCES))
     spare = int(_FOR_SPARE_CELLS * _cells_within(min(room, fair_share), costs, sequences))
     cells = min(options.slots * least.cells, max(least.cells, spare - spare % CELL_PADDING))
     return PoolSize(least.context, sequences, cells)
+
+
+def working_bytes(weights: Weights, batch: int) -> int:
+    """The vocabulary, and the buffers of a pass of `batch` tokens."""
+    width: int = llama.llama_model_n_embd(weights.handle)
+    has_logits = weights.is_causal and not weights.pools
+    per_token = width * HIDDEN_VALUE_BYTES + (weights.vocab_size * _PER_LOGIT if has_logits else 0)
+    return weights.vocab_size * VOCABULARY_TOKEN_BYTES + batch * per_token
+
+
+def size_of(files: Sequence[Path]) -> int:
+    return sum(path.stat().st_size for path in files)
 
 
 def padded(cells: int) -> int:
@@ -138,27 +143,16 @@ def padded(cells: int) -> int:
 def _costs_of(weights: Weights, cache: CacheCosts, slots: int) -> Costs:
     batch = _CPU_CHUNK + slots
     return Costs(
-        fixed=_fixed_bytes(weights, batch, has_logits=True),
+        fixed=weights.info.size + working_bytes(weights, batch),
         cell=cache.cell + _cell_overhead(batch),
         sequence=cache.state * (1 + cache_checkpoints.most_kept(cache.state, slots)),
     )
 
 
-def _fixed_bytes(weights: Weights, batch: int, *, has_logits: bool) -> int:
-    """The weights, the vocabulary, and the buffers of a pass of `batch` tokens."""
-    width: int = llama.llama_model_n_embd(weights.handle)
-    per_token = width * HIDDEN_VALUE_BYTES + (weights.vocab_size * _PER_LOGIT if has_logits else 0)
-    return _size_of(weights.info.files) + weights.vocab_size * VOCABULARY_TOKEN_BYTES + batch * per_token
-
-
 def _cell_overhead(batch: int) -> int:
     """What a cell costs beside its keys and values."""
-    return batch * _PER_MASK_ENTRY + _PER_CELL_RECORD
+    return batch * _PER_MASK_ENTRY + PER_CELL_RECORD
 
 
 def _cells_within(room: float, costs: Costs, sequences: int) -> float:
     return (room - costs.fixed - sequences * costs.sequence) / costs.cell
-
-
-def _size_of(files: Sequence[Path]) -> int:
-    return sum(path.stat().st_size for path in files)

@@ -8,13 +8,15 @@ import os
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from trimtab.core.models import ModelInfo
+from trimtab.core.models import ModelInfo, Runtime
 from trimtab.errors import EmbeddingModelError, ModelError, UnavailableError, WeightsChangedError
-from trimtab.local.engines.llamacpp.library import forget_errors, last_error, llama, wants_gpu
+from trimtab.local.engines.llamacpp.cards import Placement
+from trimtab.local.engines.llamacpp.library import build, check_memory, forget_errors, last_error, llama, start
 from trimtab.local.engines.llamacpp.mapping import ModelFiles
 from trimtab.text.tokenizer import Tokenizer
 
@@ -45,22 +47,26 @@ class Weights:
     def __init__(
         self,
         files: Sequence[Path],
-        device: str = "cpu",
+        placement: Placement | None = None,
         *,
         vocab_only: bool = False,
         described_only: bool = False,
     ):
-        self.on_gpu = wants_gpu(device)
+        start()
+        self.placement = placement or {}
+        self.on_gpu = bool(placement)
         self._name = files[0].name
         self._files = tuple(files)
         params = llama.llama_model_default_params()
         params.vocab_only = vocab_only
         params.no_alloc = described_only
         params.use_extra_bufts = False  # They hold weights for other kernels than ours, such as AMX's.
-        params.n_gpu_layers = -1 if self.on_gpu else 0
-        if index := device.partition(":")[2]:
-            params.split_mode = llama.LLAMA_SPLIT_MODE_NONE
-            params.main_gpu = int(index)
+        # llama.cpp keeps these two pointers. Without the first it would start every card, even for no layers.
+        self._devices = (ctypes.c_void_p * (len(self.placement) + 1))(*(card.handle for card in self.placement))
+        self._split = (ctypes.c_float * llama.llama_max_devices())(*self.placement.values())
+        params.devices = ctypes.addressof(self._devices)
+        params.tensor_split = self._split
+        params.n_gpu_layers = sum(self.placement.values())
         paths = (ctypes.c_char_p * len(files))(*map(os.fsencode, files))
         try:
             watched = ModelFiles(() if described_only else files)
@@ -75,6 +81,8 @@ class Weights:
         except WeightsChangedError as error:
             raise ModelError(str(error)) from None
         if not self.handle:
+            remedy = "fewer --gpu-layers" if self.on_gpu else "closing other programs"
+            check_memory(f"the weights of {self._name}", f"Try {remedy}, or a smaller quantisation.")
             cause = last_error()
             advice = "It needs a newer llama.cpp" if "unknown" in cause else "If it is damaged, delete it and try again"
             raise ModelError(f"llama.cpp cannot load {files[0].resolve()}: {cause}. {advice}.")
@@ -122,6 +130,11 @@ class Weights:
     @property
     def trained_context(self) -> int | None:
         return int(llama.llama_model_n_ctx_train(self.handle)) or None
+
+    @property
+    def layers(self) -> int:
+        """As llama.cpp counts them for a GPU: with the output, and those of a draft head."""
+        return int(llama.llama_model_n_layer(self.handle) + llama.llama_model_n_layer_nextn(self.handle)) + 1
 
     @property
     def window(self) -> int:
@@ -172,6 +185,15 @@ class Weights:
             sampling=self._sampling_fields(),
             files=self._files,
         )
+
+    def runtime(self, device: str) -> Runtime:
+        """`device` is the option."""
+        runtime = Runtime("llamacpp", build(), "cpu", self.info.quantization)
+        if not self.on_gpu:
+            return runtime
+        cards = tuple(card.name for card in self.placement)
+        cpu_layers = self.layers - sum(self.placement.values())
+        return replace(runtime, device=device.replace("auto", "gpu"), cards=cards, cpu_layers=cpu_layers)
 
     def metadata(self, key: str) -> str | None:
         return read_text(lambda *into: llama.llama_model_meta_val_str(self.handle, key.encode(), *into))

@@ -6,6 +6,7 @@ import inspect
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ import torch
 import transformers
 from numpy.typing import NDArray
 
-from trimtab.core.models import ModelInfo, Runtime
+from trimtab.core.models import ModelInfo
 from trimtab.errors import GenerationError, ModelError
 from trimtab.local.engines.account import ACCOUNT, SHARE_ALONE
 from trimtab.local.engines.checked import CheckedEngine
@@ -32,10 +33,10 @@ _log = logging.getLogger(__name__)
 
 
 def open_transformers(model: str, options: EngineOptions) -> TransformersEngine:
-    device = loading.device_for(options.device)
+    device = loading.device_for(options)
     folder = loading.folder_for(model, options)
     size, context = sizing.language_need(folder, options, ACCOUNT.room(options.memory), SHARE_ALONE)
-    assert context is not None
+    context = context or sizing.context_on_gpu(folder, options, device)
     with ExitStack() as stack:
         stack.enter_context(ACCOUNT.claim(size, options.memory))
         engine = _loaded(model, folder, device, context, options)
@@ -82,7 +83,7 @@ class TransformersEngine(CheckedEngine):
         self._cache_argument = "past_key_values" if "past_key_values" in self._takes else "cache"
         self._caches = SlotCaches(network.config) if abilities.caches else None
         rewinds = self._caches is not None and self._caches.rewinds and abilities.extends
-        self.runtime = Runtime(self.name, loading.BUILD, str(self._device), info.quantization, rewinds=rewinds)
+        self.runtime = replace(loading.runtime_on(self._device, info), rewinds=rewinds)
 
     def _evaluate(self, runs: Sequence[Run]) -> Sequence[NDArray[np.float32]]:
         if self.abilities.batches and all(run.start and len(run.tokens) == 1 for run in runs):

@@ -13,9 +13,10 @@ import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from trimtab.core.models import ModelInfo
-from trimtab.errors import EmbeddingModelError, ModelError, RequestError, TrimtabError
+from trimtab.core.models import ModelInfo, Runtime
+from trimtab.errors import EmbeddingModelError, ModelError, NoRoomError, RequestError, TrimtabError, bad_field
 from trimtab.local.engines import checkpoint
+from trimtab.local.engines.llamacpp import cuda
 from trimtab.local.engines.protocol import EngineOptions
 from trimtab.text.tokenizer import Tokenizer
 
@@ -31,7 +32,8 @@ def folder_for(model: str, options: EngineOptions) -> Path:
     return folder
 
 
-def device_for(name: str) -> torch.device:
+def device_for(options: EngineOptions) -> torch.device:
+    name = "cpu" if options.wants_cpu else options.device
     found = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
     if name == "auto":
         return found or torch.device("cpu")
@@ -42,8 +44,18 @@ def device_for(name: str) -> torch.device:
     return torch.device(name)
 
 
+def runtime_on(device: torch.device, info: ModelInfo) -> Runtime:
+    """PyTorch has no name for Apple's GPU, which the processor's kind tells."""
+    cards = (torch.get_device_module(device).get_device_name(device),) if device.type in ("cuda", "xpu") else ()
+    return Runtime("transformers", BUILD, str(device), info.quantization, cards=cards)
+
+
 def load_network(folder: Path, auto: Any, device: torch.device, options: EngineOptions) -> Any:
     """On a CPU the default is float32: half precision is slow on many, and its logits move with the batch."""
+    if device.type == "cpu" and not options.wants_cpu:
+        cuda.warn_if_unused(_how_to_use_a_gpu)
+    elif options.gpu_layers and device.type != "cpu":
+        _check_all_layers(options.gpu_layers, config_in(folder, options))
     dtype = "float32" if options.dtype == "auto" and device.type == "cpu" else options.dtype
     with explained(folder):
         network, report = auto.from_pretrained(
@@ -55,6 +67,15 @@ def load_network(folder: Path, auto: Any, device: torch.device, options: EngineO
                 raise EmbeddingModelError(folder)
             raise ModelError(f"{folder} lacks {len(missing)} of its model's tensors, such as {missing[0]}")
         return _detach_from_files(network.to(device).eval())
+
+
+def _how_to_use_a_gpu() -> str:
+    return f"PyTorch {torch.__version__} finds none; install a build of it for the driver's version of CUDA."
+
+
+def _check_all_layers(gpu_layers: int, config: Any) -> None:
+    if gpu_layers < getattr(config.get_text_config(), "num_hidden_layers", 0):
+        raise bad_field("gpu_layers", gpu_layers, "transformers puts all layers on the GPU or none; use a GGUF file")
 
 
 def _detach_from_files(network: Any) -> Any:
@@ -138,7 +159,9 @@ def explained(folder: Path) -> Iterator[None]:
     except TrimtabError:
         raise
     except torch.OutOfMemoryError as error:
-        raise ModelError("the model does not fit the GPU. Try --dtype bfloat16, or a GGUF build.") from error
+        raise NoRoomError(
+            "the GPU has too little memory for the model. Try --dtype bfloat16, or a GGUF build."
+        ) from error
     except Exception as error:  # Each format and architecture has its own.
         reason = str(error).strip().partition("\n")[0]
         raise ModelError(f"transformers cannot load {folder}: {type(error).__name__}: {reason}") from error

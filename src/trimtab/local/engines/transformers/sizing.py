@@ -1,13 +1,21 @@
-"""How much memory a model takes on transformers, on a CPU. A GPU's memory is not in the account."""
+"""How much memory a model takes on transformers. A GPU's memory is not in the account."""
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from trimtab.local.engines.account import HIDDEN_VALUE_BYTES, VOCABULARY_TOKEN_BYTES, Need, context_within
+from trimtab.local.engines.account import (
+    ACCOUNT,
+    HIDDEN_VALUE_BYTES,
+    SHARE_ALONE,
+    VOCABULARY_TOKEN_BYTES,
+    Need,
+    context_within,
+)
 from trimtab.local.engines.checkpoint_sizes import TORCH_BYTES, tensor_sizes
 from trimtab.local.engines.protocol import EngineOptions
 from trimtab.local.engines.transformers.loading import config_in, device_for, trained_context
@@ -19,20 +27,37 @@ _CACHE_COPIES = 3  # While slots are joined in a batch: their own, those padded,
 def language_need(folder: Path, options: EngineOptions, room: float, share: float) -> Need:
     """Each slot may fill its context. By default it is the model's own, as far as all fit in a `share` of `room`."""
     config = config_in(folder, options)
-    trained = trained_context(config)
-    if device_for(options.device).type != "cpu":
-        return Need(0, options.context_for(trained))
-    text = config.get_text_config(decoder=True)
-    fixed = _fixed_bytes(folder, text, options, LARGEST_CHUNK)
-    token = _CACHE_COPIES * options.slots * _cached_values(text) * _value_bytes(options)
-    context = context_within(share * (room - fixed) / max(token, 1), options, trained)
-    return Need(fixed + context * token, context)
+    if device_for(options).type != "cpu":
+        options.context_for(trained_context(config))  # It refuses one that is too long.
+        return Need(0)
+    return _need(folder, config, options, room, share)
+
+
+def context_on_gpu(folder: Path, options: EngineOptions, device: torch.device) -> int:
+    """Caches grow only as they fill, so a card that could not hold them all full still gets the usual default."""
+    config = config_in(folder, options)
+    usual = options.context_for(trained_context(config))
+    if device.type != "cuda":
+        return usual
+    if options.dtype == "auto" and config.dtype in (torch.float16, torch.bfloat16):
+        options = replace(options, dtype="float16")
+    free, total = torch.cuda.mem_get_info(device)
+    fitted = _need(folder, config, options, min(free, total / ACCOUNT.models), SHARE_ALONE).context
+    return max(usual, fitted or 0)
 
 
 def encoder_bytes(folder: Path, options: EngineOptions, tokens_at_once: int) -> int:
-    if device_for(options.device).type != "cpu":
+    if device_for(options).type != "cpu":
         return 0
     return _fixed_bytes(folder, config_in(folder, options).get_text_config(), options, tokens_at_once)
+
+
+def _need(folder: Path, config: Any, options: EngineOptions, room: float, share: float) -> Need:
+    text = config.get_text_config(decoder=True)
+    fixed = _fixed_bytes(folder, text, options, LARGEST_CHUNK)
+    token = _CACHE_COPIES * options.slots * _cached_values(text) * _value_bytes(options)
+    context = context_within(share * (room - fixed) / max(token, 1), options, trained_context(config))
+    return Need(fixed + context * token, context)
 
 
 def _fixed_bytes(folder: Path, config: Any, options: EngineOptions, tokens_at_once: int) -> int:
