@@ -4,7 +4,7 @@ NEEDS_ENGINE := --config-settings cmake.define.TRIMTAB_NEEDS_ENGINE=ON
 INSTALL := $(BIN)/pip install --disable-pip-version-check --quiet --constraint constraints.txt
 ENGINE := $(wildcard $(addprefix engine/,*.* kernels/* patches/*/*))
 
-.PHONY: serve test lint test-oldest test-peers test-processors test-trained test-vllm test-gpu sweep bench docs constraints wheel pin
+.PHONY: serve test lint test-oldest test-peers test-processors test-trained test-vllm test-gpu gpu sweep bench docs constraints wheel pin
 
 serve: .venv/installed  ## Serve MODEL (by default a small one) with the flags in ARGS.
 	$(BIN)/trimtab serve $(MODEL) $(ARGS)
@@ -37,6 +37,14 @@ test-vllm: .peers/vllm-installed  ## The plug-in and the gateway against real vL
 
 test-gpu: .venv/tested  ## The Triton kernels on a GPU. It needs PyTorch's CUDA build.
 	TRITON_INTERPRET=0 TRIMTAB_GPU_SAMPLING=1 $(BIN)/pytest tests/gpu tests/vllm $(ARGS)
+
+gpu: .venv/tested  ## All that needs an NVIDIA card. Each step runs, whether or not the last one passed.
+	failed=0; \
+	$(BIN)/trimtab build-engine || failed=1; \
+	$(INSTALL) flashinfer-python || failed=1; \
+	$(MAKE) test-gpu || failed=1; \
+	TRIMTAB_DEVICE=cuda $(BIN)/python -m bench gpu gpu_server gpu_invariance || failed=1; \
+	exit $$failed
 
 sweep: .venv/tested  ## The long tests: fuzzing, schemas, quantisations, installs.
 	$(INSTALL) --editable '.[sweep]'

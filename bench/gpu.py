@@ -2,6 +2,7 @@
 
 import os
 import statistics
+import sys
 import time
 from importlib.util import find_spec
 
@@ -132,6 +133,8 @@ def logits_of(count):
 
 def main():
     if not torch.cuda.is_available():
+        if os.environ.get("TRIMTAB_DEVICE") == "cuda":
+            sys.exit(f"\nPyTorch {torch.__version__} finds no GPU.")
         print("\nThe GPU's benchmark is left out: PyTorch finds none.")
         return
     os.environ[gpu.SWITCH] = "1"
