@@ -1,5 +1,6 @@
 """The real llama.cpp on stand-in cards: it offloads real layers to them, and runs out of their memory."""
 
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 
 import numpy as np
@@ -183,6 +184,23 @@ def test_a_whole_model_runs_on_a_card(cards, model):
             "llamacpp (gpu, Card 0, 2 of its layers on the CPU, F16): batch-invariant"
         )
         assert loaded.complete("the rain", trimtab.Knobs(max_tokens=4, ignore_eos=True)).output_tokens == 4
+
+
+def test_seeded_texts_written_beside_a_cards_passes_are_the_cpus(cards, model):
+    def texts(device):
+        def text(seed):
+            knobs = trimtab.Knobs(seed=seed, max_tokens=20 + 3 * seed, ignore_eos=True, stop=["the rain"])
+            return loaded.complete("the rain falls " * (1 + seed), knobs).text
+
+        with trimtab.load(model, device=device, context=1024, threads=1) as loaded, ThreadPoolExecutor(8) as pool:
+            assert loaded.runtime.cards == (("Card 0",) if device == "cuda" else ())
+            assert loaded.runtime.cpu_layers == 0
+            return list(pool.map(text, range(8)))
+
+    cards(100)
+    on_cpu = texts("cpu")
+    assert len(set(on_cpu)) == 8
+    assert texts("cuda") == on_cpu
 
 
 def test_a_models_file_names_the_layers(cards, model, tmp_path):
