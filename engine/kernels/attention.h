@@ -277,7 +277,7 @@ class Attention {
     }
 
     // A row's inputs are STEP from the next one's, and its outputs `stride` vectors.
-    static __attribute__((noinline)) void multiply(
+    static NOT_INLINE void multiply(
         const Column * columns, int count, const float * inputs, int rows, Floats * outputs, int stride, bool from_zero
     ) {
         for_each_tile<FLOAT_TOKENS>(0, rows, [&](auto tile, int first) {

@@ -130,15 +130,20 @@ template <typename Type> struct Unquantised {
     }
 
     // A lone token waits only for memory, which is quickest when it is read in order: a row at a time, for many steps.
-    template <int TILE> static void along_rows(Panel<Input, STEP> & panel, int v, int first_token) {
+    template <int TILE> static NOT_INLINE void along_rows(Panel<Input, STEP> panel, int v, int first_token) {
         constexpr int STEPS = TILE == 1 ? 32 : 1;
         constexpr int TOGETHER = std::min(LANES, TILE == 1 ? 1 : 2 * TILE <= FLOAT_TOKENS ? 4 : 2);  // Rows.
         Chains chains[STEPS][TILE];
+        panel.ahead = panel.ahead_of(v, panel.width * Type::BYTES);
         for (int first = 0; first < panel.steps(); first += STEPS) {
             const int steps = std::min(STEPS, panel.steps() - first);
             for (int row = 0; row < LANES; row += TOGETHER) {
                 for (int step = first; step < first + steps; step++) {
-                    sum_chains<TILE, TOGETHER>(panel, v, row, step, first_token, chains[step - first]);
+                    ROLLED for (int chain = 0; chain < CHAINS; chain += LANES) {
+                        Floats sums[TILE][TOGETHER] = {};
+                        sum_chains<TILE, TOGETHER>(panel, v * LANES + row, step, first_token, chain, sums);
+                        keep<TILE, TOGETHER>(sums, row, chain, chains[step - first]);
+                    }
                 }
             }
             for (int step = 0; step < steps; step++) {
@@ -149,30 +154,43 @@ template <typename Type> struct Unquantised {
         }
     }
 
+    // LANES of a step's chains, from `chain` on.
     template <int TILE, int TOGETHER>
     static INLINE void sum_chains(
-        Panel<Input, STEP> & panel, int v, int row, int step, int first_token, Chains * chains
+        Panel<Input, STEP> & panel, int row, int step, int first_token, int chain, Floats sums[][TOGETHER]
     ) {
-        const Rows rows = panel.rows + v * LANES + row;
-        const Input * inputs = panel.inputs_of(step, first_token);
-        const int columns = panel.columns_in(step);
-        ROLLED for (int chain = 0; chain < CHAINS; chain += LANES) {
-            Floats sums[TILE][TOGETHER] = {};
-            const auto add = [&](int column, int count) __attribute__((always_inline)) {
-                if (TILE > 1) panel.ahead.template fetch<TOGETHER * LANES * Type::BYTES>();
-                UNROLLED for (int r = 0; r < TOGETHER; r++) {
-                    const Floats weights = read_some<Type>(rows[r] + (step * STEP + column) * Type::BYTES, count);
-                    UNROLLED for (int token = 0; token < TILE; token++) {
-                        sums[token][r] = fused(weights, load<Floats>(inputs[token].values + column), sums[token][r]);
-                    }
-                }
-            };
-            int column = chain;
-            _Pragma("GCC unroll 4") for (; column + LANES <= columns; column += CHAINS) add(column, LANES);
-            if (column < columns) add(column, columns - column);
-            UNROLLED for (int token = 0; token < TILE; token++) {
-                UNROLLED for (int r = 0; r < TOGETHER; r++) store(&chains[token][row + r][chain], sums[token][r]);
+        const char * rows[TOGETHER];
+        UNROLLED for (int r = 0; r < TOGETHER; r++) rows[r] = panel.rows[row + r] + (step * STEP + chain) * Type::BYTES;
+        const float * inputs = panel.inputs_of(step, first_token)->values + chain;
+        const auto add = [&](size_t column, int count) INLINED {
+            Floats weights[TOGETHER];
+            UNROLLED for (int r = 0; r < TOGETHER; r++) {
+                weights[r] = read_some<Type>(rows[r] + column * Type::BYTES, count);
             }
+            UNROLLED for (int token = 0; token < TILE; token++) {
+                const Floats input = in_register(load<Floats>(inputs + token * STEP + column));
+                UNROLLED for (int r = 0; r < TOGETHER; r++) sums[token][r] = fused(weights[r], input, sums[token][r]);
+            }
+        };
+        constexpr int BYTES_ADDED = TOGETHER * LANES * Type::BYTES;
+        if (const int columns = panel.columns_in(step) - chain; columns < STEP - chain) {
+            ROLLED for (int column = 0; column < columns; column += CHAINS) {
+                panel.ahead.template fetch<BYTES_ADDED>();
+                add(column, columns - column);
+            }
+            return;
+        }
+        Shares<STEP / CHAINS * BYTES_ADDED, STEP / CHAINS> shares = {panel.ahead};
+        UNROLLED for (int column = 0; column < STEP; column += CHAINS) {
+            shares.fetch();
+            add(column, LANES);
+        }
+    }
+
+    template <int TILE, int TOGETHER>
+    static INLINE void keep(const Floats sums[][TOGETHER], int row, int chain, Chains * chains) {
+        UNROLLED for (int token = 0; token < TILE; token++) {
+            UNROLLED for (int r = 0; r < TOGETHER; r++) store(&chains[token][row + r][chain], sums[token][r]);
         }
     }
 

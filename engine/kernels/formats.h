@@ -1,4 +1,5 @@
 // How each of ggml's quantised types holds its weights. A format unpacks one block from each of LANES rows.
+// A large block comes in halves of four parts, and `ready` is told of each part as soon as it is unpacked.
 //
 // Without VNNI, x86 sums a group in two halves of 16 bits. So |weight| × 127 × group / 2 must stay under 2^15, which
 // decides each format's group and bias.
@@ -16,6 +17,11 @@ namespace trimtab {
 
 // `bits` bits from each byte, starting at bit `first`.
 INLINE Words fields(Words words, int first, int bits) { return words >> first & ((1u << bits) - 1) * 0x01010101u; }
+// Those fields, moved to start at bit `place`.
+INLINE Words fields_at(int place, Words words, int first, int bits) {
+    const Words moved = first < place ? words << (place - first) : words >> (first - place);
+    return moved & (((1u << bits) - 1) << place) * 0x01010101u;
+}
 INLINE Words byte_of(Words words, int index) { return words >> 8 * index & 0xFF; }
 INLINE Ints signed_byte_of(Words words, int index) { return as<Ints>(words << 8 * (3 - index)) >> 24; }
 INLINE Words pair_of(Words words, int index) { return byte_of(words, 2 * index) | byte_of(words, 2 * index + 1) << 16; }
@@ -146,10 +152,13 @@ struct Q4_K : LargeBlocks<block_q4_K, 32, 0, false, 8> {
     static INLINE void read_scales(Rows rows, size_t block, Weights & weights) {
         read_six_bit_scales<Q4_K>(rows, block, weights);
     }
-    static INLINE void read_half(Rows rows, size_t block, int half, Words * weights) {
-        const size_t offset = block + offsetof(block_q4_K, qs) + 64 * half;
-        read_nibbles<8>(rows, offset, weights);
-        read_nibbles<8>(rows, offset + 32, weights + 16);
+    template <typename Ready>
+    static INLINE void read_half(Rows rows, size_t block, int half, Words * weights, Ready ready) {
+        UNROLLED for (int quarter = 0; quarter < 2; quarter++) {
+            read_nibbles<8>(rows, block + offsetof(block_q4_K, qs) + 64 * half + 32 * quarter, weights + 16 * quarter);
+            ready(2 * quarter);
+            ready(2 * quarter + 1);
+        }
     }
 };
 
@@ -157,15 +166,18 @@ struct Q5_K : LargeBlocks<block_q5_K, ByteSums<false>::IN_HALVES ? 16 : 32, 0, f
     static INLINE void read_scales(Rows rows, size_t block, Weights & weights) {
         read_six_bit_scales<Q5_K>(rows, block, weights);
     }
-    static INLINE void read_half(Rows rows, size_t block, int half, Words * weights) {
+    template <typename Ready>
+    static INLINE void read_half(Rows rows, size_t block, int half, Words * weights, Ready ready) {
         Words high[8], low[16];
         transpose<8>(rows, block + offsetof(block_q5_K, qh), high);
         UNROLLED for (int quarter = 0; quarter < 2; quarter++) {
             read_nibbles<8>(rows, block + offsetof(block_q5_K, qs) + 64 * half + 32 * quarter, low);
             UNROLLED for (int word = 0; word < 16; word++) {
-                const Words fifth = fields(high[word % 8] >> 4 * half, 2 * quarter + word / 8, 1);
-                weights[16 * quarter + word] = low[word] | fifth << 4;
+                const Words fifth = fields_at(4, high[word % 8] >> 4 * half, 2 * quarter + word / 8, 1);
+                weights[16 * quarter + word] = low[word] | fifth;
             }
+            ready(2 * quarter);
+            ready(2 * quarter + 1);
         }
     }
 };
@@ -179,15 +191,18 @@ struct Q6_K : LargeBlocks<block_q6_K, 16, 32, false, 0> {
         }
         weights.d = low_half(word_before(rows, block + BLOCK_BYTES) >> 16);
     }
-    static INLINE void read_half(Rows rows, size_t block, int half, Words * weights) {
+    template <typename Ready>
+    static INLINE void read_half(Rows rows, size_t block, int half, Words * weights, Ready ready) {
         Words high[8], low[16];
         transpose<8>(rows, block + offsetof(block_q6_K, qh) + 32 * half, high);
         UNROLLED for (int side = 0; side < 2; side++) {
             read_nibbles<8>(rows, block + offsetof(block_q6_K, ql) + 64 * half + 32 * side, low);
             UNROLLED for (int word = 0; word < 16; word++) {
                 const int part = side + word / 8 * 2;
-                weights[8 * part + word % 8] = low[word] | fields(high[word % 8], 2 * part, 2) << 4;
+                weights[8 * part + word % 8] = low[word] | fields_at(4, high[word % 8], 2 * part, 2);
             }
+            ready(side);
+            ready(side + 2);
         }
     }
 };
@@ -213,8 +228,10 @@ struct Q2_K : LargeBlocks<block_q2_K, 16, 0, false, 16> {
         }
         widen_both(word_before(rows, block + BLOCK_BYTES), weights.d, weights.dmin);
     }
-    static INLINE void read_half(Rows rows, size_t block, int half, Words * weights) {
+    template <typename Ready>
+    static INLINE void read_half(Rows rows, size_t block, int half, Words * weights, Ready ready) {
         read_crumbs(rows, block + offsetof(block_q2_K, qs) + 32 * half, weights);
+        UNROLLED for (int part = 0; part < 4; part++) ready(part);
     }
 };
 
@@ -229,14 +246,16 @@ struct Q3_K : LargeBlocks<block_q3_K, 16, 4, false, 0> {
         }
         weights.d = low_half(word_before(rows, block + BLOCK_BYTES) >> 16);
     }
-    static INLINE void read_half(Rows rows, size_t block, int half, Words * weights) {
+    template <typename Ready>
+    static INLINE void read_half(Rows rows, size_t block, int half, Words * weights, Ready ready) {
         Words high[8];
         transpose<8>(rows, block + offsetof(block_q3_K, hmask), high);
         read_crumbs(rows, block + offsetof(block_q3_K, qs) + 32 * half, weights);
         UNROLLED for (int part = 0; part < 4; part++) {
             UNROLLED for (int word = 0; word < 8; word++) {
-                weights[8 * part + word] |= fields(high[word] >> 4 * half, part, 1) << 2;
+                weights[8 * part + word] |= fields_at(2, high[word] >> 4 * half, part, 1);
             }
+            ready(part);
         }
     }
 };
@@ -251,10 +270,12 @@ struct IQ4_XS : LargeBlocks<block_iq4_xs, 32, 0, true, 0> {
             weights.set_scale(group, as<Ints>(scale) - 32);
         }
     }
-    static INLINE void read_half(Rows rows, size_t block, int half, Words * weights) {
+    template <typename Ready>
+    static INLINE void read_half(Rows rows, size_t block, int half, Words * weights, Ready ready) {
         UNROLLED for (int part = 0; part < 4; part++) {
             const size_t offset = block + offsetof(block_iq4_xs, qs) + 64 * half + 16 * part;
             read_entries(rows, offset, kvalues_iq4nl, weights + 8 * part);
+            ready(part);
         }
     }
 };

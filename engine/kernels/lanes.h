@@ -11,7 +11,9 @@
 #include <cstring>
 #include <type_traits>
 
-#define INLINE inline __attribute__((always_inline))
+#define INLINED __attribute__((always_inline))  // For a lambda.
+#define INLINE inline INLINED
+#define NOT_INLINE __attribute__((noinline))  // A hot loop gets worse registers inside a larger function.
 #define UNROLLED _Pragma("GCC unroll 16")
 #define ROLLED _Pragma("GCC unroll 1")
 
@@ -80,6 +82,26 @@ struct Lookahead {
     }
 };
 
+// Asks for a lookahead's next BYTES in so many equal shares. Unrolled code that waits for memory is a tenth quicker
+// when its lines are asked for singly and evenly.
+template <int BYTES, int SHARES> struct Shares {
+    Lookahead & ahead;
+    int done = 0;
+
+    INLINE void fetch(int count = 1) {
+        constexpr int LINES = (BYTES + CACHE_LINE - 1) / CACHE_LINE;
+        UNROLLED for (int line = done * LINES / SHARES; line < (done + count) * LINES / SHARES; line++) {
+            fetch_here(ahead.next + line * CACHE_LINE);
+        }
+        done += count;
+        if (done == SHARES) ahead.next += BYTES;
+    }
+};
+
+struct NoShares {
+    INLINE void fetch() {}
+};
+
 // A panel of weights, to be multiplied by some tokens. Their inputs come step by step, and their outputs start at zero.
 template <typename Input, int STEP> struct Panel {
     Rows rows;
@@ -91,6 +113,12 @@ template <typename Input, int STEP> struct Panel {
     int steps() const { return rounded_up(width, STEP); }
     int columns_in(int step) const { return std::min(STEP, width - step * STEP); }
     const Input * inputs_of(int step, int token) const { return inputs + step * tokens + token; }
+
+    // For a kernel that takes a vector of rows at a time. So little ahead, weights stay in the first cache.
+    Lookahead ahead_of(int v, size_t row_bytes) const {
+        const char * next = v + 1 < VECTORS ? rows[(v + 1) * LANES] : ahead.next ? ahead.next : rows[0];
+        return {next, next + LANES * row_bytes};
+    }
 };
 
 }  // namespace trimtab

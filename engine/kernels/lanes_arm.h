@@ -7,10 +7,13 @@
 namespace trimtab {
 
 constexpr int LANES = 4;
-constexpr int FLOAT_TOKENS = 8, BYTE_TOKENS = 6;
+constexpr int FLOAT_TOKENS = 8, BYTE_TOKENS = 6, FEW_BYTE_TOKENS = 1;
 using Floats = float __attribute__((vector_size(4 * LANES)));
 using Ints = int32_t __attribute__((vector_size(4 * LANES)));
 using Words = uint32_t __attribute__((vector_size(4 * LANES)));
+
+INLINE Floats in_register(Floats value) { return value; }
+INLINE void fetch_here(const char * address) { __builtin_prefetch(address); }
 
 INLINE Floats fused(Floats a, Floats b, Floats c) {
     return (Floats) vfmaq_f32((float32x4_t) c, (float32x4_t) a, (float32x4_t) b);

@@ -5,10 +5,15 @@
 namespace trimtab {
 
 constexpr int LANES = 1;
-constexpr int FLOAT_TOKENS = 4, BYTE_TOKENS = 2;  // How many tokens' sums fit in the registers.
+constexpr int FLOAT_TOKENS = 4, BYTE_TOKENS = 2;  // How many tokens' sums fit in the registers,
+constexpr int FEW_BYTE_TOKENS = 1;                // and how many beside weights that are being unpacked.
 using Floats = float;
 using Ints = int32_t;
 using Words = uint32_t;
+
+// These two only steer the compiler.
+INLINE Floats in_register(Floats value) { return value; }
+INLINE void fetch_here(const char * address) { __builtin_prefetch(address); }
 
 // a × b + c, rounded once. fmaf is very slow without the instruction. In a double the product is exact, and rounding
 // the sum twice matters only if it lands half way between two floats.

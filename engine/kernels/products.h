@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "floats.h"
-#include "formats.h"
+#include "strips.h"
 #include "tasks.h"
 
 namespace trimtab {
@@ -25,9 +25,9 @@ template <typename Use> bool with_kernel(ggml_type type, Use use) {
         case GGML_TYPE_Q5_1: use(Quantised<Q5_1>()); return true;
         case GGML_TYPE_Q2_K: use(Quantised<Q2_K>()); return true;
         case GGML_TYPE_Q3_K: use(Quantised<Q3_K>()); return true;
-        case GGML_TYPE_Q4_K: use(Quantised<Q4_K>()); return true;
-        case GGML_TYPE_Q5_K: use(Quantised<Q5_K>()); return true;
-        case GGML_TYPE_Q6_K: use(Quantised<Q6_K>()); return true;
+        case GGML_TYPE_Q4_K: use(InStrips<Q4_K>()); return true;
+        case GGML_TYPE_Q5_K: use(InStrips<Q5_K>()); return true;
+        case GGML_TYPE_Q6_K: use(InStrips<Q6_K>()); return true;
         case GGML_TYPE_IQ4_NL: use(Quantised<IQ4_NL>()); return true;
         case GGML_TYPE_IQ4_XS: use(Quantised<IQ4_XS>()); return true;
         case GGML_TYPE_MXFP4: use(Quantised<MXFP4>()); return true;

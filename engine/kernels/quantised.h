@@ -4,7 +4,7 @@
 //     32 weights:   output = fused(d × input.d, Σ weight × quant, output), and then its min likewise
 //     256 weights:  output = fused(d × Σ scale × weight × quant − dmin × Σ min × quant, input.d, output)
 //
-// A step is 256 columns. A panel's step is unpacked once, straight from the file's own layout, for all the tokens.
+// A step is 256 columns. A panel's step is unpacked once, straight from the file's own layout, for all its tokens.
 
 #pragma once
 
@@ -47,18 +47,20 @@ template <int GROUP_SIZE, int STORED_BIAS, bool WIDE> struct Groups {
         return (uint16_t) (-BIAS * low) | (uint32_t) (-BIAS * (sum_of(quants) - low)) << 16;
     }
 
-    // For TILE tokens, and HEIGHT vectors of rows.
-    template <int TILE, int HEIGHT, typename Weights, typename Input>
-    static INLINE void sum_group(const Weights * weights, const Input * inputs, int group, Ints sums[][HEIGHT]) {
+    // For TILE tokens, and HEIGHT vectors of rows. The group is at `place` in the weights.
+    template <int TILE, int HEIGHT, typename Weights, typename Input, typename Ahead>
+    static INLINE void sum_group(
+        const Weights * weights, int place, const Input * inputs, int group, Ints sums[][HEIGHT], Ahead && ahead
+    ) {
         UNROLLED for (int token = 0; token < TILE; token++) {
             UNROLLED for (Ints & sum : sums[token]) sum = splat<Ints>(BIAS ? inputs[token].starts[group] : 0);
         }
         UNROLLED for (int index = 0; index < WORDS; index++) {
-            const int word = group * WORDS + index;
+            ahead.fetch();
             UNROLLED for (int token = 0; token < TILE; token++) {
-                const Words four = splat<Words>(load<uint32_t>(inputs[token].quants + 4 * word));
+                const Words four = splat<Words>(load<uint32_t>(inputs[token].quants + group * GROUP + 4 * index));
                 UNROLLED for (int v = 0; v < HEIGHT; v++) {
-                    sums[token][v] = Sums::add(sums[token][v], weights[v].words[word], four);
+                    sums[token][v] = Sums::add(sums[token][v], weights[v].words[place * WORDS + index], four);
                 }
             }
         }
@@ -99,27 +101,50 @@ struct SmallBlocks : Groups<32, STORED_BIAS, WIDE> {
         }
     }
 
-    template <int TILE, int HEIGHT>
-    static void add(const Weights * weights, const Input * inputs, int columns, Floats * outputs, Lookahead & ahead) {
-        Floats results[TILE][HEIGHT];
-        static_assert(TILE == 1 || HEIGHT == VECTORS);
+    template <int TILE>
+    static NOT_INLINE void add(
+        const Weights * weights, const Input * inputs, int columns, Floats * outputs, Lookahead & ahead
+    ) {
+        Floats results[TILE][VECTORS];
         memcpy(results, outputs, sizeof results);
         ROLLED for (int block = 0; block < columns / BLOCK; block++) {
-            ahead.fetch<BLOCK_BYTES * HEIGHT * LANES / 2>();
-            Ints sums[TILE][HEIGHT];
-            Base::template sum_group<TILE, HEIGHT>(weights, inputs, block, sums);
-            UNROLLED for (int token = 0; token < TILE; token++) {
-                UNROLLED for (int v = 0; v < HEIGHT; v++) {
-                    Floats & result = results[token][v];
-                    const Floats d = weights[v].d[block] * inputs[token].d[block];
-                    result = fused(d, to_floats(Base::Sums::whole(sums[token][v])), result);
-                    if constexpr (HAS_MINS) {
-                        result = fused(weights[v].min[block], splat<Floats>(inputs[token].sums[block]), result);
-                    }
+            ahead.fetch<BLOCK_BYTES * PANEL / 2>();
+            add_block<TILE, VECTORS>(weights, block, inputs, block, results, NoShares());
+        }
+        memcpy(outputs, results, sizeof results);
+    }
+
+    template <typename Format, int TILE>
+    static INLINE void unpack_and_add(
+        Rows rows, int first, int columns, const Input * inputs, Floats results[][1], Lookahead & ahead
+    ) {
+        ROLLED for (int block = 0; block < columns / BLOCK; block++) {
+            Shares<BLOCK_BYTES * LANES, BLOCK / 4> shares = {ahead};
+            Weights weights;
+            const size_t offset = (size_t) (first / BLOCK + block) * BLOCK_BYTES;
+            Format::read(rows, offset, weights.words, weights.d[0], weights.min[0]);
+            add_block<TILE, 1>(&weights, 0, inputs, block, results, shares);
+        }
+    }
+
+  private:
+    // The block is at `place` in the weights.
+    template <int TILE, int HEIGHT, typename Ahead>
+    static INLINE void add_block(
+        const Weights * weights, int place, const Input * inputs, int block, Floats results[][HEIGHT], Ahead && ahead
+    ) {
+        Ints sums[TILE][HEIGHT];
+        Base::template sum_group<TILE, HEIGHT>(weights, place, inputs, block, sums, ahead);
+        UNROLLED for (int token = 0; token < TILE; token++) {
+            UNROLLED for (int v = 0; v < HEIGHT; v++) {
+                Floats & result = results[token][v];
+                const Floats d = weights[v].d[place] * inputs[token].d[block];
+                result = fused(d, to_floats(Base::Sums::whole(sums[token][v])), result);
+                if constexpr (HAS_MINS) {
+                    result = fused(weights[v].min[place], splat<Floats>(inputs[token].sums[block]), result);
                 }
             }
         }
-        memcpy(outputs, results, sizeof results);
     }
 };
 
@@ -160,29 +185,68 @@ struct LargeBlocks : Groups<GROUP_SIZE, STORED_BIAS, WIDE> {
         Format::read_scales(rows, offset, weights);
         ROLLED for (int half = 0; half < 2; half++) {
             ahead.fetch<BLOCK_BYTES * LANES / 4>();
-            Format::read_half(rows, offset, half, weights.words + 32 * half);
+            Format::read_half(rows, offset, half, weights.words + 32 * half, [](int) {});
         }
     }
 
-    template <int TILE, int HEIGHT>
-    static void add(const Weights * weights, const Input * inputs, int, Floats * outputs, Lookahead & ahead) {
-        Ints totals[TILE][HEIGHT] = {};
+    template <int TILE>
+    static NOT_INLINE void add(
+        const Weights * weights, const Input * inputs, int, Floats * outputs, Lookahead & ahead
+    ) {
+        Ints totals[TILE][VECTORS] = {};
         ROLLED for (int group = 0; group < Base::GROUPS; group++) {
-            ahead.fetch<BLOCK_BYTES * HEIGHT * LANES / 2 / Base::GROUPS>();
-            Ints sums[TILE][HEIGHT];
-            Base::template sum_group<TILE, HEIGHT>(weights, inputs, group, sums);
-            UNROLLED for (int token = 0; token < TILE; token++) {
-                UNROLLED for (int v = 0; v < HEIGHT; v++) {
-                    totals[token][v] += Base::Sums::scaled(sums[token][v], weights[v].scales[group]);
-                }
-            }
+            ahead.fetch<BLOCK_BYTES * PANEL / 2 / Base::GROUPS>();
+            add_group<TILE, VECTORS>(weights, inputs, group, totals, NoShares());
         }
         UNROLLED for (int token = 0; token < TILE; token++) {
+            UNROLLED for (int v = 0; v < VECTORS; v++) {
+                add_total(weights[v], inputs[token], totals[token][v], outputs[token * VECTORS + v]);
+            }
+        }
+    }
+
+    template <typename Format, int TILE>
+    static INLINE void unpack_and_add(
+        Rows rows, int first, int, const Input * inputs, Floats results[][1], Lookahead & ahead
+    ) {
+        const size_t offset = (size_t) first / BLOCK * BLOCK_BYTES;
+        Weights weights;
+        Ints totals[TILE][1] = {};
+        constexpr int BETWEEN = 8;  // A share goes with each word, and so many with each piece of other work.
+        Shares<BLOCK_BYTES * LANES, BLOCK / 4 + 3 * BETWEEN> shares = {ahead};
+        shares.fetch(BETWEEN);
+        Format::read_scales(rows, offset, weights);
+        shares.fetch(BETWEEN);
+        UNROLLED for (int half = 0; half < 2; half++) {
+            Format::read_half(rows, offset, half, weights.words + 32 * half, [&](int part) INLINED {
+                const int start = 128 * half + 32 * part;
+                UNROLLED for (int column = start; column < start + 32; column += GROUP_SIZE) {
+                    add_group<TILE, 1>(&weights, inputs, column / GROUP_SIZE, totals, shares);
+                }
+            });
+        }
+        shares.fetch(BETWEEN);
+        UNROLLED for (int token = 0; token < TILE; token++) {
+            add_total(weights, inputs[token], totals[token][0], results[token][0]);
+        }
+    }
+
+    static INLINE void add_total(const Weights & weights, const Input & input, Ints total, Floats & output) {
+        Floats block = weights.d * to_floats(total);
+        if constexpr (MINS != 0) block = fused(-weights.dmin, sum_mins(weights, input), block);
+        output = fused(block, splat<Floats>(input.d), output);
+    }
+
+  private:
+    template <int TILE, int HEIGHT, typename Ahead>
+    static INLINE void add_group(
+        const Weights * weights, const Input * inputs, int group, Ints totals[][HEIGHT], Ahead && ahead
+    ) {
+        Ints sums[TILE][HEIGHT];
+        Base::template sum_group<TILE, HEIGHT>(weights, group, inputs, group, sums, ahead);
+        UNROLLED for (int token = 0; token < TILE; token++) {
             UNROLLED for (int v = 0; v < HEIGHT; v++) {
-                Floats block = weights[v].d * to_floats(totals[token][v]);
-                if constexpr (MINS != 0) block = fused(-weights[v].dmin, sum_mins(weights[v], inputs[token]), block);
-                Floats & output = outputs[token * VECTORS + v];
-                output = fused(block, splat<Floats>(inputs[token].d), output);
+                totals[token][v] += Base::Sums::scaled(sums[token][v], weights[v].scales[group]);
             }
         }
     }
@@ -201,30 +265,39 @@ template <typename Format> struct Quantised : Format {
     using Work = Panel<typename Format::Input, BYTE_STEP>;
 
     static void multiply(Work panel) {
-        if (panel.tokens > 1) return multiply_rows<VECTORS, BYTE_TOKENS>(panel);
-        // A lone token waits for memory. With fewer rows at a time, what is asked for ahead stays in the first cache.
-        const size_t bytes = (size_t) panel.width / Format::BLOCK * Format::BLOCK_BYTES * LANES;
-        for (int v = 0; v < VECTORS; v++, panel.rows += LANES, panel.outputs++) {
-            Work part = panel;
-            if (v + 1 < VECTORS) part.ahead = {panel.rows[LANES], panel.rows[LANES] + bytes};
-            multiply_rows<1, 1>(part);
-        }
+        if (panel.tokens > FEW_BYTE_TOKENS) return multiply_many(panel);
+        for_each_tile<FEW_BYTE_TOKENS>(0, panel.tokens, [&](auto tile, int) { multiply_few<tile>(panel); });
     }
 
   private:
-    template <int HEIGHT, int MOST_TOKENS> static void multiply_rows(Work panel) {
-        typename Format::Weights weights[HEIGHT];
+    static NOT_INLINE void multiply_many(Work panel) {
+        typename Format::Weights weights[VECTORS];
         for (int step = 0; step < panel.steps(); step++) {
             const int columns = panel.columns_in(step);
-            ROLLED for (int v = 0; v < HEIGHT; v++) {
+            ROLLED for (int v = 0; v < VECTORS; v++) {
                 const Rows rows = panel.rows + v * LANES;
                 Format::template unpack<Format>(rows, step * BYTE_STEP, columns, weights[v], panel.ahead);
             }
-            for_each_tile<MOST_TOKENS>(0, panel.tokens, [&](auto tile, int token) {
+            for_each_tile<BYTE_TOKENS>(0, panel.tokens, [&](auto tile, int token) {
                 Floats * outputs = panel.outputs + token * VECTORS;
-                const auto * inputs = panel.inputs_of(step, token);
-                Format::template add<tile, HEIGHT>(weights, inputs, columns, outputs, panel.ahead);
+                Format::template add<tile>(weights, panel.inputs_of(step, token), columns, outputs, panel.ahead);
             });
+        }
+    }
+
+    // A few tokens wait for memory, and would not repay the storing of unpacked weights.
+    template <int TILE> static NOT_INLINE void multiply_few(Work panel) {
+        ROLLED for (int v = 0; v < VECTORS; v++) {
+            const Rows rows = panel.rows + v * LANES;
+            Lookahead ahead = panel.ahead_of(v, panel.width / Format::BLOCK * Format::BLOCK_BYTES);
+            Floats results[TILE][1] = {};
+            for (int step = 0; step < panel.steps(); step++) {
+                const auto * inputs = panel.inputs_of(step, 0);
+                Format::template unpack_and_add<Format, TILE>(
+                    rows, step * BYTE_STEP, panel.columns_in(step), inputs, results, ahead
+                );
+            }
+            UNROLLED for (int token = 0; token < TILE; token++) panel.outputs[token * VECTORS + v] = results[token][0];
         }
     }
 };

@@ -73,6 +73,15 @@ def test_a_product(graph, random, name):
         np.testing.assert_array_equal(result, results[0][: len(result)])
 
 
+@pytest.mark.parametrize("name", ["F16", "Q4_K", "Q5_K", "Q6_K"])
+def test_a_lone_token_takes_a_wide_row_in_stretches(graph, random, name):
+    kind = GGMLQuantizationType[name]
+    weights = graph.tensor(stored_weights(random, kind, (19, 35 * 256)), kind)
+    inputs = normal(random, 17, 35 * 256)
+    alone, among = (graph.result(graph.node("mul_mat", weights, inputs[:count]), (count, 19), 2) for count in (1, 17))
+    np.testing.assert_array_equal(alone, among[:1])
+
+
 @pytest.mark.parametrize("name", ["F16", "Q8_0", "Q4_K"])
 @pytest.mark.parametrize("inputs_each", [1, 2])
 def test_a_product_of_experts(graph, random, name, inputs_each):
