@@ -1,7 +1,6 @@
 """The most tokens a second that the host allows: llama.cpp as on a GPU, with a forward pass that takes no time."""
 
 import ctypes
-import json
 import random
 import sys
 import tempfile
@@ -13,6 +12,7 @@ import numpy as np
 
 import trimtab
 from bench import client, report, servers
+from bench.gpu_model import write_tokenizer
 from bench.logits import rows_of
 from tests.engines import tiny
 from trimtab.cli.commands import application
@@ -28,12 +28,8 @@ CASES = {"defaults": {}, "T 0.8, top-p 0.9": {"temperature": 0.8, "top_p": 0.9}}
 
 
 def write_model(folder):
-    """Each token is a word."""
     tiny.write_llama(folder, vocab_size=VOCABULARY)
-    tokenizer = json.loads((folder / "tokenizer.json").read_text())
-    pieces = tokenizer["model"]["vocab"]
-    pieces |= {f"Ġw{token}": token for token in range(len(pieces), VOCABULARY)}
-    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    write_tokenizer(folder, VOCABULARY)
     return folder
 
 
@@ -53,19 +49,25 @@ def prompts(count):
     return [tiny.tokens(32, random.getrandbits(32), VOCABULARY) for _ in range(count)]
 
 
-def in_process(model, streams, knobs):
+def in_process(model, streams, tokens, knobs):
     began = time.perf_counter()
-    results = model.complete(prompts(streams), max_output_tokens=TOKENS, **knobs)
-    return sum(result.output_tokens for result in results) / (time.perf_counter() - began)
+    results = model.complete(prompts(streams), max_output_tokens=tokens, **knobs)
+    assert sum(result.output_tokens for result in results) == streams * tokens
+    return time.perf_counter() - began
 
 
-def over_http(url, streams, knobs):
-    return client.timed(url, [{"prompt": prompt, "max_tokens": TOKENS, **knobs} for prompt in prompts(streams)]).rate
+def over_http(url, streams, tokens, knobs):
+    return client.timed(url, [{"prompt": each, "max_tokens": tokens, **knobs} for each in prompts(streams)]).seconds
 
 
 def rates(measure, subject):
+    """Of decoding alone: the time of replies of four tokens is taken off."""
+
+    def rate(streams, knobs):
+        return streams * TOKENS / (measure(subject, streams, TOKENS + 4, knobs) - measure(subject, streams, 4, knobs))
+
     return {
-        name: [median(measure(subject, streams, knobs) for _ in range(ROUNDS)) for streams in STREAMS]
+        name: [median(rate(streams, knobs) for _ in range(ROUNDS)) for streams in STREAMS]
         for name, knobs in CASES.items()
     }
 

@@ -11,7 +11,7 @@ function(ship folder)
 endfunction()
 
 ship(. FILES ${CMAKE_BINARY_DIR}/__init__.py)
-ship(recipe FILES CMakeLists.txt __init__.py.in pin.json pyproject.toml source.py variants.cmake)
+ship(recipe FILES CMakeLists.txt __init__.py.in pin.json pyproject.toml runs.cpp source.py variants.cmake)
 ship(recipe DIRECTORY kernels patches)
 
 if(SKBUILD_STATE STREQUAL "editable")
@@ -69,6 +69,7 @@ add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:-fno-builtin-sinf;-fno-builtin-
 set(ENV{GIT_DIR} ${CMAKE_BINARY_DIR}/none)  # Or llama.cpp takes Trimtab's commit for its own, and recompiles at each.
 add_subdirectory(${llama} llama.cpp)
 
+target_sources(llama PRIVATE runs.cpp)
 add_library(elementary OBJECT kernels/elementary.c)
 set_target_properties(elementary PROPERTIES POSITION_INDEPENDENT_CODE ON)
 

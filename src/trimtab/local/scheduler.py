@@ -65,9 +65,10 @@ class Scheduler:
             self._retire(task)
         self._pacer.begin(shared=self._is_shared())
         self._admit()
-        self._each([task for task in self.running if task.lacking < 0], Task.rewind)
+        astray = [task for task in self.running if task.lacking]
+        self._each(astray, Task.rewind)
         active = self._share_the_pool()
-        prefilling = [task for task in active if not task.can_decode]
+        prefilling = [task for task in astray if task.lacking and task not in self.paused]
         decoding = [task for task in active if task not in prefilling]
 
         # Beside a prompt, a draft would only take rows from it. Beside an isolated choice, its pass cannot be timed.

@@ -44,10 +44,6 @@ class Task:
         return self.length - len(self.slot.tokens)
 
     @property
-    def can_decode(self) -> bool:
-        return self.decoding is not None and self.length == len(self.slot.tokens)
-
-    @property
     def awaited_picture(self) -> PreparedPicture | None:
         """The one that the prompt has come to, until it is encoded."""
         placed = self.plan.tile_at(self.slot.length)
@@ -69,7 +65,8 @@ class Task:
 
     def rewind(self) -> None:
         """Drop a wrong draft, or tokens that were taken back."""
-        self._slots.rewind(self.slot, self.plan, self.length)
+        if self.lacking < 0:
+            self._slots.rewind(self.slot, self.plan, self.length)
 
     def catch_up(self, coming: Iterable[Slot]) -> bool:
         """Returns whether to prefill now. `coming` are the other slots, as this step will leave them."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import weakref
+from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import lru_cache
@@ -25,16 +26,6 @@ from trimtab.local.engines.protocol import Run
 
 _NO_ROOM = 1
 _PARTIAL = llama.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
-
-
-def _keeping_the_gil(function: Any) -> Any:
-    """For a quick one that is called for each token. Any thread that took the GIL would hold up the pass."""
-    return ctypes.cast(function, ctypes.PYFUNCTYPE(function.restype, *function.argtypes))
-
-
-_add_token = _keeping_the_gil(llama.llama_batch_ext_add_token)
-_set_position = _keeping_the_gil(llama.llama_batch_ext_set_pos)
-_want_logits = _keeping_the_gil(llama.llama_batch_ext_set_output_logits)
 
 
 class BaseContext:
@@ -61,19 +52,12 @@ class BaseContext:
 
     def decode(self, runs: Sequence[Run]) -> None:
         """One batch, in which a run's slot is its sequence."""
-        batch = self._batch
-        llama.llama_batch_ext_clear(batch)
-        position = (ctypes.c_int32 * 1)()
-        for sequence, start, given, outputs, _, _ in runs:
-            first_wanted = len(given) - outputs
-            for offset, token in enumerate(given):
-                index = _add_token(batch, sequence, token)
-                if index < 0:
-                    raise GenerationError(f"llama.cpp's batch has no place for token {token} of slot {sequence}")
-                position[0] = start + offset
-                _set_position(batch, index, position)
-                if offset >= first_wanted:
-                    _want_logits(batch, index, True)
+        numbers = array("i")
+        for sequence, start, tokens, outputs, _, _ in runs:
+            numbers.extend((sequence, start, len(tokens), outputs, *tokens))
+        fill = native("llama", "trimtab_fill_batch", ctypes.c_bool, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int32)
+        if not fill(self._batch, numbers.buffer_info()[0], len(runs)):
+            raise GenerationError("llama.cpp's batch has no place for the tokens")
         self._process()
 
     def decode_tile(self, run: Run, position: int) -> None:
