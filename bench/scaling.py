@@ -7,6 +7,7 @@ import numpy as np
 from bench import report
 from trimtab import Knobs, Model, Tokenizer
 from trimtab.core.models import ModelInfo, Runtime
+from trimtab.local.engines.costs import ON_CPU
 
 VOCABULARY = 49_152
 USUAL = {"prompt": 1000, "output": 200, "stop list": 4, "bias list": 300}
@@ -17,6 +18,7 @@ class IdleEngine:
     name, slots, context, chunk = "idle", 4, 2**17, 128
     sequences, cells = slots, slots * context
     runtime = Runtime(name, repeatability="batch-invariant")
+    costs, vision, adapters = ON_CPU, None, ()
     info = ModelInfo(chat_template=TEMPLATE)
 
     def __init__(self):

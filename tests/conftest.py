@@ -19,6 +19,10 @@ def pytest_collection_finish():
     gc.freeze()
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()  # Or Triton reports its objects as leaked.
+
+
 @pytest.fixture(scope="session")
 def smol():
     """The real model on llama.cpp. One thread, since more of them crawl on a busy machine."""
