@@ -10,7 +10,7 @@ import torch
 from tests.sampling.cases import random_knobs, random_row
 from trimtab import BatchSamplingError, Knobs, Sampler, SamplingError, sample_batch
 from trimtab.errors import BadLogitsError
-from trimtab.sampling.threads import on_threads
+from trimtab.sampling.threads import ask_for_help
 
 AFTER_A_FORK = """
 import os, numpy, trimtab
@@ -68,22 +68,33 @@ def test_a_malformed_batch_draws_nothing():
     assert first.tokens == second.tokens == sample_batch([], []) == []
 
 
-def test_callers_on_several_threads_each_get_helpers_and_leave_them_for_the_next():
-    def threads_used(_):
-        together, used = threading.Barrier(3), set()
-        on_threads(lambda: used.add(threading.get_ident()) or together.wait(30), 3)
-        return used
+def test_callers_on_several_threads_share_the_helpers_and_get_their_own_tokens():
+    def tokens(seed, threads):
+        samplers = [Sampler(Knobs(seed=seed), rows.shape[1], choice=index) for index in range(len(rows))]
+        return [sample_batch(samplers, rows, threads=threads) for _ in range(20)]
 
+    rows = np.random.default_rng(0).standard_normal((8, 50_000), np.float32)
+    tokens(0, 3)
+    before = threading.active_count()
     with ThreadPoolExecutor(4) as pool:
-        calls = list(pool.map(threads_used, range(40)))
-    assert {len(used) for used in calls} == {3}
-    assert threads_used(None) == threads_used(None)
+        assert list(pool.map(tokens, range(12), [3] * 12)) == [tokens(seed, 1) for seed in range(12)]
+    assert threading.active_count() <= before
 
 
-def test_a_helpers_failure_reaches_the_caller():
-    caller = threading.get_ident()
-    with pytest.raises(ZeroDivisionError):
-        on_threads(lambda: 1 / (threading.get_ident() == caller), 2)
+def test_helpers_run_side_by_side():
+    together = threading.Barrier(3, timeout=30)
+    ask_for_help(together.wait, 2)
+    assert together.wait() in range(3)
+
+
+def test_a_batch_does_not_wait_for_helpers_that_are_busy():
+    free = threading.Event()
+    ask_for_help(free.wait, 32)
+    try:
+        samplers = [Sampler(Knobs(temperature=0), 3) for _ in range(3)]
+        assert sample_batch(samplers, np.eye(3), threads=3) == [0, 1, 2]
+    finally:
+        free.set()
 
 
 def test_threads_work_in_a_forked_process():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -16,10 +17,11 @@ from trimtab.sampling.kernels import entries
 from trimtab.sampling.kernels.layout import JOB_LOGITS, JOB_RESULT, JOB_STATE, NOT_RUN
 from trimtab.sampling.native import Logits
 from trimtab.sampling.sampler import Sampler
-from trimtab.sampling.threads import on_threads
+from trimtab.sampling.threads import ask_for_help
 
 _MOST_THREADS = 32  # Each keeps a workspace of eight rows for good.
 _ROWS_FOR_A_THREAD = 4  # Fewer take less time than waking it, or than laying out a batch.
+_NAP_SECONDS = 1e-4  # While a helper has a slow row, or no core.
 _Outcome = tuple[list[Any], dict[int, SamplingError]]  # Each row's token or None, and the errors by row.
 
 
@@ -66,7 +68,7 @@ def _run_plain(samplers: Sequence[Sampler], rows: Sequence[Logits], threads: int
     jobs = np.empty((len(samplers), 3), np.int64)
     jobs[:, JOB_STATE] = [sampler._state.address for sampler in samplers]
     jobs[:, JOB_LOGITS] = list(map(ctypes.addressof, map(view_of, rows)))
-    _run(jobs, vocab_size, threads)
+    _run(jobs, vocab_size, threads, memory=(samplers, rows))
     results: list[int] = jobs[:, JOB_RESULT].tolist()
     return results
 
@@ -112,7 +114,7 @@ def _sample_on_host(samplers: Sequence[Sampler], rows: Any, threads: int) -> _Ou
     jobs = np.empty((len(samplers), 3), np.int64)
     jobs[:, JOB_STATE] = states
     jobs[:, JOB_LOGITS] = addresses
-    _run(jobs, max(sizes), threads)
+    _run(jobs, max(sizes), threads, memory=(samplers, rows))
     tokens: list[Any] = jobs[:, JOB_RESULT].tolist()
     for index in sorted({*tended, *(index for index, token in enumerate(tokens) if token < 0)}):
         sampler = samplers[index]
@@ -136,10 +138,14 @@ def _addressed(samplers: Sequence[Sampler], rows: Any, sizes: set[int]) -> tuple
     return listed, np.array([row.ctypes.data for row in listed], np.int64)
 
 
-def _run(jobs: NDArray[np.int64], vocab_size: int, threads: int) -> None:
-    next_job = ctypes.c_int64()
+def _run(jobs: NDArray[np.int64], vocab_size: int, threads: int, memory: object) -> None:
+    """The jobs point into `memory`, which a helper must keep alive should its caller be interrupted."""
+    taken, done = ctypes.c_int64(), ctypes.c_int64()
 
-    def work() -> None:
-        entries.run_many(jobs, ctypes.addressof(next_job), native.workspace(vocab_size).address)
+    def work(_: object = memory) -> None:
+        entries.run_many(jobs, ctypes.addressof(taken), ctypes.addressof(done), native.workspace(vocab_size).address)
 
-    on_threads(work, min(threads, len(jobs), _MOST_THREADS))
+    ask_for_help(work, min(threads, len(jobs), _MOST_THREADS) - 1)
+    work()
+    while not entries.soon_reaches(ctypes.addressof(done), len(jobs)):
+        time.sleep(_NAP_SECONDS)

@@ -1,54 +1,37 @@
-"""Threads that share a batch with its caller. An executor's futures would cost as much as sampling two rows."""
+"""Threads that help a caller with its batch. An executor's futures would cost as much as sampling two rows."""
 
 from __future__ import annotations
 
 import os
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from queue import SimpleQueue
 
-_Outcomes = SimpleQueue[BaseException | None]
-_Inbox = SimpleQueue[tuple[Callable[[], None], _Outcomes]]
+
+class _Helpers:
+    def __init__(self) -> None:
+        self.inbox = SimpleQueue[Callable[[], None]]()
+        self.count = 0
+
+    def serve(self) -> None:
+        while True:
+            with suppress(MemoryError):  # It has no workspace, and leaves the rows to the others.
+                self.inbox.get()()
 
 
-def on_threads(work: Callable[[], None], count: int) -> None:
-    """Call `work` on so many threads at once, this one among them, and wait for all."""
-    idle = _idle(os.getpid())
-    outcomes = _Outcomes()
-    helpers = [_take(idle) for _ in range(count - 1)]
-    for helper in helpers:
-        helper.put((work, outcomes))
-    try:
-        work()
-    finally:
-        errors = [outcomes.get() for _ in helpers]
-        idle += helpers
-    for error in filter(None, errors):
-        raise error
+def ask_for_help(work: Callable[[], None], count: int) -> None:
+    """So many other threads will call `work`, perhaps when none is left. Waking one can take as long as ten rows."""
+    helpers = _helpers(os.getpid())
+    while helpers.count < count:
+        helpers.count += 1
+        threading.Thread(target=helpers.serve, name="trimtab-sampler", daemon=True).start()
+    for _ in range(count):
+        helpers.inbox.put(work)
 
 
 @cache
-def _idle(process: int) -> list[_Inbox]:
+def _helpers(process: int) -> _Helpers:
     """For each process, since threads do not survive a fork."""
-    return []
-
-
-def _take(idle: list[_Inbox]) -> _Inbox:
-    try:
-        return idle.pop()
-    except IndexError:
-        inbox = _Inbox()
-        threading.Thread(target=_serve, args=(inbox,), name="trimtab-sampler", daemon=True).start()
-        return inbox
-
-
-def _serve(inbox: _Inbox) -> None:
-    while True:
-        work, outcomes = inbox.get()
-        try:
-            work()
-        except BaseException as error:
-            outcomes.put(error)
-        else:
-            outcomes.put(None)
+    return _Helpers()

@@ -10,7 +10,7 @@ from numba import carray, types
 from trimtab.sampling.kernels import edits, history, shaping, truncations  # noqa: F401 - they define the steps.
 from trimtab.sampling.kernels.dispatch import OPS, dispatcher
 from trimtab.sampling.kernels.draw import draw
-from trimtab.sampling.kernels.intrinsics import fetch_and_increment, pointer
+from trimtab.sampling.kernels.intrinsics import counter_at, fetch_and_increment, pointer
 from trimtab.sampling.kernels.jit import entry, kernel
 from trimtab.sampling.kernels.layout import (
     DRAW,
@@ -38,6 +38,7 @@ from trimtab.sampling.kernels.weights import mass
 
 _INT = types.int64
 _LOGITS = types.Array(types.float32, 1, "C", readonly=True)
+_MOST_SPINS = 2**18
 _run_step = dispatcher(OPS)
 
 
@@ -90,10 +91,10 @@ def run(state_address: int, row_address: int, logits: Array, first: int, last: i
     return token
 
 
-@entry(types.void(_INT[:, ::1], _INT, _INT))
-def run_many(jobs: Array, next_job: int, row: int) -> None:
-    """Sample each job that has a state. Threads share the work through the counter at `next_job`."""
-    index = fetch_and_increment(next_job)
+@entry(types.void(_INT[:, ::1], _INT, _INT, _INT))
+def run_many(jobs: Array, taken: int, done: int, row: int) -> None:
+    """Sample each job that has a state. Threads share the work through the counters at `taken` and `done`."""
+    index = fetch_and_increment(taken)
     while index < len(jobs):
         state_address = jobs[index, JOB_STATE]
         if state_address:
@@ -102,7 +103,17 @@ def run_many(jobs: Array, next_job: int, row: int) -> None:
             jobs[index, JOB_RESULT] = run(state_address, row, logits, 0, state.op_count, LOAD | DRAW)
         else:
             jobs[index, JOB_RESULT] = NOT_RUN
-        index = fetch_and_increment(next_job)
+        fetch_and_increment(done)
+        index = fetch_and_increment(taken)
+
+
+@entry(types.boolean(_INT, _INT))
+def soon_reaches(counter: int, count: int) -> bool:
+    """It spins for about as long as a row takes, since a thread that sleeps takes longer to wake."""
+    spins = 0
+    while counter_at(counter) < count and spins < _MOST_SPINS:
+        spins += 1
+    return bool(counter_at(counter) >= count)
 
 
 @entry(_INT(_INT, _LOGITS))

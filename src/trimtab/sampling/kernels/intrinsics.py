@@ -52,7 +52,13 @@ def lowest_bit(builder: Any, bits: Any) -> Any:
 def fetch_and_increment(builder: Any, address: Any) -> Any:
     """Atomically add one to the int64 at an address, and return what it held."""
     counter = builder.inttoptr(address, ir.IntType(64).as_pointer())
-    return builder.atomic_rmw("add", counter, ir.Constant(ir.IntType(64), 1), "monotonic")
+    return builder.atomic_rmw("add", counter, ir.Constant(ir.IntType(64), 1), "release")
+
+
+@_unary(types.int64(types.int64))
+def counter_at(builder: Any, address: Any) -> Any:
+    """With it, a thread sees all that others wrote before they added to it."""
+    return builder.load_atomic(builder.inttoptr(address, ir.IntType(64).as_pointer()), "acquire", align=8)
 
 
 def _vector_at(context: Any, builder: Any, array: Any, start: Any, offset: int, width: int) -> Any:
