@@ -24,7 +24,7 @@ using Ints = int32_t __attribute__((vector_size(4 * LANES)));
 using Words = uint32_t __attribute__((vector_size(4 * LANES)));
 
 // GCC would gather built-in prefetches at the start of a long block.
-INLINE void fetch_here(const char * address) { asm volatile("prefetcht0 %a0" : : "p"(address)); }
+INLINE void fetch_here(const char * address) { asm volatile("prefetcht0 %0" : : "m"(*address)); }
 
 INLINE Floats fused(Floats a, Floats b, Floats c) { return X86(fmadd_ps)(a, b, c); }
 INLINE Floats to_floats(Ints value) { return __builtin_convertvector(value, Floats); }
