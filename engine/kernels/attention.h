@@ -34,6 +34,28 @@ class Attention {
         int block, first_row, rows;
         const char * addresses[BLOCK];
     };
+    // The block that comes next, for all of a task's heads. They lie side by side in each cell.
+    struct Coming {
+        const char * start;
+        const int * cells, * end;
+        size_t cell_stride, bytes, at = 0;
+
+        template <int BYTES> INLINE void fetch() {
+            for (int line = 0; line < BYTES && cells != end; line += CACHE_LINE) {
+                // To the second cache: cells are often a power of two apart, and would crowd one set of the first.
+                __builtin_prefetch(start + *cells * cell_stride + at, 0, 2);
+                at += CACHE_LINE;
+                if (at >= bytes) {
+                    at = 0;
+                    cells++;
+                }
+            }
+        }
+
+        void fetch_all() {
+            while (cells != end) fetch<CACHE_LINE>();
+        }
+    };
     struct Row {
         Floats peaks;
         RowSum sum;
@@ -129,7 +151,7 @@ class Attention {
             end = std::find(start, last, 0);
             keep_columns(start - seen, end - start);
         }
-        scratch.cells.resize((blocks + 1) * BLOCK, keys ? scratch.cells.back() : 0);
+        scratch.cells.resize(blocks * BLOCK, keys ? scratch.cells.back() : 0);
     }
 
     void keep_columns(int first, int count) {
@@ -158,10 +180,12 @@ class Attention {
         grow(scratch.scores, (size_t) blocks * rows * BLOCK_VECTORS);
         scratch.output.assign(rows * value_vectors, Floats{});
         scratch.rows.assign(rows, Row{});
+        coming(k, 0).fetch_all();
         pack_queries();
         for (int row = 0; row < rows; row++) scratch.rows[row].peaks = splat<Floats>(sinks ? sink_of(row) : -FLT_MAX);
         for (int block = 0; block < blocks; block++) {
-            for_each_cached_head(k, block, &Attention::score_keys);
+            const Coming next = block + 1 < blocks ? coming(k, block + 1) : coming(v, 0);
+            for_each_cached_head(k, block, next, &Attention::score_keys);
             add_biases(block);
         }
         for (Row & row : scratch.rows) {
@@ -170,7 +194,7 @@ class Attention {
         }
         for (int block = 0; block < blocks; block++) {
             exponentiate(block);
-            for_each_cached_head(v, block, &Attention::weigh_values);
+            for_each_cached_head(v, block, coming(v, block + 1), &Attention::weigh_values);
         }
         for (int row = 0; row < rows; row++) write_output(row);
     }
@@ -186,40 +210,45 @@ class Attention {
         }
     }
 
-    // With each head, a part of the next block is asked of memory.
-    void for_each_cached_head(const ggml_tensor * cache, int block, void (Attention::*use)(const Cached &)) {
+    const char * start_in(const ggml_tensor * cache) const {
+        return row_of(cache, 0, first_head / group, tile.slice / (q->ne[3] / cache->ne[3]));
+    }
+
+    Coming coming(const ggml_tensor * cache, int block) const {
+        const auto cell = [&](int key) { return scratch.cells.data() + std::min(key, keys); };
+        const size_t bytes = rounded_up(heads, group) * cache->ne[0] * F16::BYTES;
+        return {start_in(cache), cell(block * BLOCK), cell((block + 1) * BLOCK), cache->nb[1], bytes};
+    }
+
+    using Use = void (Attention::*)(const Cached &, Coming &);
+
+    void for_each_cached_head(const ggml_tensor * cache, int block, Coming ahead, Use use) {
         const int count = rounded_up(heads, group);
-        const char * const start = row_of(cache, 0, first_head / group, tile.slice / (q->ne[3] / cache->ne[3]));
-        const size_t cell_stride = cache->nb[1], head_stride = cache->nb[2], bytes = cache->ne[0] * sizeof(ggml_fp16_t);
+        const char * const start = start_in(cache);
+        const size_t cell_stride = cache->nb[1], head_stride = cache->nb[2];
         const int * cells = &scratch.cells[block * BLOCK];
         Cached cached;
         cached.block = block;
         cached.rows = rows / count;
         for (int head = 0; head < count; head++) {
-            for (int key = BLOCK * head / count; key < BLOCK * (head + 1) / count; key++) {
-                for (int other = 0; other < count; other++) {
-                    const char * later = start + cells[key + BLOCK] * cell_stride + other * head_stride;
-                    for (size_t at = 0; at < bytes; at += CACHE_LINE) __builtin_prefetch(later + at, 0, 2);
-                }
-            }
             for (int key = 0; key < BLOCK; key++) {
                 cached.addresses[key] = start + cells[key] * cell_stride + head * head_stride;
             }
             cached.first_row = head * cached.rows;
-            (this->*use)(cached);
+            (this->*use)(cached, ahead);
         }
+        ahead.fetch_all();
     }
 
-    void score_keys(const Cached & cached) {
+    void score_keys(const Cached & cached, Coming & ahead) {
         const int width = k->ne[0];
         Column columns[STEP];
-        Lookahead nothing;
         for (int key = 0; key < BLOCK; key += PANEL) {
             Floats * scores = scores_of(cached.block, cached.first_row) + key / LANES;
             for (int first = 0; first < width; first += STEP) {
                 const int count = std::min(STEP, width - first);
                 const float * queries = &scratch.queries[first * rows + cached.first_row * STEP];
-                read_columns<F16>(cached.addresses + key, first, count, columns, nothing);
+                read_columns<F16>(cached.addresses + key, first, count, columns, ahead);
                 multiply(columns, count, queries, cached.rows, scores, BLOCK_VECTORS, first == 0);
             }
         }
@@ -260,12 +289,13 @@ class Attention {
     }
 
     // A value's own columns take the lanes here, and the keys are what is summed over.
-    void weigh_values(const Cached & cached) {
+    void weigh_values(const Cached & cached, Coming & ahead) {
         const int width = v->ne[0], count = std::min(BLOCK, keys - cached.block * BLOCK);
         const float * weights = (const float *) scores_of(cached.block, cached.first_row);
         Column columns[BLOCK];
         for (int first = 0; first < width; first += PANEL) {
             for (int key = 0; key < count; key++) {
+                if (first * F16::BYTES % CACHE_LINE == 0) ahead.fetch<CACHE_LINE>();
                 UNROLLED for (int part = 0; part < VECTORS; part++) {
                     const int at = std::min(first + part * LANES, width);
                     columns[key][part] = read_some<F16>(cached.addresses[key] + at * F16::BYTES, width - at);

@@ -43,13 +43,14 @@ template <typename Type> INLINE Floats read_some(const char * weights, int count
 
 using Column = Floats[VECTORS];  // Of a panel.
 
-template <typename Type> void read_columns(Rows rows, int first, int count, Column * columns, Lookahead & ahead) {
+template <typename Type, typename Ahead>
+void read_columns(Rows rows, int first, int count, Column * columns, Ahead & ahead) {
     constexpr int IN_WORD = 4 / Type::BYTES, AT_ONCE = 8 * IN_WORD;
     Floats parts[IN_WORD];
     for (int v = 0; v < VECTORS; v++, rows += LANES) {
         int column = 0;
         for (; column + AT_ONCE <= count; column += AT_ONCE) {
-            ahead.fetch<32 * LANES>();
+            ahead.template fetch<32 * LANES>();
             Words words[8];
             transpose<8>(rows, (size_t) (first + column) * Type::BYTES, words);
             UNROLLED for (int word = 0; word < 8; word++) {
