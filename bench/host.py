@@ -1,6 +1,7 @@
 """The most tokens a second that the host allows: llama.cpp as on a GPU, with a forward pass that takes no time."""
 
 import ctypes
+import logging
 import random
 import sys
 import tempfile
@@ -43,6 +44,7 @@ def stub_out_passes():
     llama.llama_process = lambda *_: 0
     llama.llama_get_logits = lambda _: chance.choice(starts)
     engine.ON_CPU = costs.ON_GPU
+    logging.disable(logging.WARNING)  # That such logits do not repeat.
 
 
 def prompts(count):

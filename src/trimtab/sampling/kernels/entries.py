@@ -23,6 +23,7 @@ from trimtab.sampling.kernels.layout import (
     LOAD,
     NOT_A_NUMBER,
     NOT_RUN,
+    PREFETCH,
     ROW,
     STATE,
     Array,
@@ -70,7 +71,7 @@ def run(state_address: int, row_address: int, logits: Array, first: int, last: i
     if actions & DRAW and state.length >= state.capacity:
         return NOT_RUN
     if actions & LOAD:
-        load(row, int64(logits.ctypes.data), state.vocab_size)
+        load(row, int64(logits.ctypes.data), state.vocab_size, actions & PREFETCH != 0)
     ops = integers(state.ops, state.op_count)
     for index in range(first, last):
         if _fault(row):
@@ -100,7 +101,7 @@ def run_many(jobs: Array, taken: int, done: int, row: int) -> None:
         if state_address:
             state = _state_at(state_address)
             logits = floats(jobs[index, JOB_LOGITS], state.vocab_size)
-            jobs[index, JOB_RESULT] = run(state_address, row, logits, 0, state.op_count, LOAD | DRAW)
+            jobs[index, JOB_RESULT] = run(state_address, row, logits, 0, state.op_count, LOAD | PREFETCH | DRAW)
         else:
             jobs[index, JOB_RESULT] = NOT_RUN
         fetch_and_increment(done)
@@ -118,7 +119,7 @@ def soon_reaches(counter: int, count: int) -> bool:
 
 @entry(_INT(_INT, _LOGITS))
 def load_row(row: int, logits: Array) -> int:
-    load(_row_at(row), int64(logits.ctypes.data), len(logits))
+    load(_row_at(row), int64(logits.ctypes.data), len(logits), False)
     return _fault(_row_at(row))
 
 

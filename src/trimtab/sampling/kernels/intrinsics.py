@@ -13,6 +13,7 @@ from numba.extending import intrinsic
 
 BLOCK = 256  # Logits under one maximum.
 LANES = 64  # Logits under one bit mask.
+_CACHE_LINE = 64
 _FLOAT = ir.FloatType()
 _INDEX = ir.IntType(32)
 _FLOATS = types.Array(types.float32, 1, "C")
@@ -59,6 +60,22 @@ def fetch_and_increment(builder: Any, address: Any) -> Any:
 def counter_at(builder: Any, address: Any) -> Any:
     """With it, a thread sees all that others wrote before they added to it."""
     return builder.load_atomic(builder.inttoptr(address, ir.IntType(64).as_pointer()), "acquire", align=8)
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def prefetch_block(typing: Any, address: Any) -> Any:
+    """Ask memory for a block of logits. The address need not be valid."""
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        byte = ir.IntType(8).as_pointer()
+        kind = ir.FunctionType(ir.VoidType(), [byte, _INDEX, _INDEX, _INDEX])
+        prefetch = builder.module.declare_intrinsic("llvm.prefetch", [byte], kind)
+        start = builder.inttoptr(arguments[0], byte)
+        for offset in range(0, 4 * BLOCK, _CACHE_LINE):
+            # For reading, into every cache, as data.
+            builder.call(prefetch, [builder.gep(start, [_INDEX(offset)]), _INDEX(0), _INDEX(3), _INDEX(1)])
+
+    return types.void(types.int64), build
 
 
 def _vector_at(context: Any, builder: Any, array: Any, start: Any, offset: int, width: int) -> Any:

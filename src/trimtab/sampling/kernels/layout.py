@@ -21,6 +21,7 @@ int64: Callable[[Any], int] = cast(Any, np.int64)
 # What `run` does besides its steps.
 LOAD = 1
 DRAW = 2
+PREFETCH = 4  # With LOAD, for a batch's rows, which are seldom in a cache.
 
 # What it returns in place of a token.
 FILTERED = -1
@@ -89,6 +90,7 @@ ROW = _record(
     count=np.int64,
     listed=np.bool_,  # Whether `ids` names the candidates. If not, entry i is token i.
     edited=np.bool_,  # Whether some of `maxima` are NaN, which marks a block to scan again.
+    prefetches=np.bool_,  # Whether a scan should ask for its logits ahead.
     top=np.float32,  # The largest entry.
     scale=np.float64,
     nucleus=np.float64,  # A top-p left to the draw, or 1,

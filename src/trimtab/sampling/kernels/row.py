@@ -6,12 +6,13 @@ import math
 
 import numpy as np
 
-from trimtab.sampling.kernels.intrinsics import BLOCK, LANES, block_maximum, lanes_at_least
+from trimtab.sampling.kernels.intrinsics import BLOCK, LANES, block_maximum, lanes_at_least, prefetch_block
 from trimtab.sampling.kernels.jit import kernel
 from trimtab.sampling.kernels.layout import Array, Row, floats, integers
 
 LARGEST = float(np.finfo(np.float32).max)
 MASKED = np.float32(-np.inf)
+_BLOCKS_AHEAD = 6
 
 
 @kernel
@@ -79,6 +80,8 @@ def scan(row: Row) -> None:
     top = MASKED
     has_nan = False
     for block in range(len(maxima)):
+        if row.prefetches:
+            prefetch_block(row.logits + 4 * BLOCK * (block + _BLOCKS_AHEAD))
         best = _maximum(logits, block * BLOCK)
         maxima[block] = best
         has_nan |= math.isnan(best)
@@ -88,13 +91,15 @@ def scan(row: Row) -> None:
 
 
 @kernel
-def load(row: Row, address: int, count: int) -> None:
+def load(row: Row, address: int, count: int, prefetches: bool) -> None:
     row.logits = address
     row.count = count
     row.listed = False
     row.scale = 1.0
     row.nucleus = 1.0
+    row.prefetches = prefetches
     scan(row)
+    row.prefetches = False
 
 
 @kernel

@@ -36,7 +36,9 @@ def install() -> None:
     _check_tools()
     if trimtab_engine.NAME:
         _log.warning("This replaces Trimtab's llama.cpp, so a stored seed may give other text.")
-    _log.info("Compiling llama.cpp, which takes %s.", "an hour of one core's time" if for_cards else "a few minutes")
+    _log.info(
+        "Compiling llama.cpp, which takes %s.", "over an hour of one core's time" if for_cards else "a few minutes"
+    )
     # CMAKE_ARGS comes after these on CMake's command line, and so wins.
     settings = [f"--config-settings=cmake.define.{name}={value}" for name, value in for_cards.items()]
     try:
