@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from numbers import Integral
 
@@ -41,8 +42,10 @@ class CheckedEngine(ABC):
         self._closed = False
 
     def passes(self, runs: Sequence[Run]) -> list[list[Run]]:
-        kinds = dict.fromkeys(run.kind for run in runs)
-        return [each for kind in kinds for each in self._passes_of([run for run in runs if run.kind == kind])]
+        by_kind = defaultdict[object, list[Run]](list)
+        for run in runs:
+            by_kind[run.kind].append(run)
+        return [each for alike in by_kind.values() for each in self._passes_of(alike)]
 
     def _passes_of(self, runs: Sequence[Run]) -> list[list[Run]]:
         """Lone tokens go together, by slot. Longer runs join them, or each other, where the engine gains by it."""
