@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from trimtab.local.task import Task
 
-_BURST_SECONDS = 0.02  # Tokens that come faster are written several at once, which costs less and no reader notices.
+_BURST_SECONDS = 0.04  # Tokens that come faster are written several at once, which costs less and no reader notices.
 
 
 class Backlog:
