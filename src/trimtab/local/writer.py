@@ -16,7 +16,7 @@ from trimtab.sampling.sampler import Draw
 from trimtab.text.replies.calls import CallOpening
 from trimtab.text.tokenizer import Tokenizer
 
-_cached_token = lru_cache(maxsize=2**14)(Token)  # Making one takes a tenth of all that a token costs the host.
+_cached_token = lru_cache(maxsize=2**14)(Token)  # A frozen dataclass is slow to make.
 
 
 def describe(tokenizer: Tokenizer, draw: Draw) -> Token:
@@ -24,7 +24,7 @@ def describe(tokenizer: Tokenizer, draw: Draw) -> Token:
     if scores is None and trace is None:
         return _plain(tokenizer, token)
     top = tuple(_scored(tokenizer, *other) for other in scores.top) if scores else ()
-    candidates = tuple(_scored(tokenizer, other) for other in trace.tokens) if trace else ()
+    candidates = tuple(_plain(tokenizer, other) for other in trace.tokens) if trace else ()
     logprob = scores.logprob if scores else None
     return Token(token, tokenizer.pieces[token], token in tokenizer.special, logprob, top, trace, candidates)
 
@@ -33,7 +33,7 @@ def _plain(tokenizer: Tokenizer, token: int) -> Token:
     return _cached_token(token, tokenizer.pieces[token], token in tokenizer.special)
 
 
-def _scored(tokenizer: Tokenizer, token: int, logprob: float | None = None) -> Token:
+def _scored(tokenizer: Tokenizer, token: int, logprob: float) -> Token:
     return Token(token, tokenizer.pieces[token], token in tokenizer.special, logprob)
 
 

@@ -10,7 +10,7 @@ _GRAMS = (1, 2, 3, 6)  # The lengths that are looked for.
 _CONTEXT = 16  # Tokens that are compared.
 _MOST_TOKENS = 2**14  # A corpus keeps at least the last so many, and at most twice as many.
 _SETTLED = 8  # A match this long is followed without looking for a better one.
-_FOLLOWED = 48  # The most tokens that are followed one by one: those of the longest draft.
+LONGEST_DRAFT = 47  # With the token before it, a whole number of fours.
 
 # After an edit, a copy tends to go on near where it stopped.
 _COPYING = 6  # A match this long counts as a copy.
@@ -83,8 +83,8 @@ class Lookup:
         self._acceptance = [Acceptance(prior) for prior in _PRIOR.values()]
 
     def follow(self, tokens: list[int]) -> None:
-        """Of a long stretch, as after a rest, only the end decides where the cursor stands."""
-        if len(tokens) > _FOLLOWED:
+        """Of more than a draft can add, as after a rest, only the end decides where the cursor stands."""
+        if len(tokens) > LONGEST_DRAFT + 1:
             *skipped, last = tokens
             self._output.extend(skipped)
             self.cursor = Cursor((*self.cursor.recent, *skipped)[-_CONTEXT:])
