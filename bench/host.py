@@ -35,7 +35,7 @@ def write_model(folder):
 
 
 def stub_out_passes():
-    """A pass's logits are a random stretch of real rows, so that they are in no cache and replies do not repeat."""
+    """A pass's logits are a random stretch of real rows, so that replies do not repeat."""
     real = rows_of(VOCABULARY, ("peaked", "flat"))
     chance = random.Random(0)
     rows = np.array([np.roll(chance.choice(real), chance.randrange(VOCABULARY)) for _ in range(MOST_ROWS + STARTS)])
