@@ -297,9 +297,10 @@ def test_a_gpu_takes_drafts_that_a_cpu_would_not():
 def test_searching_takes_a_fiftieth_of_the_time_and_what_it_saves(spent, saved, share):
     budget, searches = SearchBudget(), 0
     for _ in range(1000):
-        if budget.allows_search(pass_seconds=1):
+        if budget.allows_search:
             searches += 1
             budget.record(spent=spent, saved=saved)
+        budget.earn(pass_seconds=1)
     assert searches == pytest.approx(1000 * share, abs=1)
 
 

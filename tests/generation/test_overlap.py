@@ -16,7 +16,7 @@ from tests.text.families import FAMILIES
 from trimtab import GenerationError, Knobs
 from trimtab.core.events import Delta
 from trimtab.errors import BadLogitsError
-from trimtab.local import backlog, scheduler
+from trimtab.local import backlog, passes
 from trimtab.local.engines.costs import ON_CPU, ON_GPU
 
 
@@ -76,11 +76,12 @@ def test_a_pass_is_made_again_when_the_token_before_it_turns_out_to_force_others
 def test_each_token_is_out_before_the_next_ones_logits_are_read(costs, at_launch):
     def evaluate(runs):
         launched.append(len(written(events)))
-        return waited_for(evaluate_at_once(runs))
+        return Coming(evaluate_at_once(runs))
 
-    def waited_for(rows):
-        read.append(len(written(events)))
-        yield from rows
+    class Coming(list):
+        def __getitem__(self, index):
+            read.append(len(written(events)))
+            return super().__getitem__(index)
 
     manual, launched, read = Manual(costs=costs), [], []
     _, events = manual.add("abc", SHORT.replace(stop="\n"))
@@ -111,8 +112,8 @@ def test_rows_are_sampled_together_and_a_bad_one_fails_alone(scripted, monkeypat
         sizes.append(len(rows))
         return real(samplers, rows, threads)
 
-    real, sizes = scheduler.sample_plain, []
-    monkeypatch.setattr(scheduler, "sample_plain", sample_plain)
+    real, sizes = passes.sample_plain, []
+    monkeypatch.setattr(passes, "sample_plain", sample_plain)
     model = scripted(slots=6, costs=ON_GPU, draft="off")
     row = np.where(np.arange(len(model.tokenizer)) == ord("x"), 0, -np.inf)
     model.engine.logits = lambda tokens: row * np.nan if tokens == list(b"axxx") else row

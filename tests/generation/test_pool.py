@@ -20,7 +20,7 @@ def pauses(monkeypatch):
 
     def counting(scheduler):
         active = share(scheduler)
-        counts.append(len(scheduler.paused))
+        counts.append(len(scheduler.running) - len(active))
         return active
 
     monkeypatch.setattr(Scheduler, "_share_the_pool", counting)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from trimtab.local.task import Task
 
@@ -15,18 +15,21 @@ class Backlog:
         self._can_lag: dict[Task, bool] = {}
         self._next_burst = 0.0
 
-    def add(self, task: Task) -> None:
-        if task not in self._can_lag:
-            self._can_lag[task] = task.can_lag
+    @property
+    def is_burst_due(self) -> bool:
+        return self._clock() >= self._next_burst
 
-    def take_due(self) -> list[Task]:
-        """Those whose text has a say in their next draw; and all of them, when it is time for a burst."""
-        if self._clock() >= self._next_burst:
-            return self.take_all()
-        due = [task for task, can_lag in self._can_lag.items() if not can_lag]
-        for task in due:
+    def add(self, tasks: Iterable[Task]) -> None:
+        for task in tasks:
+            if task not in self._can_lag:
+                self._can_lag[task] = task.can_lag
+
+    def take_urgent(self) -> list[Task]:
+        """Those whose text has a say in their next draw."""
+        urgent = [task for task, can_lag in self._can_lag.items() if not can_lag]
+        for task in urgent:
             del self._can_lag[task]
-        return due
+        return urgent
 
     def take_all(self) -> list[Task]:
         tasks = list(self._can_lag)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 from trimtab.local.phases import first_phase
 from trimtab.local.plan import Plan
 from trimtab.local.slots import common_length
@@ -27,7 +29,7 @@ class Sequence:
         self.wants_every_row = plan.knobs.logprobs is not None or plan.knobs.trace > 0
         self._longest_run = longest_run
         self._unwritten = 0  # How many of the last tokens the writer lacks,
-        self._room = 0  # and how many the limits allowed before the first of those.
+        self.room_to_take = 0  # and how many the limits allow after those.
         self._phase = first_phase(self._transcript)
 
     @property
@@ -80,17 +82,18 @@ class Sequence:
             self._step(rows[first_row + kept : first_row + kept + len(pending)])
             kept += len(pending)
 
-    def take(self, token: int) -> bool:
-        """It is `pending` at once, so that its pass need not wait for `write_taken`. Returns whether it may need one.
+    def take(self, tokens: Collection[int]) -> bool:
+        """The last is `pending` at once, so its pass need not wait for `write_taken`. Returns whether it may need one.
 
-        Unless the writer `can_lag`, that must come before the next draw.
+        Only the last may be an end token. Unless the writer `can_lag`, each must be written before the next draw.
         """
         if not self._unwritten:
-            self._room = self._phase.room()
-        self.evaluated = len(self.tokens)
-        self.tokens.append(token)
-        self._unwritten += 1
-        return self._unwritten < self._room and token not in self.plan.end_tokens
+            self.room_to_take = self._phase.room()
+        self.tokens += tokens
+        self.evaluated = len(self.tokens) - 1
+        self._unwritten += len(tokens)
+        self.room_to_take -= len(tokens)
+        return self.room_to_take > 0 and self.tokens[-1] not in self.plan.end_tokens
 
     def write_taken(self) -> bool:
         """Returns whether that has made more tokens pending."""

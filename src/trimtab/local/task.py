@@ -5,7 +5,7 @@ A slot may lose tokens to a full pool, or to a rewind that its engine cannot mak
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import cast
 
 from trimtab.core.events import Event, Finish
@@ -63,6 +63,21 @@ class Task:
     def can_lag(self) -> bool:
         return self.decoding is not None and self.decoding.sequence.writer.can_lag
 
+    @property
+    def plain_sampler(self) -> Sampler | None:
+        """The sampler, if its `sample` is all that the logits of the latest run are for."""
+        decoding = self.decoding
+        if decoding is None or not self._advances or decoding.draft or self.finished:
+            return None
+        return decoding.sequence.plain_sampler
+
+    @property
+    def uneventful_passes(self) -> int:
+        """After a `take`: how many plain draws can follow before a checkpoint is due, or the reply's last."""
+        assert self.decoding is not None
+        checkpoints = [length - self.slot.length for length in self.slot.planned_checkpoints[:1]]
+        return min([self.decoding.sequence.room_to_take - 1, *checkpoints])
+
     def rewind(self) -> None:
         """Drop a wrong draft, or tokens that were taken back."""
         if self.lacking < 0:
@@ -106,25 +121,28 @@ class Task:
     def record(self, run: Run, rows: Logits) -> Sampler | None:
         """The engine has evaluated the run, and these are its logits.
 
-        Where a plain draw is all that they are for, it returns the sampler for that, and waits to `take` the token.
+        If it has a `plain_sampler`, it only returns that, and waits to `take` the token.
         """
+        if sampler := self.plain_sampler:
+            return sampler
         self.slot.append(run.tokens, self.plan)
-        decoding = self.decoding
-        if decoding is None:
+        if self.decoding is None:
             if start := self.job.record_prompt(rows, end=self.slot.length):
                 self._events.append(start)
             if not self.lacking:
                 self.begin_reply()
         elif self._advances:
-            if not decoding.draft and (sampler := decoding.sequence.plain_sampler):
-                return sampler
-            decoding.advance(rows)
+            self.decoding.advance(rows)
         return None
 
-    def take(self, token: int) -> bool:
-        """Returns whether the reply is likely to go on."""
+    def take(self, tokens: Collection[int]) -> bool:
+        """Plain draws, all but the last of which have been evaluated too. Returns whether the reply may go on."""
         assert self.decoding is not None
-        return self.decoding.sequence.take(token)
+        sequence = self.decoding.sequence
+        start = sequence.evaluated
+        goes_on = sequence.take(tokens)
+        self.slot.append(sequence.tokens[start:-1], self.plan)
+        return goes_on
 
     def begin_reply(self) -> None:
         """Draw the first token, from the logits that all the job's choices share."""

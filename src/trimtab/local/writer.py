@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 from collections.abc import Sequence
 from functools import lru_cache, partial
+from itertools import repeat
 
 from trimtab.constraints.final_check import Acceptor, call_fault
 from trimtab.core.events import Cause, Event, Token
@@ -140,7 +141,14 @@ class Writer:
     def catch_up(self, tokens: list[int]) -> None:
         """`write` for several plain draws at once, where it `can_lag`. None of them is an end token."""
         self.output.count(len(tokens))
-        self._add([_plain(self._plan.tokenizer, token) for token in tokens], self.visible(tokens))
+        tokenizer = self._plan.tokenizer
+        described = [_plain(tokenizer, token) for token in tokens]
+        pieces = [token.bytes for token in described] if tokenizer.special.isdisjoint(tokens) else self.visible(tokens)
+        if self._drops_space or not pieces[-1] or pieces[-1][-1] >= 0x80:
+            self._add(described, pieces)
+        else:  # The text ends with a whole character, so that all of it goes out, whichever token made which part.
+            self.output.write(self._decoder.decode(b"".join(pieces)), zip(described, repeat(0)))
+            self._collect()
 
     def finish(self, cause: Cause, last_token: Token | None = None) -> None:
         """End now, unless the text has just ended of itself. What was held back is let out."""

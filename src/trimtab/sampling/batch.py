@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from trimtab.errors import BatchSamplingError, SamplingError
 from trimtab.sampling import gpu, native
@@ -47,30 +47,34 @@ def sample_batch(samplers: Sequence[Sampler], rows: Any, *, threads: int = 1) ->
     return tokens
 
 
-def sample_plain(samplers: Sequence[Sampler], rows: Sequence[Logits], threads: int) -> list[int | Exception]:
-    """Each row's token or error, with none of `sample_batch`'s conversions: for plain samplers and an engine's rows."""
-    outcomes: list[Any] = [NOT_RUN] * len(samplers)
+def sample_plain(
+    samplers: Sequence[Sampler], rows: Sequence[Logits], threads: int
+) -> tuple[list[int], dict[int, Exception]]:
+    """The tokens, and any errors by row. It is for plain samplers and an engine's rows, which need no conversion."""
+    tokens = [NOT_RUN] * len(samplers)
     if len(samplers) >= _ROWS_FOR_A_THREAD:
         with suppress(TypeError, ValueError):  # A row is not as the engine promised, and `sample` will say how.
-            outcomes = _run_plain(samplers, rows, min(threads, len(samplers) // _ROWS_FOR_A_THREAD))
-    for index, outcome in enumerate(outcomes):
-        if outcome < 0:
+            vocab_size = samplers[0].vocab_size
+            states = [sampler._state.address for sampler in samplers]
+            threads = min(threads, len(samplers) // _ROWS_FOR_A_THREAD)
+            tokens = _run(states, _addresses_of(rows, vocab_size), vocab_size, threads, memory=(samplers, rows))
+    errors: dict[int, Exception] = {}
+    for index, token in enumerate(tokens):
+        if token < 0:
             try:
-                outcomes[index] = samplers[index].sample(rows[index])
+                tokens[index] = samplers[index].sample(rows[index])
             except Exception as error:
-                outcomes[index] = error
-    return outcomes
+                errors[index] = error
+    return tokens, errors
 
 
-def _run_plain(samplers: Sequence[Sampler], rows: Sequence[Logits], threads: int) -> list[int]:
-    vocab_size = samplers[0].vocab_size
-    view_of: Any = (ctypes.c_float * vocab_size).from_buffer  # It checks the size, and is quicker than NumPy.
-    jobs = np.empty((len(samplers), 3), np.int64)
-    jobs[:, JOB_STATE] = [sampler._state.address for sampler in samplers]
-    jobs[:, JOB_LOGITS] = list(map(ctypes.addressof, map(view_of, rows)))
-    _run(jobs, vocab_size, threads, memory=(samplers, rows))
-    results: list[int] = jobs[:, JOB_RESULT].tolist()
-    return results
+def _addresses_of(rows: Sequence[Logits], vocab_size: int) -> Sequence[int]:
+    """`from_buffer` checks the size, and is quicker than NumPy."""
+    if isinstance(rows, np.ndarray):
+        first = ctypes.addressof((ctypes.c_float * (len(rows) * vocab_size)).from_buffer(rows))
+        return range(first, first + rows.nbytes, rows.strides[0])
+    view_of: Any = (ctypes.c_float * vocab_size).from_buffer
+    return list(map(ctypes.addressof, map(view_of, rows)))
 
 
 def _is_matrix(rows: Any, sizes: set[int]) -> bool:
@@ -111,11 +115,7 @@ def _sample_on_host(samplers: Sequence[Sampler], rows: Any, threads: int) -> _Ou
         except SamplingError as error:
             errors[index] = error
 
-    jobs = np.empty((len(samplers), 3), np.int64)
-    jobs[:, JOB_STATE] = states
-    jobs[:, JOB_LOGITS] = addresses
-    _run(jobs, max(sizes), threads, memory=(samplers, rows))
-    tokens: list[Any] = jobs[:, JOB_RESULT].tolist()
+    tokens: list[Any] = _run(states, addresses, max(sizes), threads, memory=(samplers, rows))
     for index in sorted({*tended, *(index for index, token in enumerate(tokens) if token < 0)}):
         sampler = samplers[index]
         result = tokens[index]
@@ -138,8 +138,11 @@ def _addressed(samplers: Sequence[Sampler], rows: Any, sizes: set[int]) -> tuple
     return listed, np.array([row.ctypes.data for row in listed], np.int64)
 
 
-def _run(jobs: NDArray[np.int64], vocab_size: int, threads: int, memory: object) -> None:
-    """The jobs point into `memory`, which a helper must keep alive should its caller be interrupted."""
+def _run(states: list[int], rows: ArrayLike, vocab_size: int, threads: int, memory: object) -> list[int]:
+    """Each row's result. The addresses point into `memory`, which a helper keeps alive if its caller is interrupted."""
+    jobs = np.empty((len(states), 3), np.int64)
+    jobs[:, JOB_STATE] = states
+    jobs[:, JOB_LOGITS] = rows
     taken, done = ctypes.c_int64(), ctypes.c_int64()
 
     def work(_: object = memory) -> None:
@@ -149,3 +152,5 @@ def _run(jobs: NDArray[np.int64], vocab_size: int, threads: int, memory: object)
     work()
     while not entries.soon_reaches(ctypes.addressof(done), len(jobs)):
         time.sleep(_NAP_SECONDS)
+    results: list[int] = jobs[:, JOB_RESULT].tolist()
+    return results

@@ -43,13 +43,15 @@ class Drafter:
         self._budget = SearchBudget()
         self._corpora: WeakKeyDictionary[Job, tuple[Corpus, Corpus]] = WeakKeyDictionary()  # Its choices share them.
 
+    @property
+    def wants_search(self) -> bool:
+        return not self.why_off and self._budget.allows_search
+
     def propose(self, choices: Sequence[Speculation]) -> None:
         """Give a draft to each choice of a pass where that is likely to pay."""
-        if self.why_off or not choices:
+        if not (choices and self.wants_search):
             return
         costs = self._costs[len(choices)]
-        if not self._budget.allows_search(costs.seconds(len(choices))):
-            return
         try:
             for choice, length in zip(choices, self._search(choices, costs), strict=True):
                 choice.take(length)
@@ -61,7 +63,9 @@ class Drafter:
 
     def timed(self, slots: int, rows: int, seconds: float) -> None:
         """A pass that only decoded took this long."""
-        self._costs[slots].record(rows, seconds)
+        costs = self._costs[slots]
+        costs.record(rows, seconds)
+        self._budget.earn(costs.seconds(rows))
 
     def finish(self, speculation: Speculation, event: Finish) -> Finish:
         """Remember the reply, and add its counts to its last event."""

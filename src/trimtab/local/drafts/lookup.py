@@ -10,7 +10,6 @@ _GRAMS = (1, 2, 3, 6)  # The lengths that are looked for.
 _CONTEXT = 16  # Tokens that are compared.
 _MOST_TOKENS = 2**14  # A corpus keeps at least the last so many, and at most twice as many.
 _SETTLED = 8  # A match this long is followed without looking for a better one.
-LONGEST_DRAFT = 47  # With the token before it, a whole number of fours.
 
 # After an edit, a copy tends to go on near where it stopped.
 _COPYING = 6  # A match this long counts as a copy.
@@ -83,17 +82,13 @@ class Lookup:
         self._acceptance = [Acceptance(prior) for prior in _PRIOR.values()]
 
     def follow(self, tokens: list[int]) -> None:
-        """Of more than a draft can add, as after a rest, only the end decides where the cursor stands."""
-        if len(tokens) > LONGEST_DRAFT + 1:
-            *skipped, last = tokens
-            self._output.extend(skipped)
-            self.cursor = Cursor((*self.cursor.recent, *skipped)[-_CONTEXT:])
-            tokens = [last]
-        for token in tokens:
-            if match := self.cursor.match:
-                self.acceptance(match).record(match.guess == token)
-            self._output.extend([token])
-            self.cursor = self.after(self.cursor, token)
+        """Past a wrong guess, as after a rest, only the last token is looked up: a search for each would cost more."""
+        for count, token in enumerate(tokens, 1):
+            if not self._step(token) and (rest := tokens[count:]):
+                *skipped, last = rest
+                self._skip(skipped)
+                self._step(last)
+                return
 
     def acceptance(self, match: Match) -> Acceptance:
         return self._acceptance[bisect_right(_LENGTHS, match.length) - 1]
@@ -117,6 +112,22 @@ class Lookup:
         candidates += [corpus.find(recent, grams) for corpus in self._corpora]
         usable = [candidate for candidate in candidates if candidate and candidate.guess is not None]
         return Cursor(recent, max(usable, key=lambda match: match.length, default=None), stopped, since + 1)
+
+    def _step(self, token: int) -> bool:
+        """Returns whether it was the guess."""
+        match = self.cursor.match
+        is_right = match is not None and match.guess == token
+        if match:
+            self.acceptance(match).record(is_right)
+        self._output.extend([token])
+        self.cursor = self.after(self.cursor, token)
+        return is_right
+
+    def _skip(self, tokens: list[int]) -> None:
+        if tokens:
+            recent, _, stopped, since = self.cursor
+            self._output.extend(tokens)
+            self.cursor = Cursor((*recent, *tokens)[-_CONTEXT:], None, stopped, since + len(tokens))
 
 
 class Acceptance:

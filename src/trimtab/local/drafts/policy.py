@@ -67,12 +67,14 @@ class SearchBudget:
     def __init__(self) -> None:
         self._seconds = 0.0
 
-    def allows_search(self, pass_seconds: float) -> bool:
-        """Ask once before each pass."""
+    @property
+    def allows_search(self) -> bool:
+        return self._seconds >= 0
+
+    def earn(self, pass_seconds: float) -> None:
         share = _SEARCH_SHARE * pass_seconds
         most = _LONGEST_REST * share
         self._seconds = min(max(self._seconds, -most) + share, most)
-        return self._seconds > 0
 
     def record(self, *, spent: float, saved: float) -> None:
         self._seconds += saved - spent

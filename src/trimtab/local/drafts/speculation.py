@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from trimtab.errors import SamplingError
-from trimtab.local.drafts.lookup import LONGEST_DRAFT, Acceptance, Lookup
+from trimtab.local.drafts.lookup import Acceptance, Lookup
 from trimtab.local.drafts.model import DraftModel, accept_forced
 from trimtab.local.drafts.policy import Offer
 from trimtab.local.job import Job
@@ -12,6 +12,7 @@ from trimtab.local.slots import common_length
 from trimtab.sampling.native import Logits
 from trimtab.sampling.sampler import Sampler
 
+_LONGEST_DRAFT = 47  # With the token before it, a whole number of fours.
 _LEAST_CHANCE = 0.12  # Not even a pass that waits for memory takes a row so cheaply.
 _MODEL_PRIOR = 0.7
 
@@ -40,7 +41,7 @@ class Speculation:
         unseen += pending[max(self._followed - sequence.evaluated, 0) :]
         lookup.follow(unseen)
         self._followed += len(unseen)
-        room = min(sequence.room_to_draft, LONGEST_DRAFT)
+        room = min(sequence.room_to_draft, _LONGEST_DRAFT)
         self._looked_up, chances = self._look_up(lookup, room)
         self._model = None
         chance = self._model_acceptance.chance

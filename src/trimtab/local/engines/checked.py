@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
 
 import numpy as np
@@ -74,15 +74,14 @@ class CheckedEngine(ABC):
         return rows
 
     def truncate(self, slot: int, length: int) -> int:
-        self._check_slot(slot)
-        _check("the length", length, 0, self.context)
+        self._check_slots(slot)
+        _check("the length", [length], 0, self.context)
         if length < len(self._held[slot]):
             self._forget(slot, length)
         return len(self._held[slot])
 
     def copy(self, source: int, target: int) -> None:
-        self._check_slot(source)
-        self._check_slot(target)
+        self._check_slots(source, target)
         if source != target:
             self._forget(target, 0)
             if self._held[source]:
@@ -123,43 +122,44 @@ class CheckedEngine(ABC):
         """A pass has room for a token of each slot, and one chunk more."""
         return len(runs) <= self.slots and sum(len(run.tokens) - 1 for run in runs) <= self.chunk
 
-    def _check_slot(self, slot: int) -> None:
+    def _check_slots(self, *slots: int) -> None:
         if self._closed:
             raise GenerationError("the model is closed")
-        _check("the slot", slot, 0, self.sequences - 1)
+        _check("the slot", slots, 0, self.sequences - 1)
 
     def _check_runs(self, runs: Sequence[Run]) -> None:
-        last = len(self.tokenizer) - 1
-        for slot, start, tokens, outputs, tile, adapter in runs:
-            self._check_slot(slot)
+        slots = [run.slot for run in runs]
+        self._check_slots(*slots)
+        if not runs or len(set(slots)) < len(runs):
+            raise GenerationError(f"a pass needs one or more different slots, not {slots}")
+        first = runs[0]
+        if len({run.kind for run in runs}) > 1:
+            raise GenerationError("a pass takes one adapter, and a picture's tile only alone")
+        if first.adapter and first.adapter.name not in self.adapters:
+            raise GenerationError(f"there is no adapter {brief(first.adapter.name)}")
+        if first.tile:
+            self._check_tile(first.tile, first.start, len(first.tokens))
+        else:
+            _check("the number of tokens", [len(run.tokens) for run in runs], 1, self.chunk)
+            _check("a token id", [token for run in runs for token in run.tokens], 0, len(self.tokenizer) - 1)
+        for slot, start, tokens, outputs, _, _ in runs:
             if start != len(self._held[slot]):
                 raise GenerationError(f"slot {slot} holds {len(self._held[slot])} tokens, not {brief(start)}")
             if start + len(tokens) > self.context:
                 raise GenerationError(f"slot {slot} is full: its context is {self.context} tokens")
-            if adapter and adapter.name not in self.adapters:
-                raise GenerationError(f"there is no adapter {brief(adapter.name)}")
-            if tile:
-                self._check_tile(tile, start, len(tokens))
-            else:
-                _check("the number of tokens", len(tokens), 1, self.chunk)
-                for token in tokens:
-                    _check("a token id", token, 0, last)
-            _check("the number of outputs", outputs, 1, len(tokens))
-        if not runs or len({run.slot for run in runs}) < len(runs):
-            raise GenerationError(f"a pass needs one or more different slots, not {[run.slot for run in runs]}")
-        if len(runs) > 1 and len({run.kind for run in runs}) > 1:
-            raise GenerationError("a pass takes one adapter, and a picture's tile only alone")
+            _check("the number of outputs", [outputs], 1, len(tokens))
         if len(runs) > 1 and not self._fits(runs):
             raise GenerationError(f"{sum(len(run.tokens) for run in runs)} tokens are too many for one pass")
 
     def _check_tile(self, placed: PlacedTile, start: int, count: int) -> None:
         if placed.tile.whole and (start, start + count) != (placed.start, placed.end):
             raise GenerationError("a tile whose cells attend to each other must come whole")
-        _check("the start", start, placed.start, placed.end - 1)
-        _check("the number of tokens", count, 1, count if placed.tile.whole else min(self.chunk, placed.end - start))
+        _check("the start", [start], placed.start, placed.end - 1)
+        _check("the number of tokens", [count], 1, count if placed.tile.whole else min(self.chunk, placed.end - start))
 
 
-def _check(what: str, value: int, least: int, most: int) -> None:
-    is_integer = type(value) is int or isinstance(value, Integral)  # The first test is far quicker.
-    if not (is_integer and least <= value <= most):
-        raise GenerationError(f"{what} must be an integer from {least} to {most}, not {brief(value)}")
+def _check(what: str, values: Iterable[int], least: int, most: int) -> None:
+    for value in values:
+        is_integer = type(value) is int or isinstance(value, Integral)  # The first test is far quicker.
+        if not (is_integer and least <= value <= most):
+            raise GenerationError(f"{what} must be an integer from {least} to {most}, not {brief(value)}")

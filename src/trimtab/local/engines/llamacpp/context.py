@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import ctypes
+import struct
 import weakref
-from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import lru_cache
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -52,11 +52,12 @@ class BaseContext:
 
     def decode(self, runs: Sequence[Run]) -> None:
         """One batch, in which a run's slot is its sequence."""
-        numbers = array("i")
+        numbers: list[int] = []
         for sequence, start, tokens, outputs, _, _ in runs:
-            numbers.extend((sequence, start, len(tokens), outputs, *tokens))
+            numbers += sequence, start, len(tokens), outputs
+            numbers += tokens
         fill = native("llama", "trimtab_fill_batch", ctypes.c_bool, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int32)
-        if not fill(self._batch, numbers.buffer_info()[0], len(runs)):
+        if not fill(self._batch, struct.pack(f"{len(numbers)}i", *numbers), len(runs)):
             raise GenerationError("llama.cpp's batch has no place for the tokens")
         self._process()
 
@@ -192,7 +193,7 @@ class _ComingLogits(Sequence[NDArray[np.float32]]):
     def __iter__(self) -> Iterator[NDArray[np.float32]]:
         return iter(self._arrived())
 
-    def _arrived(self) -> list[NDArray[np.float32]]:
+    def _arrived(self) -> Sequence[NDArray[np.float32]]:
         address = ctypes.addressof(llama.llama_get_logits(self._handle).contents)
         return _matrices(address, self._heights, self._columns)
 
@@ -215,10 +216,13 @@ def _free(handle: object, batch: object, weights: Weights) -> None:
 
 
 @lru_cache(maxsize=64)
-def _matrices(address: int, heights: tuple[int, ...], columns: int) -> list[NDArray[np.float32]]:
+def _matrices(address: int, heights: tuple[int, ...], columns: int) -> Sequence[NDArray[np.float32]]:
     """Cached, since a forward pass empties the CPU's caches, which makes Python slow."""
     values: Any = (ctypes.c_float * (sum(heights) * columns)).from_address(address)
-    return np.split(np.frombuffer(values, np.float32).reshape(-1, columns), np.cumsum(heights[:-1], dtype=int))
+    rows = np.frombuffer(values, np.float32).reshape(-1, columns)
+    if len(set(heights)) == 1:  # As one array, whose rows the sampler finds without a look at each.
+        return cast(Sequence[NDArray[np.float32]], rows.reshape(len(heights), -1, columns))
+    return np.split(rows, np.cumsum(heights[:-1], dtype=int))
 
 
 def _pointer(state: NDArray[np.uint8]) -> object:

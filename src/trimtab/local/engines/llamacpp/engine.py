@@ -90,7 +90,7 @@ class LlamaCppEngine(CheckedEngine):
             self._resources = stack.pop_all()
 
     def checkpoint(self, slot: int) -> None:
-        self._check_slot(slot)
+        self._check_slots(slot)
         length = len(self._held[slot])
         can_return = self._positions.outside_tiles(slot, length) == length
         if self._native.needs_checkpoints and can_return and length > self.checkpoint_within(slot, length):
