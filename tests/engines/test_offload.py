@@ -203,6 +203,18 @@ def test_seeded_texts_written_beside_a_cards_passes_are_the_cpus(cards, model):
     assert texts("cuda") == on_cpu
 
 
+def test_a_window_keeps_its_checkpoints_through_a_cards_unscheduled_passes(cards, tmp_path):
+    def cached_and_tokens(device):
+        with trimtab.load(path, device=device, context=1024, threads=1, draft="off") as loaded:
+            knobs = trimtab.Knobs(seed=0, max_tokens=200, ignore_eos=True)
+            reply = [token.id for token in loaded.complete(prompt, knobs).tokens]
+            return loaded.complete(prompt + reply[:30], max_tokens=1).start.cached_tokens, reply
+
+    path, prompt = tiny.write_gguf(tmp_path, "gemma2"), tiny.tokens(500)
+    cards(100)
+    assert cached_and_tokens("cuda") == cached_and_tokens("cpu")
+
+
 def test_a_models_file_names_the_layers(cards, model, tmp_path):
     cards(100)
     (tmp_path / "models.toml").write_text(f'[models.deep]\nmodel = "{model}"\ngpu_layers = 4\n')

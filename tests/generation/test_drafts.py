@@ -304,6 +304,15 @@ def test_searching_takes_a_fiftieth_of_the_time_and_what_it_saves(spent, saved, 
     assert searches == pytest.approx(1000 * share, abs=1)
 
 
+def test_a_lookup_that_has_rested_searches_twice_however_long_the_rest(monkeypatch):
+    resting, searched = lookup.Lookup(Corpus(range(300)), Corpus(), Corpus()), []
+    monkeypatch.setattr(
+        lookup, "grams_of", lambda recent, real=lookup.grams_of: searched.append(recent) or real(recent)
+    )
+    resting.follow(list(range(1000, 1040)))
+    assert [recent[-1] for recent in searched] == [1000, 1039]
+
+
 def test_a_lookup_that_has_rested_finds_its_place():
     resting = lookup.Lookup(Corpus(range(300)), Corpus(), Corpus())
     resting.follow(list(range(100, 200)))

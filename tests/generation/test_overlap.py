@@ -1,5 +1,6 @@
 """On an engine that computes while the host goes on, writing overlaps the next pass. That changes only the speed."""
 
+import itertools
 import random
 
 import numpy as np
@@ -14,10 +15,11 @@ from tests.generation.test_scheduler import SHORT, Manual
 from tests.scripted import THINKING_CHATML, small_tokenizer
 from tests.text.families import FAMILIES
 from trimtab import GenerationError, Knobs
-from trimtab.core.events import Delta
+from trimtab.core.events import Delta, Result
 from trimtab.errors import BadLogitsError
 from trimtab.local import backlog, passes
 from trimtab.local.engines.costs import ON_CPU, ON_GPU
+from trimtab.local.streak import Streak
 
 
 def written(events):
@@ -124,3 +126,85 @@ def test_rows_are_sampled_together_and_a_bad_one_fails_alone(scripted, monkeypat
         texts.extend(delta.text for delta in bad)
     assert "".join(texts) == "xxx"
     assert [size for size in sizes if size] == [6, 6, 6, 5, 5]
+
+
+@pytest.fixture
+def repeated(monkeypatch):
+    """How many runs each pass had that was not scheduled."""
+    sizes, next_runs = [], Streak.next_runs
+
+    def counting(streak):
+        sizes.append(len(streak.tasks))
+        return next_runs(streak)
+
+    monkeypatch.setattr(Streak, "next_runs", counting)
+    return sizes
+
+
+def test_a_pass_like_the_last_is_not_scheduled(repeated):
+    manual = Manual(costs=ON_GPU)
+    replies = [manual.add(prompt, SHORT.replace(max_output_tokens=20))[1] for prompt in "abc"]
+    manual.step(20)
+    assert repeated == [3] * 17  # All but those for the first two tokens and the last.
+    assert [(sum(written(events)), events[-1]) for events in replies] == [(20, None)] * 3
+
+
+@pytest.mark.parametrize("cells", [70, 224])
+@pytest.mark.parametrize("tick", [0, 0.001, 1])
+def test_streaks_change_no_reply_whoever_comes_or_goes(repeated, cells, tick):
+    def replies(costs):
+        chance = random.Random(cells)
+        options = {"tokenizer": tokenizer, "context": 56, "cells": cells, "chunk": 6}
+        manual = Manual(itertools.count(0, tick).__next__, costs=costs, **options)
+        manual.engine.logits = lambda tokens: favoured + np.random.default_rng(tokens).random(len(favoured))
+        kept = []
+        for _ in range(60):
+            text = chance.choice([{}, {}, {"ignore_eos": True}, {"stop": "cab"}, {"n": 2}, {"regex": "[abc]{4}"}])
+            knobs = Knobs(seed=chance.getrandbits(32), max_tokens=chance.randint(1, 70), **text)
+            job, events = manual.add("".join(chance.choices("ab", k=chance.randint(1, 12))), knobs)
+            manual.step(chance.randint(0, 20))
+            if chance.random() < 0.2:
+                job.cancel()
+            else:
+                kept.append(events)
+        while manual.scheduler.step():
+            pass
+        manual.engine.close()
+        assert all(events[-1] is None for events in kept)
+        choices = [choice for events in kept for choice in Result.of(events[:-1]).choices]
+        return [(choice.text, choice.tokens, choice.finish.cause, choice.finish.tokens) for choice in choices]
+
+    tokenizer = small_tokenizer(WORDS)
+    favoured = np.bincount([*"abc é€!".encode(), *range(258, len(tokenizer))]).clip(max=1) * 12.0
+    favoured[258] = 11  # An end token.
+    expected = replies(ON_CPU)
+    assert not repeated
+    assert replies(ON_GPU) == expected
+    assert len(repeated) > 150
+
+
+def test_a_newcomer_does_not_wait_for_a_streak(repeated):
+    manual = Manual(costs=ON_GPU)
+    manual.add("abc", SHORT.replace(max_output_tokens=50))
+    manual.step(5)
+    _, events = manual.add("def")
+    manual.step()
+    assert (len(repeated), written(events)) == (3, [1])
+
+
+def test_a_streaks_tokens_are_reused_by_the_next_turn(scripted):
+    model = scripted("x" * 30, costs=ON_GPU, draft="off")
+    reply = model.complete("abc", max_tokens=25)
+    assert model.complete(f"abc{reply.text}!", max_tokens=1).start.cached_tokens == 3 + 24
+
+
+def test_a_choice_that_fails_loses_no_token_of_its_sibling():
+    manual = Manual(costs=ON_GPU)
+    _, events = manual.add("abc", SHORT.replace(n=2, max_output_tokens=50))
+    manual.step(6)
+    doomed = [token for token, _ in manual.engine.cache[0]]
+    row = np.where(np.arange(len(manual.engine.tokenizer)) == ord("x"), 0, -np.inf)
+    manual.engine.logits = lambda tokens: row * np.nan if tokens[:-1] == doomed else row
+    manual.step()
+    choices = [event.choice for event in events if isinstance(event, Delta) for _ in event.tokens]
+    assert (choices.count(0), choices.count(1), type(events[-1])) == (6, 7, BadLogitsError)

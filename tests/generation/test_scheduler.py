@@ -22,9 +22,9 @@ LONG_PROMPT = "".join(random.Random(0).choices("abcdxyz", k=100))
 class Manual:
     """A scheduler that the test steps by hand."""
 
-    def __init__(self, **options):
+    def __init__(self, clock=lambda: 0.0, **options):
         self.engine = ScriptedEngine(None, **options)
-        self.scheduler = Scheduler(self.engine, lambda: 0.0, Drafter(self.engine, "off"))
+        self.scheduler = Scheduler(self.engine, clock, Drafter(self.engine, "off"))
 
     def add(self, prompt, knobs=SHORT):
         events = []
