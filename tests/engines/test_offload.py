@@ -3,6 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 
+import httpx
 import numpy as np
 import pytest
 
@@ -10,6 +11,8 @@ import trimtab
 from tests.engines import tiny
 from tests.engines.cards import StandInCard, plug_in
 from tests.engines.groupings import prefilled
+from tests.pictures.tiny import write_seeing
+from tests.serving import serve
 from trimtab import RequestError
 from trimtab.core.models import ModelInfo
 from trimtab.errors import NoRoomError
@@ -21,7 +24,10 @@ from trimtab.local.engines.llamacpp.sources import gguf_for
 from trimtab.local.engines.needs import language_need
 from trimtab.local.engines.protocol import EngineOptions
 from trimtab.local.fingerprint import engine_setup
+from trimtab.server.limits import Limits
 from trimtab.server.models_file import read_models_file
+from trimtab.server.opening import local_models
+from trimtab.server.specs import ModelSpec
 
 MIB = 2**20
 LAYERS = 8 + 1
@@ -145,6 +151,35 @@ def test_models_of_one_server_share_a_card(cards, model, fitted):
     assert (first.context, first.runtime) == (second.context, second.runtime)
 
 
+def test_an_idle_model_gives_up_a_card_that_another_needs(cards, model):
+    def sizes_after_asking(name):
+        http.post("/v1/completions", json={"model": name, "prompt": "x", "max_tokens": 1}).raise_for_status()
+        return {entry["name"]: entry["size_vram"] / entry["size"] for entry in http.get("/api/ps").json()["models"]}
+
+    [card] = cards(25)
+    specs = [ModelSpec(name, str(model), {"threads": 1, "repeatable": False}) for name in "ab"]
+    specs.append(ModelSpec("part", str(model), specs[0].options | {"gpu_layers": 3}))
+    with (
+        local_models(specs, 3, None, Limits()) as pool,
+        serve(pool) as url,
+        httpx.Client(base_url=url, trust_env=False, timeout=60) as http,
+    ):
+        assert [sizes_after_asking(name) for name in "ab"] == [{"a": 1}, {"b": 1}]
+        card.size *= 3
+        assert sizes_after_asking("a") == {"a": 1, "b": 1}
+        assert sizes_after_asking("part")["part"] == pytest.approx(3 / LAYERS, rel=1e-4)
+
+
+@pytest.mark.parametrize(("sizes", "device"), [((2000, 2000), "cuda:1"), ((0.01, 2000), "auto")])
+def test_a_projector_keeps_off_a_card_that_is_full_or_was_not_named(cards, tmp_path, fitted, sizes, device):
+    path = write_seeing(tmp_path)
+    first, second = cards(*sizes)
+    with closing(fitted(path, device=device, projector="off")):
+        without = second.used
+    assert fitted(path, device=device).vision
+    assert (first.used, second.used > without) == (0, True)
+
+
 def test_a_full_card_is_left_alone_unless_it_was_named(cards, model, fitted, caplog):
     cards(0.01)
     assert fitted(model).runtime.device == "cpu"
@@ -204,15 +239,15 @@ def test_seeded_texts_written_beside_a_cards_passes_are_the_cpus(cards, model):
 
 
 def test_a_window_keeps_its_checkpoints_through_a_cards_unscheduled_passes(cards, tmp_path):
-    def cached_and_tokens(device):
+    def checkpoint_and_tokens(device):
         with trimtab.load(path, device=device, context=1024, threads=1, draft="off") as loaded:
-            knobs = trimtab.Knobs(seed=0, max_tokens=200, ignore_eos=True)
-            reply = [token.id for token in loaded.complete(prompt, knobs).tokens]
-            return loaded.complete(prompt + reply[:30], max_tokens=1).start.cached_tokens, reply
+            knobs = trimtab.Knobs(seed=0, max_tokens=40, ignore_eos=True)
+            tokens = loaded.complete(tiny.tokens(500), knobs).tokens
+            return loaded.engine.checkpoint_within(0, 600), tokens
 
-    path, prompt = tiny.write_gguf(tmp_path, "gemma2"), tiny.tokens(500)
+    path = tiny.write_gguf(tmp_path, "gemma2")
     cards(100)
-    assert cached_and_tokens("cuda") == cached_and_tokens("cpu")
+    assert checkpoint_and_tokens("cuda") == (512, checkpoint_and_tokens("cpu")[1])
 
 
 def test_a_models_file_names_the_layers(cards, model, tmp_path):

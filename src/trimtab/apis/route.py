@@ -68,6 +68,7 @@ class ServedModel:
     infill_template: str | None = None
     created: int = 0  # Unix time.
     size: int = 0  # Bytes of weights.
+    gpu_share: float = 0.0  # Of its layers.
     dimensions: int = 0  # Of an embedding model's vectors.
     setup: Setup = field(default_factory=dict)
     adapters: Mapping[str, str] = field(default_factory=dict)  # Their digests, by name.

@@ -50,7 +50,15 @@ class Runtime:
     checkpoints: bool = False  # Whether the engine is a `CheckpointingEngine`, and needs to be for this model.
     why_unrepeatable: str = ""  # If repeatability was asked for, and cannot be had.
     cards: tuple[str, ...] = ()  # The name of each GPU that has a part of the model.
-    cpu_layers: int = 0  # Those that the cards leave to the CPU.
+    cpu_layers: int = 0  # Those that the cards leave to the CPU,
+    gpu_layers: int = 0  # and those that they have, where the engine counts them.
+
+    @property
+    def gpu_share(self) -> float:
+        """Of the layers."""
+        if self.cpu_layers:
+            return self.gpu_layers / (self.gpu_layers + self.cpu_layers)
+        return float(self.device != "cpu")
 
     def __str__(self) -> str:
         seeds = {

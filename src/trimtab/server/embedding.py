@@ -37,6 +37,7 @@ class EmbeddingBackend:
             info=encoder.engine.info,
             created=int(time.time()),
             size=encoder.engine.info.size,
+            gpu_share=encoder.engine.runtime.gpu_share,
             strict=strict,
             dimensions=encoder.dimensions if isinstance(encoder, Embedder) else 0,
             setup=encoder.setup,

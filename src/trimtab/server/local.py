@@ -59,6 +59,7 @@ class LocalBackend:
             infill_template=model.infill_template.name if model.infill_template else None,
             created=int(time.time()),
             size=engine.info.size,
+            gpu_share=model.runtime.gpu_share,
             setup=model.setup,
             strict=planner.strict,
             local=_Inspector(planner),

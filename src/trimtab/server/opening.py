@@ -17,7 +17,7 @@ from trimtab.core.durations import FOREVER
 from trimtab.errors import ModelError
 from trimtab.local import loading
 from trimtab.local.engines.account import ACCOUNT, SHARE_ALONE, SHARE_AMONG_SEVERAL, Need
-from trimtab.local.engines.needs import by_its_files, encoder_need, language_need
+from trimtab.local.engines.needs import by_its_files, encoder_need, is_met, language_need
 from trimtab.local.engines.turns import EngineThread
 from trimtab.server.backend import Backend
 from trimtab.server.limits import Limits
@@ -99,11 +99,11 @@ def pool_of(
     """`keep_alive` is for the models that have none of their own."""
 
     async def prepare(spec: ModelSpec) -> Prepared:
-        size, context = await _on_a_daemon_thread(partial(need_of, spec))
-        if context:  # So that it does not depend on which other models happen to be loaded.
-            spec = replace(spec, options={**spec.options, "context": context})
+        need = await _on_a_daemon_thread(partial(need_of, spec))
+        if need.context:  # So that it does not depend on which other models happen to be loaded.
+            spec = replace(spec, options={**spec.options, "context": need.context})
         return Prepared(
-            fits=lambda: not size or size <= ACCOUNT.room(spec.options.get("memory")),
+            fits=partial(is_met, need, spec.engine_options()),
             opened=partial(_started, partial(opening, spec, engine_thread)),
         )
 
@@ -144,8 +144,9 @@ def _need_of(spec: ModelSpec, share: float) -> Need:
     options = spec.engine_options()
 
     def of_a_language_model() -> Need:
-        size, context = language_need(spec.source, options, share)
-        return Need(size + loading.room_for_draft(loading.draft_model_in(spec.options.get("draft")), options), context)
+        need = language_need(spec.source, options, share)
+        for_draft = loading.room_for_draft(loading.draft_model_in(spec.options.get("draft")), options)
+        return need._replace(size=need.size + for_draft)
 
     need = by_its_files(spec.source, of_a_language_model, lambda: encoder_need(spec.source, spec.encoder_options()))
     ACCOUNT.check_capacity(need.size, options.memory)

@@ -23,10 +23,9 @@ def _running(body: Body, served: ServedModel) -> Json:
 
 
 def _running_entry(served: ServedModel) -> Json:
-    on_gpu = served.setup.get("device", "cpu") != "cpu"
     return listed(served) | {
         "expires_at": timestamp(min(served.expires or FOREVER, time.time() + LONGEST)),
-        "size_vram": served.size if on_gpu else 0,
+        "size_vram": round(served.size * served.gpu_share),
         "context_length": served.context or 0,
     }
 

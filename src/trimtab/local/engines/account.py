@@ -31,6 +31,7 @@ class Need(NamedTuple):
 
     size: int
     context: int | None = None
+    on_cards: int = 0  # What it would take of the GPUs besides, if it had them to itself.
 
 
 class Account:

@@ -27,6 +27,17 @@ def by_its_files(model: str, as_language_model: Callable[[], T], as_encoder: Cal
     return as_encoder()
 
 
+def is_met(need: Need, options: EngineOptions) -> bool:
+    """Whether the model could be loaded now, and have no more layers on the CPU than if it were alone."""
+    if need.size and need.size > ACCOUNT.room(options.memory):
+        return False
+    if not need.on_cards:
+        return True
+    from trimtab.local.engines.llamacpp import offload
+
+    return need.on_cards <= sum(max(room, 0) for room in offload.free_rooms(options).values())
+
+
 def language_need(model: str, options: EngineOptions, share: float = SHARE_ALONE) -> Need:
     """With the context that it would have if no other model were loaded."""
 
@@ -40,13 +51,12 @@ def language_need(model: str, options: EngineOptions, share: float = SHARE_ALONE
 
         cards_for(options)  # A GPU that is not there is refused before a download.
         files = gguf_for(model, options.dtype, trusted=options.trust_remote_code)
-        if beside_a_gpu := offload.least_host_bytes(files, options):
-            need = Need(beside_a_gpu)
-        else:
+        if not (need := offload.least_need(files, options)):
             with closing(Weights(files, described_only=True)) as weights:
                 weights.check_causal()
                 need = sizing.least_need(weights, options, share, cache_costs)
-        return need._replace(size=need.size + Additions.of(model, options).size)
+        additions = Additions.of(model, options).size
+        return need._replace(size=need.size + additions, on_cards=need.on_cards and need.on_cards + additions)
 
     def on_transformers() -> Need:
         from trimtab.local.engines.transformers import loading, sizing

@@ -23,7 +23,7 @@ from trimtab.local.engines.costs import ON_CPU, ON_GPU
 from trimtab.local.engines.llamacpp import offload, sizing
 from trimtab.local.engines.llamacpp.adapters import LoadedAdapters
 from trimtab.local.engines.llamacpp.additions import Additions
-from trimtab.local.engines.llamacpp.cards import cards_for
+from trimtab.local.engines.llamacpp.cards import Card, cards_for
 from trimtab.local.engines.llamacpp.context import Context, cache_costs
 from trimtab.local.engines.llamacpp.positions import Positions
 from trimtab.local.engines.llamacpp.projectors import warn_of_blindness
@@ -61,7 +61,8 @@ class LlamaCppEngine(CheckedEngine):
             stack.enter_context(ACCOUNT.claim(additions.size, options.memory))
             self._adapters = LoadedAdapters(additions.adapters, weights)
             self.adapters = self._adapters.digests
-            self.vision = vision = _open_vision(additions.projector, weights, options, stack)
+            card = fitted.roomiest if fitted else None
+            self.vision = vision = _open_vision(additions.projector, weights, card, options, stack)
             size = fitted.pool if fitted else sizing.claim_pool(weights, options, claim, cache_costs)
             chunk, batch, cells = sizing.lay_out(weights, options, size)
             if vision and vision.least_batch > batch:
@@ -150,14 +151,14 @@ class LlamaCppEngine(CheckedEngine):
 
 
 def _open_vision(
-    path: Path | None, weights: Weights, options: EngineOptions, stack: ExitStack
+    path: Path | None, weights: Weights, card: Card | None, options: EngineOptions, stack: ExitStack
 ) -> LlamaCppVision | None:
     if path is None:
         return None
     from trimtab.local.engines.llamacpp.vision import LlamaCppVision  # It loads a library of its own.
 
     try:
-        return stack.enter_context(closing(LlamaCppVision(path, weights, options)))
+        return stack.enter_context(closing(LlamaCppVision(path, weights, card, options)))
     except ModelError as error:
         if options.projector:
             raise

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trimtab.errors import GenerationError, ModelError
+from trimtab.local.engines.llamacpp.cards import Card
 from trimtab.local.engines.llamacpp.library import forget_errors, last_error, llama
 from trimtab.local.engines.llamacpp.weights import Weights
 
@@ -42,16 +43,19 @@ class Projector:
     The encoding goes on for as long as that returns True.
     """
 
-    def __init__(self, path: Path, weights: Weights, threads: int, on_node: Callable[[bool], bool]) -> None:
+    def __init__(
+        self, path: Path, weights: Weights, card: Card | None, threads: int, on_node: Callable[[bool], bool]
+    ) -> None:
         on_log = llama.llama_log_callback()
         llama.llama_log_get(ctypes.byref(on_log), ctypes.byref(ctypes.c_void_p()))
         mtmd.mtmd_log_set(on_log, None)
         params = mtmd.mtmd_context_params_default()
-        params.use_gpu = weights.on_gpu
+        params.use_gpu = card is not None
+        params.device = card and card.handle
         params.n_threads = threads
         params.print_timings = params.warmup = False
         self._on_node = llama.ggml_backend_sched_eval_callback(lambda tensor, before, _: on_node(before))
-        if not weights.on_gpu:
+        if card is None:
             params.cb_eval = self._on_node
         forget_errors()
         self._handle = mtmd.mtmd_init_from_file(os.fsencode(path), weights.handle, params)

@@ -17,7 +17,7 @@ from typing import NamedTuple, TypeAlias
 
 from trimtab.errors import NoRoomError
 from trimtab.local.engines import cache_checkpoints
-from trimtab.local.engines.account import ACCOUNT
+from trimtab.local.engines.account import ACCOUNT, Need
 from trimtab.local.engines.llamacpp import cuda, sizing
 from trimtab.local.engines.llamacpp.cards import Card, Placement, cards_for, how_to_use_a_gpu
 from trimtab.local.engines.llamacpp.context import BaseContext, Context, cache_costs
@@ -36,13 +36,17 @@ class Offload(NamedTuple):
     placement: Placement
     pool: PoolSize
     host_bytes: int
+    roomiest: Card  # It is to take the projector.
 
 
 def fit(files: Sequence[Path], options: EngineOptions, reserved: int) -> Offload | None:
     """None for a model that is to run on the CPU. `reserved` bytes are for its projector and adapters."""
-    rooms = free_rooms(options, reserved)
+    rooms = dict(free_rooms(options))
+    roomiest = max(rooms, key=rooms.__getitem__, default=None)
+    if roomiest:
+        rooms[roomiest] -= reserved
     placement = place(files, options, rooms, lambda weights: _least_context(weights, options))
-    if not placement:
+    if not (roomiest and placement):
         warn_of_the_cpu(options, rooms)
         return None
     with closing(Weights(files, placement, described_only=True)) as weights:
@@ -57,23 +61,22 @@ def fit(files: Sequence[Path], options: EngineOptions, reserved: int) -> Offload
             fair_share = ACCOUNT.fair_share(options.memory)
             pools.append(sizing.pool_size(options, weights.trained_context, on_host, host_room, fair_share))
     pool = PoolSize(*map(min, zip(*pools, strict=True)))
-    return Offload(placement, pool, pool.bytes_at(on_host))
+    return Offload(placement, pool, pool.bytes_at(on_host), roomiest)
 
 
-def least_host_bytes(files: Sequence[Path], options: EngineOptions) -> int | None:
+def least_need(files: Sequence[Path], options: EngineOptions) -> Need | None:
     """If it had the cards to itself. None for a model that would run on the CPU even then."""
     placement = place(files, options, whole_rooms(options), lambda weights: _least_context(weights, options))
     if not placement:
         return None
     with closing(Weights(files, placement, described_only=True)) as weights:
-        on_host, _ = _costs_of(weights, options)
-        return _least_pool(weights, options).bytes_at(on_host)
+        on_host, on_cards = _costs_of(weights, options)
+        pool = _least_pool(weights, options)
+    return Need(pool.bytes_at(on_host), on_cards=sum(map(pool.bytes_at, on_cards.values())))
 
 
-def free_rooms(options: EngineOptions, reserved: int = 0) -> Rooms:
-    """What is `reserved` comes out of the first card's."""
-    cards = cards_for(options)
-    return {card: card.memory().free - MARGIN - (reserved if card == cards[0] else 0) for card in cards}
+def free_rooms(options: EngineOptions) -> Rooms:
+    return {card: card.memory().free - MARGIN for card in cards_for(options)}
 
 
 def whole_rooms(options: EngineOptions) -> Rooms:

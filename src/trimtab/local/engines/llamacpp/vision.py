@@ -19,6 +19,7 @@ from trimtab.core.fingerprint import Setup, digest
 from trimtab.core.pictures import Picture
 from trimtab.errors import UnavailableError
 from trimtab.local.engines.contents import hash_of
+from trimtab.local.engines.llamacpp.cards import Card
 from trimtab.local.engines.llamacpp.mtmd import Chunk, Projector
 from trimtab.local.engines.llamacpp.weights import Weights
 from trimtab.local.engines.protocol import EngineOptions
@@ -40,9 +41,9 @@ class _Showing(NamedTuple):
 
 
 class LlamaCppVision:
-    def __init__(self, path: Path, weights: Weights, options: EngineOptions) -> None:
+    def __init__(self, path: Path, weights: Weights, card: Card | None, options: EngineOptions) -> None:
         self.setup: Setup = {"projector": digest(hash_of(path)), "picture_tokens": options.picture_tokens}
-        self._projector = Projector(path, weights, options.thread_count(), self._on_node)
+        self._projector = Projector(path, weights, card, options.thread_count(), self._on_node)
         self._closed = False
         self._lock = threading.Lock()
         # Idefics 3 cuts any picture into as many tiles, however small it is. After them, this token opens the whole.

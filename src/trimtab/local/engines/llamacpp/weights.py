@@ -192,8 +192,9 @@ class Weights:
         if not self.on_gpu:
             return runtime
         cards = tuple(card.name for card in self.placement)
-        cpu_layers = self.layers - sum(self.placement.values())
-        return replace(runtime, device=device.replace("auto", "gpu"), cards=cards, cpu_layers=cpu_layers)
+        on_cards = sum(self.placement.values())
+        runtime = replace(runtime, device=device.replace("auto", "gpu"), cards=cards)
+        return replace(runtime, cpu_layers=self.layers - on_cards, gpu_layers=on_cards)
 
     def metadata(self, key: str) -> str | None:
         return read_text(lambda *into: llama.llama_model_meta_val_str(self.handle, key.encode(), *into))

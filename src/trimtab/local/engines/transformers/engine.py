@@ -35,7 +35,7 @@ _log = logging.getLogger(__name__)
 def open_transformers(model: str, options: EngineOptions) -> TransformersEngine:
     device = loading.device_for(options)
     folder = loading.folder_for(model, options)
-    size, context = sizing.language_need(folder, options, ACCOUNT.room(options.memory), SHARE_ALONE)
+    size, context, _ = sizing.language_need(folder, options, ACCOUNT.room(options.memory), SHARE_ALONE)
     context = context or sizing.context_on_gpu(folder, options, device)
     with ExitStack() as stack:
         stack.enter_context(ACCOUNT.claim(size, options.memory))
