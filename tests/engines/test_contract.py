@@ -8,6 +8,7 @@ import pytest
 from tests.engines import tiny
 from tests.engines.calls import decode, prefill
 from trimtab.errors import GenerationError
+from trimtab.local.engines.costs import ON_GPU
 from trimtab.local.engines.protocol import Run
 
 NETWORKS = {
@@ -107,6 +108,24 @@ def test_llamacpp_puts_runs_in_one_pass_as_far_as_they_fit(checkpoint, opened, h
     engine = opened(checkpoint, repeatable=False)
     groups = engine.passes([Run(slot, held, [1] * length) for slot, length in enumerate(lengths)])
     assert [[run.slot for run in group] for group in groups] == expected
+
+
+@pytest.mark.parametrize(
+    ("held", "lengths", "sizes"),
+    [
+        (8000, [4] * 16, [16]),  # Runs of one length have a list of keys each.
+        (0, [8] * 16, [16]),
+        (500, [100] + [1] * 3, [4]),
+        (8000, [100] + [1] * 15, [1, 15]),
+        (8000, [4, 1] * 8, [8, 8]),
+    ],
+)
+def test_a_gpu_parts_runs_only_where_their_shared_keys_cost_more_than_a_pass(checkpoint, opened, held, lengths, sizes):
+    engine = opened(checkpoint, slots=16, repeatable=False)
+    runs = [Run(slot, held, [1] * length) for slot, length in enumerate(lengths)]
+    assert len(engine.passes(runs)) == 1
+    engine.costs = ON_GPU
+    assert list(map(len, engine.passes(runs))) == sizes
 
 
 @every_kind

@@ -49,13 +49,13 @@ class CheckedEngine(ABC):
 
     def _passes_of(self, runs: Sequence[Run]) -> list[list[Run]]:
         """Lone tokens go together, by slot. Longer runs join them, or each other, where the engine gains by it."""
-        groups = [[run] for run in runs if len(run.tokens) != 1]
+        groups = [[run] for run in sorted(runs, key=lambda run: -len(run.tokens)) if len(run.tokens) != 1]
         if lone := sorted([run for run in runs if len(run.tokens) == 1]):
             groups.append(lone)
         passes = groups[:1]
         for group in groups[1:]:
             joined = passes[-1] + group
-            if self.mixes_runs and self._fits(joined):
+            if self.mixes_runs and self._fits(joined) and self.costs.wasted_passes(joined) < 1:
                 passes[-1] = joined
             else:
                 passes.append(group)
