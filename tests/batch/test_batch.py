@@ -108,11 +108,7 @@ def test_ctrl_c_stops_quietly_and_keeps_what_is_done(batch, scripted, caplog):
 
     interrupts = []
     scripted["options"] = {"reply": interrupt_once, "slots": 1}
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # A job in the background ignores it.
-    try:
-        status, _, err = batch(PROMPTS * 20, "--concurrency", 2)
-    finally:
-        signal.signal(signal.SIGINT, handler)
+    status, _, err = batch(PROMPTS * 20, "--concurrency", 2)
     assert (status, f"Stopped after {len(entries())} of 240" in err, "503" in caplog.text) == (130, True, False)
     assert {entry["error"] for entry in entries()} == {None}
 

@@ -8,7 +8,6 @@ PROGRAM = """
 import signal, sys
 
 module, *arguments = sys.argv[1:]
-signal.signal(signal.SIGINT, signal.default_int_handler)
 
 def interrupt(event, details):
     if event == "import" and details[0] == module:
